@@ -1,0 +1,81 @@
+"""What a job ran on, and how much work it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from scalability_profiling.job.data import Job
+from scalability_profiling.job.readings import GpuInventory
+from scalability_profiling.job.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class JobFacts:
+    """None means not known."""
+
+    nodes: int | None = None
+    gpus: int | None = None
+    gpu_model: str | None = None
+    cpu_model: str | None = None
+    cpu_cores: int | None = None
+    threads: int | None = None
+    backend: str | None = None
+    launcher: str | None = None
+    #: Per rank.
+    batch_size: int | None = None
+    global_batch_size: int | None = None
+    #: Over all ranks, before padding and before a last short batch is dropped.
+    dataset_size: int | None = None
+    #: What all ranks really go through in an epoch.
+    samples_per_epoch: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def gather_facts(job: Job, timeline: Timeline, inventory: GpuInventory) -> JobFacts:
+    info = job.info
+    work = info.get("work") or {}
+    batch_size = work.get("batch_size") or _positive(info["params"].get("batch_size"))
+    shards = work.get("replicas") or job.world_size
+    samples = info["samples_per_epoch"] or _samples_per_epoch(timeline, shards)
+    models = sorted({model for model in inventory.models.values() if model})
+    return JobFacts(
+        nodes=None if job.absent_ranks else len({r.info["host"] for r in job.ranks.values()}),
+        gpus=round(inventory.count),
+        gpu_model=" + ".join(models) or None,
+        cpu_model=info.get("cpu_model"),
+        cpu_cores=info.get("cpu_cores"),
+        threads=info.get("threads"),
+        backend=info.get("backend"),
+        launcher=info["launcher"],
+        batch_size=batch_size,
+        global_batch_size=batch_size * shards if batch_size else None,
+        dataset_size=info["samples_per_epoch"]
+        or _dataset_size(job, samples, (batch_size or 1) * shards),
+        samples_per_epoch=samples,
+        versions={**info.get("versions", {}), **{k: info[k] for k in ["driver"] if info.get(k)}},
+    )
+
+
+def _samples_per_epoch(timeline: Timeline, shards: int) -> int | None:
+    totals = [epoch.rows["samples"].mean() * shards for epoch in timeline.epochs]
+    known = [total for total in totals if np.isfinite(total) and total > 0]
+    # The higher of two, since a last epoch of unknown length may have been cut short.
+    return round(sorted(known)[len(known) // 2]) if known else None
+
+
+def _dataset_size(job: Job, samples: int | None, global_batch_size: int) -> int | None:
+    """A loader's dataset is the whole one or this rank's shard; the samples drawn tell which."""
+    works = [rank.info.get("work") or {} for rank in job.ranks.values()]
+    sizes = [work["dataset_size"] for work in works if work.get("dataset_size")]
+    if not sizes or samples is None:
+        return sizes[0] if sizes and works[0].get("replicas") else samples
+    candidates = (sizes[0], round(sum(sizes) / len(sizes) * job.world_size))
+    nearest = min(candidates, key=lambda size: abs(size - samples))
+    return int(nearest) if abs(nearest - samples) < global_batch_size else samples
+
+
+def _positive(text: Any) -> int | None:
+    return int(text) or None if isinstance(text, str) and text.isdecimal() else None

@@ -1,0 +1,169 @@
+"""Everything that MLflow and the report say about one job."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from scalability_profiling import schema
+from scalability_profiling.job.data import Job, format_numbers
+from scalability_profiling.job.facts import JobFacts, gather_facts
+from scalability_profiling.job.periods import Period, block_periods, epoch_periods, settled_period
+from scalability_profiling.job.readings import average_readings, take_inventory
+from scalability_profiling.job.timeline import Timeline, build_timeline
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A profiled step, in seconds, as the mean over ranks. The five parts add up to its length."""
+
+    compute_only_s: float
+    overlap_s: float
+    exposed_comm_s: float
+    exposed_memory_s: float
+    idle_s: float
+
+    @property
+    def compute_s(self) -> float:
+        return self.compute_only_s + self.overlap_s
+
+    @property
+    def computation_fraction(self) -> float | None:
+        busy_s = self.compute_s + self.exposed_comm_s
+        return self.compute_s / busy_s if busy_s > 0 else None
+
+    @property
+    def computation_vs_other(self) -> float | None:
+        span_s = self.compute_s + self.exposed_comm_s + self.exposed_memory_s + self.idle_s
+        return self.compute_s / span_s if span_s > 0 else None
+
+
+@dataclass(frozen=True)
+class Section:
+    """A named section on the rank that spent longest in it."""
+
+    name: str
+    calls: int
+    total_s: float
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    facts: JobFacts
+    has_epochs: bool
+    #: Epochs, warm-up included; without epochs, blocks of steps.
+    periods: list[Period]
+    #: When each period ended, in milliseconds since 1970.
+    ended_ms: list[int]
+    #: With one epoch or none: the time once steps had settled, and the steps before that.
+    settled: Period | None
+    warmup_steps: int | None
+    sections: list[Section]
+    profile: Profile | None
+    profile_reason: str | None
+    energy_reason: str | None
+    warnings: list[str]
+
+
+def summarise_job(job: Job) -> JobSummary:
+    timeline = build_timeline(job)
+    inventory = take_inventory(job)
+    has_epochs = bool(timeline.epochs)
+    if has_epochs:
+        periods = epoch_periods(timeline)
+    else:
+        periods = block_periods(timeline, complete=job.has_ended)
+    readings = average_readings(timeline, [period.columns for period in periods], inventory)
+    periods = [replace(p, readings=found) for p, found in zip(periods, readings, strict=True)]
+    settled, warmup_steps = (len(timeline.epochs) < 2 and settled_period(timeline)) or (None, None)
+    if settled is not None:
+        (found,) = average_readings(timeline, [settled.columns], inventory)
+        settled = replace(settled, readings=found)
+    profile = _merge_profiles(timeline)
+    started_ms = timeline.ranks[0].info["started_ms"]
+    has_energy = any("power_w" in period.readings for period in periods)
+    return JobSummary(
+        facts=gather_facts(job, timeline, inventory),
+        has_epochs=has_epochs,
+        periods=periods,
+        ended_ms=[
+            started_ms + int(timeline.end_ns[0, p.columns.stop - 1]) // 10**6 for p in periods
+        ],
+        settled=settled,
+        warmup_steps=warmup_steps,
+        sections=_sections(job),
+        profile=profile,
+        profile_reason=None if profile else _commonest(job, "profile_reason"),
+        energy_reason=None if has_energy else _commonest(job, "energy_reason"),
+        warnings=_warnings(job, timeline),
+    )
+
+
+def _merge_profiles(timeline: Timeline) -> Profile | None:
+    steps_s = []
+    for index, rank in enumerate(timeline.ranks):
+        window = rank.info.get("profile")
+        if not window or rank.info.get("gaps"):
+            continue
+        offsets = timeline.step_row[index] - window["first_step"]
+        waited_ns = timeline.waited_ns[index, (offsets >= 0) & (offsets < window["steps"])].sum()
+        parts_ns = [
+            window["compute_only_ns"],
+            window["overlap_ns"],
+            # Waiting for a peer's section or profiler looks like communication in the trace.
+            max(window["exposed_comm_ns"] - waited_ns, 0),
+            window["exposed_memory_ns"],
+            window["idle_ns"],
+        ]
+        steps_s.append(np.array(parts_ns) / window["steps"] / 1e9)
+    return Profile(*np.mean(steps_s, axis=0).tolist()) if steps_s else None
+
+
+def _sections(job: Job) -> list[Section]:
+    longest: dict[str, Section] = {}
+    for rank in job.ranks.values():
+        table = rank.tables["pauses"]
+        named = table["kind"] != schema.PAUSE_RECORDER
+        names, which = np.unique(table["name"][named], return_inverse=True)
+        totals_s = np.bincount(which, (table["end_ns"] - table["start_ns"])[named] / 1e9)
+        for name, calls, total_s in zip(names, np.bincount(which), totals_s, strict=True):
+            if name not in longest or total_s > longest[name].total_s:
+                longest[name] = Section(name, int(calls), float(total_s))
+    return sorted(longest.values(), key=lambda section: -section.total_s)
+
+
+def _commonest(job: Job, key: str) -> str:
+    reasons = Counter(rank.info.get(key) for rank in job.ranks.values() if rank.info.get(key))
+    return str(reasons.most_common(1)[0][0]) if reasons else "the job recorded nothing about it"
+
+
+def _warnings(job: Job, timeline: Timeline) -> list[str]:
+    warnings = list(timeline.warnings)
+    timed = {rank.number for rank in timeline.ranks}
+    if silent := [number for number in range(job.world_size) if number not in timed]:
+        warnings.append(
+            f"Rank {format_numbers(silent)} of {job.world_size} left no times, so the slowest rank "
+            "may be missing. If nodes do not share the spool, run `scalability sync` on each."
+        )
+    if damaged := [number for number, rank in job.ranks.items() if rank.info.get("gaps")]:
+        warnings.append(
+            f"Records of rank {format_numbers(damaged)} are damaged; what they touch is left out."
+        )
+    profiled = [number for number, rank in job.ranks.items() if rank.info.get("profile")]
+    if 0 < len(profiled) < job.world_size:
+        warnings.append(
+            f"Only rank {format_numbers(profiled)} of {job.world_size} took a profile, so the "
+            "computation fraction is not the whole job's."
+        )
+    # Notes that differ only in their figures are one matter, told by the first rank.
+    matters: dict[str, tuple[str, list[int]]] = {}
+    for number, rank in job.ranks.items():
+        for note in rank.info.get("notes", []):
+            matter = "".join(character for character in note if not character.isdigit())
+            matters.setdefault(matter, (note, []))[1].append(number)
+    for note, numbers in matters.values():
+        everyone = len(numbers) >= job.world_size
+        warnings.append(note if everyone else f"Rank {format_numbers(numbers)}: {note}")
+    return warnings

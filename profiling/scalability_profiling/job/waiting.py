@@ -1,0 +1,57 @@
+"""Find the time that a rank spent waiting for a peer's section or profiler."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+Matrix = NDArray[np.int64]
+
+#: A peer's pause can hold a rank up this many steps later: the next collective may come only at
+#: the end of a cycle of gradient accumulation.
+REACH_STEPS = 64
+_NEGLIGIBLE_NS = 100_000
+
+
+def waiting_for_pauses(
+    net_ns: Matrix, paused_ns: Matrix, ordinary: NDArray[np.bool_], groups: list[slice]
+) -> Matrix:
+    """The waiting in each cell of a ranks × columns matrix.
+
+    A rank that has paused less than a peer is ahead of it, and may have to wait for that long.
+    It did wait only where its column took longer both than that of the rank furthest behind and
+    than its own usual step. So ranks that never meet, or one that is slow anyway, lose nothing.
+
+    Args:
+        net_ns: Each column's length less the rank's own pauses.
+        paused_ns: The rank's pauses since the end of the column before.
+        ordinary: The columns that are steps like any other.
+        groups: The columns of each epoch's steps, within which a usual step is judged.
+    """
+    waited = np.zeros_like(net_ns)
+    uneven = np.flatnonzero(np.ptp(paused_ns, axis=0) > _NEGLIGIBLE_NS)
+    if not len(uneven):
+        return waited
+    columns = net_ns.shape[1]
+    undisturbed = ordinary.copy()
+    undisturbed[np.minimum(uneven[:, None] + np.arange(3), columns - 1)] = False
+    usual = np.zeros((len(groups) + 1, len(net_ns)), dtype=np.int64)
+    group_of = np.full(columns, len(groups))
+    for index, group in enumerate(groups):
+        if undisturbed[group].any():
+            usual[index] = np.median(net_ns[:, group][:, undisturbed[group]], axis=1)
+            group_of[group] = index
+
+    ahead = np.zeros(len(net_ns), dtype=np.int64)
+    for first, following in zip(uneven, [*uneven[1:], columns], strict=True):
+        ahead -= paused_ns[:, first]
+        ahead -= ahead.min()
+        for column in range(first, min(following, first + REACH_STEPS)):
+            if ahead.max() <= _NEGLIGIBLE_NS:
+                break
+            expected = np.maximum(net_ns[ahead.argmin(), column], usual[group_of[column]])
+            waited[:, column] = np.clip(net_ns[:, column] - expected, 0, ahead)
+            ahead -= waited[:, column]
+        if following > first + REACH_STEPS:
+            ahead[:] = 0
+    return waited

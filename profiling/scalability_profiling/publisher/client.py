@@ -1,0 +1,100 @@
+"""Open an MLflow store for writing, safely when several processes do so at once."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.tracking import local_path, sqlite_path
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_PROCESS_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+# By default one call to a dead server blocks for minutes. We retry by ourselves, after looking at
+# what arrived, since a blind retry of create_run makes a second run.
+_PROCESS_SETTINGS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
+}
+
+
+def configure_process() -> None:
+    """Set MLflow up for publishing. Only for processes of our own."""
+    os.environ.update({**_PROCESS_DEFAULTS, **os.environ, **_PROCESS_SETTINGS})
+
+
+def open_client(tracking_uri: str) -> MlflowClient:
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    database = sqlite_path(tracking_uri)
+    if database is not None and not database.exists():
+        _create_database(database)
+    elif (folder := local_path(tracking_uri)) is not None:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    return MlflowClient(tracking_uri)
+
+
+def ensure_experiment(client: MlflowClient, tracking_uri: str, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        try:
+            return str(client.create_experiment(name, _artifact_location(tracking_uri, name)))
+        except MlflowException:
+            experiment = client.get_experiment_by_name(name)  # Another job may have been faster.
+            if experiment is None:
+                raise
+    if experiment.lifecycle_stage != "active":
+        raise InputError(
+            f"the experiment {name!r} is deleted, and MLflow keeps its name reserved; restore it "
+            f"with `mlflow experiments restore -x {experiment.experiment_id}`"
+        )
+    return str(experiment.experiment_id)
+
+
+def _create_database(path: Path) -> None:
+    """Build it under another name: a creation that is shared or interrupted ruins a database."""
+    from mlflow import MlflowClient
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
+        draft = Path(folder, "draft.db")
+        # MLflow roots the default experiment's artifacts in the working directory, for good.
+        previous = Path.cwd()
+        os.chdir(path.parent)
+        try:
+            MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
+        finally:
+            os.chdir(previous)
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            pass
+        except OSError:  # The file system has no hard links.
+            if not path.exists():
+                draft.rename(path)
+
+
+def _artifact_location(tracking_uri: str, experiment: str) -> str | None:
+    """Beside an embedded database, so that the two can be copied together."""
+    database = sqlite_path(tracking_uri)
+    if database is None:
+        return None
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", experiment)[:40].strip("-")
+    digest = hashlib.sha256(experiment.encode()).hexdigest()[:8]
+    return (database.parent / "mlartifacts" / f"{readable}-{digest}".lstrip("-")).as_uri()

@@ -1,0 +1,82 @@
+"""The params and metrics that stand for a job in MLflow's own pages."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, fields
+from typing import NamedTuple
+
+from scalability_profiling.job.data import Job
+from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.summary import JobSummary
+
+_GPU_METRICS = (
+    "power_w",
+    "utilization_pct",
+    "temperature_c",
+    "clock_mhz",
+    "memory_bytes",
+    "throttled_fraction",
+)
+_RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    timestamp_ms: int
+    step: int
+
+
+def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
+    """A param cannot change, so facts are held back until the first period has fixed them."""
+    params: dict[str, object] = {"strategy": job.info["strategy"], "world_size": job.world_size}
+    for key, value in job.info["params"].items():
+        own = key in _RESERVED and not (
+            key == "batch_size" and value == str(summary.facts.batch_size)
+        )
+        params[_key(f"user.{key}" if own else key)] = value
+    if summary.periods or job.has_ended:
+        facts = asdict(summary.facts)
+        params.update({f"version.{name}": text for name, text in facts.pop("versions").items()})
+        params.update({key: value for key, value in facts.items() if value is not None})
+    return {key: str(value) for key, value in params.items()}
+
+
+def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
+    facts, points = summary.facts, []
+    for period, at_ms in zip(summary.periods, summary.ended_ms, strict=True):
+        samples = facts.samples_per_epoch if summary.has_epochs else facts.global_batch_size
+        power_w = period.readings.get("power_w")
+        values = {
+            "epoch_time_s": period.time_s if summary.has_epochs else None,
+            "step_time_s": period.step_time_s,
+            "fetch_time_s": period.fetch_s,
+            "data_loading_s": period.data_loading_s,
+            "samples_per_s": samples / period.full_time_s if samples and period.time_s else None,
+            "energy_wh": None if power_w is None else power_w * period.time_s / 3600,
+            **{f"gpu_{key}": period.readings.get(key) for key in _GPU_METRICS},
+        }
+        if period.full_steps > period.steps:
+            values["full_epoch_time_s"] = period.full_time_s
+        points += [Point(k, v, at_ms, period.number) for k, v in values.items() if v is not None]
+    once: dict[str, float | None] = {}
+    if summary.profile and (
+        job.has_ended or all(r.info.get("profile") for r in job.ranks.values())
+    ):
+        once["computation_fraction"] = summary.profile.computation_fraction
+        once["computation_vs_other"] = summary.profile.computation_vs_other
+    if job.has_ended:
+        once.update({_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:100]})
+    return points + [Point(k, v, ended_ms(job), 0) for k, v in once.items() if v is not None]
+
+
+def ended_ms(job: Job) -> int:
+    """By the lowest rank's clock, since the clocks of nodes can differ."""
+    return int(job.info["started_ms"] + job.info["last_record_ns"] // 10**6)
+
+
+def _key(text: str) -> str:
+    """MLflow takes few characters in a key, and refuses one that looks like a roundabout path."""
+    parts = re.sub(r"[^\w .\-/]", "_", text)[:250].split("/")
+    return "/".join(re.sub(r"^\.", "_", part) or "_" for part in parts)[:250]

@@ -1,0 +1,23 @@
+"""One process at a time publishes a job."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+
+@contextlib.contextmanager
+def publishing_lock(job_folder: Path, wait_s: float) -> Iterator[bool]:
+    """Gives False if another process holds the lock throughout `wait_s`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(job_folder / "publisher.lock", timeout=wait_s))
+            acquired = True
+        except filelock.Timeout:
+            acquired = False
+        except (OSError, NotImplementedError):
+            acquired = True  # A read-only spool, or a file system without locks, can be published.
+        yield acquired

@@ -1,0 +1,63 @@
+"""Publish what jobs could not."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.publisher.client import open_client
+from scalability_profiling.publisher.locking import publishing_lock
+from scalability_profiling.publisher.publication import Publication
+from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.tracking import describe_error, redact, resolve_tracking_uri
+
+LOCK_WAIT_S = 30.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: str
+    message: str
+    #: What went wrong, if anything: "input" for the spool, "store" for MLflow.
+    fault: str | None = None
+
+
+def sync_spool(spool: Path, tracking_uri: str | None = None) -> Iterator[Outcome]:
+    """Publish each job to the given store, else MLFLOW_TRACKING_URI, else the job's own."""
+    chosen = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    unreachable: dict[str, str] = {}
+    for folder in find_jobs(spool):
+        reader = JobReader(folder)
+        try:
+            job = reader.read()
+        except (DamagedRunError, OSError) as error:
+            yield Outcome(folder.name, f"not published: {describe_error(error)}", "input")
+            continue
+        uri = resolve_tracking_uri(chosen or job.info["tracking_uri"])
+        name = job.info["run_name"]
+        if uri in unreachable:
+            yield Outcome(name, unreachable[uri], "store")
+            continue
+        try:
+            yield Outcome(name, _publish(reader, uri))
+        except Exception as error:
+            message = f"not published to {redact(uri)}: {describe_error(error)}"
+            if "API request to" in str(error):  # Do not wait for a dead server once per job.
+                unreachable[uri] = message
+            yield Outcome(name, message, "store")
+
+
+def _publish(reader: JobReader, uri: str) -> str:
+    with publishing_lock(reader.folder, LOCK_WAIT_S if reader.read().has_ended else 0) as acquired:
+        if not acquired:
+            return "another process is publishing it"
+        job = reader.read()
+        publication = Publication(open_client(uri), uri, job)
+        publication.update(job, with_artifacts=True)
+    if publication.deleted:
+        return "its run was deleted in MLflow, and stays so"
+    verb = "published to" if publication.changed else "already in"
+    return f"{publication.status}, {verb} {redact(uri)}"

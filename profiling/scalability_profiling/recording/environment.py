@@ -1,0 +1,46 @@
+"""The hardware and software that a rank runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.launcher import initialised_distributed
+
+
+def describe_environment() -> dict[str, Any]:
+    from importlib import metadata
+
+    versions = {"python": platform.python_version()}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["scalability_report"] = metadata.version("scalability-report")
+    facts: dict[str, Any] = {"cpu_model": _cpu_model(), "cpu_cores": usable_cores()}
+    facts.update(host=socket.gethostname(), versions=versions)
+    if torch := sys.modules.get("torch"):
+        facts["threads"] = torch.get_num_threads()
+        builds = {"torch": torch.__version__, "cuda": torch.version.cuda, "rocm": torch.version.hip}
+        versions.update({name: str(version) for name, version in builds.items() if version})
+        if dist := initialised_distributed():
+            facts["backend"] = str(dist.get_backend())
+            if "nccl" in facts["backend"]:
+                versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return facts
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _cpu_model() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        if match := re.search(r"^model name\s*:\s*(.+)$", file.read(4096), re.MULTILINE):
+            return match[1]
+    return platform.machine()

@@ -1,0 +1,156 @@
+"""Find a rank's own GPUs, and sample them for as long as it records."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.nvml import Gpu, NvmlMeter, Reading
+from scalability_profiling.spool.writer import SpoolWriter
+
+# Short jobs need close samples; a week's job would drown in them.
+EARLY_INTERVAL_S = 0.2
+EARLY_PERIOD_NS = 120 * 10**9
+LATE_INTERVAL_S = 1.0
+#: The counter moves in steps of tens of milliseconds, so closer readings add nothing.
+EDGE_SPACING_NS = 50 * 10**6
+
+
+class GpuSampler:
+    def __init__(
+        self, spool: SpoolWriter, now_ns: Callable[[], int], chosen: Sequence[int | str] | None
+    ) -> None:
+        self._spool = spool
+        self._now_ns = now_ns
+        self._chosen = chosen
+        self._meter: NvmlMeter | None = None
+        self._gpus: dict[str, Gpu] = {}
+        self._asked: set[int | str] = set()
+        self._last_edge_ns = -EDGE_SPACING_NS
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="scalability-gpu", daemon=True)
+        spool.describe(energy_reason="the job used no GPU")
+        if chosen is not None and not chosen:
+            spool.describe(energy_reason="gpus=[] turned GPU readings off")
+
+    def attach(self, cuda_devices: list[int], local_rank: int) -> None:
+        """Start sampling the GPUs that are now known to be this rank's."""
+        with guarded(self._spool, "Finding the rank's GPUs"):
+            own = dict(map(_name_cuda_device, cuda_devices))
+            wanted: list[int | str] = []
+            if self._chosen is not None:
+                wanted = list(self._chosen)
+            elif own:
+                wanted = list(own)
+            elif (name := _allotted_without_cuda(local_rank)) is not None:
+                wanted = [name]
+            if own:
+                self._spool.describe(cuda_gpus=[{"uuid": u, "model": m} for u, m in own.items()])
+            if fresh := [name for name in wanted if name not in self._asked]:
+                self._asked.update(fresh)
+                self._add(fresh, guessed=self._chosen is None and not own)
+
+    def mark_edge(self) -> None:
+        """Read the energy now, so that an epoch or a section has a reading at its edge."""
+        if self._meter and self._now_ns() - self._last_edge_ns >= EDGE_SPACING_NS:
+            self._sample(self._meter.read_energy)
+            self._last_edge_ns = self._now_ns()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout=2)
+        if self._meter and not self._thread.is_alive():
+            self._sample(self._meter.read)
+            self._meter.close()
+        self._meter = None
+
+    def _add(self, names: list[int | str], *, guessed: bool) -> None:
+        try:
+            meter = self._meter = self._meter or NvmlMeter()
+        except ScalabilityError as error:
+            self._spool.describe(energy_reason=str(error))
+            if not guessed:
+                self._spool.note(f"GPU energy is not measured: {error}.")
+            return
+        gpus = dict(self._gpus)
+        for name in names:
+            if gpu := meter.find(name):
+                gpus[gpu.uuid] = gpu
+            else:
+                gpus[str(name)] = Gpu(str(name), None)
+                self._spool.note(
+                    f"NVML does not know GPU {name!r} (it lists {meter.count()}), so that GPU has "
+                    "no readings. Pass indices or UUIDs from `nvidia-smi -L` as gpus=[...]."
+                )
+        self._gpus = gpus
+        if guessed:
+            self._spool.note(
+                "torch did not use CUDA, so GPU readings are of the devices that "
+                "CUDA_VISIBLE_DEVICES allots to the job.",
+                log=False,
+            )
+        self._spool.describe(
+            gpus=[
+                {"uuid": g.uuid, "model": g.model} for g in gpus.values() if g.handle is not None
+            ],
+            unknown_gpus=[g.uuid for g in gpus.values() if g.handle is None],
+            driver=meter.driver_version(),
+            energy_reason=_why_no_energy(list(gpus.values())),
+        )
+        self._sample(meter.read)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        while not self._closed.wait(
+            EARLY_INTERVAL_S if self._now_ns() < EARLY_PERIOD_NS else LATE_INTERVAL_S
+        ):
+            if meter := self._meter:
+                self._sample(meter.read)
+
+    def _sample(self, read: Callable[[Gpu], Reading]) -> None:
+        with guarded(self._spool, "Reading a GPU"):
+            for gpu in self._gpus.values():
+                if gpu.handle is not None:
+                    self._spool.add(("gpu_samples", gpu.uuid, self._now_ns(), *read(gpu)))
+
+
+def _why_no_energy(gpus: list[Gpu]) -> str:
+    """The reason to give if these GPUs turn out to have no energy readings."""
+    if any(gpu.uuid.startswith("MIG-") for gpu in gpus):
+        return "a MIG slice has no energy reading"
+    if all(gpu.handle is None for gpu in gpus):
+        return f"NVML does not know GPU {gpus[0].uuid}"
+    return "the GPU reported neither energy nor power"
+
+
+def _visible_devices() -> list[str]:
+    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    for position, name in enumerate(names):  # CUDA stops at the first entry that is invalid.
+        if not (name.isdecimal() or name.startswith(("GPU-", "MIG-"))):
+            return names[:position]
+    return names
+
+
+def _name_cuda_device(index: int) -> tuple[str, str]:
+    """Its name for NVML, and its model. NVML's indices are not CUDA's, so use the UUID."""
+    properties = sys.modules["torch"].cuda.get_device_properties(index)
+    visible = _visible_devices()
+    if index < len(visible) and visible[index].startswith("MIG-"):
+        return visible[index], properties.name
+    prefix = "MIG-" if " MIG " in properties.name else "GPU-"
+    return prefix + str(properties.uuid).removeprefix(prefix), properties.name
+
+
+def _allotted_without_cuda(local_rank: int) -> str | None:
+    """The rank's entry in CUDA_VISIBLE_DEVICES, when torch has no way to name a device."""
+    torch = sys.modules.get("torch")
+    if torch is not None and (torch.version.cuda or torch.version.hip):
+        return None
+    visible = _visible_devices()
+    return visible[local_rank % len(visible)] if visible else None

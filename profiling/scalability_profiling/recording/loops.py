@@ -1,0 +1,76 @@
+"""The iterables that `Recorder.epochs` and `Recorder.steps` return."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Generic, TypeVar
+
+from scalability_profiling.recording.stopwatch import Loop, Stopwatch
+from scalability_profiling.recording.work import inspect_loader
+
+T = TypeVar("T")
+
+
+class Timed(Generic[T]):
+    """Yields what its source yields, and has its length.
+
+    Each `for` gets a generator of its own, which Python closes the moment the loop is left. That
+    is how a `break` is seen.
+    """
+
+    def __init__(self, source: Iterable[T], make: Callable[[Iterable[T]], Iterator[T]]) -> None:
+        self._source = source
+        self._make = make
+        self._stepped: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        return self._stepped or self._make(self._source)
+
+    def __next__(self) -> T:
+        self._stepped = iter(self)
+        return next(self._stepped)
+
+    def __len__(self) -> int:
+        if not isinstance(self._source, Sized):
+            raise TypeError(f"object of type {type(self._source).__name__!r} has no len()")
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
+    for item in source:
+        epoch = watch.epoch if watch.begin_epoch(_number(item)) else None
+        cut = True
+        try:
+            yield item
+            cut = False
+        finally:
+            if epoch is not None and watch.epoch is epoch:
+                watch.end_epoch(cut=cut)
+
+
+def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
+    loop = Loop(inspect_loader(source), id(source))
+    begin, fetched, end = watch.begin_step, watch.fetched, watch.end_step
+    try:
+        timed = begin(loop)
+        for batch in source:
+            if timed:
+                fetched(batch)
+            yield batch
+            del batch  # Or it would stay in memory while the next one loads.
+            end(loop)
+            timed = begin(loop)
+    finally:
+        watch.end_loop(loop)
+
+
+def _number(item: object) -> int | None:
+    try:
+        number = operator.index(item)  # type: ignore[arg-type]
+    except Exception:
+        return None
+    return number if abs(number) < 2**62 else None

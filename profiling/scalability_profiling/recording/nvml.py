@@ -1,0 +1,121 @@
+"""Read NVIDIA GPUs through pynvml. No NVML error leaves this module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from scalability_profiling.errors import ScalabilityError
+
+
+class Reading(NamedTuple):
+    """One instant of one GPU, in the order of the gpu_samples table. None where it has no value."""
+
+    energy_j: float | None = None
+    power_w: float | None = None
+    utilization_pct: float | None = None
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    memory_bytes: float | None = None
+    throttle_reasons: float | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    model: str | None
+    handle: Any = None
+
+
+class NvmlMeter:
+    def __init__(self) -> None:
+        try:
+            import pynvml
+        except ImportError:
+            raise ScalabilityError("the package nvidia-ml-py is not installed") from None
+        self._nvml = pynvml
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            raise ScalabilityError(f"no NVIDIA driver could be used ({error})") from None
+
+    def close(self) -> None:
+        self._ask(self._nvml.nvmlShutdown)
+
+    def driver_version(self) -> str | None:
+        return _text(self._ask(self._nvml.nvmlSystemGetDriverVersion))
+
+    def count(self) -> int:
+        return int(self._ask(self._nvml.nvmlDeviceGetCount) or 0)
+
+    def find(self, name: int | str) -> Gpu | None:
+        """A GPU by NVML index, by UUID or its unique beginning, or by MIG id."""
+        nvml = self._nvml
+        if isinstance(name, int) or name.isdecimal():
+            return self._describe(self._ask(nvml.nvmlDeviceGetHandleByIndex, int(name)), None)
+        if gpu := self._describe(self._ask(nvml.nvmlDeviceGetHandleByUUID, name), name):
+            return gpu
+        everyone = (self.find(index) for index in range(self.count()))
+        matches = [g for g in everyone if g and g.uuid.startswith((name, f"GPU-{name}"))]
+        return matches[0] if len(matches) == 1 else None
+
+    def read(self, gpu: Gpu) -> Reading:
+        nvml, ask, handle = self._nvml, self._ask, gpu.handle
+        rates = ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+        memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+        return self.read_energy(gpu)._replace(
+            utilization_pct=None if rates is None else rates.gpu,
+            temperature_c=self._ask_either(
+                ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"),
+                handle,
+                nvml.NVML_TEMPERATURE_GPU,
+            ),
+            clock_mhz=ask(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_SM),
+            memory_bytes=None if memory is None else memory.used,
+            throttle_reasons=self._ask_either(
+                (
+                    "nvmlDeviceGetCurrentClocksEventReasons",
+                    "nvmlDeviceGetCurrentClocksThrottleReasons",
+                ),
+                handle,
+            ),
+        )
+
+    def read_energy(self, gpu: Gpu) -> Reading:
+        """Only the counter and the power."""
+        if gpu.uuid.startswith("MIG-"):
+            return Reading()  # Whatever a driver answers here is the whole card's.
+        energy_mj = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption, gpu.handle)
+        power_mw = self._ask(self._nvml.nvmlDeviceGetPowerUsage, gpu.handle)
+        return Reading(
+            energy_j=None if energy_mj is None else energy_mj / 1000,
+            power_w=None if power_mw is None else power_mw / 1000,
+        )
+
+    def _describe(self, handle: Any, asked_for: str | None) -> Gpu | None:
+        if handle is None:
+            return None
+        uuid = asked_for if asked_for and asked_for.startswith("MIG-") else None
+        uuid = uuid or _text(self._ask(self._nvml.nvmlDeviceGetUUID, handle)) or asked_for
+        if uuid is None:
+            return None
+        return Gpu(uuid, _text(self._ask(self._nvml.nvmlDeviceGetName, handle)), handle)
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except (self._nvml.NVMLError, UnicodeDecodeError):
+            return None
+
+    def _ask_either(self, names: tuple[str, ...], *arguments: Any) -> Any:
+        """For readings whose function was renamed between drivers."""
+        answers = (self._ask(getattr(self._nvml, n), *arguments) for n in names if self._has(n))
+        return next((answer for answer in answers if answer is not None), None)
+
+    def _has(self, name: str) -> bool:
+        return hasattr(self._nvml, name)
+
+
+def _text(value: str | bytes | None) -> str | None:
+    return value.decode() if isinstance(value, bytes) else value

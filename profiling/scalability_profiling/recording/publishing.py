@@ -1,0 +1,83 @@
+"""Start the job's publisher, and give it a bounded time to finish."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from scalability_profiling import processes
+from scalability_profiling.schema import FINISHED, RUNNING
+from scalability_profiling.spool.handover import read_state, write_state
+from scalability_profiling.tracking import redact
+
+EXIT_WAIT_S = 13.0
+
+_log = logging.getLogger("scalability_profiling")
+
+
+def publishing_is_on() -> bool:
+    return os.environ.get("SCALABILITY_PUBLISH", "").lower() not in ("0", "false", "no", "off")
+
+
+def start_publisher(job_folder: Path, tracking_uri: str) -> None:
+    # It runs in the job's folder, where none of the user's modules can shadow a library.
+    search = [
+        str(Path(p).resolve()) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p
+    ]
+    search.append(str(Path(__file__).parents[2]))
+    process = subprocess.Popen(
+        [sys.executable, "-m", "scalability_profiling.publisher", str(job_folder)],
+        cwd=job_folder,
+        env={
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            **os.environ,
+            "MLFLOW_TRACKING_URI": tracking_uri,  # Not an argument, which any user could list.
+            "PYTHONPATH": os.pathsep.join(search),
+            "OMP_NUM_THREADS": "1",
+        },
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        # It must outlive a signal to the job, to record that the job was killed.
+        start_new_session=True,
+    )
+    write_state(job_folder, process=processes.identify(process.pid))
+    threading.Thread(target=process.wait, name="scalability-publisher", daemon=True).start()
+
+
+def await_publisher(job_folder: Path, tracking_uri: str, status: str, *, announce: bool) -> None:
+    """Wait on the publisher's node, so that a scheduler does not end it with the last rank."""
+    deadline = time.monotonic() + EXIT_WAIT_S
+    while True:
+        alive = processes.is_alive(read_state(job_folder).get("process", {}))
+        state = read_state(job_folder)
+        # After a failure peers may be stuck, and only our exit lets the launcher end them.
+        told = status != FINISHED and state.get("status", RUNNING) != RUNNING
+        if state.get("complete") or told:
+            return
+        if not alive or time.monotonic() > deadline:
+            break
+        time.sleep(0.05)
+    if announce:
+        if state.get("status") == RUNNING and alive and "error" not in state:
+            cause = "other ranks may still be running, and the publisher goes on"
+        else:
+            cause = state.get("error") or (
+                "the publisher is still working" if alive else "no publisher is running"
+            )
+        announce_sync(job_folder, tracking_uri, f"is not complete in MLflow yet ({cause})")
+
+
+def announce_sync(job_folder: Path, tracking_uri: str, condition: str) -> None:
+    command = ["scalability", "sync", str(job_folder), "--tracking-uri", redact(tracking_uri)]
+    _log.warning(
+        "scalability: the run is safe on disk, but %s. To publish it, run:\n  %s",
+        condition,
+        shlex.join(command),
+    )

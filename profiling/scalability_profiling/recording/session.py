@@ -1,0 +1,143 @@
+"""One rank's part in one job attempt: from joining the job to handing it to the publisher."""
+
+from __future__ import annotations
+
+import os
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+from scalability_profiling import processes, schema
+from scalability_profiling.errors import InputError
+from scalability_profiling.launcher import (
+    detect_placement,
+    initialised_distributed,
+    require_world_size,
+)
+from scalability_profiling.recording import publishing
+from scalability_profiling.recording.environment import describe_environment
+from scalability_profiling.recording.gpus import GpuSampler
+from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.identity import agree_on_job_id
+from scalability_profiling.recording.settings import Settings
+from scalability_profiling.recording.stopwatch import Stopwatch
+from scalability_profiling.spool import default_spool, rank_file
+from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.tracking import describe_error, redact
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._spool_folder = default_spool()
+        self._pid = os.getpid()
+        self._started_ms = round(time.time() * 1000)
+        origin_ns = time.perf_counter_ns()
+        self._spool = SpoolWriter(origin_ns)
+        self._sampler = GpuSampler(
+            self._spool, lambda: time.perf_counter_ns() - origin_ns, settings.gpus
+        )
+        self.stopwatch = Stopwatch(
+            self._spool, origin_ns, self._sampler, settings.profile, self._join
+        )
+        self._joined = False
+        self._leads = False
+        self._job_folder: Path | None = None
+
+    def begin(self) -> None:
+        # Without a process group the rank is not certain yet: the script may still make one.
+        if initialised_distributed():
+            self._join()
+        if self._joined or self._settings.gpus:
+            self.stopwatch.find_devices()
+
+    def end(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked worker is on its way out.
+        self._join()
+        with guarded(self._spool, "Stopping the measurements"):
+            self.stopwatch.close()
+            self._sampler.close()
+        status = _status(error)
+        cause = f"{type(error).__name__}: {describe_error(error)}" if error else None
+        self._spool.describe(status=status, error=None if status == schema.FINISHED else cause)
+        with guarded(self._spool, "Finishing the run"):
+            self._spool.close()
+            self._hand_over(status)
+
+    def _join(self) -> None:
+        if self._joined:
+            return
+        self._joined = True
+        with guarded(self._spool, "Recording"):
+            try:
+                self._open_spool(self._spool_folder)
+            except OSError as error:
+                spare = Path(tempfile.gettempdir(), f"scalability-spool-{os.getuid()}")
+                self._spool.note(
+                    f"The spool could not be written ({describe_error(error)}), so {spare} is "
+                    "used. Point SCALABILITY_SPOOL at a folder that all nodes can write."
+                )
+                spare.mkdir(mode=0o700, exist_ok=True)
+                if spare.lstat().st_uid != os.getuid():
+                    raise InputError(f"{spare} belongs to another user") from None
+                self._open_spool(spare)
+        if self._job_folder is None:
+            self._spool.discard()
+            return
+        with guarded(self._spool, "Describing the hardware"):
+            self._spool.describe(**describe_environment())
+        if self._leads and publishing.publishing_is_on():
+            with guarded(self._spool, "Starting the publisher"):
+                publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
+
+    def _open_spool(self, spool: Path) -> None:
+        settings, placement = self._settings, detect_placement()
+        world_size = require_world_size(placement)
+        self.stopwatch.local_rank = placement.local_rank
+        # First, because agreeing twice would put this rank into a job of its own.
+        spool.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=spool).close()
+        job_id = agree_on_job_id(placement, settings.experiment, spool)
+        strategy = settings.strategy or (
+            schema.NON_DISTRIBUTED if world_size == 1 else "distributed"
+        )
+        folder = spool / job_id
+        folder.mkdir(exist_ok=True)
+        header = {
+            "format_version": schema.FORMAT_VERSION,
+            "job_id": job_id,
+            "experiment": settings.experiment,
+            "strategy": strategy,
+            "run_name": settings.run_name or f"{strategy[:200]}-{world_size}-{job_id[-6:]}",
+            "tracking_uri": redact(settings.tracking_uri),
+            "params": settings.params,
+            "samples_per_epoch": settings.samples_per_epoch,
+            "launcher": placement.launcher,
+            "rank": placement.rank,
+            "local_rank": placement.local_rank,
+            "world_size": world_size,
+            "host": socket.gethostname(),
+            "process": processes.identify(self._pid),
+            "started_ms": self._started_ms,
+        }
+        self._spool.open(rank_file(folder, placement.rank), header)
+        self._job_folder, self._leads = folder, placement.rank == 0
+
+    def _hand_over(self, status: str) -> None:
+        folder, uri = self._job_folder, self._settings.tracking_uri
+        if folder is None:
+            return
+        if publishing.publishing_is_on():
+            publishing.await_publisher(folder, uri, status, announce=self._leads)
+        elif self._leads:
+            publishing.announce_sync(folder, uri, "SCALABILITY_PUBLISH is off")
+
+
+def _status(error: BaseException | None) -> str:
+    if error is None or isinstance(error, GeneratorExit):
+        return schema.FINISHED
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return schema.FINISHED
+    return schema.KILLED if isinstance(error, KeyboardInterrupt) else schema.FAILED

@@ -1,0 +1,106 @@
+"""A recorder's arguments, checked before any training time is spent."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.tracking import redact, resolve_tracking_uri
+
+MAX_NAME_LENGTH = 250
+MAX_PARAMS = 1000
+MAX_PARAM_LENGTH = 6000
+
+_SECRET_NAME = re.compile(
+    r"passw(or)?d|secret|api[_-]?key|(^|(access|auth|api|hf|hub)[_-]?)token$", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    experiment: str
+    strategy: str | None
+    tracking_uri: str
+    run_name: str | None
+    params: dict[str, str]
+    samples_per_epoch: int | None
+    profile: bool | int
+    gpus: list[int | str] | None
+
+
+def check_settings(
+    *,
+    experiment: str,
+    strategy: str | None,
+    tracking_uri: str | os.PathLike[str] | None,
+    run_name: str | None,
+    params: Mapping[str, object] | None,
+    samples_per_epoch: int | None,
+    profile: bool | int,
+    gpus: Iterable[int | str] | int | str | None,
+) -> Settings:
+    if not isinstance(profile, bool):
+        profile = check_count("profile", profile, least=0) or False
+    if samples_per_epoch is not None:
+        samples_per_epoch = check_count("samples_per_epoch", samples_per_epoch, least=1)
+    return Settings(
+        experiment=check_name("The experiment", experiment),
+        strategy=None if strategy is None else check_name("strategy", strategy),
+        tracking_uri=resolve_tracking_uri(tracking_uri),
+        run_name=None if run_name is None else check_name("run_name", run_name),
+        params=_check_params({} if params is None else params),
+        samples_per_epoch=samples_per_epoch,
+        profile=profile,
+        gpus=None if gpus is None else _check_gpus(gpus),
+    )
+
+
+def check_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME_LENGTH:
+        raise InputError(
+            f"{what} must be a text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}."
+        )
+    return _storable(name)
+
+
+def check_count(what: str, value: Any, *, least: int) -> int:
+    try:
+        whole = isinstance(value, float) and value.is_integer()
+        count = int(value) if whole else operator.index(value)
+    except TypeError:
+        count = least - 1
+    if count < least:
+        raise InputError(f"{what} must be a whole number from {least} up, not {value!r:.60}.")
+    return count
+
+
+def _check_params(params: Mapping[str, object]) -> dict[str, str]:
+    if not isinstance(params, Mapping) or len(params) > MAX_PARAMS:
+        raise InputError(
+            f"params must be a dict of at most {MAX_PARAMS} entries, such as vars(arguments)."
+        )
+    return {
+        _storable(str(key)): "***"
+        if _SECRET_NAME.search(str(key))
+        else _storable(redact(str(value))[:MAX_PARAM_LENGTH])
+        for key, value in params.items()
+    }
+
+
+def _check_gpus(gpus: Iterable[int | str] | int | str) -> list[int | str]:
+    if isinstance(gpus, str):
+        gpus = [name for name in gpus.split(",") if name.strip()]
+    return [
+        gpu.strip() if isinstance(gpu, str) else check_count("Each index in gpus", gpu, least=0)
+        for gpu in (gpus if isinstance(gpus, Iterable) else [gpus])
+    ]
+
+
+def _storable(text: str) -> str:
+    """Undecodable bytes in arguments and paths become characters that no database accepts."""
+    return text.encode(errors="replace").decode().replace("\0", "?")

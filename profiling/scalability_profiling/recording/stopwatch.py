@@ -1,0 +1,337 @@
+"""Time epochs, steps and sections on one rank."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from time import perf_counter_ns
+from typing import Any
+
+from scalability_profiling import schema
+from scalability_profiling.recording.cuda import CudaTimeline, devices_in_use
+from scalability_profiling.recording.gpus import GpuSampler
+from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.window import ProfilerWindow
+from scalability_profiling.recording.work import Work, batch_length
+from scalability_profiling.spool.writer import SpoolWriter
+
+# Without epochs, the device is synchronised once both have passed.
+SYNC_INTERVAL_NS = 5 * 10**9
+SYNC_INTERVAL_STEPS = 10
+
+
+@dataclass(eq=False)
+class Loop:
+    """One pass over a loader."""
+
+    work: Work
+    loader_id: int
+    steps: int = 0
+    timed: bool = False
+
+
+@dataclass
+class _Epoch:
+    position: int
+    number: int
+    start_ns: int
+    flags: int = 0
+    #: The loops that ran in it, each with the steps that it had done before.
+    loops: dict[Loop, int] = field(default_factory=dict)
+
+
+class Stopwatch:
+    """A state machine: callers report edges, and rows go to the spool.
+
+    `begin_step`, `fetched` and `end_step` run in every step, so they do as little as they can.
+    """
+
+    def __init__(
+        self,
+        spool: SpoolWriter,
+        origin_ns: int,
+        sampler: GpuSampler,
+        profile: bool | int,
+        on_first_work: Callable[[], None],
+    ) -> None:
+        self._spool = spool
+        self._origin_ns = origin_ns
+        self._sampler = sampler
+        self._on_first_work = on_first_work
+        self._window = ProfilerWindow(spool, profile, self._own_pause)
+        self._cuda: CudaTimeline | None = None
+        self._cuda_failed = False
+        self.local_rank = 0
+        self._thread = threading.get_ident()
+        self._closed = False
+        self._work_described = False
+
+        self._epoch: _Epoch | None = None
+        self._epoch_position = schema.NO_EPOCH
+        self._epochs = 0
+        self._pause_depth = 0
+        self._paused_ns = 0
+
+        self._known_loop: Loop | None = None  # already entered into the current epoch
+        self._open_loop: Loop | None = None  # whose step is running
+        self._steps = 0
+        self._start_ns = self._fetched_ns = self._flags = 0
+        self._marks: list[Any] = []
+        self._synced_at = (0, 0)
+
+    def now_ns(self) -> int:
+        return perf_counter_ns() - self._origin_ns
+
+    def begin_epoch(self, number: int | None) -> bool:
+        """False if the epoch is not timed, because it is inside a section."""
+        if self._closed or self._pause_depth:
+            return False
+        self._leave_loops()
+        self._start_work()
+        self._settle_device()
+        self._epoch_position, self._known_loop = self._epochs, None
+        number = self._epochs if number is None else number
+        self._epoch = _Epoch(self._epochs, number, self.now_ns())
+        self._epochs += 1
+        return True
+
+    @property
+    def epoch(self) -> object:
+        """Identifies the running epoch."""
+        return self._epoch
+
+    def end_epoch(self, *, cut: bool) -> None:
+        epoch = self._epoch
+        if epoch is None:
+            return
+        if self._open_loop:
+            self.end_loop(self._open_loop)
+        self._synchronize()
+        end_ns = self.now_ns()
+        self._sampler.mark_edge()
+        self._epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
+        carried = bool(epoch.flags & schema.EPOCH_CARRIED)
+        planned, samples = [], []
+        for loop, before in epoch.loops.items():
+            work = Work(batch_size=loop.work.batch_size) if carried else loop.work
+            planned.append(work.steps)
+            samples.append(work.samples(loop.steps - before))
+        flags = epoch.flags | (schema.EPOCH_CUT if cut else 0)
+        times = (epoch.start_ns, end_ns)
+        self._spool.add(
+            ("epochs", epoch.position, epoch.number, *times, _sum(planned), _sum(samples), flags)
+        )
+
+    def begin_step(self, loop: Loop) -> bool:
+        """Call before the fetch. False for a loop inside a step or a section: it is not timed."""
+        if self._pause_depth or self._closed:
+            return False
+        if self._open_loop:
+            if loop.timed or loop.loader_id != self._open_loop.loader_id:
+                return False
+            self.end_loop(self._open_loop)  # An earlier pass over this loader was abandoned.
+        self._flags = 0
+        if loop is not self._known_loop:
+            self._enter_loop(loop)
+        elif self._steps < 3 and not self._cuda:
+            self.find_devices()  # The first step may be what first touches the GPU.
+        if self._steps >= self._window.next_step and self._window.begin_step(
+            self._steps, loop.steps, loop.work
+        ):
+            self._flags |= schema.STEP_PROFILED
+        self._open_loop = loop
+        self._paused_ns = 0
+        self._fetched_ns = -1
+        if self._cuda:
+            self._marks = [self._mark()]
+        self._start_ns = perf_counter_ns()
+        return True
+
+    def fetched(self, batch: Any) -> None:
+        self._fetched_ns = perf_counter_ns()
+        if self._cuda:
+            self._marks.append(self._mark())
+        if self._flags & schema.STEP_FIRST and self._open_loop:
+            self._describe_work(self._open_loop.work, batch)
+
+    def end_step(self, loop: Loop) -> None:
+        end_ns = perf_counter_ns()
+        if self._open_loop is not loop:
+            return
+        self._open_loop = None
+        start_ns, flags = self._start_ns, self._flags
+        fetch_ns = self._fetched_ns - start_ns
+        loop.steps += 1
+        self._steps += 1
+        if not (self._cuda and self._submit(fetch_ns)):
+            duration_ns = end_ns - start_ns
+            start_ns -= self._origin_ns
+            self._spool.add(
+                ("steps", self._epoch_position, start_ns, duration_ns, fetch_ns, fetch_ns, flags)
+            )
+            if self._window.watching:
+                self._window.observe(duration_ns - self._paused_ns, flags)
+        if flags & schema.STEP_PROFILED:
+            self._window.end_step(cut=bool(flags & schema.STEP_CUT))
+
+    def end_loop(self, loop: Loop) -> None:
+        """The loader ran out, or the loop was left."""
+        if self._open_loop is loop and self._fetched_ns >= 0:
+            self._flags |= schema.STEP_CUT
+            self.end_step(loop)
+        elif self._open_loop is loop:
+            self._open_loop = None
+        if loop is self._known_loop and not self._open_loop:
+            self._window.end_loop(self._steps)
+            if self._epoch is None:
+                self._synchronize()
+
+    @contextlib.contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        aside = self._pause_depth or threading.get_ident() != self._thread
+        if self._closed:
+            yield
+        elif aside:
+            start_ns = self.now_ns()
+            try:
+                yield
+            finally:
+                self._spool.add(("pauses", name, schema.PAUSE_ASIDE, start_ns, self.now_ns()))
+        else:
+            self._window.before_section(name)
+            with self._pause(name, schema.PAUSE_SECTION), self._window.section(name):
+                yield
+                if self._window.is_open:
+                    self._synchronize()  # Its kernels belong inside its mark in the trace.
+
+    def close(self) -> None:
+        self._leave_loops()
+        self._synchronize()
+        self._window.close()
+        self._closed = True
+
+    def find_devices(self) -> None:
+        devices: list[int] = []
+        with guarded(self._spool, "Finding the rank's CUDA device"):
+            devices = devices_in_use()
+            if devices and not self._cuda and not self._cuda_failed:
+                self._cuda = CudaTimeline(devices, self.now_ns)
+                self._window.on_cuda = True
+            elif self._cuda:
+                self._cuda.devices += [d for d in devices if d not in self._cuda.devices]
+        self._sampler.attach(devices, self.local_rank)
+
+    def _leave_loops(self) -> None:
+        """End what a break or an exception left open while its iterator was still referenced."""
+        if self._open_loop:
+            self.end_loop(self._open_loop)
+        self.end_epoch(cut=True)
+
+    def _start_work(self) -> None:
+        self._thread = threading.get_ident()
+        self._on_first_work()
+        self.find_devices()
+
+    def _enter_loop(self, loop: Loop) -> None:
+        self._known_loop = loop
+        if not loop.timed:
+            loop.timed = True
+            self._flags = schema.STEP_FIRST
+            self._start_work()
+            self._window.begin_loop(self._steps, loop.work)
+        elif self._epoch:
+            self._epoch.flags |= schema.EPOCH_CARRIED
+        if self._epoch:
+            self._epoch.loops.setdefault(loop, loop.steps)
+
+    def _describe_work(self, work: Work, batch: Any) -> None:
+        if work.batch_size is None:
+            with guarded(self._spool, "Reading the batch size"):
+                work.batch_size = batch_length(batch)
+        # A loop inside an epoch outranks a trial loop before the epochs.
+        if not self._work_described or (self._epochs == 1 and self._epoch):
+            if not self._epoch or len(self._epoch.loops) == 1:
+                self._spool.describe(work=asdict(work))
+            self._work_described = True
+
+    def _own_pause(self) -> contextlib.AbstractContextManager[None]:
+        return self._pause("profiler", schema.PAUSE_RECORDER)
+
+    @contextlib.contextmanager
+    def _pause(self, name: str, kind: int) -> Iterator[None]:
+        self._synchronize()
+        start_ns = self.now_ns()
+        self._pause_depth += 1
+        self._sampler.mark_edge()
+        try:
+            yield
+        finally:
+            self._pause_depth -= 1
+            self._settle_device()
+            end_ns = self.now_ns()
+            if not self._pause_depth:
+                self._paused_ns += end_ns - start_ns
+            self._spool.add(("pauses", name, kind, start_ns, end_ns))
+
+    def _settle_device(self) -> None:
+        self._synchronize()
+        self._sampler.mark_edge()
+
+    def _mark(self) -> Any:
+        try:
+            return self._cuda.mark() if self._cuda else None
+        except Exception as error:
+            self._abandon_cuda(error)
+            return None
+
+    def _submit(self, fetch_ns: int) -> bool:
+        """Leave the step to be timed by the device. False if the host must time it."""
+        marks, self._marks = [*self._marks, self._mark()], []
+        if not self._cuda or len(marks) != 3 or None in marks:
+            return False
+        self._cuda.submit(marks, (self._epoch_position, fetch_ns, self._flags, self._paused_ns))
+        synced_ns, synced_steps = self._synced_at
+        if (
+            self._epoch is None
+            and self._steps - synced_steps >= SYNC_INTERVAL_STEPS
+            and self.now_ns() - synced_ns >= SYNC_INTERVAL_NS
+        ):
+            self._synchronize()
+        else:
+            self._collect()
+        return True
+
+    def _synchronize(self) -> None:
+        if not self._cuda:
+            return
+        try:
+            self._cuda.synchronize()
+            self._collect()
+            if self._cuda and not self._open_loop:
+                self._cuda.align()
+        except Exception as error:
+            self._abandon_cuda(error)
+        self._synced_at = (self.now_ns(), self._steps)
+
+    def _collect(self) -> None:
+        try:
+            for (start_ns, fed_ns, end_ns), step in self._cuda.completed() if self._cuda else ():
+                epoch, fetch_ns, flags, paused_ns = step
+                duration_ns, stall_ns = max(end_ns - start_ns, 0), max(fed_ns - start_ns, 0)
+                self._spool.add(("steps", epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
+                if self._window.watching:
+                    self._window.observe(duration_ns - paused_ns, flags)
+        except Exception as error:
+            self._abandon_cuda(error)
+
+    def _abandon_cuda(self, error: Exception) -> None:
+        self._cuda, self._cuda_failed = None, True
+        with guarded(self._spool, "Timing steps on the GPU"):
+            raise error
+
+
+def _sum(counts: list[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known and len(known) == len(counts) else None

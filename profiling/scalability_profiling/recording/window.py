@@ -1,0 +1,238 @@
+"""Decide when the profiler window opens and closes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from statistics import median
+from time import perf_counter_ns
+
+from scalability_profiling import schema
+from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.profiler import Capture, foreign_profiler_running
+from scalability_profiling.recording.work import Work
+from scalability_profiling.spool.writer import SpoolWriter
+
+EARLIEST_STEP = 4
+USUAL_STEP = 8
+MAX_STEPS = 8
+#: In a loop up to this long the window comes last, as far from the warm-up as it can be.
+SHORT_LOOP_STEPS = 64
+MAX_WINDOW_NS = 10 * 10**9
+MAX_SECTION_NS = 10**9
+MAX_ATTEMPTS = 3
+STEPS_WATCHED_AFTER = 50
+
+_NEVER = sys.maxsize
+_TOO_SHORT = "the job ended before step time had settled and a window of steps was profiled"
+
+
+def has_settled(durations_ns: list[int]) -> bool:
+    """Whether step time has stopped falling, and the last step was no spike."""
+    if len(durations_ns) < 3:
+        return False
+    last = durations_ns[-3:]
+    fastest = min(last) + 100_000  # Jitter of a tenth of a millisecond is no trend.
+    if median(last) <= 1.2 * fastest and last[-1] <= 1.5 * fastest:
+        return True
+    # Steps that vary by nature have settled when eight of them are as slow as the eight before.
+    earlier, later = durations_ns[-16:-8], durations_ns[-8:]
+    return len(earlier) == 8 and 0.8 <= median(later) / max(median(earlier), 1) <= 1.25
+
+
+class ProfilerWindow:
+    """Each rank decides alone. They look at the same steps, so they nearly always agree."""
+
+    def __init__(
+        self,
+        spool: SpoolWriter,
+        profile: bool | int,
+        pause: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._spool = spool
+        self._pause = pause
+        self._fixed_steps = None if isinstance(profile, bool) else profile
+        #: `begin_step` is wanted from this step on.
+        self.next_step = USUAL_STEP if profile else _NEVER
+        #: `observe` is wanted.
+        self.watching = bool(profile)
+        self.on_cuda = False
+        self._capture: Capture | None = None
+        self._attempts = 0
+        self._planned = False
+        self._lead = 1  # The first profiled step pays for the profiler's start, and is not used.
+        self._steps = MAX_STEPS
+        self._steps_seen = 0
+        self._recent: deque[int] = deque(maxlen=16)
+        self._before_ns: float | None = None
+        self._after: list[int] = []
+        self._section_ns: dict[str, int] = {}
+        self._give_reason(_TOO_SHORT if profile else "profile=False turned the profiler off")
+
+    @property
+    def is_open(self) -> bool:
+        return self._capture is not None
+
+    def begin_loop(self, step: int, work: Work) -> None:
+        if self.next_step == _NEVER:
+            return
+        if work.steps is not None:
+            quarter = work.steps // 4
+            self._steps = MAX_STEPS if quarter >= MAX_STEPS else max(1, min(4, quarter))
+        self._steps = self._fixed_steps or self._steps
+        self._lead = 0 if work.steps == 1 else 1
+        if not self._planned and work.steps is not None and work.steps <= SHORT_LOOP_STEPS:
+            self.next_step = max(EARLIEST_STEP, step + self._last_start(work))
+        self._planned = True
+
+    def begin_step(self, step: int, position: int, work: Work) -> bool:
+        """True if this step is profiled."""
+        self._steps_seen = step
+        if self._capture is None and self._fits(position, work):
+            with self._pause(), guarded(self._spool, "Profiling"):
+                self._try_to_open(step)
+        if self._capture is None:
+            return False
+        with guarded(self._spool, "Profiling"):
+            self._capture.begin_step()
+        return True
+
+    def end_step(self, *, cut: bool) -> None:
+        if self._capture is None:
+            return
+        with guarded(self._spool, "Profiling"):
+            self._capture.end_step(complete=not cut)
+        if self._capture.steps >= self._capture.wanted_steps:
+            self._finish()
+
+    def end_loop(self, step: int) -> None:
+        self._finish()  # What follows a loop may be long, and would fill the profiler's memory.
+        if self.next_step != _NEVER:
+            self.next_step = min(self.next_step, max(step, EARLIEST_STEP))
+
+    def before_section(self, name: str) -> None:
+        """End the window if the section may be long enough to fill the profiler's memory."""
+        if self._section_ns.get(name, _NEVER) > MAX_SECTION_NS:
+            self._finish()
+
+    @contextlib.contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """Cut a section out of the window. The device must be idle on entry."""
+        start_ns = perf_counter_ns()
+        with self._capture.section() if self._capture else contextlib.nullcontext():
+            yield
+        if self.next_step != _NEVER and len(self._section_ns) < 100:
+            spent_ns = perf_counter_ns() - start_ns
+            self._section_ns[name] = max(spent_ns, self._section_ns.get(name, 0))
+
+    def observe(self, duration_ns: int, flags: int) -> None:
+        """Take the time of a finished step."""
+        if flags & (schema.STEP_PROFILED | schema.STEP_CUT):
+            return
+        if not (flags & schema.STEP_FIRST and self._steps > 1):
+            self._recent.append(duration_ns)
+        if self._before_ns is None or flags & schema.STEP_FIRST:
+            return
+        self._after.append(duration_ns)
+        if len(self._after) == 8 and self._opened_too_early(self._before_ns):
+            self._before_ns, self._after = None, []
+            self._give_reason("step time fell after the profiled window, and no later one fitted")
+            self.next_step = self._steps_seen + 1
+        elif len(self._after) == STEPS_WATCHED_AFTER:
+            self._judge_aftermath()
+
+    def close(self) -> None:
+        self._finish()
+        self._judge_aftermath()
+        self.next_step = _NEVER
+
+    def _last_start(self, work: Work) -> int:
+        """The last position in the loop at which the window fits. A short batch may recompile."""
+        assert work.steps is not None
+        spare = work.ends_with_short_batch and work.steps > 4
+        return work.steps - spare - self._lead - self._steps
+
+    def _fits(self, position: int, work: Work) -> bool:
+        if work.steps is None:
+            return position > 0
+        last = self._last_start(work)
+        # A loop's first step starts the loader, which no other step could stand in for.
+        return 0 < position <= last or (last <= 0 and position == 0)
+
+    def _try_to_open(self, step: int) -> None:
+        # Far enough apart that the windows of ranks that disagree do not touch.
+        retry_step = step + self._lead + self._steps + 2
+        self.next_step = _NEVER
+        if "torch" not in sys.modules:
+            self._stop_watching("the job did not import torch")
+        elif not has_settled(list(self._recent)):
+            self.next_step = retry_step
+        elif foreign_profiler_running():
+            self._yield_to_user()
+        else:
+            self._give_reason("the profiler failed to start")
+            self._attempts += 1
+            affordable = int(MAX_WINDOW_NS // max(median(self._recent), 1))
+            self._capture = Capture(
+                first_step=step,
+                lead=self._lead,
+                steps=self._fixed_steps or max(1, min(self._steps, affordable)),
+                on_cuda=self.on_cuda,
+                on_foreign_start=self._yield_to_user,
+            )
+            self.next_step = step
+
+    def _finish(self) -> None:
+        capture, self._capture = self._capture, None
+        if capture is None:
+            return
+        self.next_step = _NEVER
+        with self._pause(), guarded(self._spool, "Profiling"):
+            self._give_reason("the profile could not be reduced")
+            capture.stop()
+            if capture.steps > 0:
+                self._before_ns = median(list(self._recent)[-3:])
+                capture.reduce(self._spool, window=self._attempts)
+            elif self._attempts < MAX_ATTEMPTS:
+                self._give_reason(_TOO_SHORT)
+                self.next_step = self._steps_seen + 2
+            else:
+                self._stop_watching("a section or the end of a loop interrupted every window")
+
+    def _yield_to_user(self) -> None:
+        capture, self._capture = self._capture, None
+        self._stop_watching("the job ran a profiler of its own")
+        self._spool.note(
+            "The job ran a profiler of its own, so the recorder took no profile. Steps under that "
+            "profiler are counted, and may be slower than others."
+        )
+        if capture is not None:
+            with self._pause(), guarded(self._spool, "Profiling"):
+                capture.stop(another_follows=True)
+
+    def _opened_too_early(self, before_ns: float) -> bool:
+        """A warm-up can be flat for a while. Only the steps after it give it away."""
+        faster = median(self._after) + 200_000 < 0.67 * before_ns
+        return faster and self._attempts < MAX_ATTEMPTS
+
+    def _judge_aftermath(self) -> None:
+        before_ns, after = self._before_ns, sorted(self._after)
+        self._before_ns, self.watching = None, False
+        if before_ns is None or len(after) < 5:
+            return
+        # Nearly all of them must be slower, so that noise raises no alarm.
+        if after[len(after) // 10] > 1.08 * before_ns + 200_000:
+            self._spool.note(
+                f"Steps stayed {median(after) / before_ns - 1:.0%} slower after the profiler "
+                f"window ({before_ns / 1e6:.1f} ms before, {median(after) / 1e6:.1f} ms after). "
+                "Compare with a run that has profile=False."
+            )
+
+    def _stop_watching(self, reason: str) -> None:
+        self.next_step, self.watching = _NEVER, False
+        self._give_reason(reason)
+
+    def _give_reason(self, reason: str) -> None:
+        self._spool.describe(profile=None, profile_reason=reason)

@@ -1,0 +1,85 @@
+"""How much work a loader holds, as far as can be seen without touching its data."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Work:
+    """None means that it could not be seen."""
+
+    steps: int | None = None
+    batch_size: int | None = None
+    dataset_size: int | None = None
+    #: The number of samples that this rank's sampler draws.
+    drawn: int | None = None
+    #: The number of different shards. Ranks beyond that repeat a peer's samples.
+    replicas: int | None = None
+
+    def samples(self, steps_done: int) -> int | None:
+        """This rank's samples in a whole pass."""
+        if self.batch_size is None:
+            return self.drawn if self.steps is not None else None
+        most = (steps_done if self.steps is None else self.steps) * self.batch_size
+        if self.drawn is not None and most - self.batch_size < self.drawn <= most:
+            return self.drawn
+        return most
+
+    @property
+    def ends_with_short_batch(self) -> bool:
+        if self.steps is None or self.batch_size is None:
+            return False
+        return self.samples(self.steps) != self.steps * self.batch_size
+
+
+def inspect_loader(source: Any) -> Work:
+    loader = source
+    if type(source).__module__.startswith("tqdm"):
+        loader = _attribute(source, "iterable")
+    batcher = _attribute(loader, "batch_sampler")
+    sampler = _attribute(batcher, "sampler")
+    if sampler is None:
+        sampler = _attribute(loader, "sampler")
+    return Work(
+        steps=_length(source),
+        batch_size=_count(loader, "batch_size") or _count(batcher, "batch_size"),
+        dataset_size=_length(_attribute(loader, "dataset")),
+        drawn=_length(sampler) if batcher is not None else None,
+        replicas=_count(sampler, "num_replicas") or _count(batcher, "num_replicas"),
+    )
+
+
+def batch_length(batch: Any, depth: int = 0) -> int | None:
+    """The first dimension of the first tensor or array in a batch."""
+    shape = _attribute(batch, "shape")
+    if isinstance(shape, tuple):
+        return int(shape[0]) if shape and shape[0] > 0 else None
+    if depth < 3 and isinstance(batch, Mapping | tuple | list):
+        parts = list(batch.values()) if isinstance(batch, Mapping) else batch[:8]
+        lengths = [n for part in parts if (n := batch_length(part, depth + 1)) is not None]
+        return lengths[0] if lengths else None
+    return None
+
+
+def _attribute(value: Any, name: str) -> Any:
+    try:
+        return getattr(value, name, None)
+    except Exception:
+        return None
+
+
+def _count(value: Any, name: str) -> int | None:
+    count = _attribute(value, name)
+    return count if isinstance(count, int) and count > 0 else None
+
+
+def _length(value: Any) -> int | None:
+    try:
+        length = len(value)
+    except Exception:
+        return None
+    return length if length < sys.maxsize else None  # Endless samplers claim the largest length.

@@ -1,0 +1,71 @@
+"""The stored formats: what a spool and an MLflow run hold. See docs/formats.md.
+
+Times ending in `_ns` count from the moment the rank's recorder was made, on that rank's
+monotonic clock. They cannot be compared between ranks.
+"""
+
+from typing import Final
+
+FORMAT_VERSION: Final = 1
+
+RUNNING: Final = "RUNNING"
+FINISHED: Final = "FINISHED"
+FAILED: Final = "FAILED"
+KILLED: Final = "KILLED"
+
+NON_DISTRIBUTED: Final = "non-distributed"
+
+TAG_JOB_ID: Final = "scalability.job_id"
+TAG_FORMAT: Final = "scalability.format_version"
+TAG_MISSING_RANKS: Final = "scalability.missing_ranks"
+ARTIFACT_FOLDER: Final = "scalability"
+
+NO_EPOCH: Final = -1
+
+# Bits of steps.flags
+STEP_FIRST: Final = 1  # first of its loop, so it includes starting the loader
+STEP_PROFILED: Final = 2
+STEP_CUT: Final = 4  # the loop was left during it, so it may have done any share of its work
+
+# Bits of epochs.flags
+EPOCH_CUT: Final = 1  # the loop over epochs was left during it
+EPOCH_CARRIED: Final = 2  # it went on with an iterator that an earlier epoch began
+
+# Values of pauses.kind
+PAUSE_SECTION: Final = 0
+PAUSE_RECORDER: Final = 1  # the recorder's own work, such as reducing a profile
+PAUSE_ASIDE: Final = 2  # a section in another section or thread: reported, but not subtracted
+
+# Column types. A float column holds NaN where nothing was measured; the others are always set.
+TABLES: Final[dict[str, dict[str, type]]] = {
+    "steps": {
+        "epoch": int,  # position in the epochs table, or NO_EPOCH
+        "start_ns": int,
+        "duration_ns": int,  # fetch and body, on the device's timeline where there is one
+        "fetch_ns": int,  # the host's time in the loader
+        "stall_ns": int,  # the time the device sat idle for the fetch
+        "flags": int,
+    },
+    "epochs": {
+        "epoch": int,  # position, from 0
+        "number": int,  # as the training loop counted it
+        "start_ns": int,
+        "end_ns": int,
+        "planned_steps": float,  # the length of its loaders
+        "samples": float,  # this rank's share of a whole epoch
+        "flags": int,
+    },
+    "pauses": {"name": str, "kind": int, "start_ns": int, "end_ns": int},
+    "gpu_samples": {
+        "uuid": str,
+        "time_ns": int,
+        "energy_j": float,
+        "power_w": float,
+        "utilization_pct": float,
+        "temperature_c": float,
+        "clock_mhz": float,
+        "memory_bytes": float,
+        "throttle_reasons": float,
+    },
+    "operators": {"window": int, "name": str, "kind": str, "calls": int, "total_ns": int},
+}

@@ -1,0 +1,19 @@
+"""The spool: a folder per job attempt, holding one append-only file per rank.
+
+A file is a series of lines, each a CRC-32 in hexadecimal, a space and a JSON record.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+RANK_FILES = "rank-*.spool"
+
+
+def default_spool() -> Path:
+    return Path(os.environ.get("SCALABILITY_SPOOL") or "scalability-spool").expanduser().resolve()
+
+
+def rank_file(job_folder: Path, rank: int) -> Path:
+    return job_folder / f"rank-{rank:05d}.spool"

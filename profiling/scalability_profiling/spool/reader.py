@@ -1,0 +1,130 @@
+"""Read a job's spool files, also while they grow."""
+
+from __future__ import annotations
+
+import json
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling import processes
+from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.job.data import Job, Rank, Table, check_version, concatenate, make_table
+from scalability_profiling.schema import KILLED, RUNNING, TABLES
+from scalability_profiling.spool import RANK_FILES
+
+#: A rank on another machine counts as dead once its file has not grown for this long.
+SILENCE_LIMIT_S = 600.0
+
+
+def find_jobs(spool: Path) -> list[Path]:
+    """The job folders in a spool, which may itself be one job's folder."""
+    if not spool.is_dir():
+        raise InputError(
+            f"There is no spool folder at {spool}. Name the folder that the job wrote: "
+            "scalability-spool in its working directory, unless SCALABILITY_SPOOL was set."
+        )
+    folders = [spool, *sorted(path for path in spool.iterdir() if path.is_dir())]
+    jobs = [folder for folder in folders if any(folder.glob(RANK_FILES))]
+    if not jobs:
+        raise InputError(
+            f"{spool} holds no recorded job (no {RANK_FILES} in it or one level down). "
+            "Name the spool folder that the job wrote."
+        )
+    return jobs
+
+
+def read_header(job_folder: Path) -> dict[str, Any]:
+    """What the job is, without reading its measurements."""
+    for path in sorted(job_folder.glob(RANK_FILES)):
+        with path.open("rb") as file:
+            header: dict[str, Any] = (_decode(file.readline()) or {}).get("info", {})
+        if "format_version" in header:
+            check_version(header["format_version"])
+            return header
+    raise _no_header(job_folder)
+
+
+def _decode(line: bytes) -> dict[str, Any] | None:
+    checksum, _, body = line.rstrip(b"\r\n").partition(b" ")
+    return json.loads(body) if body and checksum == b"%08x" % zlib.crc32(body) else None
+
+
+def _no_header(job_folder: Path) -> DamagedRunError:
+    return DamagedRunError(f"no file in {job_folder} has a readable header")
+
+
+class JobReader:
+    """Each call to `read` parses only what was appended since the last."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[Path, _RankFile] = {}
+
+    def read(self) -> Job:
+        ranks = {}
+        for path in sorted(self.folder.glob(RANK_FILES)):
+            rank = self._files.setdefault(path, _RankFile(path)).read()
+            if rank is not None:
+                ranks[rank.number] = rank
+        if not ranks:
+            raise _no_header(self.folder)
+        return Job(dict(sorted(ranks.items())))
+
+
+class _RankFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._sequence = -1
+        self._info: dict[str, Any] = {}
+        self._chunks: dict[str, list[Table]] = {name: [] for name in TABLES}
+
+    def read(self) -> Rank | None:
+        """The rank so far, or None without a header."""
+        self._catch_up()
+        if "format_version" not in self._info:
+            return None
+        status = self._info.get("status")
+        if status is None:
+            alive = self._is_alive()
+            self._catch_up()  # It may have ended properly since we last looked.
+            status = self._info.get("status", RUNNING if alive else KILLED)
+        tables = {}
+        for name, chunks in self._chunks.items():
+            tables[name] = concatenate(name, chunks)
+            chunks[:] = [tables[name]]
+        return Rank({**self._info, "status": status}, tables)
+
+    def _is_alive(self) -> bool:
+        alive = processes.is_alive(self._info["process"])
+        if alive is None:
+            return time.time() - self._path.stat().st_mtime < SILENCE_LIMIT_S
+        return alive
+
+    def _catch_up(self) -> None:
+        if "status" in self._info:
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break  # Torn, or still being written.
+                self._offset += len(line)
+                if record := _decode(line):
+                    self._take(record)
+
+    def _take(self, record: dict[str, Any]) -> None:
+        info = record.get("info", {})
+        if "format_version" in info:
+            check_version(info["format_version"])
+        if record["sequence"] <= self._sequence:
+            return
+        if record["sequence"] != self._sequence + 1:
+            gap = [self._info.get("last_record_ns", 0), record["time_ns"]]
+            self._info["gaps"] = [*self._info.get("gaps", []), gap]
+        self._sequence = record["sequence"]
+        self._info.update(info, last_record_ns=record["time_ns"])
+        for name in TABLES.keys() & record.keys():
+            self._chunks[name].append(make_table(name, record[name]))

@@ -1,0 +1,125 @@
+"""Append a rank's measurements to its spool file, from a background thread."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import threading
+import time
+import zlib
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.schema import TABLES
+
+FLUSH_INTERVAL_S = 1.0
+HEARTBEAT_INTERVAL_S = 30.0
+MAX_UNWRITTEN_BYTES = 16 * 2**20
+
+_log = logging.getLogger("scalability_profiling")
+
+
+class SpoolWriter:
+    """Takes rows from any thread, and keeps them in memory until `open` names the file."""
+
+    def __init__(self, origin_ns: int) -> None:
+        self._origin_ns = origin_ns
+        self._queue: deque[tuple[Any, ...]] = deque()
+        #: Add a row: the table's name, then its columns in the schema's order.
+        self.add = self._queue.append
+        self._path: Path | None = None
+        self._descriptor: int | None = None
+        self._unwritten = bytearray()
+        self._sequence = 0
+        self._last_record_s = 0.0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._notes: set[str] = set()
+        self._warned = False
+
+    def describe(self, **facts: Any) -> None:
+        """Set facts about the rank. A later value replaces an earlier one."""
+        self.add(("info", facts))
+
+    def note(self, message: str, *, log: bool = True) -> None:
+        """Record a warning for the report, once."""
+        if message not in self._notes and len(self._notes) < 100:
+            self._notes.add(message)
+            self.describe(notes=sorted(self._notes))
+            if log:
+                _log.warning("scalability: %s", message)
+
+    def open(self, path: Path, header: dict[str, Any]) -> None:
+        """Create the file, write the header as a record of its own, and start flushing."""
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        self._path = path
+        self._encode({"info": header})
+        self.flush()
+        threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
+
+    def discard(self) -> None:
+        """Give up on recording: rows are dropped from now on."""
+        self._queue.clear()
+        self.add = deque[tuple[Any, ...]](maxlen=0).append
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._descriptor is None:
+                return
+            record = self._drain()
+            if record or time.monotonic() - self._last_record_s > HEARTBEAT_INTERVAL_S:
+                self._encode(record)
+            self._write(self._descriptor)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.flush()
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, None
+        self.discard()
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(FLUSH_INTERVAL_S):
+            self.flush()
+
+    def _drain(self) -> dict[str, Any]:
+        rows: dict[str, list[tuple[Any, ...]]] = {}
+        take = self._queue.popleft
+        for _ in range(len(self._queue)):
+            row = take()
+            rows.setdefault(row[0], []).append(row)
+        record: dict[str, Any] = {}
+        for _, facts in rows.pop("info", ()):
+            record.setdefault("info", {}).update(facts)
+        for table, added in rows.items():
+            _, *columns = zip(*added, strict=True)
+            record[table] = dict(zip(TABLES[table], columns, strict=True))
+        return record
+
+    def _encode(self, record: dict[str, Any]) -> None:
+        now_ns = time.perf_counter_ns() - self._origin_ns
+        record = {"sequence": self._sequence, "time_ns": now_ns, **record}
+        self._sequence += 1
+        self._last_record_s = time.monotonic()
+        # Past the limit a record is dropped, and the reader sees the hole in the sequence.
+        if len(self._unwritten) < MAX_UNWRITTEN_BYTES or "info" in record:
+            body = json.dumps(record, separators=(",", ":"), default=str).encode()
+            self._unwritten += b"%08x %s\n" % (zlib.crc32(body), body)
+
+    def _write(self, descriptor: int) -> None:
+        try:
+            while self._unwritten:
+                del self._unwritten[: os.write(descriptor, self._unwritten)]
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                _log.warning(
+                    "scalability: cannot write %s (%s). Training goes on, and measurements wait "
+                    "in memory. Free some space, or point SCALABILITY_SPOOL elsewhere.",
+                    self._path,
+                    error.strerror,
+                )

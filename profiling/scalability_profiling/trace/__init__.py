@@ -1,0 +1,1 @@
+"""Reduce a PyTorch profiler trace to where its time went."""

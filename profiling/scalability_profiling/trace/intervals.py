@@ -1,0 +1,49 @@
+"""Exact arithmetic on sets of half-open intervals, as (n, 2) arrays of integer nanoseconds."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Intervals = NDArray[np.int64]
+
+
+def union(*parts: ArrayLike) -> Intervals:
+    """The same instants as sorted, disjoint intervals. The other functions need this form."""
+    spans = np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1, 2) for part in parts])
+    spans = spans[spans[:, 1] > spans[:, 0]]
+    if not len(spans):
+        return spans
+    spans = spans[np.argsort(spans[:, 0], kind="stable")]
+    reach = np.maximum.accumulate(spans[:, 1])
+    opens = np.concatenate([[True], spans[1:, 0] > reach[:-1]])
+    return np.column_stack([spans[opens, 0], reach[np.append(opens[1:], True)]])
+
+
+def length(spans: Intervals) -> int:
+    return int((spans[:, 1] - spans[:, 0]).sum())
+
+
+def covered_before(spans: Intervals, instants: ArrayLike) -> NDArray[np.int64]:
+    """For each instant, how much of the set lies before it."""
+    at = np.asarray(instants, dtype=np.int64)
+    if not len(spans):
+        return np.zeros_like(at)
+    begun = np.searchsorted(spans[:, 0], at, side="right")
+    totals = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
+    still_to_come = np.where(begun > 0, np.maximum(spans[begun - 1, 1] - at, 0), 0)
+    return np.asarray(totals[begun] - still_to_come, dtype=np.int64)
+
+
+def shared_length(spans: Intervals, windows: Intervals) -> int:
+    return length(covered_before(spans, windows))
+
+
+def subtract(spans: Intervals, holes: Intervals) -> Intervals:
+    edges = np.unique(np.concatenate([spans.ravel(), holes.ravel()]))
+    pieces = np.column_stack([edges[:-1], edges[1:]])
+    return union(pieces[_inside(spans, pieces[:, 0]) & ~_inside(holes, pieces[:, 0])])
+
+
+def _inside(spans: Intervals, instants: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return np.asarray(np.searchsorted(spans.ravel(), instants, side="right") % 2 == 1)
