@@ -1,0 +1,4 @@
+from scalability_report.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="scalability")

@@ -1,0 +1,132 @@
+"""Everything that a reader must know before trusting a figure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from scalability_profiling.schema import FINISHED, NON_DISTRIBUTED
+from scalability_report.analysis.scaling import Point, Series, infer_law
+from scalability_report.analysis.series import group_by, keeps_its_batch
+from scalability_report.analysis.steady import SteadyRun
+from scalability_report.wording import counted, listing, number
+
+#: Repeats or epochs that differ by more than this share of their mean are pointed out.
+NOISY_SPREAD = 0.25
+LOW_COVERAGE = 0.5
+
+_VARIES_BY_DESIGN = re.compile(r"seed|repeat|trial|run|dir|path|out|name$|id$|time|date|port|rank")
+
+
+def gather_cautions(all_series: Sequence[Series]) -> list[str]:
+    runs = [run for series in all_series for point in series.points for run in point.runs]
+    cautions = [*_not_measured(runs), *_by_message(runs, [list(_about_run(r)) for r in runs])]
+    has_single = any(series.strategy == NON_DISTRIBUTED for series in all_series)
+    for series in all_series:
+        cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single)]
+        for point in series.points:
+            where = f"{series.label} at {counted(point.world_size, 'worker')}"
+            cautions += [f"{where}: {text}" for text in _about_point(point)]
+    for strategy, several in group_by(all_series, lambda series: series.strategy).items():
+        if len(several) > 1:
+            cautions.append(
+                f"The runs of {strategy} differ in their workload, so they form {len(several)} "
+                "series that are not averaged together."
+            )
+    return cautions
+
+
+def _not_measured(runs: list[SteadyRun]) -> Iterator[str]:
+    no_energy = [(r, r.run.energy_reason) for r in runs if r.energy_wh is None]
+    no_profile = [(r, r.run.profile_reason) for r in runs if r.run.computation_fraction is None]
+    for subject, lacking in (("Energy", no_energy), ("The computation fraction", no_profile)):
+        for reason, pairs in group_by(lacking, lambda pair: pair[1]).items():
+            where = "" if len(pairs) == len(runs) else f" in {_names([r for r, _ in pairs])}"
+            yield f"{subject} was not measured{where}: {reason or 'no reading covers it'}."
+
+
+def _by_message(runs: list[SteadyRun], messages: list[list[str]]) -> Iterator[str]:
+    pairs = [(run, text) for run, texts in zip(runs, messages, strict=True) for text in texts]
+    for text, same in group_by(pairs, lambda pair: pair[1]).items():
+        who = "all runs" if len(same) == len(runs) > 1 else _names([run for run, _ in same])
+        yield f"In {who}: {text}"
+
+
+def _names(runs: list[SteadyRun]) -> str:
+    return f"run{'s' * (len(runs) > 1)} {listing((steady.run.name for steady in runs), 4)}"
+
+
+def _about_run(steady: SteadyRun) -> Iterator[str]:
+    run, measurements = steady.run, steady.counted
+    yield from run.warnings
+    if run.status != FINISHED:
+        yield f"The status is {run.status}; what was completed is counted, as asked."
+    if len(run.epochs) == 1 and run.settled is None:
+        yield "There is one epoch and no step times, so the time includes the warm-up."
+    if cut := [m.completed for m in measurements if m.completed < 1]:
+        yield (
+            f"{counted(len(cut), 'epoch')} cut short, after as little as {min(cut):.0%} of the "
+            "steps; time and energy are scaled up to the full length."
+        )
+    if replaced := sum(m.replaced_steps for m in measurements):
+        yield f"{counted(replaced, 'profiled step')} counted at the mean time of the other steps."
+    times_s = [m.time_s for m in measurements]
+    if max(times_s) - min(times_s) > 2 * NOISY_SPREAD * steady.time_s:
+        yield (
+            f"The counted epochs range from {number(min(times_s))} to {number(max(times_s))} s. "
+            "If the early ones are the slow ones, raise --warmup-epochs."
+        )
+    if run.basis == "epoch" and steady.work and abs((steady.samples or 0) / steady.work - 1) > 0.05:
+        yield (
+            f"An epoch goes through {steady.samples:,} samples of a dataset of {steady.work:,}, "
+            "through padding or a dropped last batch, which affects the speedup."
+        )
+    if metered := [m for m in measurements if m.measured_gpus]:
+        measured = min(m.measured_gpus for m in metered)
+        if measured < (run.facts.gpus or 0):
+            yield f"Energy is scaled up from {measured} of {run.facts.gpus} GPUs."
+        coverage = sum(m.energy_coverage * m.time_s for m in metered) / sum(times_s)
+        if coverage < LOW_COVERAGE:
+            yield f"Power samples cover only {coverage:.0%} of the time, so energy is uncertain."
+
+
+def _about_series(series: Series, has_single: bool) -> Iterator[str]:
+    sizes = [point.runs for point in series.curve]
+    runs = [replicates[0] for replicates in sizes]
+    recorded = infer_law(sizes)
+    if not series.law.regular:
+        yield (
+            "the work neither stays fixed nor grows in step with the workers "
+            f"({listing(f'{run.work:,}' for run in runs)} samples), so speedup follows throughput."
+        )
+    if recorded.source == "recorded" and recorded.scaling != series.law.scaling:
+        yield f"{series.law.scaling} scaling was asked for, but the work shows {recorded.scaling}."
+    if not keeps_its_batch(runs):
+        batches = listing(run.run.facts.batch_size for run in runs)
+        yield f"neither the batch per worker ({batches}) nor the global batch is constant."
+    if has_single and series.baseline.world_size > 1:
+        yield "the non-distributed runs have another workload, so they are not its baseline."
+    threads = {run.run.facts.threads for run in runs if not run.run.facts.gpus} - {None}
+    if len(threads) > 1:
+        yield (
+            f"CPU workers had {listing(sorted(t or 0 for t in threads))} threads each at different "
+            "sizes, which distorts the speedup. Set OMP_NUM_THREADS for all of them."
+        )
+
+
+def _about_point(point: Point) -> Iterator[str]:
+    fastest_s, slowest_s = point.time_range_s
+    if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
+        yield f"the runs disagree, from {number(fastest_s)} to {number(slowest_s)} s."
+    params = [steady.run.params for steady in point.runs]
+    differing = [
+        key
+        for key in sorted({key for values in params for key in values})
+        if len({values.get(key) for values in params}) > 1
+        and not _VARIES_BY_DESIGN.search(key.lower())
+    ]
+    if differing:
+        yield (
+            f"runs that differ in {listing(differing)} are averaged. If that changes the time, "
+            "give them different strategies."
+        )

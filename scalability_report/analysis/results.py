@@ -1,0 +1,90 @@
+"""The whole analysis of a study."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scalability_profiling.errors import InputError
+from scalability_report.analysis.cautions import gather_cautions
+from scalability_report.analysis.scaling import Scaling, Series, measure_series
+from scalability_report.analysis.series import Group, describe_workload, find_baseline, form_groups
+from scalability_report.analysis.steady import SteadyRun, steady_run
+from scalability_report.study import Basis, Exclusion, Records
+
+
+@dataclass(frozen=True)
+class Options:
+    warmup_epochs: int | None = None
+    scaling: Scaling | None = None
+    include_unfinished: bool = False
+
+    def __post_init__(self) -> None:
+        warmup = self.warmup_epochs
+        if warmup is not None and (not isinstance(warmup, int) or warmup < 0):
+            raise InputError(f"warmup_epochs must be a whole number from 0 up, not {warmup!r}.")
+        if self.scaling not in (None, "strong", "weak"):
+            raise InputError(f"scaling must be 'strong', 'weak' or None, not {self.scaling!r}.")
+
+
+@dataclass(frozen=True)
+class Results:
+    records: Records
+    options: Options
+    series: tuple[Series, ...]
+    excluded: tuple[Exclusion, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def runs(self) -> list[SteadyRun]:
+        return [run for series in self.series for point in series.points for run in point.runs]
+
+    @property
+    def bases(self) -> list[Basis]:
+        return list(dict.fromkeys(series.basis for series in self.series))
+
+
+def analyse(records: Records, options: Options) -> Results:
+    judged = [
+        steady_run(r, options.warmup_epochs, options.include_unfinished) for r in records.runs
+    ]
+    usable = [run for run in judged if isinstance(run, SteadyRun)]
+    excluded = (*records.excluded, *(run for run in judged if isinstance(run, Exclusion)))
+    if not usable:
+        raise InputError(_nothing_usable(records.title, excluded))
+    groups = form_groups(usable)
+    series = tuple(
+        measure_series(
+            group,
+            find_baseline(group, groups),
+            options.scaling,
+            workload=", ".join(describe_workload(group).values()),
+            label=label,
+        )
+        for group, label in zip(groups, _labels(groups), strict=True)
+    )
+    return Results(records, options, series, excluded, tuple(gather_cautions(series)))
+
+
+def _labels(groups: Sequence[Group]) -> list[str]:
+    aspects = [{**describe_workload(group), "basis": f"by {group.basis}"} for group in groups]
+    labels: list[str] = []
+    for group, own in zip(groups, aspects, strict=True):
+        siblings = [a for g, a in zip(groups, aspects, strict=True) if g.strategy == group.strategy]
+        telling = [text for key, text in own.items() if any(s.get(key) != text for s in siblings)]
+        label = f"{group.strategy} ({', '.join(telling)})" if telling else group.strategy
+        labels.append(f"{label} [{len(labels) + 1}]" if label in labels else label)
+    return labels
+
+
+def _nothing_usable(title: str, excluded: Sequence[Exclusion]) -> str:
+    lines = [f"“{title}” has no usable run:"]
+    lines += [f"  {exclusion.run}: {exclusion.reason}" for exclusion in excluded[:10]]
+    if len(excluded) > 10:
+        lines.append(f"  and {len(excluded) - 10} more")
+    if any(exclusion.reason.startswith("its status") for exclusion in excluded):
+        lines.append(
+            "`scalability sync` publishes jobs that have ended; --include-unfinished counts what "
+            "the others completed."
+        )
+    return "\n".join(lines)

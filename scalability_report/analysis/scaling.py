@@ -1,0 +1,144 @@
+"""Speedup, efficiency and cost at each size of a series."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+from scalability_report.analysis.series import WORK_TOLERANCE, Group, Replicates
+from scalability_report.analysis.steady import mean_of_known
+from scalability_report.study import Basis
+
+Scaling = Literal["strong", "weak"]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One size of a series. Times, energy and cost are per epoch or per step, as its basis is."""
+
+    world_size: int
+    runs: Replicates
+    time_s: float
+    time_std_s: float | None
+    time_range_s: tuple[float, float]
+    ideal_time_s: float
+    speedup: float
+    efficiency: float
+    samples_per_s: float | None
+    step_time_s: float | None
+    fetch_s: float | None
+    data_loading_s: float | None
+    worker_hours: float
+    gpu_hours: float | None
+    energy_wh: float | None
+    energy_range_wh: tuple[float, float] | None
+    utilization_pct: float | None
+    utilization_range_pct: tuple[float, float] | None
+    computation_fraction: float | None
+    computation_vs_other: float | None
+
+    @property
+    def scaled_up(self) -> bool:
+        """Whether an epoch that was cut short went into it."""
+        return any(m.completed < 1 for steady in self.runs for m in steady.counted)
+
+
+@dataclass(frozen=True)
+class Law:
+    """How the work changes with the size, and how we know."""
+
+    scaling: Scaling
+    source: Literal["recorded", "assumed", "given"]
+    #: False if the recorded work neither stays fixed nor grows in step with the workers.
+    regular: bool = True
+
+
+@dataclass(frozen=True)
+class Series:
+    strategy: str
+    workload: str
+    #: The strategy, with as much of the workload as tells it from the strategy's other series.
+    label: str
+    basis: Basis
+    law: Law
+    #: The first point, or the non-distributed runs that stand in for one worker.
+    baseline: Point
+    points: tuple[Point, ...]
+
+    @property
+    def borrows_baseline(self) -> bool:
+        return self.baseline is not self.points[0]
+
+    @property
+    def curve(self) -> tuple[Point, ...]:
+        """The points from the baseline on."""
+        return (self.baseline, *self.points) if self.borrows_baseline else self.points
+
+
+def infer_law(sizes: Sequence[Replicates]) -> Law:
+    runs = [replicates[0] for replicates in sizes]
+    work = [run.work for run in runs if run.work]
+    if len(work) < len(runs) or len(runs) < 2:
+        return Law("strong", "assumed")
+    shares = [amount / run.run.world_size for amount, run in zip(work, runs, strict=True)]
+    if max(work) <= min(work) * (1 + WORK_TOLERANCE):
+        return Law("strong", "recorded")
+    if max(shares) <= min(shares) * (1 + WORK_TOLERANCE):
+        return Law("weak", "recorded")
+    grows = work[-1] / work[0] > (runs[-1].run.world_size / runs[0].run.world_size) ** 0.5
+    return Law("weak" if grows else "strong", "recorded", regular=False)
+
+
+def measure_series(
+    group: Group, baseline: Replicates | None, given: Scaling | None, workload: str, label: str
+) -> Series:
+    sizes = [*([baseline] if baseline else []), *group.sizes]
+    law = Law(given, "given") if given else infer_law(sizes)
+    points = [_point(replicates, sizes[0], law) for replicates in sizes]
+    own = tuple(points[-len(group.sizes) :])
+    return Series(group.strategy, workload, label, group.basis, law, points[0], own)
+
+
+def _point(runs: Replicates, base: Replicates, law: Law) -> Point:
+    size, times_s = runs[0].run.world_size, [run.time_s for run in runs]
+    time_s, base_time_s = fmean(times_s), fmean(run.time_s for run in base)
+    more_workers = size / base[0].run.world_size
+    if law.regular:
+        more_work = more_workers if law.scaling == "weak" else 1.0
+    else:
+        more_work = (runs[0].work or 1) / (base[0].work or 1)
+    speedup = more_work * base_time_s / time_s
+    samples = mean_of_known(run.samples for run in runs)
+    # A source that says nothing of hardware is taken to mean a GPU per worker.
+    gpus = fmean(size if run.run.facts.gpus is None else run.run.facts.gpus for run in runs)
+    energies = [run.energy_wh for run in runs]
+    utilizations = [run.mean("utilization_pct") for run in runs]
+    return Point(
+        world_size=size,
+        runs=runs,
+        time_s=time_s,
+        time_std_s=stdev(times_s) if len(runs) > 1 else None,
+        time_range_s=(min(times_s), max(times_s)),
+        ideal_time_s=base_time_s * more_work / more_workers,
+        speedup=speedup,
+        efficiency=speedup / more_workers,
+        samples_per_s=samples / time_s if samples else None,
+        step_time_s=mean_of_known(run.mean("step_time_s") for run in runs),
+        fetch_s=mean_of_known(run.mean("fetch_s") for run in runs),
+        data_loading_s=mean_of_known(run.mean("data_loading_s") for run in runs),
+        worker_hours=size * time_s / 3600,
+        gpu_hours=gpus * time_s / 3600 if gpus else None,
+        energy_wh=mean_of_known(energies),
+        energy_range_wh=_range(energies),
+        utilization_pct=mean_of_known(utilizations),
+        utilization_range_pct=_range(utilizations),
+        computation_fraction=mean_of_known(run.run.computation_fraction for run in runs),
+        computation_vs_other=mean_of_known(run.run.computation_vs_other for run in runs),
+    )
+
+
+def _range(values: list[float | None]) -> tuple[float, float] | None:
+    known = [value for value in values if value is not None]
+    return (min(known), max(known)) if known else None

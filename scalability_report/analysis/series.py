@@ -1,0 +1,175 @@
+"""Sort runs into series: one strategy and one workload, at several sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from scalability_profiling.schema import NON_DISTRIBUTED
+from scalability_report.analysis.steady import SteadyRun
+from scalability_report.study import Basis
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+#: Work that differs by less than this is the same work, split with a different remainder.
+WORK_TOLERANCE = 0.02
+
+#: The runs of one size that may be averaged.
+Replicates = tuple[SteadyRun, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The runs of a series, by size."""
+
+    sizes: tuple[Replicates, ...]
+
+    @property
+    def first(self) -> SteadyRun:
+        return self.sizes[0][0]
+
+    @property
+    def strategy(self) -> str:
+        return self.first.run.strategy
+
+    @property
+    def basis(self) -> Basis:
+        return self.first.run.basis
+
+    @property
+    def representatives(self) -> list[SteadyRun]:
+        return [replicates[0] for replicates in self.sizes]
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def form_groups(runs: Sequence[SteadyRun]) -> list[Group]:
+    groups = []
+    for alike in group_by(runs, lambda r: (r.run.strategy, r.run.basis, _hardware(r))).values():
+        variants = group_by(alike, lambda r: (r.run.world_size, _batch(r), _global(r), _data(r)))
+        groups += _separate([tuple(replicates) for replicates in variants.values()])
+    return sorted(groups, key=_order)
+
+
+def find_baseline(group: Group, groups: Sequence[Group]) -> Replicates | None:
+    """The non-distributed runs that stand in for the group's missing one-worker runs."""
+    if group.first.run.world_size == 1:
+        return None
+    candidates = [
+        other.sizes[0]
+        for other in groups
+        if other.strategy == NON_DISTRIBUTED
+        and other.first.run.world_size == 1
+        and other.basis == group.basis
+        and _same_hardware(other.first, group.first)
+        and _same_workload(other.first, group.representatives)
+    ]
+    # The same batch per worker is the closer match, then the same dataset.
+    return min(
+        candidates,
+        key=lambda c: (_batch(c[0]) != _batch(group.first), _data(c[0]) != _data(group.first)),
+        default=None,
+    )
+
+
+def describe_workload(group: Group) -> dict[str, str]:
+    """What stays the same across the series' sizes, in words, by aspect."""
+    runs, words = group.representatives, {}
+    batch, total = _constant(map(_batch, runs)), _constant(map(_global, runs))
+    if batch or total:
+        words["batch"] = f"batch {batch:,.0f}" if batch else f"global batch {total:,.0f}"
+    samples, share = _constant(map(_data, runs), WORK_TOLERANCE), _constant(map(_share, runs))
+    if samples or share:
+        words["data"] = f"{samples:,.0f} samples" if samples else f"{share:,.0f} samples per worker"
+    if model := _hardware(group.first):
+        words["hardware"] = model
+    return words
+
+
+def keeps_its_batch(runs: Sequence[SteadyRun]) -> bool:
+    """Whether the batch per worker or the global batch is the same at all sizes, where known."""
+    known = [run for run in runs if _batch(run)]
+    return not known or bool(
+        _constant(map(_batch, known)) or _constant(map(_global, known), WORK_TOLERANCE)
+    )
+
+
+def _separate(variants: list[Replicates]) -> list[Group]:
+    """Where a size was run with several workloads, draw the longest lines through them."""
+    at_size = group_by((v[0] for v in variants), lambda r: r.run.world_size).values()
+    ways: list[Sequence[Callable[[SteadyRun], Hashable]]] = []
+    if any(len({(_batch(r), _global(r)) for r in runs}) > 1 for runs in at_size):
+        ways.append((_batch, _global))
+    if any(len({_data(r) for r in runs}) > 1 for runs in at_size):
+        ways.append((_data, _share))
+    groups = []
+    while variants:
+        lines = [line for keys in itertools.product(*ways) for line in _lines(variants, keys)]
+        longest = max(lines, key=len)
+        groups.append(Group(tuple(sorted(longest, key=lambda v: v[0].run.world_size))))
+        taken = {id(variant) for variant in longest}
+        variants = [variant for variant in variants if id(variant) not in taken]
+    return groups
+
+
+def _lines(
+    variants: list[Replicates], keys: Sequence[Callable[[SteadyRun], Hashable]]
+) -> list[list[Replicates]]:
+    """The variants that agree in all keys, with at most one of each size in a line."""
+    alike = group_by(variants, lambda variant: tuple(key(variant[0]) for key in keys))
+    return [list({v[0].run.world_size: v for v in line}.values()) for line in alike.values()]
+
+
+def _same_hardware(one: SteadyRun, other: SteadyRun) -> bool:
+    unknown = None in (one.run.facts.gpus, other.run.facts.gpus)
+    return unknown or _hardware(one) == _hardware(other)
+
+
+def _same_workload(single: SteadyRun, runs: list[SteadyRun]) -> bool:
+    both = [run for run in (single, *runs) if _data(run)]
+    same_data = not both or any(_constant(map(k, both), WORK_TOLERANCE) for k in (_data, _share))
+    return same_data and keeps_its_batch([single, *runs])
+
+
+def _constant(values: Iterable[float | None], tolerance: float = 0) -> float | None:
+    listed = list(values)
+    known = [value for value in listed if value]
+    if len(known) < len(listed) or max(known) > min(known) * (1 + tolerance):
+        return None
+    return known[0]
+
+
+def _order(group: Group) -> tuple[object, ...]:
+    first = group.first
+    workload = (_hardware(first) or "", _batch(first) or 0, _data(first) or 0)
+    return (group.basis, group.strategy != NON_DISTRIBUTED, group.strategy, *workload)
+
+
+def _hardware(steady: SteadyRun) -> str | None:
+    return steady.run.facts.gpu_model
+
+
+def _batch(steady: SteadyRun) -> int | None:
+    return steady.run.facts.batch_size
+
+
+def _global(steady: SteadyRun) -> int | None:
+    return steady.run.facts.global_batch_size
+
+
+def _data(steady: SteadyRun) -> int | None:
+    return steady.run.facts.dataset_size
+
+
+def _share(steady: SteadyRun) -> float | None:
+    size = _data(steady)
+    return size / steady.run.world_size if size else None

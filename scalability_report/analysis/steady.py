@@ -1,0 +1,68 @@
+"""Each run's figures once its warm-up is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from scalability_profiling.schema import FINISHED
+from scalability_report.study import Exclusion, Measurement, Run
+from scalability_report.wording import counted
+
+
+@dataclass(frozen=True)
+class SteadyRun:
+    run: Run
+    #: The measurements that count.
+    counted: tuple[Measurement, ...]
+
+    @property
+    def time_s(self) -> float:
+        return fmean(measurement.time_s for measurement in self.counted)
+
+    @property
+    def energy_wh(self) -> float | None:
+        """Where some epochs have no reading, the others' mean power stands for them too."""
+        known = [m for m in self.counted if m.energy_wh is not None]
+        if not known:
+            return None
+        return sum(m.energy_wh or 0 for m in known) / sum(m.time_s for m in known) * self.time_s
+
+    @property
+    def work(self) -> int | None:
+        """The samples that the job is asked to do in an epoch, or in a step."""
+        facts = self.run.facts
+        return facts.dataset_size if self.run.basis == "epoch" else facts.global_batch_size
+
+    @property
+    def samples(self) -> int | None:
+        """The samples that it does: an epoch can be padded, or lose a last short batch."""
+        facts = self.run.facts
+        return (facts.samples_per_epoch if self.run.basis == "epoch" else None) or self.work
+
+    def mean(self, name: str) -> float | None:
+        return mean_of_known(getattr(measurement, name) for measurement in self.counted)
+
+
+def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyRun | Exclusion:
+    def exclude(reason: str) -> Exclusion:
+        return Exclusion(run.name, reason, run.run_id)
+
+    if run.status != FINISHED and not unfinished:
+        return exclude(f"its status is {run.status}")
+    warmup = 1 if warmup_epochs is None else warmup_epochs
+    if len(run.epochs) > warmup:
+        return SteadyRun(run, run.epochs[warmup:])
+    if run.epochs and warmup > 1:
+        return exclude(f"it has {counted(len(run.epochs), 'epoch')}, and {warmup} are warm-up")
+    if run.settled:
+        return SteadyRun(run, (run.settled,))
+    if run.epochs:
+        return SteadyRun(run, run.epochs)
+    return exclude("it completed no epoch or step in recorder.epochs() or recorder.steps()")
+
+
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

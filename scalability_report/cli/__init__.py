@@ -1,0 +1,40 @@
+"""The `scalability` command. Heavy libraries are imported inside the commands that need them."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.tracking import describe_error
+from scalability_report.cli.console import fail
+from scalability_report.cli.demo import demo
+from scalability_report.cli.report import report
+from scalability_report.cli.sync import sync
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        try:
+            return super().invoke(ctx)
+        except ScalabilityError as error:
+            fail(str(error), 2 if isinstance(error, InputError) else 1)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            fail(describe_error(error), 1)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo, report, sync],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="scalability-report")
+def main() -> None:
+    """Find out how well distributed PyTorch training scales."""

@@ -1,0 +1,42 @@
+"""`scalability sync`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from scalability_report.cli.console import fail, result, tell
+from scalability_report.wording import counted
+
+
+@click.command()
+@click.argument("spool", required=False, type=click.Path(path_type=Path))
+@click.option(
+    "--tracking-uri",
+    metavar="URI",
+    help="Where to publish.  [default: MLFLOW_TRACKING_URI, else the store that each job named]",
+)
+def sync(spool: Path | None, tracking_uri: str | None) -> None:
+    """Publish to MLflow what jobs could not. Running it again changes nothing.
+
+    SPOOL is a spool or one job's folder in it; by default SCALABILITY_SPOOL, else
+    scalability-spool.
+    """
+    from scalability_profiling.publisher.client import configure_process
+    from scalability_profiling.publisher.sync import sync_spool
+    from scalability_profiling.spool import default_spool
+
+    configure_process()
+    faults = []
+    for outcome in sync_spool(spool or default_spool(), tracking_uri):
+        (tell if outcome.fault else result)(f"{outcome.job}: {outcome.message}")
+        faults += [outcome.fault] if outcome.fault else []
+    if "store" in faults:
+        fail(
+            f"{counted(len(faults), 'job')} could not be published. Nothing is lost: run this "
+            "again when the store can be reached, or name another with --tracking-uri.",
+            1,
+        )
+    if faults:
+        fail(f"{counted(len(faults), 'job')} could not be read; the others are published.", 2)

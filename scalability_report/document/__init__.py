@@ -1,0 +1,1 @@
+"""One document from a study's results, and its renderings."""

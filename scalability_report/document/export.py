@@ -1,0 +1,119 @@
+"""The results as rows, for report.json, summary.csv and DataFrames."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+
+SCHEMA_VERSION = 1
+
+Row = dict[str, Any]
+
+# A spreadsheet runs a cell that starts with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def point_rows(results: Results) -> list[Row]:
+    return [_point_row(series, point) for series in results.series for point in series.points]
+
+
+def run_rows(results: Results) -> list[Row]:
+    return [
+        {
+            "run": steady.run.name,
+            "run_id": steady.run.run_id,
+            "strategy": series.strategy,
+            "workload": series.workload,
+            "world_size": point.world_size,
+            "status": steady.run.status,
+            "epochs": len(steady.run.epochs),
+            "epoch_time_s": steady.time_s if series.basis == "epoch" else None,
+            "step_time_s": steady.time_s if series.basis == "step" else steady.mean("step_time_s"),
+            "energy_wh_per_epoch": steady.energy_wh if series.basis == "epoch" else None,
+            "gpu_utilization_pct": steady.mean("utilization_pct"),
+            "computation_fraction": steady.run.computation_fraction,
+            **asdict(steady.run.facts),
+            "sections": [asdict(section) for section in steady.run.sections],
+        }
+        for series in results.series
+        for point in series.points
+        for steady in point.runs
+    ]
+
+
+def write_json(results: Results, figures: Sequence[str], target: Path) -> None:
+    report = {
+        "schema_version": SCHEMA_VERSION,
+        "experiment": results.records.title,
+        "points": [{**row, "breakdown_s": None, "loss_s": None} for row in point_rows(results)],
+        "findings": [],
+        "forecasts": [],
+        "excluded": [asdict(exclusion) for exclusion in results.excluded],
+        "warnings": results.warnings,
+        "runs": run_rows(results),
+        "figures": figures,
+    }
+    text = json.dumps(report, indent=1, ensure_ascii=False, allow_nan=False)
+    target.write_text(text + "\n", "utf-8", errors="replace")
+
+
+def write_csv(rows: Sequence[Row], target: Path) -> None:
+    # Excel reads a file as UTF-8 only if it starts with a byte order mark, which trips up other
+    # readers. So there is one only where it is needed.
+    plain = all(str(value).isascii() for row in rows for value in row.values())
+    encoding = "utf-8" if plain else "utf-8-sig"
+    with target.open("w", newline="", encoding=encoding, errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(rows[0])
+        writer.writerows([_as_text(value) for value in row.values()] for row in rows)
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, str) and value.lstrip("' ").startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value
+
+
+def _point_row(series: Series, point: Point) -> Row:
+    def per(basis: str, value: float | None) -> float | None:
+        return value if series.basis == basis else None
+
+    facts = point.runs[0].run.facts
+    return {
+        "strategy": series.strategy,
+        "workload": series.workload,
+        "world_size": point.world_size,
+        "runs": len(point.runs),
+        "epoch_time_s": per("epoch", point.time_s),
+        "epoch_time_std_s": per("epoch", point.time_std_s),
+        "step_time_s": per("step", point.time_s) or point.step_time_s,
+        "step_time_std_s": per("step", point.time_std_s),
+        "samples_per_s": point.samples_per_s,
+        "speedup": point.speedup,
+        "efficiency": point.efficiency,
+        "scaling": series.law.scaling,
+        "baseline_world_size": series.baseline.world_size,
+        "gpu_hours_per_epoch": per("epoch", point.gpu_hours),
+        "gpu_hours_per_step": per("step", point.gpu_hours),
+        "energy_wh_per_epoch": per("epoch", point.energy_wh),
+        "energy_wh_per_step": per("step", point.energy_wh),
+        "gpu_utilization_pct": point.utilization_pct,
+        "computation_fraction": point.computation_fraction,
+        "computation_vs_other": point.computation_vs_other,
+        "fetch_fraction": point.fetch_s and point.fetch_s / point.time_s,
+        "data_loading_fraction": point.data_loading_s and point.data_loading_s / point.time_s,
+        "scaled_up": point.scaled_up,
+        "nodes": facts.nodes,
+        "gpus": facts.gpus,
+        "gpu_model": facts.gpu_model,
+        "batch_size": facts.batch_size,
+        "global_batch_size": facts.global_batch_size,
+        "dataset_size": facts.dataset_size,
+    }

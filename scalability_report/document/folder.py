@@ -1,0 +1,109 @@
+"""Write a whole report into a folder, or leave the folder as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.tracking import describe_error
+from scalability_report.analysis.results import Results
+from scalability_report.document import export
+from scalability_report.document.compose import compose
+from scalability_report.document.pdf import write_pdf
+from scalability_report.figures.charts import plan_charts
+from scalability_report.figures.fonts import choose_fonts
+from scalability_report.figures.style import save, styled
+from scalability_report.wording import printable
+
+FIGURE_FORMATS = ("png", "svg", "pdf")
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `Study.report` wrote."""
+
+    pdf: Path
+    files: tuple[Path, ...]
+    warnings: tuple[str, ...]
+
+
+def check_formats(formats: str | Iterable[str]) -> list[str]:
+    names = formats.split(",") if isinstance(formats, str) else formats
+    chosen = list(dict.fromkeys(filter(None, (n.strip().lstrip(".").lower() for n in names))))
+    if unknown := [name for name in chosen if name not in FIGURE_FORMATS]:
+        raise InputError(
+            f"“{unknown[0]}” is not a format for figures. Choose from png, svg and pdf; "
+            "report.pdf, report.json and summary.csv are always written."
+        )
+    return chosen
+
+
+def write_report(results: Results, folder: Path, formats: list[str]) -> Report:
+    charts = plan_charts(results)
+    fonts = choose_fonts(map(printable, compose(results, charts).texts()))
+    if fonts.warning:
+        results = replace(results, warnings=(*results.warnings, fonts.warning))
+    figures = [f"{chart.name}.{suffix}" for chart in charts for suffix in formats]
+    with _staging(folder) as stage:
+        with styled(fonts):
+            for chart in charts:
+                suffixes = dict.fromkeys([*formats, "svg"])
+                save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
+        write_pdf(compose(results, charts), fonts, stage, stage / "report.pdf")
+        export.write_csv(export.point_rows(results), stage / "summary.csv")
+        export.write_json(results, figures, stage / "report.json")
+        names = ["report.pdf", "report.json", "summary.csv", *figures]
+        _swap_in(stage, folder, names, _earlier_figures(folder))
+    return Report(folder / "report.pdf", tuple(folder / name for name in names), results.warnings)
+
+
+@contextlib.contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """A scratch folder on the same file system, from which files move in one step."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".report-", dir=folder)
+    except OSError as error:
+        raise InputError(
+            f"The report cannot go into {folder} ({describe_error(error)}). Name another folder."
+        ) from None
+    try:
+        with scratch:
+            yield Path(scratch.name)
+    except OSError as error:
+        raise ScalabilityError(
+            f"The report could not be written to {folder} ({describe_error(error)}). Any earlier "
+            "report there is unchanged."
+        ) from None
+
+
+def _earlier_figures(folder: Path) -> list[str]:
+    """They must go, or a figure that the new report lacks would pass for one of its own."""
+    try:
+        listed = json.loads((folder / "report.json").read_bytes())["figures"]
+        suffixes = tuple(f".{suffix}" for suffix in FIGURE_FORMATS)
+        return [name for name in listed if Path(name).name == name and name.endswith(suffixes)]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _swap_in(stage: Path, folder: Path, names: list[str], outdated: list[str]) -> None:
+    if blocked := [name for name in names if (folder / name).is_dir()]:
+        raise InputError(f"{folder / blocked[0]} is a folder. Move it, or name another --out.")
+    previous = stage / "previous"
+    previous.mkdir()
+    moves = [(folder / n, previous / n) for n in {*names, *outdated} if (folder / n).is_file()]
+    moves += [(stage / name, folder / name) for name in names]
+    try:
+        for source, target in moves:
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(moves):
+            if target.exists() and not source.exists():
+                target.replace(source)
+        raise

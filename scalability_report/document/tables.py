@@ -1,0 +1,175 @@
+"""The report's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.series import group_by
+from scalability_report.analysis.steady import SteadyRun
+from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.study import Basis
+from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
+
+Cell = Callable[[Point], str]
+
+_SCALED = "*"
+
+
+def summary_table(results: Results, basis: Basis) -> Table:
+    series = [one for one in results.series if one.basis == basis]
+    points = [point for one in series for point in one.points]
+    on_gpus = any(point.gpu_hours is not None for point in points)
+    columns: dict[Column, Cell] = {
+        Column("Workers"): lambda p: f"{p.world_size:,}",
+        Column("Runs"): lambda p: str(len(p.runs)),
+        Column(f"{basis.capitalize()} time", "s"): _time,
+        Column("Throughput", "samples/s"): lambda p: number(p.samples_per_s),
+        Column("Speedup", "×"): lambda p: f"{p.speedup:,.2f}",
+        Column("Efficiency", "%"): lambda p: percent(p.efficiency),
+        Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: number(
+            p.gpu_hours if on_gpus else p.worker_hours
+        ),
+        Column("Energy", "Wh"): lambda p: number(p.energy_wh),
+        Column("GPU util.", "%"): lambda p: _whole(p.utilization_pct),
+        Column("Compute", "%"): lambda p: percent(p.computation_fraction),
+    }
+    caption = f"Time, cost and energy per steady {basis}. Compute is the computation fraction."
+    if any(len(point.runs) > 1 for point in points):
+        caption += " ± is the standard deviation between runs."
+    if any(point.scaled_up for point in points):
+        caption += f" {_SCALED} marks a time scaled up from epochs that were cut short."
+    caption += " A dash, or a missing column, means not measured."
+    return _by_point(caption, columns, series, describe_law)
+
+
+def work_table(results: Results) -> Table | None:
+    def fact(name: str) -> Cell:
+        def cell(point: Point) -> str:
+            values = {getattr(steady.run.facts, name) for steady in point.runs} - {None}
+            return ", ".join(f"{value:,}" for value in sorted(values)) or NOT_MEASURED
+
+        return cell
+
+    columns: dict[Column, Cell] = {
+        Column("Nodes"): fact("nodes"),
+        Column("GPUs"): fact("gpus"),
+        Column("Batch", "per worker"): fact("batch_size"),
+        Column("Global batch"): fact("global_batch_size"),
+        Column("Samples", "per epoch"): fact("samples_per_epoch"),
+        Column("Step time", "ms"): lambda p: number(p.step_time_s and p.step_time_s * 1000),
+        Column("Data loading", "% of time"): lambda p: percent(
+            p.data_loading_s and p.data_loading_s / p.time_s
+        ),
+    }
+    points = [point for series in results.series for point in series.points]
+    known = {c: f for c, f in columns.items() if any(f(p) != NOT_MEASURED for p in points)}
+    if not known:
+        return None
+    return _by_point(
+        "The work at each size. Data loading is the time that a device sat idle for a batch.",
+        {Column("Workers"): lambda p: f"{p.world_size:,}", **known},
+        results.series,
+        lambda series: series.workload,
+    )
+
+
+def sections_table(results: Results) -> Table | None:
+    groups = []
+    for series in results.series:
+        rows = []
+        for point in series.points:
+            sections = [section for steady in point.runs for section in steady.run.sections]
+            for name, same in list(group_by(sections, lambda section: section.name).items())[:20]:
+                calls, total_s = sum(s.calls for s in same), sum(s.total_s for s in same)
+                figures = (f"{calls / len(same):,.0f}", number(total_s / calls))
+                rows.append((f"{point.world_size:,}", name, *figures, number(total_s / len(same))))
+        if rows:
+            groups.append(RowGroup(series.label, "", tuple(rows)))
+    columns = (
+        Column("Workers"),
+        Column("Section", numeric=False),
+        Column("Calls", "per run"),
+        Column("Time per call", "s"),
+        Column("Time per run", "s"),
+    )
+    caption = (
+        "Named sections, on the rank that spent longest in each (at most 20 for a size). They are "
+        "not part of the times, cost or energy above."
+    )
+    return Table(caption, columns, tuple(groups)) if groups else None
+
+
+def hardware_table(results: Results) -> Table | None:
+    rows: dict[str, dict[str, list[SteadyRun]]] = {}
+    for steady in results.runs:
+        facts = steady.run.facts
+        cores = f", {counted(facts.cpu_cores, 'core')} usable by a rank" if facts.cpu_cores else ""
+        described = {
+            "GPU": facts.gpu_model or ("none" if facts.gpus == 0 else None),
+            "CPU": facts.cpu_model and facts.cpu_model + cores,
+            "Back end": facts.backend,
+            "Launcher": facts.launcher,
+            **{_SOFTWARE.get(name, name): version for name, version in facts.versions.items()},
+        }
+        for name, value in described.items():
+            if value:
+                rows.setdefault(name, {}).setdefault(value, []).append(steady)
+
+    def cell(values: dict[str, list[SteadyRun]]) -> str:
+        if len(values) == 1:
+            return next(iter(values))
+        return listing(f"{value} ({counted(len(runs), 'run')})" for value, runs in values.items())
+
+    group = RowGroup("", "", tuple((name, cell(values)) for name, values in rows.items()))
+    columns = (Column("Part", numeric=False), Column("As recorded by the jobs", numeric=False))
+    return Table("Hardware and software.", columns, (group,)) if rows else None
+
+
+def describe_law(series: Series) -> str:
+    if len(series.curve) == 1:
+        return "one size only"
+    law, base = series.law, series.baseline
+    source = {"recorded": "", "assumed": " (assumed)", "given": " (as asked)"}[law.source]
+    whose = " (non-distributed)" if series.borrows_baseline else ""
+    return f"{law.scaling} scaling{source}, baseline {counted(base.world_size, 'worker')}{whose}"
+
+
+_SOFTWARE = {
+    "python": "Python",
+    "torch": "PyTorch",
+    "cuda": "CUDA",
+    "rocm": "ROCm",
+    "nccl": "NCCL",
+    "driver": "GPU driver",
+    "scalability_report": "scalability-report",
+}
+
+
+def _by_point(
+    caption: str,
+    columns: dict[Column, Cell],
+    series: Sequence[Series],
+    remark: Callable[[Series], str],
+) -> Table:
+    groups = tuple(
+        RowGroup(
+            one.label,
+            remark(one),
+            tuple(tuple(cell(point) for cell in columns.values()) for point in one.points),
+        )
+        for one in series
+    )
+    return Table(caption, tuple(columns), groups)
+
+
+def _time(point: Point) -> str:
+    text = number(point.time_s, 4 if point.time_s >= 10 else 3)
+    if point.time_std_s is not None:
+        text += f" ± {point.time_std_s:,.{len(text.partition('.')[2])}f}"
+    return text + _SCALED * point.scaled_up
+
+
+def _whole(value: float | None) -> str:
+    return NOT_MEASURED if value is None else f"{value:.0f}"

@@ -1,0 +1,1 @@
+"""Figures, through matplotlib's object interface only."""

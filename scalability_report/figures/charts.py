@@ -1,0 +1,200 @@
+"""The figures of a report: which there are, and what each shows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.figures.bars import Bars, draw_bars
+from scalability_report.figures.curves import Curve, draw_curves
+from scalability_report.figures.style import Look, look_for
+
+TIME = "absolute_epoch_time"
+SPEEDUP = "relative_epoch_time_speedup"
+EFFICIENCY = "efficiency_plot"
+ENERGY = "gpu_energy_plot"
+UTILIZATION = "utilization_plot"
+COMMUNICATION = "computation_vs_communication_plot"
+OTHER = "computation_vs_other_plot"
+#: Ends the names of the figures per step, in a study that also has figures per epoch.
+PER_STEP = "_per_step"
+
+_WORKERS = "Workers"
+_WHISKERS = " Whiskers run from the lowest run to the highest."
+
+Drawn = Sequence[tuple[Look, Series]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    #: The file's name, without its suffix.
+    name: str
+    caption: str
+    draw: Callable[[], tuple[Figure, Axes]]
+
+
+def plan_charts(results: Results) -> list[Chart]:
+    """A figure of something that was measured nowhere is left out."""
+    drawn = [(look_for(series.label, i), series) for i, series in enumerate(results.series)]
+    by_basis = [
+        (PER_STEP if index else "", [pair for pair in drawn if pair[1].basis == basis])
+        for index, basis in enumerate(results.bases)
+    ]
+    spread = _WHISKERS if any(len(p.runs) > 1 for s in results.series for p in s.points) else ""
+    charts = [
+        _speedup(drawn, spread),
+        _efficiency(drawn, spread),
+        *(_time(some, suffix, spread) for suffix, some in by_basis),
+        *(_energy(some, suffix, spread) for suffix, some in by_basis),
+        _bar_chart(
+            UTILIZATION,
+            "The share of the time in which a kernel ran, as the driver reports it, averaged over "
+            f"the GPUs. A GPU that waits in a collective counts as busy.{spread}",
+            drawn,
+            lambda point: point.utilization_pct,
+            lambda point: point.utilization_range_pct,
+            title="GPU utilisation",
+            y_label="Utilisation (%)",
+        ),
+        _bar_chart(
+            COMMUNICATION,
+            "Computation, in the series' colour, against the communication that it does not hide, "
+            "which includes waiting for slower ranks. From the profiled steps.",
+            drawn,
+            lambda point: _percent(point.computation_fraction),
+            title="Computation vs communication",
+            y_label="Computation (% of both)",
+            rest="exposed communication",
+        ),
+        _bar_chart(
+            OTHER,
+            "Computation, in the series' colour, as a share of the whole profiled time. The rest "
+            "is exposed communication, memory copies and idle time.",
+            drawn,
+            lambda point: _percent(point.computation_vs_other),
+            title="Computation vs other",
+            y_label="Computation (% of all time)",
+            rest="everything else",
+        ),
+    ]
+    return [chart for chart in charts if chart is not None]
+
+
+def _speedup(drawn: Drawn, spread: str) -> Chart:
+    weak = any(series.law.scaling == "weak" for _, series in drawn)
+    return _curve_chart(
+        SPEEDUP,
+        "Speedup over each series' baseline, on logarithmic axes. The dashed ideal doubles with "
+        f"the workers.{' In weak scaling, speedup is that of the throughput.' * weak}{spread}",
+        drawn,
+        lambda point, time_s: point.speedup * point.time_s / time_s,
+        title="Speedup",
+        y_label="Speedup (× baseline)",
+    )
+
+
+def _efficiency(drawn: Drawn, spread: str) -> Chart:
+    return _curve_chart(
+        EFFICIENCY,
+        f"The share of the ideal speedup that each size reaches.{spread}",
+        drawn,
+        lambda point, time_s: 100 * point.ideal_time_s / time_s,
+        title="Parallel efficiency",
+        y_label="Efficiency (%)",
+        log=False,
+    )
+
+
+def _time(drawn: Drawn, suffix: str, spread: str) -> Chart:
+    basis = drawn[0][1].basis
+    return _curve_chart(
+        TIME + suffix,
+        f"Time per steady {basis} on logarithmic axes, with each series' ideal dashed.{spread}",
+        drawn,
+        lambda point, time_s: time_s,
+        title=f"{basis.capitalize()} time",
+        y_label=f"Time per {basis} (s)",
+    )
+
+
+def _energy(drawn: Drawn, suffix: str, spread: str) -> Chart | None:
+    basis = drawn[0][1].basis
+    return _bar_chart(
+        ENERGY + suffix,
+        f"The energy that all of the job's GPUs use in a steady {basis}.{spread}",
+        drawn,
+        lambda point: point.energy_wh,
+        lambda point: point.energy_range_wh,
+        title="GPU energy",
+        y_label=f"Energy per {basis} (Wh)",
+        percent=False,
+    )
+
+
+def _curve_chart(
+    name: str,
+    caption: str,
+    drawn: Drawn,
+    value_at: Callable[[Point, float], float],
+    *,
+    title: str,
+    y_label: str,
+    log: bool = True,
+) -> Chart:
+    """`value_at` gives what a point's value would be if it took a given time."""
+    curves = []
+    # Lone points go on top, since a baseline lies under the curves that start from it.
+    for look, series in sorted(drawn, key=lambda pair: len(pair[1].curve) == 1):
+        points = series.curve
+        ends = [sorted(value_at(p, time_s) for time_s in p.time_range_s) for p in points]
+        curves.append(
+            Curve(
+                look,
+                sizes=[point.world_size for point in points],
+                values=[value_at(point, point.time_s) for point in points],
+                ideals=[value_at(point, point.ideal_time_s) for point in points],
+                ranges=[(low, high) for low, high in ends],
+            )
+        )
+    draw = functools.partial(
+        draw_curves, curves, title=title, x_label=_WORKERS, y_label=y_label, log=log
+    )
+    return Chart(name, caption, draw)
+
+
+def _bar_chart(
+    name: str,
+    caption: str,
+    drawn: Drawn,
+    value_of: Callable[[Point], float | None],
+    range_of: Callable[[Point], tuple[float, float] | None] = lambda point: None,
+    *,
+    title: str,
+    y_label: str,
+    percent: bool = True,
+    rest: str | None = None,
+) -> Chart | None:
+    bars = [
+        Bars(
+            look,
+            {point.world_size: value_of(point) for point in series.points},
+            {point.world_size: range_of(point) for point in series.points},
+        )
+        for look, series in drawn
+    ]
+    if all(value is None for series in bars for value in series.values.values()):
+        return None
+    draw = functools.partial(
+        draw_bars, bars, title=title, x_label=_WORKERS, y_label=y_label, percent=percent, rest=rest
+    )
+    return Chart(name, caption, draw)
+
+
+def _percent(fraction: float | None) -> float | None:
+    return None if fraction is None else 100 * fraction

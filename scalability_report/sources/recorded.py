@@ -1,0 +1,67 @@
+"""A job that `Recorder` measured, as a run of a study."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.job.data import Job
+from scalability_profiling.job.periods import Period
+from scalability_profiling.job.summary import summarise_job
+from scalability_report.study import Exclusion, Measurement, Run
+
+
+def read_recorded_run(
+    load: Callable[[], Job], name: str, run_id: str, status: str | None = None
+) -> Run | Exclusion:
+    """A job whose data cannot be used becomes an exclusion. `status` overrides the job's own."""
+    try:
+        return _to_run(load(), name, run_id, status)
+    except DamagedRunError as error:
+        return Exclusion(name, str(error), run_id)
+    except (KeyError, IndexError, TypeError, ValueError, ArithmeticError) as error:
+        reason = f"its recorded data is inconsistent ({type(error).__name__}: {error})"
+        return Exclusion(name, reason[:300], run_id)
+
+
+def _to_run(job: Job, name: str, run_id: str, status: str | None) -> Run:
+    summary = summarise_job(job)
+    profile = summary.profile
+    return Run(
+        name=name,
+        run_id=run_id,
+        strategy=job.info["strategy"],
+        world_size=job.world_size,
+        status=status or job.status,
+        basis="epoch" if summary.has_epochs else "step",
+        epochs=tuple(map(_to_measurement, summary.periods)) if summary.has_epochs else (),
+        settled=_to_measurement(summary.settled) if summary.settled else None,
+        warmup_steps=summary.warmup_steps,
+        facts=summary.facts,
+        params=job.info["params"],
+        sections=tuple(summary.sections),
+        computation_fraction=profile.computation_fraction if profile else None,
+        computation_vs_other=profile.computation_vs_other if profile else None,
+        energy_reason=summary.energy_reason,
+        profile_reason=summary.profile_reason,
+        warnings=tuple(summary.warnings),
+    )
+
+
+def _to_measurement(period: Period) -> Measurement:
+    readings = period.readings
+    power_w = readings.get("power_w")
+    return Measurement(
+        time_s=period.full_time_s,
+        number=period.number,
+        step_time_s=period.step_time_s,
+        fetch_s=period.fetch_s,
+        data_loading_s=period.data_loading_s,
+        energy_wh=None if power_w is None else power_w * period.full_time_s / 3600,
+        utilization_pct=readings.get("utilization_pct"),
+        completed=period.steps / period.full_steps if period.full_steps else 1.0,
+        replaced_steps=period.replaced_steps,
+        measured_gpus=int(readings.get("measured_gpus", 0)),
+        counter_gpus=int(readings.get("counter_gpus", 0)),
+        energy_coverage=readings.get("coverage", 1.0),
+    )

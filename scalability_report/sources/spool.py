@@ -1,0 +1,43 @@
+"""Read a study straight from a spool, without MLflow."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.spool.reader import JobReader, find_jobs, read_header
+from scalability_profiling.tracking import describe_error
+from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.sources.selection import RunNames, select_runs
+from scalability_report.study import Exclusion, Records, Run, assemble
+from scalability_report.wording import suggest
+
+
+def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Records:
+    headers: dict[Path, dict[str, Any]] = {}
+    damaged: list[Run | Exclusion] = []
+    for folder in find_jobs(spool):
+        try:
+            headers[folder] = read_header(folder)
+        except (DamagedRunError, OSError) as error:
+            damaged.append(Exclusion(folder.name, describe_error(error), folder.name))
+    experiments = sorted({header["experiment"] for header in headers.values()})
+    if experiment is None and len(experiments) > 1:
+        raise InputError(
+            f"{spool} holds several experiments, so name one with --experiment. "
+            + suggest("\0", experiments, "experiments")
+        )
+    if experiment is not None and experiments and experiment not in experiments:
+        offer = suggest(experiment, experiments, "experiments")
+        raise InputError(f"There is no experiment named “{experiment}” in {spool}. {offer}")
+    title = experiment or (experiments[0] if experiments else spool.name)
+    jobs = [(folder, header) for folder, header in headers.items() if header["experiment"] == title]
+    jobs.sort(key=lambda job: job[1]["started_ms"])
+    found = [
+        read_recorded_run(JobReader(folder).read, header["run_name"], header["job_id"])
+        for folder, header in select_runs(
+            jobs, run_names, lambda job: (job[1]["run_name"], job[1]["job_id"])
+        )
+    ]
+    return assemble(title, "a spool", found + ([] if run_names else damaged))

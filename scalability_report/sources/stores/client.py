@@ -1,0 +1,126 @@
+"""A store behind a server, read through MLflow's client."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from scalability_profiling.errors import DamagedRunError, InputError, ScalabilityError
+from scalability_profiling.tracking import describe_error, redact
+from scalability_report.sources.stores.base import (
+    Store,
+    StoredExperiment,
+    StoredRun,
+    missing_artifact,
+)
+
+PAGE_SIZE = 1000
+# MLflow's defaults block for minutes on a dead server. The first call is small, so it must be
+# quick; later ones may be large.
+_FIRST_CALL = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "6"}
+_LATER_CALLS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+
+
+class ClientStore(Store):
+    parallel_reads = 4
+
+    def __init__(self, uri: str, name: str | None = None) -> None:
+        from mlflow import MlflowClient
+
+        self._name = name or redact(uri)
+        try:
+            self._client = MlflowClient(uri)
+        except Exception as error:
+            raise InputError(
+                f"MLflow cannot open {self._name}: {describe_error(error)[:120]}. Give a path, or "
+                "a URI such as sqlite:///mlflow.db or http://host:5000."
+            ) from None
+        self._settings = contextlib.ExitStack()
+        self._settings.enter_context(_defaults(_LATER_CALLS))
+
+    def experiment(self, name: str) -> StoredExperiment | None:
+        self._settings.close()
+        with _defaults(_FIRST_CALL), self._errors():
+            found = self._client.get_experiment_by_name(name)
+        self._settings.enter_context(_defaults(_LATER_CALLS))
+        return None if found is None else _experiment(found)
+
+    def experiments(self) -> list[StoredExperiment]:
+        return [_experiment(found) for found in self._pages(self._client.search_experiments)]
+
+    def runs(self, experiment_id: str) -> list[StoredRun]:
+        found = self._pages(self._client.search_runs, experiment_ids=[experiment_id])
+        # A run that starts while we page shifts the pages, and another then comes twice.
+        return list({run.info.run_id: _run(run) for run in found}.values())
+
+    def artifact(self, run: StoredRun, path: str) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
+            try:
+                return Path(self._client.download_artifacts(run.run_id, path, folder)).read_bytes()
+            except Exception as error:
+                failure = describe_error(error)
+        # Only a server that answers can tell us that the fault is this run's.
+        with self._errors():
+            listed = self._client.list_artifacts(run.run_id, str(PurePosixPath(path).parent))
+        if not any(entry.path == path for entry in listed):
+            raise missing_artifact(path)
+        raise DamagedRunError(f"its artifact {path} could not be fetched ({failure})")
+
+    def close(self) -> None:
+        self._settings.close()
+
+    def _pages(self, search: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
+        token = None
+        while True:
+            with self._errors():
+                page = search(**arguments, max_results=PAGE_SIZE, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ScalabilityError(
+                f"The MLflow store at {self._name} could not be read: {describe_error(error)}. "
+                "Check the address and credentials, and that the server is running."
+            ) from None
+
+
+def _experiment(found: Any) -> StoredExperiment:
+    return StoredExperiment(found.experiment_id, found.name, found.lifecycle_stage != "active")
+
+
+def _run(found: Any) -> StoredRun:
+    info = found.info
+    return StoredRun(
+        run_id=info.run_id,
+        name=info.run_name or info.run_id,
+        status=info.status,
+        start_ms=info.start_time or 0,
+        artifact_uri=info.artifact_uri,
+        tags=dict(found.data.tags),
+        params=dict(found.data.params),
+    )
+
+
+@contextlib.contextmanager
+def _defaults(variables: dict[str, str]) -> Iterator[None]:
+    """MLflow takes these settings only from the environment. The user's own values stand."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -1,0 +1,177 @@
+"""A store in a SQL database, read with plain queries."""
+
+from __future__ import annotations
+
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.tracking import describe_error, redact
+from scalability_report.sources.stores.base import (
+    Store,
+    StoredExperiment,
+    StoredRun,
+    missing_store,
+    read_artifact,
+)
+from scalability_report.sources.stores.client import ClientStore
+
+Execute = Callable[[str, Mapping[str, Any]], Sequence[Any]]
+
+# MLflow's schema is private. These columns have stood since MLflow 1.0.
+_COLUMNS = {
+    "experiments": "experiment_id, name, lifecycle_stage",
+    "runs": "run_uuid, name, status, start_time, artifact_uri, lifecycle_stage, experiment_id",
+    "params": "params.key, value, run_uuid",
+    "tags": "tags.key, value, run_uuid",
+}
+_OF_EXPERIMENT = "r.experiment_id = :experiment AND r.lifecycle_stage = 'active'"
+
+
+class SqlStore(Store):
+    def __init__(
+        self, name: str, execute: Execute, close: Callable[[], None], roots: Sequence[Path]
+    ) -> None:
+        self._name = name
+        self._execute = execute
+        self._close = close
+        self._roots = roots
+
+    def has_known_schema(self) -> bool:
+        try:
+            for table, columns in _COLUMNS.items():
+                self._query(f"SELECT {columns} FROM {table} WHERE 1 = 0")
+        except ScalabilityError:
+            return False
+        return True
+
+    def experiments(self) -> list[StoredExperiment]:
+        rows = self._query(f"SELECT {_COLUMNS['experiments']} FROM experiments")
+        return [StoredExperiment(str(key), name, stage != "active") for key, name, stage in rows]
+
+    def runs(self, experiment_id: str) -> list[StoredRun]:
+        rows = self._query(
+            "SELECT run_uuid, name, status, start_time, artifact_uri FROM runs r "
+            f"WHERE {_OF_EXPERIMENT}",
+            experiment=int(experiment_id),
+        )
+        tags, params = (self._pairs(table, experiment_id) for table in ("tags", "params"))
+        return [
+            StoredRun(
+                run_id,
+                tags.get(run_id, {}).get("mlflow.runName") or name or run_id,
+                status,
+                start_ms or 0,
+                artifact_uri or "",
+                tags.get(run_id, {}),
+                params.get(run_id, {}),
+            )
+            for run_id, name, status, start_ms, artifact_uri in rows
+        ]
+
+    def artifact(self, run: StoredRun, path: str) -> bytes:
+        return read_artifact(run, path, self._roots)
+
+    def close(self) -> None:
+        self._close()
+
+    def _pairs(self, table: str, experiment_id: str) -> dict[str, dict[str, str]]:
+        pairs: dict[str, dict[str, str]] = {}
+        for run_id, key, value in self._query(
+            f"SELECT t.run_uuid, t.key, t.value FROM {table} t "
+            f"JOIN runs r ON r.run_uuid = t.run_uuid WHERE {_OF_EXPERIMENT}",
+            experiment=int(experiment_id),
+        ):
+            pairs.setdefault(run_id, {})[key] = value or ""
+        return pairs
+
+    def _query(self, statement: str, **values: Any) -> Sequence[Any]:
+        try:
+            return self._execute(statement, values)
+        except Exception as error:  # Each driver has errors of its own.
+            raise ScalabilityError(
+                f"The store {self._name} could not be read: {describe_error(error)}."
+            ) from None
+
+
+class _CopiedStore(ClientStore):
+    """A SQLite store whose schema we do not know. MLflow reads a copy, which it may migrate."""
+
+    parallel_reads = 1
+
+    def __init__(self, path: Path) -> None:
+        self._roots = _artifact_roots(path)
+        self._scratch = tempfile.TemporaryDirectory(prefix="scalability-")
+        super().__init__(f"sqlite:///{shutil.copy(path, self._scratch.name)}", name=str(path))
+
+    def artifact(self, run: StoredRun, path: str) -> bytes:
+        return read_artifact(run, path, self._roots)
+
+    def close(self) -> None:
+        super().close()
+        self._scratch.cleanup()
+
+
+def open_sqlite(path: Path) -> Store:
+    if not path.is_file():
+        raise missing_store(path)
+    try:
+        connection = sqlite3.connect(
+            f"{path.as_uri()}?mode=ro", uri=True, timeout=10, check_same_thread=False
+        )
+        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+    except sqlite3.OperationalError as error:
+        raise ScalabilityError(
+            f"The store {path} could not be opened: {error}. Check its permissions, and try again "
+            "if a job is writing to it."
+        ) from None
+    except sqlite3.DatabaseError as error:
+        raise InputError(
+            f"{path} is not a readable MLflow store: {error}. Name the mlflow.db that jobs wrote."
+        ) from None
+    store = SqlStore(
+        str(path),
+        lambda statement, values: connection.execute(statement, values).fetchall(),
+        connection.close,
+        _artifact_roots(path),
+    )
+    if store.has_known_schema():
+        return store
+    store.close()
+    if not {"experiments", "alembic_version"} <= tables:
+        raise InputError(f"{path} has no MLflow tables. Name the mlflow.db that the jobs wrote.")
+    return _CopiedStore(path)
+
+
+def open_database(uri: str) -> Store:
+    import sqlalchemy
+
+    try:
+        timeout = "timeout" if uri.startswith("mssql") else "connect_timeout"
+        engine = sqlalchemy.create_engine(uri, connect_args={timeout: 6})
+        engine.connect().close()
+    except Exception as error:
+        raise ScalabilityError(
+            f"The database {redact(uri)} could not be opened: {describe_error(error)}. Check the "
+            "address, the credentials and that its Python driver is installed."
+        ) from None
+
+    def execute(statement: str, values: Mapping[str, Any]) -> Sequence[Any]:
+        with engine.connect() as connection:
+            return connection.execute(sqlalchemy.text(statement), values).fetchall()
+
+    store = SqlStore(redact(uri), execute, engine.dispose, [])
+    if not store.has_known_schema():
+        raise InputError(
+            f"{redact(uri)} has no MLflow tables that we know. Check the database's name, or read "
+            "it through an MLflow server."
+        )
+    return store
+
+
+def _artifact_roots(database: Path) -> list[Path]:
+    return [database.parent, database.parent / "mlartifacts"]

@@ -1,0 +1,125 @@
+"""The records that every source gives, and their validation. None always means not measured."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.summary import Section
+from scalability_profiling.schema import FINISHED
+
+Basis = Literal["epoch", "step"]
+
+MAX_WORLD_SIZE = 10_000_000
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One whole epoch of a run or, in a run without epochs, its mean step."""
+
+    time_s: float
+    number: int = 0
+    step_time_s: float | None = None
+    fetch_s: float | None = None
+    data_loading_s: float | None = None
+    energy_wh: float | None = None
+    utilization_pct: float | None = None
+    #: The share of the epoch that ran. Below 1, the figures above are scaled up to the whole.
+    completed: float = 1.0
+    #: Steps that were profiled, and are counted at the mean of the others.
+    replaced_steps: int = 0
+    #: How many GPUs the energy rests on, and how many of those had a hardware counter.
+    measured_gpus: int = 0
+    counter_gpus: int = 0
+    #: The share of the time that the energy's samples cover.
+    energy_coverage: float = 1.0
+
+
+@dataclass(frozen=True)
+class Run:
+    """One job attempt."""
+
+    name: str
+    run_id: str
+    strategy: str
+    world_size: int
+    status: str = FINISHED
+    basis: Basis = "epoch"
+    #: Warm-up included.
+    epochs: tuple[Measurement, ...] = ()
+    #: With one epoch or none: the figures once step time had settled, and the steps before that.
+    settled: Measurement | None = None
+    warmup_steps: int | None = None
+    facts: JobFacts = field(default_factory=JobFacts)
+    params: dict[str, str] = field(default_factory=dict)
+    sections: tuple[Section, ...] = ()
+    computation_fraction: float | None = None
+    computation_vs_other: float | None = None
+    energy_reason: str | None = None
+    profile_reason: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    run: str
+    reason: str
+    run_id: str = ""
+
+
+@dataclass(frozen=True)
+class Records:
+    """A study as it was read: valid runs, and the reasons for leaving out the others."""
+
+    title: str
+    origin: str
+    runs: tuple[Run, ...]
+    excluded: tuple[Exclusion, ...]
+
+
+def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Records:
+    """Validate what a source found. Runs that share a name get the start of their id after it."""
+    found = list(found)
+    uses = Counter(item.name if isinstance(item, Run) else item.run for item in found)
+
+    def unique(name: str, run_id: str) -> str:
+        return (
+            f"{name} ({run_id[-8:] if '-' in run_id else run_id[:8]})" if uses[name] > 1 else name
+        )
+
+    runs, excluded = [], []
+    for item in found:
+        if isinstance(item, Exclusion):
+            excluded.append(replace(item, run=unique(item.run, item.run_id)))
+        elif fault := _fault(item):
+            excluded.append(Exclusion(unique(item.name, item.run_id), fault, item.run_id))
+        else:
+            runs.append(replace(item, name=unique(item.name, item.run_id)))
+    return Records(title, origin, tuple(runs), tuple(excluded))
+
+
+def _fault(run: Run) -> str | None:
+    if not run.strategy.strip():
+        return "its strategy is empty"
+    if not 1 <= run.world_size <= MAX_WORLD_SIZE:
+        return f"its world size is {run.world_size}, and must be from 1 to {MAX_WORLD_SIZE:,}"
+    for name in ("computation_fraction", "computation_vs_other"):
+        if not _within(getattr(run, name), 1):
+            return f"its {name} is {getattr(run, name)}, and must be from 0 to 1"
+    for measurement in (*run.epochs, *([run.settled] if run.settled else [])):
+        where = f"epoch {measurement.number}" if run.basis == "epoch" else "its steps"
+        if not (_within(measurement.time_s) and measurement.time_s > 0):
+            return f"the time of {where} is {measurement.time_s} s, and must be a positive number"
+        if not _within(measurement.energy_wh):
+            return f"the energy of {where} is {measurement.energy_wh} Wh, and must be 0 or more"
+        if not _within(measurement.utilization_pct, 100):
+            return f"the utilisation of {where} is {measurement.utilization_pct} %, not 0 to 100"
+    return None
+
+
+def _within(value: float | None, most: float = math.inf) -> bool:
+    return value is None or (math.isfinite(value) and 0 <= value <= most * (1 + 1e-9))

@@ -1,0 +1,56 @@
+"""Numbers and names as people read them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+NOT_MEASURED = "–"
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Control characters would steer a terminal or break a figure's file."""
+    return _UNPRINTABLE.sub(lambda match: " " if match[0].isspace() else "\ufffd", text)
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """At least `digits` significant digits, and never an exponent for a usual magnitude."""
+    if value is None:
+        return NOT_MEASURED
+    if value == 0:
+        return "0"
+    if not 1e-7 <= abs(value) < 1e15:
+        return f"{value:.{digits - 1}e}"
+    magnitude = math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
+    return f"{value:,.{max(digits - 1 - magnitude, 0)}f}"
+
+
+def percent(fraction: float | None, decimals: int = 1) -> str:
+    return NOT_MEASURED if fraction is None else f"{fraction * 100:.{decimals}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    texts = [str(item) for item in items]
+    if len(texts) > most:
+        return f"{', '.join(texts[:most])} and {len(texts) - most} more"
+    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def suggest(wanted: str, known: Sequence[str], plural: str) -> str:
+    """A sentence that offers the near matches or, without any, what there is."""
+    folded = {name.casefold(): name for name in known}
+    near = [folded[name] for name in difflib.get_close_matches(wanted.casefold(), folded, n=5)]
+    near += [name for key, name in folded.items() if wanted.casefold() in key and name not in near]
+    if near:
+        return f"Did you mean {' or '.join(f'“{name}”' for name in near[:5])}?"
+    if not known:
+        return f"There are no {plural}."
+    return f"The {plural} are {listing((f'“{name}”' for name in dict.fromkeys(known)), 12)}."
