@@ -15,9 +15,9 @@
 #set heading(numbering: "1")
 #show heading: set text(13pt, ink)
 #show heading: set block(above: 1.5em, below: 0.8em)
-#show figure.caption: caption => align(left, text(9pt)[
+#show figure.caption: caption => block(width: 100%, align(left, text(9pt)[
   *#caption.supplement #context caption.counter.display(caption.numbering).* #caption.body
-])
+]))
 #show figure: set block(above: 1.2em, below: 1.2em)
 #show figure.where(kind: table): set block(breakable: true)
 #show figure.where(kind: table): set figure.caption(position: top)

@@ -59,7 +59,7 @@ def draw_bars(
         _draw_row(axes, series, shown, slots, per_row, stacked=rest is not None, percent=percent)
     axes = all_axes[0]
     if percent:
-        axes.set(ylim=(0, 110), yticks=range(0, 101, 20))
+        axes.set(ylim=(0, 102), yticks=range(0, 101, 20))
     else:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
         axes.yaxis.set_major_formatter(FuncFormatter(plain_number))
@@ -85,7 +85,7 @@ def _draw_row(
 ) -> None:
     width = 0.84 / slots
     groups = max(per_row, 3 if slots < 4 else 1)  # A lone bar should not fill the figure.
-    crowded = slots * groups > (24 if percent else 11)
+    crowded = slots * groups > (20 if percent else 11)
     for bars in series:
         for group, size in enumerate(sizes):
             if size not in bars.values:
@@ -102,9 +102,13 @@ def _draw_row(
                 axes.vlines(x, low, top, color="black", lw=0.8)
             if stacked:
                 axes.bar(x, 100 - value, width * 0.92, bottom=value, **_REST)
-            if slots * groups <= _BARS_PER_ROW:
-                text = f"{value:.0f}" if percent else number(value)
-                _label(axes, x, 100 if stacked else top, text, upright=crowded and not percent)
+            if slots * groups > _BARS_PER_ROW:
+                continue
+            text = f"{value:.0f}" if percent else number(value)
+            if percent and value >= 25:
+                _label(axes, x, 1, text, upright=crowded, boxed=True)
+            else:
+                _label(axes, x, top, text, upright=crowded, boxed=stacked)
     spare = (groups - per_row) / 2
     axes.set_xlim(-0.5 - spare, per_row - 0.5 + spare)
     axes.set_xticks(range(len(sizes)), map(str, sizes))
@@ -116,16 +120,24 @@ def _fill(look: Look) -> dict[str, Any]:
 
 
 def _label(
-    axes: Axes, x: float, y: float, text: str, *, upright: bool, colour: str = "black"
+    axes: Axes,
+    x: float,
+    y: float,
+    text: str,
+    *,
+    upright: bool,
+    boxed: bool = False,
+    colour: str = "black",
 ) -> None:
     axes.annotate(
         text,
         (x, y),
-        xytext=(0, 2),
+        xytext=(0, 3),
         textcoords="offset points",
         ha="center",
         va="bottom",
         rotation=90 if upright else 0,
-        fontsize=6.5,
+        fontsize=6.5 if upright else 7.5,
         color=colour,
+        bbox={"facecolor": "white", "linewidth": 0, "pad": 0.8} if boxed else None,
     ).set_in_layout(False)

@@ -83,7 +83,8 @@ def new_figure(title: str, rows: int = 1) -> tuple[Figure, list[Axes]]:
 
 def add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]]) -> None:
     """Below the plot, where it covers nothing. The figure grows to make room."""
-    labels = [textwrap.fill(printable(label), _LEGEND_CHARACTERS - 20) for _, label in entries]
+    width = _LEGEND_CHARACTERS - 20 if len(entries) < 5 else _LEGEND_CHARACTERS // 2 - 10
+    labels = [textwrap.fill(printable(label), width) for _, label in entries]
     widest = max(len(line) for label in labels for line in label.splitlines() or [""])
     columns = max(1, min(len(labels), _LEGEND_CHARACTERS // (widest + 10)))
     rows = math.ceil(len(labels) / columns)

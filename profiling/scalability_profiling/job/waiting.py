@@ -39,19 +39,25 @@ def waiting_for_pauses(
     group_of = np.full(columns, len(groups))
     for index, group in enumerate(groups):
         if undisturbed[group].any():
-            usual[index] = np.median(net_ns[:, group][:, undisturbed[group]], axis=1)
+            # Waiting only lengthens steps, and either set of them may be mostly waiting.
+            pools = (net_ns[:, group][:, chosen[group]] for chosen in (undisturbed, ordinary))
+            usual[index] = np.minimum(*(np.median(pool, axis=1) for pool in pools))
             group_of[group] = index
 
     ahead = np.zeros(len(net_ns), dtype=np.int64)
     for first, following in zip(uneven, [*uneven[1:], columns], strict=True):
-        ahead -= paused_ns[:, first]
-        ahead -= ahead.min()
         for column in range(first, min(following, first + REACH_STEPS)):
-            if ahead.max() <= _NEGLIGIBLE_NS:
+            # The collective may have come before this column's pauses, or after them.
+            after = ahead - paused_ns[:, column]
+            after -= after.min()
+            limit = np.maximum(ahead, after)
+            if limit.max() <= _NEGLIGIBLE_NS:
                 break
-            expected = np.maximum(net_ns[ahead.argmin(), column], usual[group_of[column]])
-            waited[:, column] = np.clip(net_ns[:, column] - expected, 0, ahead)
-            ahead -= waited[:, column]
+            behind = [lead.argmin() for lead in (ahead, after) if lead.max() > _NEGLIGIBLE_NS]
+            expected = np.maximum(net_ns[behind, column].min(), usual[group_of[column]])
+            waited[:, column] = np.clip(net_ns[:, column] - expected, 0, limit)
+            ahead = after - waited[:, column]
+            ahead -= ahead.min()
         if following > first + REACH_STEPS:
             ahead[:] = 0
     return waited

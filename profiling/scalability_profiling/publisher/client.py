@@ -51,6 +51,11 @@ def open_client(tracking_uri: str) -> MlflowClient:
 def ensure_experiment(client: MlflowClient, tracking_uri: str, name: str) -> str:
     from mlflow.exceptions import MlflowException
 
+    if "'" in name and local_path(tracking_uri) is not None:
+        raise InputError(
+            "MLflow's file store cannot hold an experiment with ' in its name; publish to a "
+            "database, such as sqlite:///mlflow.db"
+        )
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import re
+import shutil
 import time
 import uuid
 from pathlib import Path
@@ -57,9 +58,8 @@ def _id_from_launcher(placement: Placement, scope: str, spool: Path) -> str:
     # the first turn that has no rank of its number yet.
     for turn in itertools.count():
         folder = spool / ".turns" / key / str(turn)
-        folder.mkdir(parents=True, exist_ok=True)
         job_id = _first_proposal(folder, f"job-{_digest(key, turn)}" if launch else _new_id())
-        if not launch and time.time() - (folder / "id").lstat().st_mtime > JOIN_WINDOW_S:
+        if not launch and time.time() - (folder / "id").stat().st_mtime > JOIN_WINDOW_S:
             continue
         try:
             (folder / str(placement.rank)).touch(exist_ok=False)
@@ -81,12 +81,16 @@ def _launch_id() -> list[str | None] | None:
 
 
 def _first_proposal(folder: Path, job_id: str) -> str:
-    # A symbolic link appears with its content in one step, on network file systems too.
-    try:
-        (folder / "id").symlink_to(job_id)
-    except FileExistsError:
-        return str((folder / "id").readlink())
-    return job_id
+    # A folder is renamed with its content in one step, and never over one that has content.
+    if not folder.exists():
+        draft = folder.with_name(uuid.uuid4().hex)
+        draft.mkdir(parents=True)
+        (draft / "id").write_text(job_id)
+        try:
+            draft.rename(folder)
+        except OSError:
+            shutil.rmtree(draft)
+    return (folder / "id").read_text()
 
 
 def _new_id() -> str:

@@ -168,8 +168,8 @@ class Stopwatch:
         if not (self._cuda and self._submit(fetch_ns)):
             duration_ns = end_ns - start_ns
             start_ns -= self._origin_ns
-            self._spool.add(
-                ("steps", self._epoch_position, start_ns, duration_ns, fetch_ns, fetch_ns, flags)
+            self._spool.add_step(
+                (self._epoch_position, start_ns, duration_ns, fetch_ns, fetch_ns, flags)
             )
             if self._window.watching:
                 self._window.observe(duration_ns - self._paused_ns, flags)
@@ -320,7 +320,7 @@ class Stopwatch:
             for (start_ns, fed_ns, end_ns), step in self._cuda.completed() if self._cuda else ():
                 epoch, fetch_ns, flags, paused_ns = step
                 duration_ns, stall_ns = max(end_ns - start_ns, 0), max(fed_ns - start_ns, 0)
-                self._spool.add(("steps", epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
+                self._spool.add_step((epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
                 if self._window.watching:
                     self._window.observe(duration_ns - paused_ns, flags)
         except Exception as error:

@@ -9,6 +9,7 @@ import threading
 import time
 import zlib
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,10 @@ class SpoolWriter:
         self._origin_ns = origin_ns
         self._queue: deque[tuple[Any, ...]] = deque()
         #: Add a row: the table's name, then its columns in the schema's order.
-        self.add = self._queue.append
+        self.add: Callable[[tuple[Any, ...]], None] = self._queue.append
+        self._steps: list[int] = []
+        #: Add a row to the steps table. One flat list gives the garbage collector nothing to do.
+        self.add_step: Callable[[tuple[int, ...]], None] = self._steps.extend
         self._path: Path | None = None
         self._descriptor: int | None = None
         self._unwritten = bytearray()
@@ -62,7 +66,8 @@ class SpoolWriter:
     def discard(self) -> None:
         """Give up on recording: rows are dropped from now on."""
         self._queue.clear()
-        self.add = deque[tuple[Any, ...]](maxlen=0).append
+        self._steps.clear()
+        self.add = self.add_step = deque[tuple[Any, ...]](maxlen=0).append
 
     def flush(self) -> None:
         with self._lock:
@@ -89,10 +94,16 @@ class SpoolWriter:
     def _drain(self) -> dict[str, Any]:
         rows: dict[str, list[tuple[Any, ...]]] = {}
         take = self._queue.popleft
-        for _ in range(len(self._queue)):
+        # Counted together and in this order, so that no epoch is written before its steps.
+        queued, values = len(self._queue), len(self._steps)
+        for _ in range(queued):
             row = take()
             rows.setdefault(row[0], []).append(row)
         record: dict[str, Any] = {}
+        if values:
+            names = TABLES["steps"]
+            record["steps"] = {n: self._steps[i : values : len(names)] for i, n in enumerate(names)}
+            del self._steps[:values]
         for _, facts in rows.pop("info", ()):
             record.setdefault("info", {}).update(facts)
         for table, added in rows.items():
