@@ -1,0 +1,87 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.clock import FakeClock
+from tests.support.server import mlflow_server
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=80,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+_LAUNCHERS = ("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "MASTER_", "SCALABILITY_")
+for _name in list(os.environ):
+    if _name.startswith((*_LAUNCHERS, "MLFLOW_TRACKING", "RANK", "LOCAL_", "WORLD_SIZE")):
+        del os.environ[_name]
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working directory, and leaves the environment as it found it."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Recorders in this process read a clock that the test moves, and start no publisher."""
+    monkeypatch.setenv("SCALABILITY_PUBLISH", "0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return FakeClock(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def nvml_folder(tmp_path_factory):
+    """A folder for LD_LIBRARY_PATH that holds a stand-in for NVIDIA's management library."""
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).parent / "support" / "nvml.c"
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    """The bytes of a new MLflow database. Creating one takes seconds."""
+    from scalability_profiling.publisher.client import open_client
+
+    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+    open_client(f"sqlite:///{path}")
+    return path.read_bytes()
+
+
+@pytest.fixture
+def store(tmp_path, empty_store):
+    """The URI of an empty store in the default place."""
+    (tmp_path / "mlflow.db").write_bytes(empty_store)
+    return f"sqlite:///{tmp_path / 'mlflow.db'}"
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, empty_store):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "mlflow.db").write_bytes(empty_store)
+    with mlflow_server(folder) as uri:
+        yield uri
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no reference data at {folder}")
+    return folder

@@ -1,0 +1,123 @@
+"""Checks that need a real NVIDIA GPU, and neither MLflow nor the report side."""
+
+import subprocess
+import time
+from statistics import fmean, median
+
+import pytest
+import torch
+from pytest import approx
+
+from scalability_profiling import Recorder
+from tests.support.processes import torchrun, write_script
+from tests.support.recording import only_job, only_summary
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
+]
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """A function that queues some tens of milliseconds of kernels, and their true duration."""
+    monkeypatch.setenv("SCALABILITY_PUBLISH", "0")
+    matrix = torch.randn(4096, 4096, device="cuda")
+
+    def work():
+        for _ in range(10):
+            matrix @ matrix
+
+    durations_s = []
+    for _ in range(30):
+        start_s = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        durations_s.append(time.perf_counter() - start_s)
+    return work, median(durations_s)
+
+
+def fetching(count, seconds):
+    for _ in range(count):
+        time.sleep(seconds)
+        yield None
+
+
+@pytest.mark.parametrize(("fetch", "idle"), [(0.3, 0.0), (2.0, 1.0)])
+def test_times_are_the_devices_and_an_overlapped_fetch_is_free(work, fetch, idle):
+    queue, step_s = work
+    with Recorder("gpu", profile=False) as recorder:
+        for _ in recorder.epochs(2):
+            for _ in recorder.steps(fetching(40, fetch * step_s)):
+                queue()
+    epoch = only_summary().periods[1]
+    assert epoch.time_s == approx(40 * step_s * (1 + idle), rel=0.2)
+    assert epoch.data_loading_s == approx(40 * step_s * idle, abs=8 * step_s)
+
+
+def test_energy_agrees_with_nvidia_smi(work):
+    queue, step_s = work
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    query = [
+        "nvidia-smi",
+        f"--id={uuid}",
+        "--query-gpu=power.draw",
+        "--format=csv,noheader,nounits",
+    ]
+    with Recorder("gpu", profile=False) as recorder:
+        for epoch in recorder.epochs(2):
+            if epoch == 1:
+                smi = subprocess.Popen([*query, "--loop-ms=200"], stdout=subprocess.PIPE, text=True)
+            for _ in recorder.steps(range(int(8 / step_s))):
+                queue()
+        smi.terminate()
+    readings = only_summary().periods[1].readings
+    assert only_job().info["gpus"][0]["uuid"] == uuid
+    assert readings["power_w"] == approx(fmean(map(float, smi.communicate()[0].split())), rel=0.1)
+    assert readings["utilization_pct"] > 80
+
+
+def test_the_profile_sees_the_kernels_and_leaves_steps_no_slower(work):
+    queue, step_s = work
+    with Recorder("gpu") as recorder:
+        for _ in recorder.epochs(3):
+            for _ in recorder.steps(range(40)):
+                queue()
+    summary = only_summary()
+    assert only_job().info["profile"]["on_device"]
+    assert summary.profile.compute_s == approx(step_s, rel=0.2)
+    assert summary.warnings == []
+
+
+def test_a_cuda_graph_can_be_captured_and_replayed_while_recording(work):
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with Recorder("gpu") as recorder:
+        for step in recorder.steps(range(30)):
+            if step == 2:
+                with torch.cuda.graph(graph):
+                    counter += 1
+            elif step > 2:
+                graph.replay()
+    assert counter.item() == 27
+    assert not any("failed" in warning for warning in only_summary().warnings)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_nccl_ranks_read_their_own_gpus_and_see_communication():
+    script = write_script("""
+        import os, torch, torch.distributed as dist
+        from scalability_profiling import Recorder
+
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        matrix = torch.zeros(4096, 4096, device="cuda")
+        with Recorder("gpu") as recorder:
+            for _ in recorder.epochs(2):
+                for _ in recorder.steps(range(40)):
+                    dist.all_reduce(matrix @ matrix)
+        dist.destroy_process_group()
+    """)
+    torchrun(2, script, SCALABILITY_PUBLISH=0)
+    summary = only_summary()
+    assert summary.facts.gpus == 2
+    assert 0 < summary.profile.computation_fraction < 1

@@ -1,0 +1,87 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from scalability_profiling.trace.breakdown import break_down, operator_totals, step_edges
+from scalability_profiling.trace.events import read_trace
+
+KINDS = {"gemm": "kernel", "ncclDevKernel_AllReduce": "kernel", "Memcpy HtoD": "gpu_memcpy"}
+
+
+def event(name, category, start, duration, thread=1, **args):
+    return {
+        "ph": "X",
+        "name": name,
+        "cat": category,
+        "ts": start,
+        "dur": duration,
+        "tid": thread,
+        "args": args,
+    }
+
+
+def trace_of(*events):
+    path = Path("trace.json")
+    path.write_text(json.dumps({"traceEvents": events}))
+    return read_trace(path)
+
+
+def in_us(breakdown):
+    return {name.replace("_ns", "_us"): ns / 1000 for name, ns in asdict(breakdown).items()}
+
+
+def test_real_gpu_traces_give_the_reference_figures(shared_data):
+    expected = json.loads((shared_data / "traces" / "expected.json").read_text())
+    assert len(expected) > 15
+    for name, figures in expected.items():
+        del figures["rank"]
+        found = in_us(break_down(read_trace(shared_data / "traces" / name)))
+        assert found == approx(figures, abs=0.01), name
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(list(KINDS)), st.integers(0, 60), st.integers(1, 20)), min_size=1
+    )
+)
+def test_the_breakdown_agrees_with_a_sweep_of_every_microsecond(work):
+    parts = ("compute_only", "overlap", "exposed_comm", "exposed_memory", "idle", "span")
+    expected = {f"{part}_us": 0 for part in parts}
+    for now in range(min(w[1] for w in work), max(w[1] + w[2] for w in work)):
+        compute, comm, copy = (any(n == k and a <= now < a + d for n, a, d in work) for k in KINDS)
+        if compute:
+            part = "overlap" if comm else "compute_only"
+        else:
+            part = "exposed_comm" if comm else "exposed_memory" if copy else "idle"
+        expected[f"{part}_us"] += 1
+        expected["span_us"] += 1
+    trace = trace_of(*(event(name, KINDS[name], start, length) for name, start, length in work))
+    assert in_us(break_down(trace)) == expected
+
+
+def test_on_a_cpu_nested_operators_count_once_and_a_blocked_one_is_not_computing():
+    trace = trace_of(
+        event("aten::linear", "cpu_op", 0, 10),
+        event("aten::addmm", "cpu_op", 2, 7),
+        event("GatherBackward", "cpu_op", 20, 50),
+        event("c10d::allreduce_", "cpu_op", 24, 1),
+        event("gloo:all_reduce", "user_annotation", 25, 40, thread=2),
+        event("aten::mm", "cpu_op", 30, 5),
+    )
+    assert list(in_us(break_down(trace)).values()) == [70, 20, 5, 35, 0, 10]
+    totals = {total.name: total.total_ns for total in operator_totals(trace)}
+    assert (totals["aten::linear"], totals["aten::addmm"]) == (3000, 7000)
+
+
+def test_a_kernel_belongs_to_the_step_that_launched_it():
+    trace = trace_of(
+        event("cudaLaunchKernel", "cuda_runtime", 1, 1, correlation=1),
+        event("cudaLaunchKernel", "cuda_runtime", 11, 1, correlation=2),
+        event("gemm", "kernel", 5, 100, correlation=1),
+        event("gemm", "kernel", 105, 100, correlation=2),
+    )
+    assert step_edges(trace, [(0, 10_000), (10_000, 20_000)]) == [5_000, 105_000, 205_000]

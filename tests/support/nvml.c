@@ -1,0 +1,75 @@
+/* A stand-in for libnvidia-ml.so.1. GPU i draws 100 * (i + 1) W at 50 + 10 * i % utilisation.
+ *
+ * STANDIN_LACKS lists readings that are not supported: "counter", "power", "temperature".
+ * While the file STANDIN_IDLE_FILE exists, power (but not the counter) falls to 10 W.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, COUNT = 4, MIG = 100 };
+typedef unsigned long long u64;
+
+static long number(void *device) { return (long)device - 1; }
+static unsigned watts(void *device) { return 100 * (number(device) + 1); }
+static void uuid_of(long i, char *text) {
+  sprintf(text, "GPU-%ld%ld%ld%ld%ld%ld%ld%ld-0000-0000-0000-000000000000", i, i, i, i, i, i, i, i);
+}
+static int lacks(void *device, const char *reading) {
+  const char *list = getenv("STANDIN_LACKS");
+  return number(device) == MIG || (list && strstr(list, reading));
+}
+
+int nvmlInitWithFlags(unsigned flags) { return OK; }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, "999.1"); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = COUNT; return OK; }
+int nvmlDeviceGetName(void *d, char *text, unsigned size) { strcpy(text, "Stand-in"); return OK; }
+int nvmlDeviceGetUUID(void *d, char *text, unsigned size) { uuid_of(number(d), text); return OK; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, void **device) {
+  *device = (void *)(i + 1L);
+  return i < COUNT ? OK : INVALID;
+}
+int nvmlDeviceGetHandleByUUID(const char *wanted, void **device) {
+  char uuid[96];
+  if (!strncmp(wanted, "MIG-", 4)) { *device = (void *)(MIG + 1L); return OK; }
+  for (long i = 0; i < COUNT; i++) {
+    uuid_of(i, uuid);
+    if (!strcmp(uuid, wanted)) { *device = (void *)(i + 1); return OK; }
+  }
+  return NOT_FOUND;
+}
+int nvmlDeviceGetTotalEnergyConsumption(void *d, u64 *millijoules) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  *millijoules = watts(d) * (now.tv_sec * 1000ULL + now.tv_nsec / 1000000);
+  return lacks(d, "counter") ? UNSUPPORTED : OK;
+}
+int nvmlDeviceGetPowerUsage(void *d, unsigned *milliwatts) {
+  const char *idle = getenv("STANDIN_IDLE_FILE");
+  *milliwatts = 1000 * (idle && !access(idle, F_OK) ? 10 : watts(d));
+  return lacks(d, "power") ? UNSUPPORTED : OK;
+}
+int nvmlDeviceGetUtilizationRates(void *d, unsigned *rates) {
+  rates[0] = 50 + 10 * number(d);
+  rates[1] = 5;
+  return lacks(d, "utilization") ? UNSUPPORTED : OK;
+}
+int nvmlDeviceGetTemperature(void *d, unsigned sensor, unsigned *celsius) {
+  *celsius = 61;
+  return lacks(d, "temperature") ? UNSUPPORTED : OK;
+}
+int nvmlDeviceGetClockInfo(void *d, unsigned kind, unsigned *mhz) { *mhz = 1410; return OK; }
+int nvmlDeviceGetMemoryInfo(void *d, u64 *bytes) {
+  bytes[0] = 8ULL << 30, bytes[1] = 5ULL << 30, bytes[2] = 3ULL << 30;
+  return OK;
+}
+/* The older name only. GPU 1 is at its power cap; the others are merely idle. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *d, u64 *reasons) {
+  *reasons = number(d) == 1 ? 0x4 : 0x1;
+  return OK;
+}
