@@ -32,6 +32,8 @@ class Measurement:
     completed: float = 1.0
     #: Steps that were profiled, and are counted at the mean of the others.
     replaced_steps: int = 0
+    #: The steps that ran, where they were counted.
+    steps: int = 0
     #: How many GPUs the energy rests on, and how many of those had a hardware counter.
     measured_gpus: int = 0
     counter_gpus: int = 0

@@ -34,6 +34,8 @@ class Recorder:
         run_name: By default the strategy, the size and a short id.
         params: Further MLflow params, such as hyperparameters.
         samples_per_epoch: Over all ranks, where the loader does not show it.
+        samples_per_step: Over all ranks, where a step is not one batch whose first dimension
+            counts the samples.
         profile: Whether to profile a few steps, or how many.
         gpus: This rank's GPUs as NVML indices or UUIDs. By default those that it uses.
     """
@@ -47,6 +49,7 @@ class Recorder:
         run_name: str | None = None,
         params: Mapping[str, object] | None = None,
         samples_per_epoch: int | None = None,
+        samples_per_step: int | None = None,
         profile: bool | int = True,
         gpus: Iterable[int | str] | int | str | None = None,
     ) -> None:
@@ -57,6 +60,7 @@ class Recorder:
             run_name=run_name,
             params=params,
             samples_per_epoch=samples_per_epoch,
+            samples_per_step=samples_per_step,
             profile=profile,
             gpus=gpus,
         )
@@ -99,8 +103,11 @@ class Recorder:
         return self._started().stopwatch.section(check_name("A section's name", name))
 
     def close(self) -> None:
-        """End the run as finished, and wait a few seconds for it to be published."""
-        self._end(None)
+        """End the run, and wait a few seconds for it to be published.
+
+        In a `finally` or `except` block, the exception at hand sets the run's status.
+        """
+        self._end(sys.exc_info()[1])
 
     def _started(self) -> Session:
         if self._session is None:

@@ -21,6 +21,8 @@ TAG_MISSING_RANKS: Final = "scalability.missing_ranks"
 ARTIFACT_FOLDER: Final = "scalability"
 
 NO_EPOCH: Final = -1
+#: A step that spends less than this on its batch did no training.
+IDLE_STEP_NS: Final = 50_000
 
 # Bits of steps.flags
 STEP_FIRST: Final = 1  # first of its loop, so it includes starting the loader

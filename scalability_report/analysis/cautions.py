@@ -14,6 +14,8 @@ from scalability_report.wording import counted, listing, number
 #: Repeats or epochs that differ by more than this share of their mean are pointed out.
 NOISY_SPREAD = 0.25
 LOW_COVERAGE = 0.5
+#: Caches and memory can give a little more than the ideal speedup, but rarely this much.
+SUSPECT_EFFICIENCY = 1.25
 
 _VARIES_BY_DESIGN = re.compile(r"seed|repeat|trial|run|dir|path|out|name$|id$|time|date|port|rank")
 
@@ -115,6 +117,12 @@ def _about_series(series: Series, has_single: bool) -> Iterator[str]:
 
 
 def _about_point(point: Point) -> Iterator[str]:
+    if point.efficiency > SUSPECT_EFFICIENCY:
+        yield (
+            f"an efficiency of {point.efficiency:.0%} is far above the ideal. Check that the "
+            "baseline ran undisturbed, and that the work is as the report states it "
+            "(samples_per_epoch, samples_per_step, --scaling)."
+        )
     fastest_s, slowest_s = point.time_range_s
     if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
         yield f"the runs disagree, from {number(fastest_s)} to {number(slowest_s)} s."

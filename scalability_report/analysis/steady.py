@@ -53,7 +53,10 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
         return exclude(f"its status is {run.status}")
     warmup = 1 if warmup_epochs is None else warmup_epochs
     if len(run.epochs) > warmup:
-        return SteadyRun(run, run.epochs[warmup:])
+        epochs = run.epochs[warmup:]
+        # An epoch that was mostly profiled says little that the others do not say better.
+        measured = tuple(m for m in epochs if m.replaced_steps <= m.steps / 2)
+        return SteadyRun(run, measured or epochs)
     if run.epochs and warmup > 1:
         return exclude(f"it has {counted(len(run.epochs), 'epoch')}, and {warmup} are warm-up")
     if run.settled:

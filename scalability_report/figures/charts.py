@@ -88,10 +88,13 @@ def plan_charts(results: Results) -> list[Chart]:
 
 def _speedup(drawn: Drawn, spread: str) -> Chart:
     weak = any(series.law.scaling == "weak" for _, series in drawn)
+    ideal = "The dashed ideal doubles with the workers."
+    if all(len(series.curve) == 1 for _, series in drawn):
+        ideal = "With one size only, it is 1 by definition."
     return _curve_chart(
         SPEEDUP,
-        "Speedup over each series' baseline, on logarithmic axes. The dashed ideal doubles with "
-        f"the workers.{' In weak scaling, speedup is that of the throughput.' * weak}{spread}",
+        f"Speedup over each series' baseline, on logarithmic axes. {ideal}"
+        f"{' In weak scaling, speedup is that of the throughput.' * weak}{spread}",
         drawn,
         lambda point, time_s: point.speedup * point.time_s / time_s,
         title="Speedup",

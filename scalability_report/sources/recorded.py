@@ -60,6 +60,7 @@ def _to_measurement(period: Period) -> Measurement:
         energy_wh=None if power_w is None else power_w * period.full_time_s / 3600,
         utilization_pct=readings.get("utilization_pct"),
         completed=period.steps / period.full_steps if period.full_steps else 1.0,
+        steps=period.steps,
         replaced_steps=period.replaced_steps,
         measured_gpus=int(readings.get("measured_gpus", 0)),
         counter_gpus=int(readings.get("counter_gpus", 0)),

@@ -160,3 +160,8 @@ def test_every_run_counts_once_among_its_like(rows):
 @given(st.floats(1e-12, 1e18))
 def test_a_printed_number_is_within_half_a_percent(value):
     assert float(number(value).replace(",", "")) == approx(value, rel=0.0051, abs=0)
+
+
+def test_an_efficiency_far_above_the_ideal_is_doubted():
+    assert any("far above" in w for w in make_study(make_run(1, 90), make_run(2, 15)).warnings)
+    assert not any("far above" in w for w in make_study(make_run(1, 90), make_run(2, 44)).warnings)

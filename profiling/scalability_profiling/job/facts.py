@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from statistics import median_high
 from typing import Any
 
 import numpy as np
 
 from scalability_profiling.job.data import Job
+from scalability_profiling.job.periods import Period
 from scalability_profiling.job.readings import GpuInventory
 from scalability_profiling.job.timeline import Timeline
 
@@ -34,12 +36,21 @@ class JobFacts:
     versions: dict[str, str] = field(default_factory=dict)
 
 
-def gather_facts(job: Job, timeline: Timeline, inventory: GpuInventory) -> JobFacts:
+def gather_facts(
+    job: Job, timeline: Timeline, periods: list[Period], inventory: GpuInventory
+) -> JobFacts:
     info = job.info
     work = info.get("work") or {}
     batch_size = work.get("batch_size") or _positive(info["params"].get("batch_size"))
     shards = work.get("replicas") or job.world_size
-    samples = info["samples_per_epoch"] or _samples_per_epoch(timeline, shards)
+    global_batch_size = batch_size * shards if batch_size else None
+    samples = _samples_per_epoch(timeline, shards)
+    if stated := info.get("samples_per_step"):
+        steps = [period.full_steps for period in periods] if timeline.epochs else []
+        if any(steps) and not work.get("drawn"):
+            samples = stated * median_high(steps)
+        batch_size, global_batch_size = max(stated // shards, 1), stated
+    samples = info["samples_per_epoch"] or samples
     models = sorted({model for model in inventory.models.values() if model})
     return JobFacts(
         nodes=None if job.absent_ranks else len({r.info["host"] for r in job.ranks.values()}),
@@ -51,7 +62,7 @@ def gather_facts(job: Job, timeline: Timeline, inventory: GpuInventory) -> JobFa
         backend=info.get("backend"),
         launcher=info["launcher"],
         batch_size=batch_size,
-        global_batch_size=batch_size * shards if batch_size else None,
+        global_batch_size=global_batch_size,
         dataset_size=info["samples_per_epoch"]
         or _dataset_size(job, samples, (batch_size or 1) * shards),
         samples_per_epoch=samples,

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
-from scalability_profiling.job.timeline import EpochSpan, Mask, Matrix, Timeline
+from scalability_profiling.job.stand_ins import UNUSABLE, stand_ins, whole_cycles
+from scalability_profiling.job.timeline import STEP_SKIPPED, EpochSpan, Mask, Matrix, Timeline
 
 BLOCK_NS = 5 * 10**9
 _SETTLED_RUN = 5
-_UNUSABLE = schema.STEP_PROFILED | schema.STEP_CUT
 
 
 @dataclass(frozen=True)
@@ -33,26 +33,23 @@ class Period:
     fetch_s: float | None
     data_loading_s: float | None
     replaced_steps: int = 0
+    #: Why the figure deserves less trust than usual.
+    caution: str | None = None
     readings: dict[str, float] = field(default_factory=dict)
 
 
 def epoch_periods(timeline: Timeline) -> list[Period]:
     """Every epoch, but those that were profiled from their first step to their last."""
-    plain = timeline.lacks(_UNUSABLE | schema.STEP_FIRST)
+    plain = timeline.lacks(UNUSABLE | schema.STEP_FIRST)
     unprofiled = timeline.lacks(schema.STEP_PROFILED)
     periods = []
     for epoch, planned in zip(timeline.epochs, _planned_steps(timeline), strict=True):
         own = np.arange(epoch.head + 1, epoch.tail)
         if len(own) and not unprofiled[own].any():
             continue
-        pool = own[plain[own]]
-        if len(pool) < 3 and epoch is not timeline.epochs[0]:
-            # Too few to stand for the others. Only look back, so that a published value is final.
-            since = timeline.epochs[0].tail
-            pool = (since + np.flatnonzero(plain[since : epoch.tail]))[-100:]
-        pool = pool if len(pool) else own[unprofiled[own]]
+        pool = stand_ins(timeline, epoch, plain)
         # Where the epoch's length is unknown, the step that ended it is simply part of it.
-        unusable = schema.STEP_PROFILED if planned is None else _UNUSABLE
+        unusable = schema.STEP_PROFILED | STEP_SKIPPED if planned is None else UNUSABLE
         replaced = (timeline.flags[own] & unusable) != 0
         periods.append(_epoch_period(timeline, epoch, planned, pool, replaced))
     return periods
@@ -60,7 +57,7 @@ def epoch_periods(timeline: Timeline) -> list[Period]:
 
 def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
     """For a job with one epoch or none: its time after the warm-up, and the steps left out."""
-    steps = np.flatnonzero(timeline.lacks(_UNUSABLE))
+    steps = np.flatnonzero(timeline.lacks(UNUSABLE))
     if not len(steps):
         return None
     first = first_settled(timeline.net_ns[:, steps].max(axis=0))
@@ -75,7 +72,7 @@ def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
 
 def block_periods(timeline: Timeline, *, complete: bool) -> list[Period]:
     """Steps in blocks of a few seconds. More data never changes an earlier block."""
-    usable = timeline.lacks(_UNUSABLE)
+    usable = timeline.lacks(UNUSABLE)
     if not complete:
         usable &= (timeline.step_row >= 0).all(axis=0)
     steps = np.flatnonzero(usable)
@@ -130,12 +127,14 @@ def _epoch_period(
     present = timeline.step_row[:, epoch.steps] >= 0
     done = present.sum(axis=1)
     not_run = np.zeros(len(done)) if planned is None else np.maximum(planned - done, 0)
-    stand_ins = present[:, replaced].sum(axis=1)
+    stood_in = present[:, replaced].sum(axis=1)
+    if (stood_in + not_run).any():
+        pool = whole_cycles(timeline, pool)
 
     def total_s(matrix: Matrix, extra_steps: NDArray[np.float64]) -> NDArray[np.float64]:
         cells = matrix[:, epoch.head : epoch.tail + 1]
         kept = cells.sum(axis=1) - cells[:, 1:-1][:, replaced].sum(axis=1)
-        return np.asarray(kept / 1e9 + (stand_ins + extra_steps) * _means_s(timeline, matrix, pool))
+        return np.asarray(kept / 1e9 + (stood_in + extra_steps) * _means_s(timeline, matrix, pool))
 
     has_steps = bool(done.any())
     return Period(
@@ -149,7 +148,26 @@ def _epoch_period(
         fetch_s=float(total_s(timeline.fetch_ns, not_run).mean()) if has_steps else None,
         data_loading_s=float(total_s(timeline.stall_ns, not_run).mean()) if has_steps else None,
         replaced_steps=int(((timeline.flags[epoch.steps] & schema.STEP_PROFILED) != 0).sum()),
+        caution=_caution(timeline, epoch, planned, pool if (stood_in + not_run).any() else None),
     )
+
+
+def _caution(
+    timeline: Timeline, epoch: EpochSpan, planned: NDArray[np.float64] | None, pool: Matrix | None
+) -> str | None:
+    carried = (epoch.rows["flags"] & schema.EPOCH_CARRIED).any()
+    was_cut = (timeline.flags[epoch.steps] & schema.STEP_CUT).any()
+    if was_cut and planned is None and not carried:
+        return (
+            "The loop was left before its loader ran out, and the loader has no length, so an "
+            "epoch is only the steps that ran."
+        )
+    if pool is not None and len(pool) and (timeline.flags[pool] & schema.STEP_FIRST).all():
+        return (
+            "The time is scaled up from the loop's first step alone, which includes starting the "
+            "loader. Let each epoch run for at least a dozen steps."
+        )
+    return None
 
 
 def _steps_period(timeline: Timeline, pool: Matrix) -> Period:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from scalability_profiling import schema
 from scalability_profiling.job.data import Job, Table, select
-from scalability_profiling.job.timeline import Timeline
+from scalability_profiling.job.timeline import STEP_SKIPPED, Timeline
 
 Floats = NDArray[np.float64]
 
@@ -118,7 +118,7 @@ class _CountedTime:
         self._bounds = np.array([(r.start, r.stop) for r in ranges], dtype=np.int64).reshape(-1, 2)
         # Where in a column the rank waited is not known, so such a column is left out whole.
         waiting = timeline.waited_ns[rank_index] > 0.1 * timeline.net_ns[rank_index]
-        self._counts = ~waiting & ((timeline.flags & schema.STEP_PROFILED) == 0)
+        self._counts = ~waiting & ((timeline.flags & (schema.STEP_PROFILED | STEP_SKIPPED)) == 0)
         for columns in ranges:
             lengths_ns = timeline.net_ns[rank_index, columns]
             if lengths_ns[self._counts[columns]].sum() < 0.1 * lengths_ns.sum():

@@ -85,7 +85,7 @@ def summarise_job(job: Job) -> JobSummary:
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
     return JobSummary(
-        facts=gather_facts(job, timeline, inventory),
+        facts=gather_facts(job, timeline, periods, inventory),
         has_epochs=has_epochs,
         periods=periods,
         ended_ms=[
@@ -97,7 +97,7 @@ def summarise_job(job: Job) -> JobSummary:
         profile=profile,
         profile_reason=None if profile else _commonest(job, "profile_reason"),
         energy_reason=None if has_energy else _commonest(job, "energy_reason"),
-        warnings=_warnings(job, timeline),
+        warnings=[*_warnings(job, timeline, profile), *_cautions(settled or periods[1:])],
     )
 
 
@@ -121,6 +121,11 @@ def _merge_profiles(timeline: Timeline) -> Profile | None:
     return Profile(*np.mean(steps_s, axis=0).tolist()) if steps_s else None
 
 
+def _profiles_communication(job: Job) -> bool:
+    windows = (rank.info.get("profile") for rank in job.ranks.values())
+    return any(window and window["overlap_ns"] + window["exposed_comm_ns"] for window in windows)
+
+
 def _sections(job: Job) -> list[Section]:
     longest: dict[str, Section] = {}
     for rank in job.ranks.values():
@@ -139,8 +144,18 @@ def _commonest(job: Job, key: str) -> str:
     return str(reasons.most_common(1)[0][0]) if reasons else "the job recorded nothing about it"
 
 
-def _warnings(job: Job, timeline: Timeline) -> list[str]:
+def _cautions(counted: Period | list[Period]) -> list[str]:
+    periods = counted if isinstance(counted, list) else [counted]
+    return list(dict.fromkeys(period.caution for period in periods if period.caution))
+
+
+def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str]:
     warnings = list(timeline.warnings)
+    if profile and job.world_size > 1 and not _profiles_communication(job):
+        warnings.append(
+            "The profiled steps held no communication, so the computation fraction is 1. With "
+            "gradient accumulation, pass profile=N with twice the cycle's length."
+        )
     timed = {rank.number for rank in timeline.ranks}
     if silent := [number for number in range(job.world_size) if number not in timed]:
         warnings.append(

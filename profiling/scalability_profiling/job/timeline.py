@@ -7,7 +7,7 @@ steps and its tail. A job without epochs has only step columns.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 import numpy as np
@@ -20,6 +20,9 @@ from scalability_profiling.trace.intervals import Intervals, covered_before, uni
 
 Matrix = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+#: A step flag that is inferred here, not stored: a resumed job passed over the batch.
+STEP_SKIPPED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Timeline:
 
 def build_timeline(job: Job) -> Timeline:
     ranks = [rank for rank in job.ranks.values() if _has_timings(rank)] or [*job.ranks.values()]
+    ranks = [_flag_skipped_steps(rank) for rank in ranks]
     warnings: list[str] = []
     if any(len(rank.tables["epochs"]["epoch"]) or _in_epochs(rank).any() for rank in ranks):
         epochs = _lay_out_epochs(ranks, job.status, warnings)
@@ -103,6 +107,23 @@ def build_timeline(job: Job) -> Timeline:
 
 def _has_timings(rank: Rank) -> bool:
     return bool(len(rank.tables["steps"]["epoch"]) or len(rank.tables["epochs"]["epoch"]))
+
+
+def _flag_skipped_steps(rank: Rank) -> Rank:
+    """Flag the steps at the job's start that did next to nothing with their batch."""
+    steps = rank.tables["steps"]
+    bodies_ns = steps["duration_ns"] - steps["stall_ns"]
+    real_ns = np.quantile(bodies_ns[-16:], 0.75) if len(bodies_ns) else 0
+    idle = bodies_ns < min(real_ns / 50, 1_000_000)
+    if real_ns < 10 * schema.IDLE_STEP_NS or not idle[:3].any():
+        return rank
+    # A few may have been held up by the system. Steps that are idle by turns are no prefix.
+    score = np.cumsum(np.where(idle, 1, -4))
+    count = int(score.argmax()) + 1
+    if score[count - 1] <= 0:
+        return rank
+    flags = steps["flags"] | np.where(np.arange(len(idle)) < count, STEP_SKIPPED, 0)
+    return replace(rank, tables={**rank.tables, "steps": {**steps, "flags": flags}})
 
 
 def _in_epochs(rank: Rank) -> Mask:
@@ -141,7 +162,7 @@ def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list
     whole_steps = steps.copy()
     for rank in ranks:
         table = rank.tables["steps"]
-        whole = table["epoch"][(table["flags"] & schema.STEP_CUT) == 0]
+        whole = table["epoch"][(table["flags"] & (schema.STEP_CUT | STEP_SKIPPED)) == 0]
         steps = np.maximum(steps, _occurrences(table["epoch"], positions))
         whole_steps = np.maximum(whole_steps, _occurrences(whole, positions))
     cut = np.asarray((rows["flags"] & schema.EPOCH_CUT).any(axis=0))

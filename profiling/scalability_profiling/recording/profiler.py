@@ -134,7 +134,7 @@ class Capture:
         updating = [i for i, (a, b) in enumerate(steps) if any(a <= at < b for at, _ in updates)]
         if len(updating) > 1:  # Gradient accumulation: keep whole cycles only.
             steps = steps[: len(steps) - len(steps) % (updating[1] - updating[0])]
-        elif len(steps) > 1 and (updates or _withholds_gradients(trace)):
+        elif len(steps) > 1 and updates:
             spool.note(
                 f"The {len(steps)} profiled steps held {len(updating)} optimizer step(s), so they "
                 "may not be a whole cycle of gradient accumulation, and the computation fraction "
@@ -166,14 +166,6 @@ class Capture:
 
         setattr(owner, method, preceded)
         self._undo.callback(setattr, owner, method, original)
-
-
-def _withholds_gradients(trace: Trace) -> bool:
-    """Whether DDP ran without its gradients ever being exchanged."""
-    from scalability_profiling.trace.events import COMMUNICATION
-
-    uses_ddp = any(name.startswith("DistributedDataParallel") for name, _, _ in trace.annotations)
-    return uses_ddp and not (trace.kinds == COMMUNICATION).any()
 
 
 def _instances(kind: type) -> list[Any]:

@@ -114,6 +114,7 @@ class Session:
             "tracking_uri": redact(settings.tracking_uri),
             "params": settings.params,
             "samples_per_epoch": settings.samples_per_epoch,
+            "samples_per_step": settings.samples_per_step,
             "launcher": placement.launcher,
             "rank": placement.rank,
             "local_rank": placement.local_rank,
@@ -136,7 +137,7 @@ class Session:
 
 
 def _status(error: BaseException | None) -> str:
-    if error is None or isinstance(error, GeneratorExit):
+    if error is None or isinstance(error, GeneratorExit | StopIteration):
         return schema.FINISHED
     if isinstance(error, SystemExit) and error.code in (None, 0):
         return schema.FINISHED

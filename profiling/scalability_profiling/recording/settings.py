@@ -29,6 +29,7 @@ class Settings:
     run_name: str | None
     params: dict[str, str]
     samples_per_epoch: int | None
+    samples_per_step: int | None
     profile: bool | int
     gpus: list[int | str] | None
 
@@ -41,6 +42,7 @@ def check_settings(
     run_name: str | None,
     params: Mapping[str, object] | None,
     samples_per_epoch: int | None,
+    samples_per_step: int | None,
     profile: bool | int,
     gpus: Iterable[int | str] | int | str | None,
 ) -> Settings:
@@ -48,6 +50,8 @@ def check_settings(
         profile = check_count("profile", profile, least=0) or False
     if samples_per_epoch is not None:
         samples_per_epoch = check_count("samples_per_epoch", samples_per_epoch, least=1)
+    if samples_per_step is not None:
+        samples_per_step = check_count("samples_per_step", samples_per_step, least=1)
     return Settings(
         experiment=check_name("The experiment", experiment),
         strategy=None if strategy is None else check_name("strategy", strategy),
@@ -55,6 +59,7 @@ def check_settings(
         run_name=None if run_name is None else check_name("run_name", run_name),
         params=_check_params({} if params is None else params),
         samples_per_epoch=samples_per_epoch,
+        samples_per_step=samples_per_step,
         profile=profile,
         gpus=None if gpus is None else _check_gpus(gpus),
     )

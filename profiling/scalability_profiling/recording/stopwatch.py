@@ -14,7 +14,7 @@ from scalability_profiling.recording.cuda import CudaTimeline, devices_in_use
 from scalability_profiling.recording.gpus import GpuSampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.window import ProfilerWindow
-from scalability_profiling.recording.work import Work, batch_length
+from scalability_profiling.recording.work import Loaders, Work, batch_length
 from scalability_profiling.spool.writer import SpoolWriter
 
 # Without epochs, the device is synchronised once both have passed.
@@ -67,6 +67,7 @@ class Stopwatch:
         self._thread = threading.get_ident()
         self._closed = False
         self._work_described = False
+        self._loaders = Loaders()
 
         self._epoch: _Epoch | None = None
         self._epoch_position = schema.NO_EPOCH
@@ -172,7 +173,7 @@ class Stopwatch:
                 (self._epoch_position, start_ns, duration_ns, fetch_ns, fetch_ns, flags)
             )
             if self._window.watching:
-                self._window.observe(duration_ns - self._paused_ns, flags)
+                self._window.observe(duration_ns - self._paused_ns, fetch_ns, flags)
         if flags & schema.STEP_PROFILED:
             self._window.end_step(cut=bool(flags & schema.STEP_CUT))
 
@@ -183,6 +184,9 @@ class Stopwatch:
             self.end_step(loop)
         elif self._open_loop is loop:
             self._open_loop = None
+            loop.work.ran_out_after(loop.steps)
+        if loop.timed and loop.steps > 1 and (note := self._loaders.add(loop.work)):
+            self._spool.note(note)
         if loop is self._known_loop and not self._open_loop:
             self._window.end_loop(self._steps)
             if self._epoch is None:
@@ -322,7 +326,7 @@ class Stopwatch:
                 duration_ns, stall_ns = max(end_ns - start_ns, 0), max(fed_ns - start_ns, 0)
                 self._spool.add_step((epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
                 if self._window.watching:
-                    self._window.observe(duration_ns - paused_ns, flags)
+                    self._window.observe(duration_ns - paused_ns, stall_ns, flags)
         except Exception as error:
             self._abandon_cuda(error)
 

@@ -24,6 +24,8 @@ MAX_WINDOW_NS = 10 * 10**9
 MAX_SECTION_NS = 10**9
 MAX_ATTEMPTS = 3
 STEPS_WATCHED_AFTER = 50
+#: After this many idle steps in a row, a resumed job is passing over batches.
+IDLE_RUN_STEPS = 4
 
 _NEVER = sys.maxsize
 _TOO_SHORT = "the job ended before step time had settled and a window of steps was profiled"
@@ -65,6 +67,7 @@ class ProfilerWindow:
         self._lead = 1  # The first profiled step pays for the profiler's start, and is not used.
         self._steps = MAX_STEPS
         self._steps_seen = 0
+        self._idle_steps = 0
         self._recent: deque[int] = deque(maxlen=16)
         self._before_ns: float | None = None
         self._after: list[int] = []
@@ -90,7 +93,9 @@ class ProfilerWindow:
     def begin_step(self, step: int, position: int, work: Work) -> bool:
         """True if this step is profiled."""
         self._steps_seen = step
-        if self._capture is None and self._fits(position, work):
+        if self._capture is None and self._idle_steps >= IDLE_RUN_STEPS:
+            self.next_step = step + USUAL_STEP
+        elif self._capture is None and self._fits(position, work):
             with self._pause(), guarded(self._spool, "Profiling"):
                 self._try_to_open(step)
         if self._capture is None:
@@ -127,10 +132,16 @@ class ProfilerWindow:
             spent_ns = perf_counter_ns() - start_ns
             self._section_ns[name] = max(spent_ns, self._section_ns.get(name, 0))
 
-    def observe(self, duration_ns: int, flags: int) -> None:
+    def observe(self, duration_ns: int, fetch_ns: int, flags: int) -> None:
         """Take the time of a finished step."""
         if flags & (schema.STEP_PROFILED | schema.STEP_CUT):
             return
+        if duration_ns - fetch_ns < schema.IDLE_STEP_NS:
+            self._idle_steps += 1
+            if self._idle_steps == IDLE_RUN_STEPS and self._before_ns is None:
+                self._recent.clear()
+            return
+        self._idle_steps = 0
         if not (flags & schema.STEP_FIRST and self._steps > 1):
             self._recent.append(duration_ns)
         if self._before_ns is None or flags & schema.STEP_FIRST:

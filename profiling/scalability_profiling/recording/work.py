@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,13 @@ class Work:
     drawn: int | None = None
     #: The number of different shards. Ranks beyond that repeat a peer's samples.
     replicas: int | None = None
+    #: The script holds the iterator, and may take further batches from it within a step.
+    shared_iterator: bool = False
+
+    def ran_out_after(self, steps: int) -> None:
+        """A dataset that shards itself often claims the length of all shards."""
+        if self.steps is not None and not self.shared_iterator:
+            self.steps = steps
 
     def samples(self, steps_done: int) -> int | None:
         """This rank's samples in a whole pass."""
@@ -36,6 +43,25 @@ class Work:
         return self.samples(self.steps) != self.steps * self.batch_size
 
 
+class Loaders:
+    """Notices when the timed loops go through different data, such as training and validation."""
+
+    def __init__(self) -> None:
+        self._first_size: int | None = None
+        self._noticed = False
+
+    def add(self, work: Work) -> str | None:
+        size = work.dataset_size or work.steps
+        self._first_size = self._first_size or size
+        if self._noticed or size in (None, self._first_size):
+            return None
+        self._noticed = True
+        return (
+            f"recorder.steps() timed loaders of different lengths ({self._first_size:,} and "
+            f"{size:,}), and all count as training. Put validation into recorder.section()."
+        )
+
+
 def inspect_loader(source: Any) -> Work:
     loader = source
     if type(source).__module__.startswith("tqdm"):
@@ -50,6 +76,7 @@ def inspect_loader(source: Any) -> Work:
         dataset_size=_length(_attribute(loader, "dataset")),
         drawn=_length(sampler) if batcher is not None else None,
         replicas=_count(sampler, "num_replicas") or _count(batcher, "num_replicas"),
+        shared_iterator=isinstance(loader, Iterator),
     )
 
 
