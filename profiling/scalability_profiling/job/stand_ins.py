@@ -31,7 +31,8 @@ def stand_ins(timeline: Timeline, epoch: EpochSpan, plain: Mask) -> Matrix:
         return pool
     # A loop's first step includes starting the loader, so it is the last resort.
     firsts = own[(timeline.flags[own] & UNUSABLE) == 0]
-    return firsts if len(firsts) else own[(timeline.flags[own] & schema.STEP_PROFILED) == 0]
+    unprofiled = own[(timeline.flags[own] & schema.STEP_PROFILED) == 0]
+    return np.asarray(firsts if len(firsts) else unprofiled)
 
 
 def whole_cycles(timeline: Timeline, pool: Matrix) -> Matrix:
