@@ -43,6 +43,7 @@ class Session:
         )
         self._joined = False
         self._leads = False
+        self._on_gloo = False
         self._job_folder: Path | None = None
 
     def begin(self) -> None:
@@ -65,6 +66,9 @@ class Session:
         with guarded(self._spool, "Finishing the run"):
             self._spool.close()
             self._hand_over(status)
+        if self._on_gloo:
+            # torch aborts if Python exits before a gloo thread has released its last operation.
+            time.sleep(0.1)
 
     def _join(self) -> None:
         if self._joined:
@@ -87,7 +91,9 @@ class Session:
             self._spool.discard()
             return
         with guarded(self._spool, "Describing the hardware"):
-            self._spool.describe(**describe_environment())
+            environment = describe_environment()
+            self._on_gloo = "gloo" in str(environment.get("backend"))
+            self._spool.describe(**environment)
         if self._leads and publishing.publishing_is_on():
             with guarded(self._spool, "Starting the publisher"):
                 publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
