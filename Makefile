@@ -23,6 +23,7 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/itwinai_report.py
 
 install: $(READY)
 

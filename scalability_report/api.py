@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 
 from scalability_profiling.tracking import resolve_tracking_uri
 from scalability_report.analysis.results import Options, analyse
-from scalability_report.analysis.scaling import Scaling
 from scalability_report.document import export
 from scalability_report.document.tables import summary_table
 from scalability_report.document.terminal import format_table
+from scalability_report.sources.metrics import MetricKeys
 from scalability_report.sources.mlflow import Progress, read_mlflow
 from scalability_report.sources.selection import RunNames
 from scalability_report.sources.spool import read_spool
-from scalability_report.study import Exclusion, Records
+from scalability_report.sources.table.runs import read_table
+from scalability_report.study import Exclusion, Records, Scaling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +37,7 @@ class Study:
         warmup_epochs: Epochs to leave out at the start of each run. By default one.
         scaling: "strong" or "weak". By default it is inferred from the recorded work.
         include_unfinished: Also count what failed, killed and running jobs completed.
+        assume_watts: A GPU's power, for an estimate of energy where none was measured.
 
     Raises:
         InputError: The input is wrong, or has no usable run. The message gives the remedy.
@@ -55,12 +57,23 @@ class Study:
         warmup_epochs: int | None = None,
         scaling: Scaling | None = None,
         include_unfinished: bool = False,
+        assume_watts: float | None = None,
+        time_metric: str | None = None,
+        step_time_metric: str | None = None,
+        throughput_metric: str | None = None,
+        size_key: str | None = None,
+        strategy_key: str | None = None,
         progress: Progress | None = None,
     ) -> Study:
-        """Read an experiment. `progress` is called with the runs read so far and their total."""
-        options = Options(warmup_epochs, scaling, include_unfinished)
+        """Read an experiment. `progress` is called with the runs read so far and their total.
+
+        Runs of `Recorder` and of itwinai are recognised. For others, name one of the three
+        metrics, and the param or tag that holds the size and, optionally, the strategy.
+        """
+        options = Options(warmup_epochs, scaling, include_unfinished, assume_watts)
+        keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
         uri = resolve_tracking_uri(tracking_uri)
-        return cls(read_mlflow(experiment, uri, run_names, progress), options)
+        return cls(read_mlflow(experiment, uri, run_names, progress, keys), options)
 
     @classmethod
     def from_spool(
@@ -72,10 +85,30 @@ class Study:
         warmup_epochs: int | None = None,
         scaling: Scaling | None = None,
         include_unfinished: bool = False,
+        assume_watts: float | None = None,
     ) -> Study:
         """Read jobs from their spool folder. Name the experiment if it holds several."""
-        options = Options(warmup_epochs, scaling, include_unfinished)
+        options = Options(warmup_epochs, scaling, include_unfinished, assume_watts)
         return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options)
+
+    @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        experiment: str | None = None,
+        sheet: str | None = None,
+        decimal: str | None = None,
+        warmup_epochs: int | None = None,
+        scaling: Scaling | None = None,
+        assume_watts: float | None = None,
+    ) -> Study:
+        """Read a CSV or .xlsx table with a row per run. `experiment` is the report's title.
+
+        `sheet` and `decimal` ("." or ",") are needed only where the file is ambiguous.
+        """
+        options = Options(warmup_epochs, scaling, assume_watts=assume_watts)
+        return cls(read_table(Path(path).expanduser(), experiment, sheet, decimal), options)
 
     @property
     def excluded(self) -> list[Exclusion]:

@@ -8,13 +8,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from scalability_profiling.errors import InputError
 from scalability_profiling.job.facts import JobFacts
 from scalability_profiling.job.summary import Section
 from scalability_profiling.schema import FINISHED
 
-Basis = Literal["epoch", "step"]
+#: What a time is that of. A run that gives only its throughput has a time per sample.
+Basis = Literal["epoch", "step", "sample"]
+Scaling = Literal["strong", "weak"]
+Source = Literal["recorder", "itwinai", "metrics", "table"]
 
+#: Cost and energy are shown for this many epochs, steps or samples, under this name.
+UNITS: dict[Basis, tuple[int, str]] = {
+    "epoch": (1, "epoch"),
+    "step": (1, "step"),
+    "sample": (10**6, "million samples"),
+}
 MAX_WORLD_SIZE = 10_000_000
+#: The strategy of runs whose source names none.
+UNNAMED = "training"
+
+
+class NoRunsError(InputError):
+    """The source is there, and holds no run that can be used."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,8 @@ class Measurement:
     utilization_pct: float | None = None
     #: The share of the epoch that ran. Below 1, the figures above are scaled up to the whole.
     completed: float = 1.0
+    #: The source says that it was scaled up, and not by how much.
+    scaled_up: bool = False
     #: Steps that were profiled, and are counted at the mean of the others.
     replaced_steps: int = 0
     #: The steps that ran, where they were counted.
@@ -50,6 +68,7 @@ class Run:
     strategy: str
     world_size: int
     status: str = FINISHED
+    source: Source = "recorder"
     basis: Basis = "epoch"
     #: Warm-up included.
     epochs: tuple[Measurement, ...] = ()
@@ -64,6 +83,13 @@ class Run:
     energy_reason: str | None = None
     profile_reason: str | None = None
     warnings: tuple[str, ...] = ()
+    #: What only a table can state. A row may be the mean of several runs.
+    workload: str = ""
+    scaling: Scaling | None = None
+    in_nodes: bool = False
+    repeats: int = 1
+    time_std_s: float | None = None
+    energy_estimated: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +107,8 @@ class Records:
     origin: str
     runs: tuple[Run, ...]
     excluded: tuple[Exclusion, ...]
+    #: How the source was read, where that was a choice.
+    notes: tuple[str, ...] = ()
 
 
 def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Records:

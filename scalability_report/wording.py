@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 NOT_MEASURED = "–"
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
@@ -35,6 +36,15 @@ def percent(fraction: float | None, decimals: int = 1) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def guard_formula(text: str) -> str:
+    """For a CSV cell: a spreadsheet would run some texts as a formula."""
+    return f"'{text}" if text.lstrip("' ").startswith(_FORMULA_STARTS) else text
+
+
+def unguard_formula(text: str) -> str:
+    return text[1:] if text.startswith("'") and guard_formula(text[1:]) == text else text
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:

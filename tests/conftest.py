@@ -29,6 +29,7 @@ for _name in list(os.environ):
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, and leaves the environment as it found it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCALABILITY_CACHE", str(tmp_path / "cache"))
     before = dict(os.environ)
     yield
     os.environ.clear()

@@ -20,9 +20,14 @@ SUSPECT_EFFICIENCY = 1.25
 _VARIES_BY_DESIGN = re.compile(r"seed|repeat|trial|run|dir|path|out|name$|id$|time|date|port|rank")
 
 
-def gather_cautions(all_series: Sequence[Series]) -> list[str]:
+def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) -> list[str]:
     runs = [run for series in all_series for point in series.points for run in point.runs]
     cautions = [*_not_measured(runs), *_by_message(runs, [list(_about_run(r)) for r in runs])]
+    if any(point.energy_estimated for series in all_series for point in series.points):
+        how = (
+            f"{assume_watts:g} W per GPU (or per worker) × time" if assume_watts else "the source's"
+        )
+        cautions.append(f"Where none was measured, energy is an estimate: {how}.")
     has_single = any(series.strategy == NON_DISTRIBUTED for series in all_series)
     for series in all_series:
         cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single)]
@@ -63,7 +68,7 @@ def _about_run(steady: SteadyRun) -> Iterator[str]:
     yield from run.warnings
     if run.status != FINISHED:
         yield f"The status is {run.status}; what was completed is counted, as asked."
-    if len(run.epochs) == 1 and run.settled is None:
+    if len(run.epochs) == 1 and run.settled is None and run.source != "metrics":
         yield "There is one epoch and no step times, so the time includes the warm-up."
     if cut := [m.completed for m in measurements if m.completed < 1]:
         yield (
@@ -85,8 +90,9 @@ def _about_run(steady: SteadyRun) -> Iterator[str]:
         )
     if metered := [m for m in measurements if m.measured_gpus]:
         measured = min(m.measured_gpus for m in metered)
-        if measured < (run.facts.gpus or 0):
-            yield f"Energy is scaled up from {measured} of {run.facts.gpus} GPUs."
+        gpus = run.world_size if run.facts.gpus is None else run.facts.gpus
+        if measured < gpus:
+            yield f"Energy is scaled up from {measured} of {gpus} GPUs."
         coverage = sum(m.energy_coverage * m.time_s for m in metered) / sum(times_s)
         if coverage < LOW_COVERAGE:
             yield f"Power samples cover only {coverage:.0%} of the time, so energy is uncertain."
@@ -100,6 +106,11 @@ def _about_series(series: Series, has_single: bool) -> Iterator[str]:
         yield (
             "the work neither stays fixed nor grows in step with the workers "
             f"({listing(f'{run.work:,}' for run in runs)} samples), so speedup follows throughput."
+        )
+    if series.basis == "step" and series.law.source == "assumed" and len(runs) > 1:
+        yield (
+            "the global batch is not known, so strong scaling is assumed. If the batch per worker "
+            "is fixed, the speedup is far too low: pass --scaling weak."
         )
     if recorded.source == "recorded" and recorded.scaling != series.law.scaling:
         yield f"{series.law.scaling} scaling was asked for, but the work shows {recorded.scaling}."
@@ -125,7 +136,10 @@ def _about_point(point: Point) -> Iterator[str]:
         )
     fastest_s, slowest_s = point.time_range_s
     if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
-        yield f"the runs disagree, from {number(fastest_s)} to {number(slowest_s)} s."
+        span = f"{number(fastest_s)} to {number(slowest_s)} s"
+        if point.runs[0].run.basis == "sample":
+            span = f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
+        yield f"the runs disagree, from {span}."
     params = [steady.run.params for steady in point.runs]
     differing = [
         key

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from scalability_profiling.errors import InputError
 from scalability_report.analysis.cautions import gather_cautions
-from scalability_report.analysis.scaling import Scaling, Series, measure_series
+from scalability_report.analysis.scaling import Series, measure_series
 from scalability_report.analysis.series import Group, describe_workload, find_baseline, form_groups
 from scalability_report.analysis.steady import SteadyRun, steady_run
-from scalability_report.study import Basis, Exclusion, Records
+from scalability_report.study import Basis, Exclusion, NoRunsError, Records, Scaling
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Options:
     warmup_epochs: int | None = None
     scaling: Scaling | None = None
     include_unfinished: bool = False
+    assume_watts: float | None = None
 
     def __post_init__(self) -> None:
         warmup = self.warmup_epochs
@@ -25,6 +27,9 @@ class Options:
             raise InputError(f"warmup_epochs must be a whole number from 0 up, not {warmup!r}.")
         if self.scaling not in (None, "strong", "weak"):
             raise InputError(f"scaling must be 'strong', 'weak' or None, not {self.scaling!r}.")
+        watts = self.assume_watts
+        if watts is not None and not (isinstance(watts, Real) and 0 < watts < 1e6):
+            raise InputError(f"assume_watts must be a GPU's power, such as 300, not {watts!r}.")
 
 
 @dataclass(frozen=True)
@@ -51,19 +56,26 @@ def analyse(records: Records, options: Options) -> Results:
     usable = [run for run in judged if isinstance(run, SteadyRun)]
     excluded = (*records.excluded, *(run for run in judged if isinstance(run, Exclusion)))
     if not usable:
-        raise InputError(_nothing_usable(records.title, excluded))
+        raise NoRunsError(_nothing_usable(records.title, excluded))
     groups = form_groups(usable)
     series = tuple(
         measure_series(
             group,
             find_baseline(group, groups),
             options.scaling,
+            options.assume_watts,
             workload=", ".join(describe_workload(group).values()),
             label=label,
         )
         for group, label in zip(groups, _labels(groups), strict=True)
     )
-    return Results(records, options, series, excluded, tuple(gather_cautions(series)))
+    return Results(
+        records,
+        options,
+        series,
+        excluded,
+        (*records.notes, *gather_cautions(series, options.assume_watts)),
+    )
 
 
 def _labels(groups: Sequence[Group]) -> list[str]:

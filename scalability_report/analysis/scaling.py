@@ -9,14 +9,12 @@ from typing import Literal
 
 from scalability_report.analysis.series import WORK_TOLERANCE, Group, Replicates
 from scalability_report.analysis.steady import mean_of_known
-from scalability_report.study import Basis
-
-Scaling = Literal["strong", "weak"]
+from scalability_report.study import Basis, Scaling
 
 
 @dataclass(frozen=True)
 class Point:
-    """One size of a series. Times, energy and cost are per epoch or per step, as its basis is."""
+    """One size of a series. Times, energy and cost are per epoch, step or sample."""
 
     world_size: int
     runs: Replicates
@@ -33,6 +31,7 @@ class Point:
     worker_hours: float
     gpu_hours: float | None
     energy_wh: float | None
+    energy_estimated: bool
     energy_range_wh: tuple[float, float] | None
     utilization_pct: float | None
     utilization_range_pct: tuple[float, float] | None
@@ -42,7 +41,11 @@ class Point:
     @property
     def scaled_up(self) -> bool:
         """Whether an epoch that was cut short went into it."""
-        return any(m.completed < 1 for steady in self.runs for m in steady.counted)
+        return any(m.completed < 1 or m.scaled_up for run in self.runs for m in run.counted)
+
+    @property
+    def repeats(self) -> int:
+        return sum(steady.run.repeats for steady in self.runs)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Law:
     """How the work changes with the size, and how we know."""
 
     scaling: Scaling
-    source: Literal["recorded", "assumed", "given"]
+    source: Literal["recorded", "assumed", "given", "throughput"]
     #: False if the recorded work neither stays fixed nor grows in step with the workers.
     regular: bool = True
 
@@ -92,18 +95,27 @@ def infer_law(sizes: Sequence[Replicates]) -> Law:
 
 
 def measure_series(
-    group: Group, baseline: Replicates | None, given: Scaling | None, workload: str, label: str
+    group: Group,
+    baseline: Replicates | None,
+    given: Scaling | None,
+    assume_watts: float | None,
+    workload: str,
+    label: str,
 ) -> Series:
     sizes = [*([baseline] if baseline else []), *group.sizes]
-    law = Law(given, "given") if given else infer_law(sizes)
-    points = [_point(replicates, sizes[0], law) for replicates in sizes]
+    law, stated = infer_law(sizes), group.first.run.scaling
+    if group.basis == "sample":
+        law = Law("strong", "throughput")  # The time per sample already allows for the work.
+    elif given or (stated and stated != law.scaling):
+        law = Law(given or stated or law.scaling, "given")
+    points = [_point(replicates, sizes[0], law, assume_watts) for replicates in sizes]
     own = tuple(points[-len(group.sizes) :])
     return Series(group.strategy, workload, label, group.basis, law, points[0], own)
 
 
-def _point(runs: Replicates, base: Replicates, law: Law) -> Point:
+def _point(runs: Replicates, base: Replicates, law: Law, assume_watts: float | None) -> Point:
     size, times_s = runs[0].run.world_size, [run.time_s for run in runs]
-    time_s, base_time_s = fmean(times_s), fmean(run.time_s for run in base)
+    time_s, base_time_s = _mean_time_s(runs), _mean_time_s(base)
     more_workers = size / base[0].run.world_size
     if law.regular:
         more_work = more_workers if law.scaling == "weak" else 1.0
@@ -113,13 +125,19 @@ def _point(runs: Replicates, base: Replicates, law: Law) -> Point:
     samples = mean_of_known(run.samples for run in runs)
     # A source that says nothing of hardware is taken to mean a GPU per worker.
     gpus = fmean(size if run.run.facts.gpus is None else run.run.facts.gpus for run in runs)
-    energies = [run.energy_wh for run in runs]
+    gpus = 0 if runs[0].run.in_nodes else gpus
+    energies = [run.energy_wh for run in runs if not run.run.energy_estimated]
+    estimated = mean_of_known(energies) is None
+    if estimated and assume_watts:
+        energies = [assume_watts * (gpus or size) * time_s / 3600]
+    elif estimated:
+        energies = [run.energy_wh for run in runs]
     utilizations = [run.mean("utilization_pct") for run in runs]
     return Point(
         world_size=size,
         runs=runs,
         time_s=time_s,
-        time_std_s=stdev(times_s) if len(runs) > 1 else None,
+        time_std_s=stdev(times_s) if len(runs) > 1 else runs[0].run.time_std_s,
         time_range_s=(min(times_s), max(times_s)),
         ideal_time_s=base_time_s * more_work / more_workers,
         speedup=speedup,
@@ -131,12 +149,17 @@ def _point(runs: Replicates, base: Replicates, law: Law) -> Point:
         worker_hours=size * time_s / 3600,
         gpu_hours=gpus * time_s / 3600 if gpus else None,
         energy_wh=mean_of_known(energies),
+        energy_estimated=estimated and mean_of_known(energies) is not None,
         energy_range_wh=_range(energies),
         utilization_pct=mean_of_known(utilizations),
         utilization_range_pct=_range(utilizations),
         computation_fraction=mean_of_known(run.run.computation_fraction for run in runs),
         computation_vs_other=mean_of_known(run.run.computation_vs_other for run in runs),
     )
+
+
+def _mean_time_s(runs: Replicates) -> float:
+    return sum(r.time_s * r.run.repeats for r in runs) / sum(r.run.repeats for r in runs)
 
 
 def _range(values: list[float | None]) -> tuple[float, float] | None:

@@ -54,7 +54,8 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def form_groups(runs: Sequence[SteadyRun]) -> list[Group]:
     groups = []
-    for alike in group_by(runs, lambda r: (r.run.strategy, r.run.basis, _hardware(r))).values():
+    kinds = group_by(runs, lambda r: (r.run.strategy, r.run.basis, r.run.workload, _hardware(r)))
+    for alike in kinds.values():
         variants = group_by(alike, lambda r: (r.run.world_size, _batch(r), _global(r), _data(r)))
         groups += _separate([tuple(replicates) for replicates in variants.values()])
     return sorted(groups, key=_order)
@@ -70,6 +71,7 @@ def find_baseline(group: Group, groups: Sequence[Group]) -> Replicates | None:
         if other.strategy == NON_DISTRIBUTED
         and other.first.run.world_size == 1
         and other.basis == group.basis
+        and other.first.run.workload == group.first.run.workload
         and _same_hardware(other.first, group.first)
         and _same_workload(other.first, group.representatives)
     ]
@@ -84,6 +86,8 @@ def find_baseline(group: Group, groups: Sequence[Group]) -> Replicates | None:
 def describe_workload(group: Group) -> dict[str, str]:
     """What stays the same across the series' sizes, in words, by aspect."""
     runs, words = group.representatives, {}
+    if group.first.run.workload:
+        words["name"] = group.first.run.workload
     batch, total = _constant(map(_batch, runs)), _constant(map(_global, runs))
     if batch or total:
         words["batch"] = f"batch {batch:,.0f}" if batch else f"global batch {total:,.0f}"
@@ -101,6 +105,10 @@ def keeps_its_batch(runs: Sequence[SteadyRun]) -> bool:
     return not known or bool(
         _constant(map(_batch, known)) or _constant(map(_global, known), WORK_TOLERANCE)
     )
+
+
+def series_order(strategy: str) -> tuple[bool, str]:
+    return strategy != NON_DISTRIBUTED, strategy
 
 
 def _separate(variants: list[Replicates]) -> list[Group]:
@@ -150,8 +158,8 @@ def _constant(values: Iterable[float | None], tolerance: float = 0) -> float | N
 
 def _order(group: Group) -> tuple[object, ...]:
     first = group.first
-    workload = (_hardware(first) or "", _batch(first) or 0, _data(first) or 0)
-    return (group.basis, group.strategy != NON_DISTRIBUTED, group.strategy, *workload)
+    workload = (first.run.workload, _hardware(first) or "", _batch(first) or 0, _data(first) or 0)
+    return (group.basis, series_order(group.strategy), *workload)
 
 
 def _hardware(steady: SteadyRun) -> str | None:

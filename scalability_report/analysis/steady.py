@@ -30,10 +30,17 @@ class SteadyRun:
         return sum(m.energy_wh or 0 for m in known) / sum(m.time_s for m in known) * self.time_s
 
     @property
+    def total_energy_wh(self) -> float | None:
+        """Of all its epochs, warm-up included."""
+        whole = SteadyRun(self.run, self.run.epochs)
+        return whole.energy_wh and whole.energy_wh * len(self.run.epochs)
+
+    @property
     def work(self) -> int | None:
-        """The samples that the job is asked to do in an epoch, or in a step."""
+        """The samples that the job is asked to do in the time that is measured."""
         facts = self.run.facts
-        return facts.dataset_size if self.run.basis == "epoch" else facts.global_batch_size
+        work = {"epoch": facts.dataset_size, "step": facts.global_batch_size, "sample": 1}
+        return work[self.run.basis]
 
     @property
     def samples(self) -> int | None:

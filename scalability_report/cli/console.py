@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import click
 
 from scalability_report.wording import printable
+
+_MAX_PRINTED = 20
 
 
 def result(text: str) -> None:
@@ -19,6 +21,14 @@ def result(text: str) -> None:
 
 def tell(text: str) -> None:
     click.echo(_fit(text, sys.stderr.encoding), err=True)
+
+
+def tell_all(prefix: str, lines: Sequence[str], rest: str) -> None:
+    """`rest` says where to find those that are too many to print."""
+    for line in lines[:_MAX_PRINTED]:
+        tell(f"{prefix}: {line}")
+    if len(lines) > _MAX_PRINTED:
+        tell(f"{prefix}: {len(lines) - _MAX_PRINTED:,} more; {rest}.")
 
 
 def fail(message: str, status: int) -> NoReturn:

@@ -7,12 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from scalability_report.cli.console import progress, result, tell
+from scalability_report.cli.console import progress, result, tell_all
 
 if TYPE_CHECKING:
     from scalability_report.api import Study
 
-_MAX_PRINTED = 20
+_ONLY_WITH = {
+    **dict.fromkeys(["tracking_uri", "size_key", "strategy_key"], ("MLflow",)),
+    **dict.fromkeys(["time_metric", "step_time_metric", "throughput_metric"], ("MLflow",)),
+    **dict.fromkeys(["run_names", "include_unfinished"], ("MLflow", "--spool")),
+    **dict.fromkeys(["sheet", "decimal"], ("--csv",)),
+}
 
 
 @click.command()
@@ -24,6 +29,12 @@ _MAX_PRINTED = 20
 )
 @click.option(
     "--spool", metavar="DIR", type=click.Path(path_type=Path), help="Read a spool, not MLflow."
+)
+@click.option(
+    "--csv",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Read a table, CSV or .xlsx, not MLflow.",
 )
 @click.option("--run-names", metavar="A,B", multiple=True, help="Only these runs, by name or id.")
 @click.option(
@@ -59,31 +70,56 @@ _MAX_PRINTED = 20
     is_flag=True,
     help="Also count what failed, killed and running jobs completed.",
 )
+@click.option(
+    "--assume-watts",
+    metavar="W",
+    type=float,
+    help="A GPU's power, for an estimate of energy where none was measured.",
+)
+@click.option("--time-metric", metavar="KEY", help="Other MLflow runs: the time of an epoch.")
+@click.option("--step-time-metric", metavar="KEY", help="Other MLflow runs: the time of a step.")
+@click.option("--throughput-metric", metavar="KEY", help="Other MLflow runs: samples per second.")
+@click.option(
+    "--size-key",
+    metavar="KEY",
+    help="Other MLflow runs: the param or tag with the number of workers; a*b multiplies.",
+)
+@click.option(
+    "--strategy-key", metavar="KEY", help="Other MLflow runs: the param or tag with the strategy."
+)
+@click.option("--sheet", metavar="NAME", help="With --csv: the sheet, if several hold a table.")
+@click.option(
+    "--decimal", type=click.Choice([".", ","]), help="With --csv: the decimal mark, if in doubt."
+)
 def report(
     experiment: str | None,
-    tracking_uri: str | None,
     spool: Path | None,
+    csv: Path | None,
     out: Path,
     formats: str,
     scaling: str,
     **options: Any,
 ) -> None:
     """Summarise an experiment, and write its figures and PDF."""
-    if spool and tracking_uri:
-        raise click.UsageError("Give --spool or --tracking-uri, not both.")
-    if spool is None and experiment is None:
-        raise click.UsageError("Name the experiment with --experiment, or a spool with --spool.")
+    if spool and csv:
+        raise click.UsageError("Give --spool or --csv, not both.")
+    if not (spool or csv) and experiment is None:
+        raise click.UsageError("Name what to report with --experiment, --spool or --csv.")
+    source = "--spool" if spool else "--csv" if csv else "MLflow"
+    for name, sources in _ONLY_WITH.items():
+        if source not in sources and options.pop(name):
+            raise click.UsageError(f"--{name.replace('_', '-')} does not go with {source}.")
     from scalability_report.api import Study
 
     options["scaling"] = None if scaling == "auto" else scaling
     if spool is not None:
         study = Study.from_spool(spool, experiment=experiment, **options)
+    elif csv is not None:
+        study = Study.from_csv(csv, experiment=experiment, **options)
     else:
         assert experiment is not None
         with progress("Reading runs") as show:
-            study = Study.from_mlflow(
-                experiment, tracking_uri=tracking_uri, progress=show, **options
-            )
+            study = Study.from_mlflow(experiment, progress=show, **options)
     present(study, out, formats)
 
 
@@ -91,10 +127,6 @@ def present(study: Study, out: Path, formats: str = "png") -> None:
     """Write a study's report, and print its summary."""
     written = study.report(out, formats=formats)
     result(str(study))
-    excluded = [f"{exclusion.run}: {exclusion.reason}" for exclusion in study.excluded]
-    for prefix, lines in (("Warning", written.warnings), ("Excluded", excluded)):
-        for line in lines[:_MAX_PRINTED]:
-            tell(f"{prefix}: {line}")
-        if len(lines) > _MAX_PRINTED:
-            tell(f"{prefix}: {len(lines) - _MAX_PRINTED:,} more; see report.json.")
+    tell_all("Warning", written.warnings, "see report.json")
+    tell_all("Excluded", [f"{one.run}: {one.reason}" for one in study.excluded], "see report.json")
     result(f"\nReport: {written.pdf}")

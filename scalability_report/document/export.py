@@ -11,13 +11,11 @@ from typing import Any
 
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
+from scalability_report.wording import guard_formula
 
 SCHEMA_VERSION = 1
 
 Row = dict[str, Any]
-
-# A spreadsheet runs a cell that starts with one of these as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def point_rows(results: Results) -> list[Row]:
@@ -37,6 +35,7 @@ def run_rows(results: Results) -> list[Row]:
             "epoch_time_s": steady.time_s if series.basis == "epoch" else None,
             "step_time_s": steady.time_s if series.basis == "step" else steady.mean("step_time_s"),
             "energy_wh_per_epoch": steady.energy_wh if series.basis == "epoch" else None,
+            "energy_estimated": steady.run.energy_estimated,
             "gpu_utilization_pct": steady.mean("utilization_pct"),
             "computation_fraction": steady.run.computation_fraction,
             **asdict(steady.run.facts),
@@ -76,9 +75,7 @@ def write_csv(rows: Sequence[Row], target: Path) -> None:
 
 
 def _as_text(value: object) -> object:
-    if isinstance(value, str) and value.lstrip("' ").startswith(_FORMULA_STARTS):
-        return f"'{value}"
-    return value
+    return guard_formula(value) if isinstance(value, str) else value
 
 
 def _point_row(series: Series, point: Point) -> Row:
@@ -90,7 +87,7 @@ def _point_row(series: Series, point: Point) -> Row:
         "strategy": series.strategy,
         "workload": series.workload,
         "world_size": point.world_size,
-        "runs": len(point.runs),
+        "runs": point.repeats,
         "epoch_time_s": per("epoch", point.time_s),
         "epoch_time_std_s": per("epoch", point.time_std_s),
         "step_time_s": per("step", point.time_s) or point.step_time_s,
@@ -98,12 +95,13 @@ def _point_row(series: Series, point: Point) -> Row:
         "samples_per_s": point.samples_per_s,
         "speedup": point.speedup,
         "efficiency": point.efficiency,
-        "scaling": series.law.scaling,
+        "scaling": None if series.basis == "sample" else series.law.scaling,
         "baseline_world_size": series.baseline.world_size,
         "gpu_hours_per_epoch": per("epoch", point.gpu_hours),
         "gpu_hours_per_step": per("step", point.gpu_hours),
         "energy_wh_per_epoch": per("epoch", point.energy_wh),
         "energy_wh_per_step": per("step", point.energy_wh),
+        "energy_estimated": point.energy_estimated,
         "gpu_utilization_pct": point.utilization_pct,
         "computation_fraction": point.computation_fraction,
         "computation_vs_other": point.computation_vs_other,

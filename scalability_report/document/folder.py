@@ -14,7 +14,6 @@ from scalability_profiling.tracking import describe_error
 from scalability_report.analysis.results import Results
 from scalability_report.document import export
 from scalability_report.document.compose import compose
-from scalability_report.document.pdf import write_pdf
 from scalability_report.figures.charts import plan_charts
 from scalability_report.figures.fonts import choose_fonts
 from scalability_report.figures.style import save, styled
@@ -44,12 +43,14 @@ def check_formats(formats: str | Iterable[str]) -> list[str]:
 
 
 def write_report(results: Results, folder: Path, formats: list[str]) -> Report:
+    from scalability_report.document.pdf import write_pdf  # Late: it loads the typesetter.
+
     charts = plan_charts(results)
     fonts = choose_fonts(map(printable, compose(results, charts).texts()))
     if fonts.warning:
         results = replace(results, warnings=(*results.warnings, fonts.warning))
     figures = [f"{chart.name}.{suffix}" for chart in charts for suffix in formats]
-    with _staging(folder) as stage:
+    with staging(folder) as stage:
         with styled(fonts):
             for chart in charts:
                 suffixes = dict.fromkeys([*formats, "svg"])
@@ -58,12 +59,12 @@ def write_report(results: Results, folder: Path, formats: list[str]) -> Report:
         export.write_csv(export.point_rows(results), stage / "summary.csv")
         export.write_json(results, figures, stage / "report.json")
         names = ["report.pdf", "report.json", "summary.csv", *figures]
-        _swap_in(stage, folder, names, _earlier_figures(folder))
+        swap_in(stage, folder, names, _earlier_figures(folder))
     return Report(folder / "report.pdf", tuple(folder / name for name in names), results.warnings)
 
 
 @contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path) -> Iterator[Path]:
     """A scratch folder on the same file system, from which files move in one step."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +93,7 @@ def _earlier_figures(folder: Path) -> list[str]:
         return []
 
 
-def _swap_in(stage: Path, folder: Path, names: list[str], outdated: list[str]) -> None:
+def swap_in(stage: Path, folder: Path, names: list[str], outdated: list[str]) -> None:
     if blocked := [name for name in names if (folder / name).is_dir()]:
         raise InputError(f"{folder / blocked[0]} is a folder. Move it, or name another --out.")
     previous = stage / "previous"

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Series
+from scalability_report.analysis.scaling import Point, Series
 from scalability_report.document.model import Item, Items
+from scalability_report.study import UNITS
 from scalability_report.wording import counted, listing, number, percent
+
+_TIMES = {
+    "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "
+    "that they cause on other ranks. Profiled steps never count.",
+    "itwinai": "itwinai's times are those that its trainer logged for each epoch.",
+    "metrics": "Times of other MLflow runs come from the metric that was named.",
+    "table": "Times are as the table gives them.",
+}
 
 
 def scope(results: Results) -> str:
@@ -17,7 +26,7 @@ def scope(results: Results) -> str:
         hardware = ["CPUs"]
     where = f" on {listing(hardware)}" if hardware else ""
     text = (
-        f"This report rests on {counted(len(runs), 'run')} with {span}"
+        f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with {span}"
         f"{counted(sizes[-1], 'worker')}{where}."
     )
     caveats = [
@@ -35,24 +44,33 @@ def headlines(results: Results) -> Items:
 
 def _headline(series: Series) -> str:
     base, last = series.baseline, series.points[-1]
-    unit = "an epoch" if series.basis == "epoch" else "a step"
-    at_last = f"{number(last.time_s)} s on {counted(last.world_size, 'worker')}"
+    by_rate = series.basis == "sample"
+    lead = {"epoch": "an epoch takes", "step": "a step takes", "sample": "throughput is"}
+
+    def at(point: Point) -> str:
+        speed = f"{number(1 / point.time_s)} samples/s" if by_rate else f"{number(point.time_s)} s"
+        return f"{speed} on {counted(point.world_size, 'worker')}"
+
     if base is last:
-        return f"{unit} takes {at_last}. With one size only, there is no speedup to report."
+        return (
+            f"{lead[series.basis]} {at(last)}. With one size only, there is no speedup to report."
+        )
     text = (
-        f"{unit} takes {number(base.time_s)} s on {counted(base.world_size, 'worker')} and "
-        f"{at_last}. That is a speedup of {last.speedup:,.2f} against an ideal of "
-        f"{last.world_size / base.world_size:,g}, or {percent(last.efficiency)}\u00a0% "
-        f"{series.law.scaling}-scaling efficiency."
+        f"{lead[series.basis]} {at(base)} and {at(last)}. That is a speedup of "
+        f"{last.speedup:,.2f} against an ideal of {last.world_size / base.world_size:,g}, or "
+        f"{percent(last.efficiency)}\u00a0% {'' if by_rate else f'{series.law.scaling}-scaling '}"
+        "efficiency."
     )
     fastest = max(series.curve, key=lambda point: point.speedup)
     if fastest is not last:
         text += f" It is fastest on {counted(fastest.world_size, 'worker')}."
     if base.energy_wh and last.energy_wh:
-        text += (
-            f" GPU energy goes from {number(base.energy_wh)} to {number(last.energy_wh)} Wh per "
-            f"{series.basis}."
+        amount, unit = UNITS[series.basis]
+        low, high = (
+            "an estimated " * point.energy_estimated + number((point.energy_wh or 0) * amount)
+            for point in (base, last)
         )
+        text += f" GPU energy goes from {low} to {high} Wh per {unit}."
     return text
 
 
@@ -66,7 +84,8 @@ def method(results: Results) -> Items:
         ),
         Item(_scaling_method(results), "Speedup and efficiency."),
     ]
-    measurements = [m for steady in results.runs for m in steady.counted if m.energy_wh is not None]
+    metered = [steady for steady in results.runs if not steady.run.energy_estimated]
+    measurements = [m for steady in metered for m in steady.counted if m.energy_wh is not None]
     if measurements:
         ways = []
         if any(m.counter_gpus for m in measurements):
@@ -81,7 +100,19 @@ def method(results: Results) -> Items:
                 "Energy.",
             )
         )
-    if any(steady.run.computation_fraction is not None for steady in results.runs):
+    watts = results.options.assume_watts
+    if watts and any(p.energy_estimated for series in results.series for p in series.points):
+        estimate = f"Where none was measured, {watts:g} W is assumed for each GPU, or each worker."
+        items.append(Item(estimate, "Estimated energy."))
+    profiled = {s.run.source for s in results.runs if s.run.computation_fraction is not None}
+    if "itwinai" in profiled:
+        summed = (
+            "In itwinai's runs, the profiler's device times are summed by operator. Computation is "
+            "ATen and autograd operators; communication is NCCL operations and stream waits. Sums "
+            "cannot show overlap or idle time."
+        )
+        items.append(Item(summed, "Summed operator times."))
+    if "recorder" in profiled:
         items.append(
             Item(
                 "A few steps of each run were profiled. Every instant in them counts once: as "
@@ -96,12 +127,10 @@ def method(results: Results) -> Items:
 
 def _time_method(results: Results) -> str:
     warmup = results.options.warmup_epochs
-    sentences = [
-        "Times are those of the slowest rank, less named sections and the waiting that they cause "
-        "on other ranks. Profiled steps never count."
-    ]
-    by_steps = [s.run.warmup_steps for s in results.runs if s.counted == (s.run.settled,)]
-    if len(by_steps) < len(results.runs):
+    sentences = [_TIMES[source] for source in dict.fromkeys(s.run.source for s in results.runs)]
+    settled = [steady.run for steady in results.runs if steady.counted == (steady.run.settled,)]
+    by_steps = [run.warmup_steps for run in settled if run.warmup_steps is not None]
+    if any(len(steady.run.epochs) > 1 for steady in results.runs):
         first = "The first epoch is" if warmup in (None, 1) else f"The first {warmup} epochs are"
         sentences.append(f"{first if warmup != 0 else 'No epoch is'} left out as warm-up.")
     if by_steps:
@@ -114,7 +143,7 @@ def _time_method(results: Results) -> str:
 
 
 def _scaling_method(results: Results) -> str:
-    laws = [series.law for series in results.series]
+    laws = [series.law for series in results.series if series.basis != "sample"]
     sentences = ["The baseline p₀ of a series is its smallest size."]
     if any(series.borrows_baseline for series in results.series):
         sentences.append("Where it has no one-worker run, the non-distributed run stands in.")
@@ -127,6 +156,11 @@ def _scaling_method(results: Results) -> str:
         sentences.append(
             "In weak scaling the work grows with the workers: efficiency is T(p₀)/T(p), and "
             "speedup is that of the throughput."
+        )
+    if "sample" in results.bases:
+        sentences.append(
+            "From throughput, speedup is its ratio to the baseline's, and efficiency is speedup × "
+            "p₀/p. A sample is whatever the source counts, such as a token."
         )
     if any(law.source == "assumed" for law in laws):
         sentences.append("Strong scaling is assumed where the runs did not record their work.")

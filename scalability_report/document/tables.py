@@ -3,40 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from statistics import stdev
 
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.document.model import Column, RowGroup, Table
-from scalability_report.study import Basis
+from scalability_report.study import UNITS, Basis
 from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
 
 Cell = Callable[[Point], str]
 
 _SCALED = "*"
+_ESTIMATED = "~"
 
 
 def summary_table(results: Results, basis: Basis) -> Table:
     series = [one for one in results.series if one.basis == basis]
     points = [point for one in series for point in one.points]
     on_gpus = any(point.gpu_hours is not None for point in points)
+    amount, unit = UNITS[basis]
     columns: dict[Column, Cell] = {
         Column("Workers"): lambda p: f"{p.world_size:,}",
-        Column("Runs"): lambda p: str(len(p.runs)),
+        Column("Runs"): lambda p: str(p.repeats),
         Column(f"{basis.capitalize()} time", "s"): _time,
         Column("Throughput", "samples/s"): lambda p: number(p.samples_per_s),
         Column("Speedup", "×"): lambda p: f"{p.speedup:,.2f}",
         Column("Efficiency", "%"): lambda p: percent(p.efficiency),
         Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: number(
-            p.gpu_hours if on_gpus else p.worker_hours
+            (p.gpu_hours and p.gpu_hours * amount) if on_gpus else p.worker_hours * amount
         ),
-        Column("Energy", "Wh"): lambda p: number(p.energy_wh),
+        Column("Energy", "Wh"): lambda p: (
+            _ESTIMATED * p.energy_estimated + number(p.energy_wh and p.energy_wh * amount)
+        ),
         Column("GPU util.", "%"): lambda p: _whole(p.utilization_pct),
         Column("Compute", "%"): lambda p: percent(p.computation_fraction),
     }
-    caption = f"Time, cost and energy per steady {basis}. Compute is the computation fraction."
-    if any(len(point.runs) > 1 for point in points):
+    caption = f"Time, cost and energy per steady {basis}."
+    if basis == "sample":
+        del columns[Column("Sample time", "s")]
+        columns[Column("Throughput", "samples/s")] = _throughput
+        caption = f"Cost and energy per {unit}."
+    if any(point.computation_fraction is not None for point in points):
+        caption += " Compute is the computation fraction."
+    if any(point.energy_estimated for point in points):
+        caption += f" {_ESTIMATED} marks an estimate of energy, not a measurement."
+    if any(point.time_std_s is not None for point in points):
         caption += " ± is the standard deviation between runs."
     if any(point.scaled_up for point in points):
         caption += f" {_SCALED} marks a time scaled up from epochs that were cut short."
@@ -67,8 +80,10 @@ def work_table(results: Results) -> Table | None:
     known = {c: f for c, f in columns.items() if any(f(p) != NOT_MEASURED for p in points)}
     if not known:
         return None
+    loading = any(column.title == "Data loading" for column in known)
     return _by_point(
-        "The work at each size. Data loading is the time that a device sat idle for a batch.",
+        "The work at each size."
+        + " Data loading is the time that a device sat idle for a batch." * loading,
         {Column("Workers"): lambda p: f"{p.world_size:,}", **known},
         results.series,
         lambda series: series.workload,
@@ -131,9 +146,10 @@ def describe_law(series: Series) -> str:
     if len(series.curve) == 1:
         return "one size only"
     law, base = series.law, series.baseline
-    source = {"recorded": "", "assumed": " (assumed)", "given": " (as asked)"}[law.source]
+    source = {"assumed": " (assumed)", "given": " (as given)"}.get(law.source, "")
+    how = "by throughput" if series.basis == "sample" else f"{law.scaling} scaling{source}"
     whose = " (non-distributed)" if series.borrows_baseline else ""
-    return f"{law.scaling} scaling{source}, baseline {counted(base.world_size, 'worker')}{whose}"
+    return f"{how}, baseline {counted(base.world_size, 'worker')}{whose}"
 
 
 _SOFTWARE = {
@@ -169,6 +185,14 @@ def _time(point: Point) -> str:
     if point.time_std_s is not None:
         text += f" ± {point.time_std_s:,.{len(text.partition('.')[2])}f}"
     return text + _SCALED * point.scaled_up
+
+
+def _throughput(point: Point) -> str:
+    text = number(1 / point.time_s)
+    if len(point.runs) > 1:
+        spread = stdev(1 / steady.time_s for steady in point.runs)
+        text += f" ± {spread:,.{len(text.partition('.')[2])}f}"
+    return text
 
 
 def _whole(value: float | None) -> str:

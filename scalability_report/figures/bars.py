@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,8 @@ class Bars:
     look: Look
     values: Mapping[int, float | None]
     ranges: Mapping[int, tuple[float, float] | None] = field(default_factory=dict)
+    #: The sizes whose value was not measured, and is an estimate.
+    estimates: Collection[int] = ()
 
 
 def draw_bars(
@@ -96,7 +98,8 @@ def _draw_row(
             if value is None:
                 _label(axes, x, 0, "not measured", upright=True, colour=GREY)
                 continue
-            axes.bar(x, value, width * 0.92, **_fill(bars.look))
+            estimated = size in bars.estimates
+            axes.bar(x, value, width * 0.92, alpha=0.55 if estimated else 1, **_fill(bars.look))
             low, top = bars.ranges.get(size) or (value, value)
             if low < top:
                 axes.vlines(x, low, top, color="black", lw=0.8)
@@ -104,7 +107,7 @@ def _draw_row(
                 axes.bar(x, 100 - value, width * 0.92, bottom=value, **_REST)
             if slots * groups > _BARS_PER_ROW:
                 continue
-            text = f"{value:.0f}" if percent else number(value)
+            text = f"{value:.0f}" if percent else "~" * estimated + number(value)
             if percent and value >= 25:
                 _label(axes, x, 1, text, upright=crowded, boxed=True)
             else:

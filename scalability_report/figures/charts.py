@@ -14,6 +14,7 @@ from scalability_report.analysis.scaling import Point, Series
 from scalability_report.figures.bars import Bars, draw_bars
 from scalability_report.figures.curves import Curve, draw_curves
 from scalability_report.figures.style import Look, look_for
+from scalability_report.study import UNITS
 
 TIME = "absolute_epoch_time"
 SPEEDUP = "relative_epoch_time_speedup"
@@ -22,10 +23,9 @@ ENERGY = "gpu_energy_plot"
 UTILIZATION = "utilization_plot"
 COMMUNICATION = "computation_vs_communication_plot"
 OTHER = "computation_vs_other_plot"
-#: Ends the names of the figures per step, in a study that also has figures per epoch.
-PER_STEP = "_per_step"
 
 _WORKERS = "Workers"
+_REST = "is exposed communication, memory copies and idle time."
 _WHISKERS = " Whiskers run from the lowest run to the highest."
 
 Drawn = Sequence[tuple[Look, Series]]
@@ -43,10 +43,12 @@ def plan_charts(results: Results) -> list[Chart]:
     """A figure of something that was measured nowhere is left out."""
     drawn = [(look_for(series.label, i), series) for i, series in enumerate(results.series)]
     by_basis = [
-        (PER_STEP if index else "", [pair for pair in drawn if pair[1].basis == basis])
+        (f"_per_{basis}" if index else "", [pair for pair in drawn if pair[1].basis == basis])
         for index, basis in enumerate(results.bases)
     ]
     spread = _WHISKERS if any(len(p.runs) > 1 for s in results.series for p in s.points) else ""
+    summed = any(steady.run.source == "itwinai" for steady in results.runs)
+    communication = "communication" if summed else "the communication that it does not hide"
     charts = [
         _speedup(drawn, spread),
         _efficiency(drawn, spread),
@@ -64,18 +66,18 @@ def plan_charts(results: Results) -> list[Chart]:
         ),
         _bar_chart(
             COMMUNICATION,
-            "Computation, in the series' colour, against the communication that it does not hide, "
-            "which includes waiting for slower ranks. From the profiled steps.",
+            f"Computation, in the series' colour, against {communication}, which includes "
+            "waiting for slower ranks. From the profiled steps.",
             drawn,
             lambda point: _percent(point.computation_fraction),
             title="Computation vs communication",
             y_label="Computation (% of both)",
-            rest="exposed communication",
+            rest="communication" if summed else "exposed communication",
         ),
         _bar_chart(
             OTHER,
             "Computation, in the series' colour, as a share of the whole profiled time. The rest "
-            "is exposed communication, memory copies and idle time.",
+            + ("is communication and other work." if summed else _REST),
             drawn,
             lambda point: _percent(point.computation_vs_other),
             title="Computation vs other",
@@ -116,6 +118,15 @@ def _efficiency(drawn: Drawn, spread: str) -> Chart:
 
 def _time(drawn: Drawn, suffix: str, spread: str) -> Chart:
     basis = drawn[0][1].basis
+    if basis == "sample":
+        return _curve_chart(
+            TIME + suffix,
+            f"Throughput on logarithmic axes, with each series' ideal dashed.{spread}",
+            drawn,
+            lambda point, time_s: 1 / time_s,
+            title="Throughput",
+            y_label="Samples per second",
+        )
     return _curve_chart(
         TIME + suffix,
         f"Time per steady {basis} on logarithmic axes, with each series' ideal dashed.{spread}",
@@ -127,16 +138,23 @@ def _time(drawn: Drawn, suffix: str, spread: str) -> Chart:
 
 
 def _energy(drawn: Drawn, suffix: str, spread: str) -> Chart | None:
-    basis = drawn[0][1].basis
+    amount, unit = UNITS[drawn[0][1].basis]
+    estimated = {p.energy_estimated for _, s in drawn for p in s.points if p.energy_wh is not None}
+    remark = " Pale bars, marked ~, are estimates from an assumed power." * (True in estimated)
+    kind = (
+        "" if True not in estimated else " (~ estimated)" if False in estimated else " (estimated)"
+    )
     return _bar_chart(
         ENERGY + suffix,
-        f"The energy that all of the job's GPUs use in a steady {basis}.{spread}",
+        f"The energy that all of the job's GPUs use per {unit}.{remark}"
+        + spread * (False in estimated),
         drawn,
-        lambda point: point.energy_wh,
-        lambda point: point.energy_range_wh,
-        title="GPU energy",
-        y_label=f"Energy per {basis} (Wh)",
+        lambda point: point.energy_wh and point.energy_wh * amount,
+        lambda point: point.energy_range_wh if amount == 1 else None,
+        title=f"GPU energy{kind}",
+        y_label=f"Energy per {unit} (Wh)",
         percent=False,
+        is_estimate=lambda point: point.energy_estimated,
     )
 
 
@@ -182,12 +200,14 @@ def _bar_chart(
     y_label: str,
     percent: bool = True,
     rest: str | None = None,
+    is_estimate: Callable[[Point], bool] = lambda point: False,
 ) -> Chart | None:
     bars = [
         Bars(
             look,
             {point.world_size: value_of(point) for point in series.points},
             {point.world_size: range_of(point) for point in series.points},
+            {point.world_size for point in series.points if is_estimate(point)},
         )
         for look, series in drawn
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -99,6 +100,22 @@ def add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]]) -> None:
         text.set(text=label, parse_math=False)
     lines = rows + sum(label.count("\n") for label in labels)
     figure.set_figheight(figure.get_figheight() + 0.18 * lines)
+
+
+def is_ray(strategy: str) -> bool:
+    return re.match(r"ray\b|ray_", strategy, re.IGNORECASE) is not None
+
+
+def add_footnote(figure: Figure, text: str) -> None:
+    """Below the legend. The figure grows to make room."""
+    lines = [textwrap.fill(printable(line), 120) for line in text.splitlines()]
+    height_in = 0.06 + 0.13 * sum(1 + line.count("\n") for line in lines)
+    figure.set_figheight(figure.get_figheight() + height_in)
+    share = height_in / figure.get_figheight()
+    figure.set_layout_engine("constrained", rect=(0, share, 1, 1 - share))
+    for legend in figure.legends:
+        legend.set_bbox_to_anchor((0, share, 1, 1 - share))
+    figure.text(0.5, 0.01, "\n".join(lines), ha="center", va="bottom", size=7.5, parse_math=False)
 
 
 def save(figure: Figure, paths: Sequence[Path]) -> None:

@@ -1,41 +1,113 @@
-"""Read a study from an MLflow experiment."""
+"""Read a study from an MLflow experiment, whoever wrote its runs."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from scalability_profiling import schema
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.artifacts import read_artifacts
 from scalability_profiling.job.data import Job, check_version
 from scalability_profiling.tracking import redact
+from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
+from scalability_report.sources.itwinai.logged import fetch_jobs
+from scalability_report.sources.itwinai.runs import to_runs
+from scalability_report.sources.metrics import MetricKeys, check_keys, read_metric_runs
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
 from scalability_report.sources.stores import open_store
-from scalability_report.sources.stores.base import Store, StoredRun
-from scalability_report.study import Exclusion, Records, Run, assemble
+from scalability_report.sources.stores.base import PARENT_TAG, Store, StoredRun
+from scalability_report.study import Exclusion, NoRunsError, Records, Run, assemble
 from scalability_report.wording import suggest
 
 #: Told the number of runs read so far, and of all runs.
 Progress = Callable[[int, int], None]
 
 
+@dataclass(frozen=True)
+class Experiment:
+    """The chosen runs, by who wrote them."""
+
+    store: Store
+    by_id: dict[str, StoredRun]
+    recorded: list[StoredRun]
+    itwinai: list[Family]
+    others: list[StoredRun]
+
+
 def read_mlflow(
-    experiment: str, tracking_uri: str, run_names: RunNames, progress: Progress | None = None
+    name: str,
+    tracking_uri: str,
+    run_names: RunNames,
+    progress: Progress | None = None,
+    keys: MetricKeys | None = None,
 ) -> Records:
+    keys = keys or MetricKeys()
+    with open_experiment(name, tracking_uri, run_names, keys.metric) as experiment:
+        store, others = experiment.store, experiment.others
+        if keys != MetricKeys():
+            check_keys(keys, list(experiment.by_id.values()))
+        elif not (experiment.recorded or experiment.itwinai):
+            try:
+                check_keys(keys, list(experiment.by_id.values()))
+            except InputError as error:
+                raise NoRunsError(f"Neither Recorder nor itwinai wrote “{name}”. {error}") from None
+        usable = [run for run in others if keys.metric in run.metric_keys]
+        workers = sum(len(family.workers) for family in experiment.itwinai)
+        advance = _counter(len(experiment.recorded) + workers + len(usable), progress)
+        found = read_recorded(store, experiment.recorded, advance)
+        found += to_runs(fetch_jobs(store, experiment.itwinai, advance))
+        found += read_metric_runs(store, usable, experiment.by_id, keys, advance) if usable else []
+    reason = (
+        f"it lacks the metric {keys.metric}"
+        if keys.metric
+        else "it was not recorded by Recorder or itwinai; --time-metric reads other runs"
+    )
+    found += [
+        Exclusion(r.name, reason, r.run_id) for r in others if keys.metric not in r.metric_keys
+    ]
+    return assemble(name, "MLflow", found)
+
+
+@contextlib.contextmanager
+def open_experiment(
+    name: str, tracking_uri: str, run_names: RunNames, metric: str | None = None
+) -> Iterator[Experiment]:
+    """A run that has `metric` is read by that, even if itwinai wrote it."""
     with contextlib.closing(open_store(tracking_uri)) as store:
-        stored = store.runs(find_experiment(store, experiment, tracking_uri))
+        stored = store.runs(find_experiment(store, name, tracking_uri))
         if not stored:
-            raise InputError(
-                f"The experiment “{experiment}” has no runs. If jobs have run, publish them with "
+            raise NoRunsError(
+                f"The experiment “{name}” has no runs. If jobs have run, publish them with "
                 "`scalability sync`."
             )
         stored.sort(key=lambda run: (run.start_ms, run.run_id))
-        chosen = select_runs(stored, run_names, lambda run: (run.name, run.run_id))
-        found = _read_recorded(store, chosen, progress)
-    return assemble(experiment, "MLflow", found)
+        by_id = {run.run_id: run for run in stored}
+        named = {run.run_id for run in stored if metric in run.metric_keys}
+        taken = {by_id[run_id].tags.get(PARENT_TAG, run_id) for run_id in named}
+        parents = {run.tags.get(PARENT_TAG) for run in stored}
+        workers, singles = [], []
+        for run in stored:
+            if schema.TAG_JOB_ID in run.tags or run.run_id in named:
+                singles.append(run)
+            elif is_worker(run):
+                workers += [] if run.tags.get(PARENT_TAG) in taken else [run]
+            elif run.run_id not in parents:
+                singles.append(run)
+        jobs: list[StoredRun | Family] = [*singles, *find_families(workers, by_id)]
+        chosen = select_runs(
+            jobs, run_names, lambda j: j.names if isinstance(j, Family) else (j.name, j.run_id)
+        )
+        singles = [job for job in chosen if isinstance(job, StoredRun)]
+        yield Experiment(
+            store,
+            by_id,
+            recorded=[run for run in singles if schema.TAG_JOB_ID in run.tags],
+            itwinai=[job for job in chosen if isinstance(job, Family)],
+            others=[run for run in singles if schema.TAG_JOB_ID not in run.tags],
+        )
 
 
 def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
@@ -54,21 +126,20 @@ def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
     return found.experiment_id
 
 
-def _read_recorded(
-    store: Store, runs: list[StoredRun], progress: Progress | None
+def read_recorded(
+    store: Store, runs: list[StoredRun], advance: Callable[[float], None]
 ) -> list[Run | Exclusion]:
     # Publishers on two nodes can each create a run for one job. It is still one job.
-    originals: dict[str | None, StoredRun] = {}
+    originals: dict[str, StoredRun] = {}
     for run in sorted(runs, key=lambda run: (run.status != schema.FINISHED, run.run_id)):
-        originals.setdefault(run.tags.get(schema.TAG_JOB_ID), run)
+        originals.setdefault(run.tags[schema.TAG_JOB_ID], run)
 
     def read(run: StoredRun) -> Run | Exclusion:
-        job_id = run.tags.get(schema.TAG_JOB_ID)
-        if job_id is None:
-            return Exclusion(run.name, "it was not recorded by Recorder", run.run_id)
-        if originals[job_id] is not run:
+        if originals[run.tags[schema.TAG_JOB_ID]] is not run:
             return Exclusion(run.name, "it is a second copy of another run's job", run.run_id)
-        result = read_recorded_run(lambda: _load(store, run), run.name, run.run_id, run.status)
+        result = read_recorded_run(lambda: load_job(store, run), run.name, run.run_id, run.status)
+        if isinstance(result, Exclusion):
+            store.forget(run)
         if isinstance(result, Exclusion) and run.status != schema.FINISHED:
             return Exclusion(run.name, f"its status is {run.status}; {result.reason}", run.run_id)
         return result
@@ -78,13 +149,26 @@ def _read_recorded(
     try:
         for result in pool.map(read, runs):
             found.append(result)
-            if progress:
-                progress(len(found), len(runs))
+            advance(1)
     finally:
         pool.shutdown(cancel_futures=True)
     return found
 
 
-def _load(store: Store, run: StoredRun) -> Job:
+def load_job(store: Store, run: StoredRun) -> Job:
+    from scalability_profiling.job.artifacts import read_artifacts  # Late: it imports pyarrow.
+
     check_version(run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
     return read_artifacts(lambda name: store.artifact(run, f"{schema.ARTIFACT_FOLDER}/{name}"))
+
+
+def _counter(total: int, progress: Progress | None) -> Callable[[float], None]:
+    done = 0.0
+
+    def advance(runs: float) -> None:
+        nonlocal done
+        done += runs
+        if progress and int(done) > int(done - runs):
+            progress(int(done), total)
+
+    return advance

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
-from scalability_profiling.job.data import Job, Table, select
+from scalability_profiling.job.data import Job, Rank, Table, select
 from scalability_profiling.job.timeline import STEP_SKIPPED, Timeline
 
 Floats = NDArray[np.float64]
@@ -55,7 +55,9 @@ def average_readings(
     an energy counter, and `coverage` is the least share of the time that one's samples cover.
     The other readings are means over GPUs.
     """
-    per_gpu = [_gpu_averages(timeline, r, samples, ranges) for r, samples in _samples(timeline)]
+    per_gpu = [
+        _gpu_averages(timeline, r, samples, ranges) for r, samples in gpu_samples(timeline.ranks)
+    ]
     results: list[dict[str, float]] = [{} for _ in ranges]
     if not per_gpu:
         return results
@@ -73,15 +75,15 @@ def average_readings(
     return results
 
 
-def _samples(timeline: Timeline) -> list[tuple[int, Table]]:
-    """Each GPU once, from the rank that sampled it most."""
+def gpu_samples(ranks: Sequence[Rank]) -> list[tuple[int, Table]]:
+    """Each GPU once, with the index of the rank that sampled it most."""
     best: dict[str, tuple[int, int]] = {}
-    for index, rank in enumerate(timeline.ranks):
+    for index, rank in enumerate(ranks):
         for uuid, count in Counter(rank.tables["gpu_samples"]["uuid"].tolist()).items():
             best[uuid] = max(best.get(uuid, (0, 0)), (count, index))
     chosen = []
     for uuid, (_, index) in best.items():
-        table = timeline.ranks[index].tables["gpu_samples"]
+        table = ranks[index].tables["gpu_samples"]
         rows = np.flatnonzero(table["uuid"] == uuid)
         chosen.append((index, select(table, rows[np.argsort(table["time_ns"][rows])])))
     return chosen

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from scalability_profiling.tracking import local_path, sqlite_path
 from scalability_report.sources.stores.base import Store
-from scalability_report.sources.stores.client import ClientStore
 from scalability_report.sources.stores.files import FileStore
+from scalability_report.sources.stores.server import ServerStore
 from scalability_report.sources.stores.sql import open_database, open_sqlite
 
 _DATABASES = ("postgresql", "mysql", "mssql")
@@ -27,4 +27,4 @@ def open_store(tracking_uri: str) -> Store:
         return FileStore(folder)
     if urlsplit(tracking_uri).scheme.partition("+")[0] in _DATABASES:
         return open_database(tracking_uri)
-    return ClientStore(tracking_uri)
+    return ServerStore(tracking_uri)

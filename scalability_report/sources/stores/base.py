@@ -4,13 +4,28 @@ from __future__ import annotations
 
 import abc
 import difflib
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.tracking import describe_error, local_path
+
+PARENT_TAG = "mlflow.parentRunId"
+POINT = np.dtype([("step", "<i8"), ("time_ms", "<i8"), ("value", "<f8")])
+
+#: A metric's values, as an array of POINT in no particular order.
+History = NDArray[Any]
+
+
+class MissingArtifactError(DamagedRunError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,9 @@ class StoredRun:
     artifact_uri: str
     tags: dict[str, str] = field(default_factory=dict)
     params: dict[str, str] = field(default_factory=dict)
+    metric_keys: frozenset[str] = frozenset()
+    #: From a server: changes when the run does.
+    revision: str = ""
 
 
 class Store(abc.ABC):
@@ -43,6 +61,10 @@ class Store(abc.ABC):
         """All that are not deleted."""
 
     @abc.abstractmethod
+    def histories(self, runs: Sequence[StoredRun], key: str) -> Iterator[tuple[str, History]]:
+        """Each run's id with all its values of a metric."""
+
+    @abc.abstractmethod
     def artifact(self, run: StoredRun, path: str) -> bytes:
         """Raises DamagedRunError if the run has no such file."""
 
@@ -50,8 +72,36 @@ class Store(abc.ABC):
         named = (experiment for experiment in self.experiments() if experiment.name == name)
         return min(named, key=lambda experiment: experiment.deleted, default=None)
 
+    def forget(self, run: StoredRun) -> None:  # noqa: B027
+        """What was read of the run is damaged, so fetch it anew next time."""
+
     def close(self) -> None:  # noqa: B027
         """Release what the store holds open."""
+
+
+def history_of(points: Iterable[tuple[int, int, float | None]]) -> History:
+    """From (step, time_ms, value). A value of None becomes NaN."""
+    return np.array(list(points), dtype=POINT)
+
+
+def last_per_step(history: History, by: str = "time_ms") -> History:
+    """In the order of steps, each once: a value may be replayed, or logged anew on resuming."""
+    history = history[np.lexsort((history[by], history["step"]))]
+    return np.asarray(history[np.diff(history["step"], append=history["step"][-1:] + 1) != 0])
+
+
+def ancestors_of(run: StoredRun, by_id: Mapping[str, StoredRun]) -> list[StoredRun]:
+    """The parent first."""
+    found: dict[str, StoredRun] = {}
+    while (parent := by_id.get(run.tags.get(PARENT_TAG, ""))) and parent.run_id not in found:
+        found[parent.run_id] = run = parent
+    return list(found.values())
+
+
+def whole_number(text: str | None) -> int | None:
+    """A param's value, if it is a positive whole number."""
+    match = re.fullmatch(r"\s*([0-9]{1,18})(\.0*)?\s*", text or "")
+    return int(match[1]) or None if match else None
 
 
 def read_artifact(run: StoredRun, path: str, roots: Sequence[Path]) -> bytes:
@@ -80,8 +130,8 @@ def read_artifact(run: StoredRun, path: str, roots: Sequence[Path]) -> bytes:
     return _download(run, path)
 
 
-def missing_artifact(path: str) -> DamagedRunError:
-    return DamagedRunError(
+def missing_artifact(path: str) -> MissingArtifactError:
+    return MissingArtifactError(
         f"its artifact {path} is missing; copy the artifact folder along with the store, or run "
         "`scalability sync` on the job's spool"
     )

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from scalability_profiling.errors import DamagedRunError, InputError, ScalabilityError
 from scalability_profiling.tracking import describe_error, redact
 from scalability_report.sources.stores.base import (
+    History,
     Store,
     StoredExperiment,
     StoredRun,
+    history_of,
     missing_artifact,
 )
 
@@ -60,6 +62,12 @@ class ClientStore(Store):
         found = self._pages(self._client.search_runs, experiment_ids=[experiment_id])
         # A run that starts while we page shifts the pages, and another then comes twice.
         return list({run.info.run_id: _run(run) for run in found}.values())
+
+    def histories(self, runs: Sequence[StoredRun], key: str) -> Iterator[tuple[str, History]]:
+        for run in runs:
+            with self._errors():
+                points = self._client.get_metric_history(run.run_id, key)
+            yield run.run_id, history_of((p.step, p.timestamp, p.value) for p in points)
 
     def artifact(self, run: StoredRun, path: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
@@ -111,7 +119,13 @@ def _run(found: Any) -> StoredRun:
         artifact_uri=info.artifact_uri,
         tags=dict(found.data.tags),
         params=dict(found.data.params),
+        metric_keys=frozenset(found.data.metrics),
+        revision=repr((info.end_time, sorted(map(_latest, found.data.to_proto().metrics)))),
     )
+
+
+def _latest(metric: Any) -> tuple[str, int, int, float]:
+    return metric.key, metric.step, metric.timestamp, metric.value
 
 
 @contextlib.contextmanager

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,11 @@ import yaml
 
 from scalability_profiling.errors import InputError
 from scalability_report.sources.stores.base import (
+    History,
     Store,
     StoredExperiment,
     StoredRun,
+    history_of,
     missing_store,
     read_artifact,
 )
@@ -26,6 +31,7 @@ class FileStore(Store):
         if not root.is_dir():
             raise missing_store(root)
         self._root = root
+        self._folders: dict[str, Path] = {}
         if not self.experiments():
             raise InputError(
                 f"The folder {root} holds no MLflow experiment. Name a file store such as mlruns, "
@@ -53,6 +59,7 @@ class FileStore(Store):
                 continue
             tags = _read_pairs(folder / "tags")
             start_ms = str(meta.get("start_time"))
+            self._folders[folder.name] = folder
             runs.append(
                 StoredRun(
                     run_id=folder.name,
@@ -62,11 +69,18 @@ class FileStore(Store):
                     artifact_uri=meta.get("artifact_uri") or str(folder / "artifacts"),
                     tags=tags,
                     params=_read_pairs(folder / "params"),
+                    metric_keys=frozenset(_files_in(folder / "metrics")),
                 )
             )
         return runs
 
+    def histories(self, runs: Sequence[StoredRun], key: str) -> Iterator[tuple[str, History]]:
+        for run in runs:
+            yield run.run_id, _read_metric(self._folders[run.run_id] / "metrics" / key)
+
     def artifact(self, run: StoredRun, path: str) -> bytes:
+        with contextlib.suppress(OSError):
+            return (self._folders[run.run_id] / "artifacts" / path).read_bytes()
         return read_artifact(run, path, [self._root, self._root.parent / "mlartifacts"])
 
 
@@ -78,10 +92,29 @@ def _read_meta(path: Path) -> dict[str, Any]:
     return meta if isinstance(meta, dict) else {}
 
 
+def _files_in(folder: Path) -> dict[str, Path]:
+    """By key. A key with a slash lies in a subfolder."""
+    found = {}
+    for parent, _, names in os.walk(folder):
+        prefix = parent[len(str(folder)) + 1 :].replace(os.sep, "/")
+        # Not what macOS leaves in a folder that it copies or shows.
+        for name in (name for name in names if not name.startswith(("._", ".DS_Store"))):
+            found[f"{prefix}/{name}" if prefix else name] = Path(parent, name)
+    return found
+
+
 def _read_pairs(folder: Path) -> dict[str, str]:
-    """Each file is a value. A key with a slash lies in a subfolder."""
     return {
-        path.relative_to(folder).as_posix(): path.read_text("utf-8", errors="replace")
-        for path in folder.rglob("*")
-        if path.is_file()
+        key: path.read_text("utf-8", errors="replace") for key, path in _files_in(folder).items()
     }
+
+
+def _read_metric(path: Path) -> History:
+    """A line is a timestamp, a value and a step. A job that is killed may leave the last torn."""
+    points = []
+    for line in path.read_bytes().split(b"\n")[:-1]:
+        with contextlib.suppress(ValueError):
+            time_ms, value, step, *_ = (*line.split(), b"0")
+            if abs(int(step)) < 2**63 and abs(int(time_ms)) < 2**63:
+                points.append((int(step), int(time_ms), float(value)))
+    return history_of(points)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.tracking import describe_error, redact
 from scalability_report.sources.stores.base import (
+    History,
     Store,
     StoredExperiment,
     StoredRun,
+    history_of,
     missing_store,
     read_artifact,
 )
@@ -22,13 +26,16 @@ from scalability_report.sources.stores.client import ClientStore
 
 Execute = Callable[[str, Mapping[str, Any]], Sequence[Any]]
 
-# MLflow's schema is private. These columns have stood since MLflow 1.0.
+# MLflow's schema is private. These columns have stood since MLflow 1.3.
 _COLUMNS = {
     "experiments": "experiment_id, name, lifecycle_stage",
     "runs": "run_uuid, name, status, start_time, artifact_uri, lifecycle_stage, experiment_id",
     "params": "params.key, value, run_uuid",
     "tags": "tags.key, value, run_uuid",
+    "metrics": "metrics.key, value, timestamp, step, is_nan, run_uuid",
+    "latest_metrics": "latest_metrics.key, run_uuid",
 }
+_RUNS_PER_QUERY = 500
 _OF_EXPERIMENT = "r.experiment_id = :experiment AND r.lifecycle_stage = 'active'"
 
 
@@ -59,7 +66,9 @@ class SqlStore(Store):
             f"WHERE {_OF_EXPERIMENT}",
             experiment=int(experiment_id),
         )
-        tags, params = (self._pairs(table, experiment_id) for table in ("tags", "params"))
+        tags, params, metrics = (
+            self._pairs(table, experiment_id) for table in ("tags", "params", "latest_metrics")
+        )
         return [
             StoredRun(
                 run_id,
@@ -69,9 +78,33 @@ class SqlStore(Store):
                 artifact_uri or "",
                 tags.get(run_id, {}),
                 params.get(run_id, {}),
+                frozenset(metrics.get(run_id, ())),
             )
             for run_id, name, status, start_ms, artifact_uri in rows
         ]
+
+    def histories(self, runs: Sequence[StoredRun], key: str) -> Iterator[tuple[str, History]]:
+        for first in range(0, len(runs), _RUNS_PER_QUERY):
+            ids = {
+                f"r{i}": run.run_id for i, run in enumerate(runs[first : first + _RUNS_PER_QUERY])
+            }
+            # The primary key starts with the metric's name, and would tempt SQLite to go through
+            # every run of the store for each query. The plus keeps it on the index of runs.
+            plus = "+" if self._roots else ""
+            rows = self._query(
+                "SELECT run_uuid, step, timestamp, "
+                "CASE WHEN is_nan = :nan THEN NULL ELSE value END "
+                f"FROM metrics m WHERE {plus}m.key = :key AND run_uuid IN (:{', :'.join(ids)}) "
+                "ORDER BY run_uuid",
+                key=key,
+                nan=True,
+                **ids,
+            )
+            found = {
+                run_id: history_of(tuple(row[1:]) for row in some)
+                for run_id, some in itertools.groupby(rows, operator.itemgetter(0))
+            }
+            yield from ((run_id, found.get(run_id, history_of([]))) for run_id in ids.values())
 
     def artifact(self, run: StoredRun, path: str) -> bytes:
         return read_artifact(run, path, self._roots)

@@ -1,0 +1,71 @@
+"""What the benchmarks share: peers in environments of their own, and whole-process costs."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+#: Peers and generated inputs are kept here between runs.
+WORK = Path(__file__).resolve().parent / ".work"
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+SCALABILITY = [sys.executable, "-m", "scalability_report"]
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SCALABILITY_CACHE="0")
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_s: float
+    peak_mib: float
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:6.2f} s  {self.peak_mib:6.0f} MiB"
+
+
+def peer_python(name: str, *installs: Sequence[str]) -> str:
+    """Each of `installs` is the arguments of one `pip install`."""
+    folder = WORK / name
+    python = str(folder / "bin" / "python")
+    if not (folder / ".ready").exists():
+        print(f"Installing {name} into {folder}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for arguments in installs:
+            measure([python, "-m", "pip", "install", *arguments])
+        (folder / ".ready").touch()
+    return python
+
+
+def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
+    """The peak is that of the largest process."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start_s = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), cwd=cwd, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall_s = time.perf_counter() - start_s
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{command[:4]} failed:\n{errors.read()[-3000:]}")
+        return Cost(wall_s, usage.ru_maxrss / 1024, output.read())
+
+
+def typical(costs: Sequence[Cost]) -> Cost:
+    return Cost(median(c.wall_s for c in costs), max(c.peak_mib for c in costs), costs[0].output)
+
+
+def judge(
+    what: str, value: float, *, least: float | None = None, most: float | None = None
+) -> bool:
+    met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"at least {least:,g}" if least is not None else f"at most {most:,g}"
+    print(f"{what}: {value:,.2f} (target: {target}; {'met' if met else 'MISSED'})")
+    return met

@@ -1,0 +1,1 @@
+"""Read the runs that itwinai's trainer logs."""

@@ -1,0 +1,37 @@
+"""Time-weighted means of a GPU's samples, which start late and drift."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.job.readings import MAX_SAMPLE_GAP_NS
+from scalability_report.sources.stores.base import History
+
+Floats = NDArray[np.float64]
+
+
+def integrate(history: History, interval_s: float, windows_ms: Floats) -> tuple[Floats, Floats]:
+    """Per window (start, end): the integral over time in seconds, and the seconds it covers.
+
+    A sample stands for the time up to halfway to its neighbours, but not across a long gap.
+    """
+    history = history[np.isfinite(history["value"]) & (history["value"] >= 0)]
+    if not len(history):
+        return np.zeros(len(windows_ms)), np.zeros(len(windows_ms))
+    history = history[np.argsort(history["time_ms"], kind="stable")]
+    origin_ms = history["time_ms"][0]
+    times_s = (history["time_ms"] - origin_ms) / 1000
+    gaps_s = np.diff(times_s)
+    usual_s = float(np.median(gaps_s[gaps_s > 0])) if gaps_s.any() else interval_s
+    long = gaps_s > max(3 * usual_s, MAX_SAMPLE_GAP_NS / 1e9)
+    reach_s = np.concatenate([[usual_s], np.where(long, usual_s, gaps_s), [usual_s]]) / 2
+    edges_s = np.column_stack([times_s - reach_s[:-1], times_s + reach_s[1:]]).ravel()
+    lengths_s = reach_s[:-1] + reach_s[1:]
+
+    def inside(amounts: Floats) -> Floats:
+        running = np.repeat(np.concatenate([[0], np.cumsum(amounts)]), 2)[1:-1]
+        at = np.interp((windows_ms - origin_ms) / 1000, np.maximum.accumulate(edges_s), running)
+        return np.asarray(at[:, 1] - at[:, 0])
+
+    return inside(lengths_s * history["value"]), inside(lengths_s)

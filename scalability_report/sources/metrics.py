@@ -1,0 +1,213 @@
+"""Read any MLflow run, given the metric that holds its speed and the key that holds its size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.periods import first_settled
+from scalability_report.sources.stores.base import (
+    History,
+    Store,
+    StoredRun,
+    ancestors_of,
+    last_per_step,
+    whole_number,
+)
+from scalability_report.sources.units import SECONDS, is_per_worker, unit_in_name
+from scalability_report.study import UNNAMED, Basis, Exclusion, Measurement, Run
+from scalability_report.wording import listing, suggest
+
+_TIME = re.compile(r"time|duration|elapsed|latency|sec(ond)?s?$|_m?s$", re.IGNORECASE)
+_RATE = re.compile(r"per[_ ]s|/s|throughput|speed|[fi]ps\b", re.IGNORECASE)
+_SIZE = re.compile(r"world|gpu|device|node|rank|proc|worker|replica|tasks", re.IGNORECASE)
+_STRATEGY = re.compile(r"strateg|backend|parallel|fsdp|deepspeed|ddp|zero|framework", re.IGNORECASE)
+_LENGTHS = ("num_train_epochs", "max_epochs", "epochs", "max_steps")
+
+
+@dataclass(frozen=True)
+class MetricKeys:
+    """What the user said of runs that neither we nor itwinai wrote."""
+
+    time_metric: str | None = None
+    step_time_metric: str | None = None
+    throughput_metric: str | None = None
+    size_key: str | None = None
+    strategy_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.time_metric, self.step_time_metric, self.throughput_metric))) > 1:
+            raise InputError("Give one of --time-metric, --step-time-metric, --throughput-metric.")
+
+    @property
+    def metric(self) -> str | None:
+        return self.time_metric or self.step_time_metric or self.throughput_metric
+
+    @property
+    def basis(self) -> Basis:
+        return "epoch" if self.time_metric else "step" if self.step_time_metric else "sample"
+
+
+def describe_candidates(runs: Sequence[StoredRun]) -> str:
+    """The options that these runs need, each with the keys that might suit it."""
+    metrics = sorted({key for run in runs for key in run.metric_keys})
+    values: dict[str, set[str]] = {}
+    for run in runs:
+        for key, value in (*run.params.items(), *run.tags.items()):
+            if not key.startswith("mlflow."):
+                values.setdefault(key, set()).add(value)
+    rates = [key for key in metrics if _RATE.search(key)]
+    times = [key for key in metrics if _TIME.search(key) and key not in rates]
+    counts = [key for key, seen in values.items() if all(map(whole_number, seen))]
+    sizes = [key for key in counts if _SIZE.search(key) or len(values[key]) > 1]
+    words = [key for key in values if key not in counts]
+    strategies = [key for key in words if _STRATEGY.search(key) or 1 < len(values[key]) < len(runs)]
+
+    def likeliest(keys: list[str], pattern: re.Pattern[str]) -> list[str]:
+        return sorted(keys, key=lambda k: (not pattern.search(k), len(values[k]) == 1, k))
+
+    offers = {
+        "--time-metric (per epoch) or --step-time-metric": times or ([] if rates else metrics),
+        "or --throughput-metric": rates,
+        "--size-key (a param or tag; a*b multiplies)": likeliest(sizes or counts, _SIZE),
+        "--strategy-key (optional)": likeliest(strategies, _STRATEGY),
+    }
+    return "\n".join(
+        f"  {flag}: {listing(keys, 12) or 'none found'}" for flag, keys in offers.items()
+    )
+
+
+def check_keys(keys: MetricKeys, runs: Sequence[StoredRun]) -> None:
+    if not (keys.metric and keys.size_key):
+        raise InputError(
+            "Say which metric holds these runs' speed, and which param or tag holds their number "
+            f"of workers. The candidates are:\n{describe_candidates(runs)}"
+        )
+    metrics = sorted({key for run in runs for key in run.metric_keys})
+    if keys.metric not in metrics:
+        offer = suggest(keys.metric, metrics, "metrics")
+        raise InputError(f"No run has the metric “{keys.metric}”. {offer}")
+    known = sorted({key for run in runs for key in (*run.params, *run.tags)})
+    for key in (*_factors(keys.size_key), *filter(None, [keys.strategy_key])):
+        if key not in known and not key.isdecimal():
+            offer = suggest(key, known, "params and tags")
+            raise InputError(f"No run has the param or tag “{key}”. {offer}")
+
+
+def read_metric_runs(
+    store: Store,
+    runs: Sequence[StoredRun],
+    by_id: Mapping[str, StoredRun],
+    keys: MetricKeys,
+    advance: Callable[[float], None],
+) -> list[Run | Exclusion]:
+    """Each of `runs` has the metric."""
+    found: dict[str, Run | Exclusion] = {}
+    for run_id, history in store.histories(runs, keys.metric or ""):
+        run = by_id[run_id]
+        try:
+            found[run_id] = _to_run(run, ancestors_of(run, by_id), history, keys)
+        except DamagedRunError as error:
+            found[run_id] = Exclusion(run.name, str(error), run_id)
+        advance(1)
+    return _doubt_totals([found[run.run_id] for run in runs])
+
+
+def _to_run(run: StoredRun, ancestors: list[StoredRun], history: History, keys: MetricKeys) -> Run:
+    known = {k: v for one in (*ancestors[::-1], run) for k, v in {**one.tags, **one.params}.items()}
+    size = 1
+    for key in _factors(keys.size_key or ""):
+        text = known.get(key, key if key.isdecimal() else None)
+        if text is None:
+            raise DamagedRunError(f"it lacks the param or tag {key}")
+        if (factor := _count(text)) is None:
+            raise DamagedRunError(f"its {key} is “{text:.40}”, which is not a number of workers")
+        size *= factor
+    if keys.strategy_key and keys.strategy_key not in known:
+        raise DamagedRunError(f"it lacks the param or tag {keys.strategy_key}")
+    metric = keys.metric or ""
+    # A logger that is given no step logs every value at step 0.
+    stepless = len(history) > 1 and not np.ptp(history["step"])
+    points = np.unique(history) if stepless else last_per_step(history)
+    values = points["value"]
+    if keys.basis != "epoch":
+        values = values[(values > 0).argmax() if len(values) else 0 :]  # Some log a 0 at the start.
+    if not len(values) or not ((values > 0) & (values < 1e300)).all():
+        raise DamagedRunError(f"its {metric} is not always a positive number")
+    if keys.basis == "sample":
+        times_s = 1 / (values * (size if is_per_worker(metric) else 1))
+    else:
+        times_s = values * (unit_in_name(metric, SECONDS) or 1)
+    warnings = []
+    if keys.basis != "sample" and _is_running_total(times_s):
+        times_s = np.diff(times_s, prepend=0)
+        warnings.append(f"{metric} rises steadily, so it is read as a running total.")
+    device_batch = whole_number(known.get("per_device_train_batch_size"))
+    accumulated = whole_number(known.get("gradient_accumulation_steps")) or 1
+    described = Run(
+        name=run.name,
+        run_id=run.run_id,
+        strategy=known[keys.strategy_key] if keys.strategy_key else UNNAMED,
+        world_size=size,
+        status=run.status,
+        source="metrics",
+        basis=keys.basis,
+        facts=JobFacts(
+            batch_size=device_batch or whole_number(known.get("batch_size")),
+            global_batch_size=device_batch and device_batch * accumulated * size,
+        ),
+        params=run.params,
+        energy_reason=f"only the metric {metric} is read",
+        profile_reason=f"only the metric {metric} is read",
+        warnings=tuple(warnings),
+    )
+    if keys.basis == "epoch":
+        return replace(
+            described, epochs=tuple(map(Measurement, times_s.tolist(), range(len(times_s))))
+        )
+    first = first_settled(np.minimum(times_s / np.median(times_s), 1e6) * 1e9)
+    return replace(
+        described, settled=Measurement(float(times_s[first:].mean())), warmup_steps=first
+    )
+
+
+def _is_running_total(times_s: History) -> bool:
+    """Each value is about one more of the same amount than the last."""
+    rises = np.diff(times_s)
+    if len(rises) < 3 or rises.min() <= 0:
+        return False
+    return bool(rises.max() < 1.5 * rises.min() and times_s[-1] > 2 * times_s[0])
+
+
+def _doubt_totals(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
+    """A single time, such as Transformers' train_runtime, is that of the whole training."""
+    single = [run for run in found if isinstance(run, Run) and len(run.epochs) == 1]
+    differing = [key for key in _LENGTHS if len({run.params.get(key) for run in single}) > 1]
+    warning = "The metric has one value, which is reported as the time of an epoch."
+    if differing:
+        warning += (
+            f" The runs differ in {listing(differing)}: if it is the time of the whole training, "
+            "the speedup is wrong, so use --throughput-metric."
+        )
+    return [
+        replace(run, warnings=(*run.warnings, warning))
+        if isinstance(run, Run) and len(run.epochs) == 1
+        else run
+        for run in found
+    ]
+
+
+def _factors(size_key: str) -> list[str]:
+    return [part.strip() for part in size_key.split("*")]
+
+
+def _count(text: str) -> int | None:
+    """Lightning also takes a list of devices, such as [0, 1]."""
+    if re.fullmatch(r"\[\s*\d+(\s*,\s*\d+)*\s*\]|\d+(\s*,\s*\d+)+", text):
+        return text.count(",") + 1
+    return whole_number(text)

@@ -1,0 +1,1 @@
+"""Read a table of numbers, as people save it."""

@@ -1,0 +1,130 @@
+"""Numbers and durations in a table's cells. An ambiguous one is an error, never a guess."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+
+from scalability_report.sources.table.files import Cell
+from scalability_report.sources.table.headers import Header
+from scalability_report.sources.units import SECONDS
+
+MISSING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "?", "tbd"}
+MISSING |= {"oom", "failed", "timeout", "crashed", "not measured"}
+
+_DIGITS = r"[.,]?\d(?:[\d.,]|[ '\u2019_](?=\d{3}(?!\d)))*"
+_NUMBER = rf"[-+]?{_DIGITS}(?:e[-+]?\d{{1,3}})?"
+_WITH_UNIT = re.compile(rf"(?P<number>{_NUMBER})\s*(?P<unit>[^\W\d][^\d]*|%|/\w+)?")
+_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]?\d)(?::([0-5]?\d))?([.,]\d+)?")
+
+
+class CellError(ValueError):
+    """Completes a sentence that starts with the cell."""
+
+
+def is_missing(cell: Cell) -> bool:
+    return isinstance(cell, str) and cell.casefold() in MISSING
+
+
+def decimal_mark(cells: Iterable[Cell]) -> set[str]:
+    """The marks that these cells prove to be decimal. `1,234` proves nothing."""
+    marks = set()
+    for cell in cells:
+        for digits in re.findall(_DIGITS, cell) if isinstance(cell, str) and len(cell) < 60 else ():
+            digits = digits.rstrip(".,")
+            found = re.findall("[.,]", digits)
+            if len(found) > 1 and len(set(found)) == 1:
+                marks.add("," if found[0] == "." else ".")
+            elif found and not _EITHER.fullmatch(digits):
+                marks.add(found[-1])
+    return marks
+
+
+def quantity(cell: Cell, mark: str | None) -> tuple[float, str]:
+    """A number and the unit after it. `mark` is the file's decimal mark, where that is known."""
+    if isinstance(cell, float):
+        return cell, ""
+    match = _WITH_UNIT.fullmatch(_plain(cell))
+    if match is None:
+        raise CellError("is not a number")
+    return _number(match["number"], mark), (match["unit"] or "").strip(" .")
+
+
+def measure(cell: Cell, mark: str | None, units: Mapping[str, float], bare: float) -> float:
+    value, unit = quantity(cell, mark)
+    if unit and unit not in units:
+        raise CellError(f"has the unit “{unit}”, which is none of {', '.join(list(units)[:40])}")
+    return value * (units[unit] if unit else bare)
+
+
+def seconds(cell: Cell, mark: str | None, header: Header) -> float:
+    if isinstance(cell, datetime.timedelta):
+        return cell.total_seconds()
+    text = _plain(cell)
+    if clock := _CLOCK.fullmatch(text):
+        return _clock_s(clock, header)
+    parts = re.findall(r"(\d[\d.,]*)\s*([^\W\d]+)\s*", text)
+    if len(parts) > 1 and re.fullmatch(r"(\d[\d.,]*\s*[^\W\de]\D*)+", text):  # 1h 2m 3s
+        return sum(measure(number + unit, mark, SECONDS, 1) for number, unit in parts)
+    if isinstance(cell, str):
+        cell = re.sub(r"\s*(/|per )\s*(epoch|step|it|iter)$", "", text)
+    return measure(cell, mark, SECONDS, header.factor or 1)
+
+
+def count(cell: Cell, mark: str | None) -> int:
+    """A positive whole number, which may have a word after it: `8 GPUs`."""
+    if isinstance(cell, str) and _EITHER.fullmatch(cell) and not cell.endswith("000"):
+        mark = "," if "." in cell else "."  # It is whole, so 1.024 can only be 1024.
+    value, unit = quantity(cell, mark)
+    if not re.fullmatch(r"(gpu|node|worker|rank|device|sample)s?|process(es)?|x|", unit):
+        raise CellError("is not a plain number")
+    if not (1 <= value < 1e15 and value.is_integer()):
+        raise CellError("must be a whole number from 1 up")
+    return int(value)
+
+
+def _plain(cell: Cell) -> str:
+    text = unicodedata.normalize("NFKC", str(cell)[:200]).casefold().replace("−", "-")
+    return re.sub(r'^="(.*)"$|^[\'~≈]\s*', r"\1", text.replace("\u200b", "").strip())
+
+
+def _number(text: str, mark: str | None) -> float:
+    digits, _, exponent = re.sub(r"[ '\u2019_]", "", text).partition("e")
+    unsigned = digits.lstrip("+-")
+    if _EITHER.fullmatch(unsigned) and not exponent:
+        if mark is None:
+            small, large = (re.sub("[.,]", to, unsigned) for to in (".", ""))
+            raise CellError(
+                f"may mean {small} or {large}. Say which mark is decimal with --decimal"
+            )
+    else:
+        mark = (decimal_mark([unsigned]) or set(re.findall("[.,]", unsigned)) or {"."}).pop()
+    group, point = re.escape("," if mark == "." else "."), re.escape(mark)
+    if not re.fullmatch(
+        rf"(\d*|\d{{1,3}}({group}\d{{2,3}})*{group}\d{{3}})({point}\d*)?", unsigned
+    ):
+        raise CellError("is not a number")
+    value = float(re.sub(group, "", digits).replace(mark, ".") + f"e{exponent or 0}")
+    if not math.isfinite(value):
+        raise CellError("is too large")
+    return value
+
+
+def _clock_s(clock: re.Match[str], header: Header) -> float:
+    days, first, second, third, fraction = clock.groups()
+    rest = float("0." + (fraction or ".0")[1:])
+    days_s = int(days or 0) * 86400
+    if third is not None:
+        return days_s + int(first) * 3600 + int(second) * 60 + int(third) + rest
+    by_unit = {1.0: 1.0, 60.0: 1.0, 3600.0: 60.0}.get(header.factor or 0)
+    last_s = 60.0 if days else 1.0 if fraction else header.clock_s or by_unit
+    if last_s is None:
+        raise CellError(
+            "may be minutes and seconds, or hours and minutes. Write h:mm:ss, or put (mm:ss) or "
+            "(h:mm) in the header"
+        )
+    return days_s + (int(first) * 60 + int(second) + rest) * last_s

@@ -1,0 +1,144 @@
+"""A file's cells, whatever its encoding, separator or format."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.tracking import describe_error
+
+MAX_FILE_BYTES = 20 * 2**20
+MAX_UNPACKED_BYTES = 100 * 2**20
+MAX_ROWS = 50_000
+MAX_COLUMNS = 1000
+
+#: Only a spreadsheet has cells that are not text.
+Cell = str | float | datetime.timedelta
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One way to read the file: a sheet, or the text split at one separator."""
+
+    #: Each row that is not empty, with its number as an editor shows it.
+    rows: list[tuple[int, list[Cell]]]
+    separator: str | None = None
+    sheet: str | None = None
+
+
+def read_grids(path: Path) -> list[Grid]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"The table cannot be read ({describe_error(error)}). Name a CSV or .xlsx file."
+        ) from None
+    if len(data) > MAX_FILE_BYTES:
+        raise _too_large(path, f"{MAX_FILE_BYTES // 2**20} MiB")
+    if data.startswith(b"PK\x03\x04"):
+        return _sheets(path, data)
+    text = _decode(data)
+    if data.startswith((b"\xd0\xcf\x11\xe0", b"%PDF", b"\x1f\x8b")) or "\0" in text:
+        raise InputError(f"{path} is neither text nor an .xlsx file. Save it as CSV or .xlsx.")
+    if max(text.count("\n"), text.count("\r")) > 25 * MAX_ROWS:
+        raise _too_large(path, f"{MAX_ROWS:,} rows")
+    separators = [separator for separator in ",;\t|" if separator in text] or [","]
+    grids, faults = [], []
+    for separator in separators:
+        try:
+            grids.append(Grid(_kept(path, _split(text, separator)), separator))
+        except csv.Error as error:
+            faults.append(error)
+    if not grids:
+        raise InputError(f"{path} is not a table ({faults[0]}). Check its quotation marks.")
+    return grids
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", "replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) > len(data) / 4:
+        return data.decode("utf-16-le" if odd > even else "utf-16-be", "replace")
+    data = data.rstrip(b"\0\x1a")
+    try:
+        return data.decode("utf-8").replace("\ufeff", "")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _split(text: str, separator: str) -> Iterator[tuple[int, list[Cell]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    number = 1
+    for cells in reader:
+        if not all(re.fullmatch(r"[\s:=-]*|```\w*", cell) for cell in cells):  # Markdown.
+            yield number, [*cells]
+        number = reader.line_num + 1
+
+
+def _kept(path: Path, rows: Iterator[tuple[int, list[Cell]]]) -> list[tuple[int, list[Cell]]]:
+    kept = []
+    for number, cells in rows:
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        if any(cell != "" for cell in cells):
+            kept.append((number, cells))
+        if len(kept) > MAX_ROWS:
+            raise _too_large(path, f"{MAX_ROWS:,} rows")
+        if any(cell != "" for cell in cells[MAX_COLUMNS:]):
+            raise _too_large(path, f"{MAX_COLUMNS:,} columns")
+    return kept
+
+
+def _sheets(path: Path, data: bytes) -> list[Grid]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise _too_large(path, f"{MAX_UNPACKED_BYTES // 2**20} MiB when unpacked")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About styles and extensions that it does not know.
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            grids = []
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some writers state the wrong ones.
+                rows = ([_cell(c.value, c.number_format) for c in row] for row in sheet.iter_rows())
+                grids.append(Grid(_kept(path, enumerate(rows, start=1)), sheet=sheet.title))
+            return grids
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its parsers raise.
+        raise InputError(
+            f"{path} is not a readable .xlsx file ({describe_error(error)}). Save it again as "
+            ".xlsx or CSV."
+        ) from None
+
+
+def _cell(value: object, shown_as: str | None) -> Cell:
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta):
+        if "s" not in (shown_as or "s").lower():
+            # Typing 1:30 gives an hour and a half, whatever was meant. Let the header decide.
+            minutes = round(value.total_seconds() / 60)
+            return f"{minutes // 60}:{minutes % 60:02}"
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"{value * 100:.6f}%" if "%" in (shown_as or "") else float(value)
+    return "" if value is None else str(value)
+
+
+def _too_large(path: Path, limit: str) -> InputError:
+    return InputError(f"{path} is over the limit of {limit}. Keep one row for each run.")

@@ -1,0 +1,126 @@
+"""Find the table in a file: its sheet or separator, its header and its decimal mark."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalability_profiling.errors import InputError
+from scalability_report.sources.table.cells import decimal_mark
+from scalability_report.sources.table.files import Cell, read_grids
+from scalability_report.sources.table.headers import SIZES, SPEEDS, Header, read_header
+from scalability_report.wording import listing, suggest
+
+HEADER_WITHIN_ROWS = 50
+
+_UNIT = re.compile(r"[(\[]?([^\W\d]|[-/%:# ]){0,14}[)\]]?")
+_NUMERIC = (*SPEEDS, "energy", "step_energy", "utilization", "computation_fraction")
+
+
+@dataclass(frozen=True)
+class Layout:
+    #: The file, and its sheet.
+    where: str
+    headers: list[Header]
+    #: By meaning.
+    columns: dict[str, Header]
+    rows: list[tuple[int, list[Cell]]]
+    decimal: str | None
+    #: Nothing in the cells shows that a comma is decimal; only the separator suggests it.
+    comma_assumed: bool
+
+
+def find_layout(path: Path, sheet: str | None, decimal: str | None) -> Layout:
+    if decimal not in (None, ".", ","):
+        raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
+    grids = read_grids(path)
+    if sheet is not None:
+        names = [grid.sheet for grid in grids if grid.sheet]
+        if sheet not in names:
+            raise InputError(f"{path} has no sheet “{sheet}”. {suggest(sheet, names, 'sheets')}")
+        grids = [grid for grid in grids if grid.sheet == sheet]
+    candidates = [
+        (grid, index, [read_header(i, str(cell)) for i, cell in enumerate(cells)])
+        for grid in grids
+        for index, (_, cells) in enumerate(grid.rows[:HEADER_WITHIN_ROWS])
+    ]
+    if not candidates:
+        raise InputError(f"{path} is empty. It needs a header, such as world_size,epoch_time_s.")
+    whole = [found for found in candidates if not _lacking(found[2])]
+    if len(sheets := dict.fromkeys(grid.sheet for grid, _, _ in whole)) > 1:
+        raise InputError(
+            f"{path} has tables in the sheets {listing(sheets)}. Name one with --sheet."
+        )
+    grid, index, headers = max(
+        whole or candidates,
+        key=lambda found: (len({h.meaning for h in found[2]} - {None}), len(found[2])),
+    )
+    where = f"{path}, sheet {grid.sheet}" if grid.sheet else str(path)
+    if lacking := _lacking(headers):
+        found = listing((f"“{header.text:.40}”" for header in headers if header.text), 12)
+        raise InputError(
+            f"{where} has no column for {' or for '.join(lacking)}. Row {grid.rows[index][0]} "
+            f"has {found}."
+        )
+    rows = [row for row in grid.rows[index + 1 :] if row[1] != grid.rows[index][1]]
+    if rows and all(_UNIT.fullmatch(str(cell)) for cell in rows[0][1]):
+        units = {i: str(cell).strip("()[]") for i, cell in enumerate(rows.pop(0)[1])}
+        for i, header in enumerate(headers):
+            unit = units.get(i, "").strip("-")
+            if unit and not header.factor and header.meaning in _NUMERIC:
+                headers[i] = read_header(i, f"{header.text} ({unit})")
+                if headers[i].meaning is None:
+                    raise InputError(f"{where}, column “{header.text}”: “{unit}” is no unit of it.")
+    columns = _by_meaning(where, headers)
+
+    def texts(*meanings: str) -> list[str]:
+        places = [columns[meaning].index for meaning in meanings if meaning in columns]
+        found = (cells[i] for _, cells in rows for i in places if i < len(cells))
+        return [cell for cell in found if isinstance(cell, str) and cell]
+
+    named = columns.get("strategy")
+    if named and not any(
+        cells[named.index : named.index + 1] not in ([], [""]) for _, cells in rows
+    ):
+        del columns["strategy"]
+    numbers = [text for text in texts(*_NUMERIC) if not re.search(r"[^\W\d]{12}|\w \w+ \w", text)]
+    marks = decimal_mark(numbers)
+    # Where a comma is decimal, a spreadsheet separates with semicolons, and else with commas.
+    usual = {";": ",", ",": "."}.get(grid.separator or "", ".")
+    has_other = any(("." if usual == "," else ",") in text for text in numbers)
+    assumed = not decimal and not marks and not has_other
+    decimal = decimal or (marks.pop() if len(marks) == 1 else usual if assumed else None)
+    has_comma = any("," in text for text in numbers)
+    return Layout(where, headers, columns, rows, decimal, assumed and has_comma)
+
+
+def _lacking(headers: list[Header]) -> list[str]:
+    meanings = {header.meaning for header in headers}
+    needs = {
+        "the size (world_size, GPUs, workers or nodes)": SIZES,
+        "the speed (epoch_time_s, step_time_s or throughput)": SPEEDS,
+    }
+    return [need for need, some in needs.items() if meanings.isdisjoint(some)]
+
+
+def _by_meaning(where: str, headers: list[Header]) -> dict[str, Header]:
+    columns: dict[str, Header] = {}
+    for header in headers:
+        if header.meaning is None:
+            continue
+        first = columns.setdefault(header.meaning, header)
+        decisive = (*SIZES, *SPEEDS, "strategy", "energy")
+        if first is not header and header.meaning in decisive:
+            raise InputError(
+                f"{where} has two columns for the same thing, “{first.text}” and "
+                f"“{header.text}”. Remove or rename one; repeats go into further rows."
+            )
+    if "strategy" not in columns and "other_strategy" in columns:
+        columns["strategy"] = columns["other_strategy"]
+    columns.pop("other_strategy", None)
+    if "baseline" in columns:  # Our own summary, whose workload only repeats other columns.
+        columns.pop("workload", None)
+    else:
+        columns.pop("runs", None)
+    return columns

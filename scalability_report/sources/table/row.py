@@ -1,0 +1,83 @@
+"""A row's cells by their meaning. An error names the row and the column."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import TypeVar
+
+from scalability_profiling.errors import InputError
+from scalability_report.sources.table import cells
+from scalability_report.sources.table.cells import CellError
+from scalability_report.sources.table.files import Cell
+from scalability_report.sources.table.headers import Header
+from scalability_report.sources.table.layout import Layout
+from scalability_report.wording import unguard_formula
+
+T = TypeVar("T")
+
+
+class Row:
+    def __init__(
+        self, layout: Layout, number: int, values: list[Cell], notes: dict[str, None]
+    ) -> None:
+        self.layout = layout
+        self.columns = layout.columns
+        self.mark = layout.decimal
+        self.values = values
+        self._notes = notes
+        self.name = f"row {number}"
+        self.first_text = next(str(value) for value in values if value != "")
+
+    def fraction(self, cell: Cell) -> float:
+        value = cells.measure(cell, self.mark, {"%": 0.01}, 1)
+        if not 0 <= value <= 1:
+            raise CellError("must be from 0 to 1, or have a % sign")
+        return value
+
+    def plain(self, cell: Cell) -> float:
+        return abs(cells.quantity(cell, self.mark)[0])
+
+    def count(self, meaning: str) -> int | None:
+        return self.read(meaning, lambda cell: cells.count(cell, self.mark))
+
+    def flag(self, meaning: str) -> bool:
+        return self.text(meaning).casefold() not in ("", "false", "no", "0", "falsch", "faux")
+
+    def text(self, meaning: str | None) -> str:
+        cell = self.cell(meaning or "")
+        text = f"{cell:g}" if isinstance(cell, float) else str(cell)
+        return unguard_formula(unicodedata.normalize("NFC", text))
+
+    def has(self, meaning: str) -> bool:
+        return not cells.is_missing(self.cell(meaning))
+
+    def is_bare(self, meaning: str) -> bool:
+        return bool(re.fullmatch(r"[-+\d.,eE ]+", str(self.cell(meaning))))
+
+    def cell(self, meaning: str) -> Cell:
+        header = self.columns.get(meaning)
+        return self.values[header.index] if header and header.index < len(self.values) else ""
+
+    def read(self, meaning: str, parse: Callable[[Cell], T]) -> T | None:
+        try:
+            return parse(self.cell(meaning)) if self.has(meaning) else None
+        except CellError as error:
+            raise self.error(self.columns[meaning], str(error)) from None
+
+    def error(self, header: Header, fault: str) -> InputError:
+        cell = self.values[header.index] if header.index < len(self.values) else ""
+        shown = (
+            "the cell"
+            if cell == ""
+            else f"“{cell:g}”"
+            if isinstance(cell, float)
+            else f"“{cell!s:.40}”"
+        )
+        return InputError(
+            f"{self.layout.where}, {self.name}, column “{header.text}”: {shown} {fault}."
+        )
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None

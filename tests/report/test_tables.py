@@ -1,0 +1,182 @@
+"""Tables as people save them."""
+
+import datetime
+import json
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pypdf
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from scalability_report import InputError, Study
+from scalability_report.cli import main
+from scalability_report.sources.table import files
+from tests.support.studies import make_run, make_study
+
+VIRGO = Path(__file__).parents[2] / "examples" / "virgo.csv"
+
+
+def read(text, encoding="utf-8", **keywords):
+    Path("table.csv").write_bytes(text.encode(encoding))
+    return Study.from_csv("table.csv", **keywords)
+
+
+def test_the_virgo_example_gives_its_published_speedup():
+    point = Study.from_csv(VIRGO).summary().query("strategy == 'deepspeed'").iloc[-1]
+    assert (point.speedup, point.efficiency) == approx((5.63, 0.704), abs=0.001)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "world_size,epoch_time_s\n4,3690\n8,90.5",
+        "GPUs,Epoch time (s)\r\n4,3690\r\n8,90.5\r\n\r\n",
+        "Our study, 2026\n\n,# GPUs,Avg. time per epoch [sec],\n,4,3690,\n,,,\n,8,90.5,",
+        "Workers;Epoch time\n4;3.690,0\n8;90,5",
+        "sep=;\nnum_gpus;s/epoch\n4;3 690\n8;90,5\nSource: our own runs",
+        'nGPUs,epochTimeMs\n4,"3,690,000"\n8,9.05e4',
+        "Nodes\tGPUs per node\tTime (min)\n1\t4\t61.5\n2\t4\t90.5 s",
+        "world size,duration\n4 GPUs,1:01:30\n8 GPUs,1:30.5\nTotal,1:03:00.5",
+        "gpus,epoch time (mm:ss)\n4.0,61:30\n8.0,1m 30.5s",
+        "| GPUs | Epoch time (h) |\n|---|---|\n| 4 | 1.025 |\n| 8 | 90500 ms |",
+        "method,gpus,time\n,,(min)\nDDP,4,61.5\nddp,8,90.5 s",
+        "gpus,epoch,time_s\n4,0,9999\n4,1,3690\n8,0,9999\n8,1,90\n8,2,91",
+        "gpus,epoch_time_s\n4,3680\n8,90.5\ngpus,epoch_time_s\n4,3700\n16,OOM",
+    ],
+)
+def test_every_spelling_gives_the_same_points(text):
+    points = read(text).summary()
+    assert points.world_size.tolist() == [4, 8]
+    assert points.epoch_time_s.tolist() == approx([3690, 90.5])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_names_and_units_survive_every_encoding(encoding):
+    point = read("strategy,gpus,step time (µs)\nétude,2,500", encoding).summary().iloc[0]
+    assert (point.strategy, point.step_time_s) == ("étude", approx(0.0005))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('gpus,time\n1,5\n2,"1,234"', "row 3, column “time”: “1,234” may mean 1.234 or 1234"),
+        ("gpus;time\n1;1.234", "row 2, column “time”: “1.234” may mean"),
+        ("gpus,time\n1,1:30", "row 2, column “time”: “1:30” may be minutes"),
+        ("gpus,time\n\n1,0", "row 3, column “time”: “0” must be above 0"),
+        ("gpus,time\n1,-4", "row 2, column “time”: “-4” must be above 0"),
+        ("gpus,time\n0,4", "row 2, column “gpus”"),
+        ("gpus,time\n1.5,4", "row 2, column “gpus”"),
+        ("gpus,time\n,4", "row 2, column “gpus”"),
+        ("gpus,time\n1,inf", "row 2, column “time”"),
+        ("gpus,time\n1,4 kg", "the unit “kg”"),
+        ("gpus,time,energy\n1,4,-1", "row 2, column “energy”"),
+        ("gpus,time\n1,4,5", "row 2 has more cells"),
+        ("gpus,time (s),time (min)\n1,60,2", "two columns"),
+        ("gpus,loss\n1,4", "no column for the speed"),
+        ("gpus,time\n", "no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_what_is_ambiguous_or_wrong_is_named(text, message):
+    with pytest.raises(InputError) as raised:
+        read(text)
+    assert message in str(raised.value)
+
+
+def test_the_decimal_option_settles_a_doubt():
+    assert read("gpus\ttime\n1\t1,234", decimal=".").summary().epoch_time_s[0] == 1234
+    assert read("gpus\ttime\n1\t1,234", decimal=",").summary().epoch_time_s[0] == 1.234
+
+
+@given(st.integers(1, 10**9), st.sampled_from([",.", ".,", " ,", "'.", "\u202f,"]))
+def test_a_number_reads_back_in_every_locale(cents, marks):
+    text = f"{cents / 100:,.2f}".translate(str.maketrans(",.", marks))
+    assert read(f"gpus\ttime_s\n1\t{text}").summary().epoch_time_s[0] == approx(cents / 100)
+
+
+@given(st.text('0123456789.,:;e-+ "\n\tsmh%', max_size=24))
+def test_any_text_gives_positive_times_or_one_clear_error(text):
+    try:
+        points = read(f"gpus,time,energy\n1,{text}").summary()
+    except InputError:
+        return
+    assert (points.epoch_time_s > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("header", "rates"),
+    [("Throughput (images/s)", (100, 300)), ("tokens/s/GPU", (100, 75)), ("img/min", (6e3, 18e3))],
+)
+def test_throughput_is_the_whole_jobs_per_second(header, rates):
+    points = read(f"gpus,{header}\n1,{rates[0]}\n4,{rates[1]}").summary()
+    assert points.samples_per_s.tolist() == approx([100, 300])
+    assert points.efficiency.tolist() == approx([1, 0.75])
+
+
+def test_a_step_time_without_a_batch_size_says_what_is_assumed():
+    assert any("--scaling weak" in w for w in read("gpus,step_time_s\n1,2\n4,2.5").warnings)
+
+
+def test_nodes_are_never_billed_as_gpus():
+    assert read("nodes,epoch_time_s\n1,8\n2,5").summary().gpu_hours_per_epoch.isna().all()
+
+
+def test_models_are_kept_apart_and_energy_has_its_unit():
+    points = read("model,gpus,time_s,Energy (kJ)\na,1,8,36\nb,1,80,2 kWh").summary()
+    assert points.energy_wh_per_epoch.tolist() == approx([10, 2000])
+
+
+def test_a_workbook_with_merged_cells_times_and_several_sheets():
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    sheet = book.create_sheet("Runs")
+    rows = [["ddp", 4, datetime.time(0, 1, 30)], [None, 8, datetime.timedelta(seconds=50)]]
+    for row in [["Results"], [], ["Strategy", "GPUs", "Epoch time"], *rows]:
+        sheet.append(row)
+    sheet.merge_cells("A4:A5")
+    book.save("one.xlsx")
+    assert Study.from_csv("one.xlsx").summary().speedup.tolist() == approx([1, 1.8])
+    book.copy_worksheet(sheet)
+    book.save("two.xlsx")
+    with pytest.raises(InputError, match="--sheet"):
+        Study.from_csv("two.xlsx")
+    assert len(Study.from_csv("two.xlsx", sheet="Runs").summary()) == 2
+
+
+def test_a_table_over_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROWS", 3)
+    with pytest.raises(InputError, match="limit of 3 rows"):
+        read("gpus,time\n" + "1,2\n" * 5)
+
+
+@pytest.mark.parametrize("options", [{}, {"scaling": "weak", "assume_watts": 250}])
+def test_our_own_summary_reads_back(options):
+    work = {"batch": 32, "dataset": 6400, "gpu": "A100"}
+    original = make_study(
+        make_run(1, 80, "non-distributed", energy_wh=7, computation_fraction=1.0, **work),
+        *(make_run(4, time_s, "=1+1 é", **work) for time_s in (21, 24)),
+        make_run(4, 12, "=1+1 é", **{**work, "batch": 512}),
+        **options,
+    )
+    original.report("out", formats=[])
+    pd.testing.assert_frame_equal(Study.from_csv("out/summary.csv").summary(), original.summary())
+
+
+def test_assumed_power_is_labelled_everywhere_and_never_replaces_a_measurement():
+    Path("t.csv").write_text("gpus,epoch_time_s,energy_wh\n1,36,2\n4,12,")
+    arguments = ["report", "--csv", "t.csv", "--assume-watts", "300", "--formats", "svg"]
+    done = CliRunner().invoke(main, arguments)
+    assert "~4.00" in done.stdout
+    assert "estimate" in done.stdout
+    points = json.loads(Path("report/report.json").read_text())["points"]
+    energies = [(point["energy_wh_per_epoch"], point["energy_estimated"]) for point in points]
+    assert energies == [(2, False), (approx(4), True)]
+    assert "estimated" in Path("report/gpu_energy_plot.svg").read_text()
+    first_page = pypdf.PdfReader("report/report.pdf").pages[0].extract_text()
+    assert "an estimated 4.00 Wh" in " ".join(first_page.split())
+    assert CliRunner().invoke(main, [*arguments, "--assume-watts", "nan"]).exit_code == 2
