@@ -24,6 +24,7 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/itwinai_report.py
+	$(BIN)/python benchmarks/traces.py
 
 install: $(READY)
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
 
 if TYPE_CHECKING:
     from scalability_report.api import Study
+    from scalability_report.traces import TraceAnalysis, analyse_traces
 
-__all__ = ["InputError", "ScalabilityError", "Study"]
+__all__ = ["InputError", "ScalabilityError", "Study", "TraceAnalysis", "analyse_traces"]
+
+_MODULES = {"Study": "api", "TraceAnalysis": "traces", "analyse_traces": "traces"}
 
 
 def __getattr__(name: str) -> Any:
     # Late, so that the command line starts without the numerical libraries.
-    if name == "Study":
-        from scalability_report.api import Study
-
-        return Study
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

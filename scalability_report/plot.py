@@ -76,8 +76,8 @@ def computation_vs_other_bar_plot(computation_data_df: pd.DataFrame) -> tuple[Fi
 
 def _rows(frame: pd.DataFrame, size: str, value: str) -> list[tuple[str, int, float]]:
     check_contains_columns(frame, ["strategy", size, value])
-    if not len(frame):
-        raise InputError("The frame has no rows, so there is nothing to draw.")
+    if not len(frame) or (value == "avg_epoch_time" and frame[value].isna().all()):
+        raise InputError("The frame has no values, so there is nothing to draw.")
     columns = (frame["strategy"], pd.to_numeric(frame[size]), pd.to_numeric(frame[value]))
     return [(str(s), int(n), float(v)) for s, n, v in zip(*columns, strict=True)]
 

@@ -16,7 +16,7 @@ from scalability_profiling.schema import FINISHED
 #: What a time is that of. A run that gives only its throughput has a time per sample.
 Basis = Literal["epoch", "step", "sample"]
 Scaling = Literal["strong", "weak"]
-Source = Literal["recorder", "itwinai", "metrics", "table"]
+Source = Literal["recorder", "traces", "itwinai", "metrics", "table"]
 
 #: Cost and energy are shown for this many epochs, steps or samples, under this name.
 UNITS: dict[Basis, tuple[int, str]] = {
@@ -83,8 +83,9 @@ class Run:
     energy_reason: str | None = None
     profile_reason: str | None = None
     warnings: tuple[str, ...] = ()
-    #: What only a table can state. A row may be the mean of several runs.
+    #: Runs that differ in it are never averaged.
     workload: str = ""
+    #: What only a table can state. A row may be the mean of several runs.
     scaling: Scaling | None = None
     in_nodes: bool = False
     repeats: int = 1

@@ -36,6 +36,8 @@ _POINT = ["strategy", "global_world_size"]
 
 def check_contains_columns(df: pd.DataFrame, expected_columns: Iterable[str]) -> None:
     """Raise a ValueError that names the columns that `df` lacks."""
+    if df is None:
+        raise InputError("There is no frame: the reader gave None, since it found no data.")
     if missing := sorted(set(expected_columns) - set(df.columns)):
         raise InputError(
             f"Missing columns: {', '.join(missing)}. "
@@ -75,7 +77,8 @@ def calculate_gpu_statistics(
 ) -> pd.DataFrame:
     """`strategy, global_world_size, total_energy_wh, utilization`.
 
-    The energy is that of one whole job on all of its GPUs, as the mean over repeats.
+    The energy is that of one whole job on all of its GPUs, as the mean over repeats: the
+    rows' mean power, times `job_time_s` where the frame has it, else times the time sampled.
     """
     check_contains_columns(gpu_data_df, [*expected_columns, *_POINT, "metric_name", "value"])
     check_probing_interval_consistency(gpu_data_df)
@@ -147,11 +150,8 @@ def _repeats(stream: pd.DataFrame) -> list[pd.DataFrame]:
     """In a frame that does not name its jobs, the index of the samples tells them apart."""
     if "job_id" in stream or "sample_idx" not in stream:
         return [stream]
-    steps = pd.to_numeric(stream["sample_idx"])
-    repeat = (steps.diff() < 0).astype(int).cumsum()
-    if not repeat.any() and steps.value_counts().min() > 1:  # They are interleaved.
-        repeat = steps.groupby(steps).cumcount()
-    return [rows for _, rows in stream.groupby(repeat)]
+    stream = stream.sort_values("timestamp", kind="stable") if "timestamp" in stream else stream
+    return [rows for _, rows in stream.groupby(stream.groupby("sample_idx").cumcount())]
 
 
 def _mean_and_length(stream: pd.DataFrame) -> tuple[float, float]:
@@ -164,7 +164,9 @@ def _mean_and_length(stream: pd.DataFrame) -> tuple[float, float]:
         if pd.api.types.is_datetime64_any_dtype(stamps):
             stamps = (stamps - stamps.min()).dt.total_seconds() * 1000
         stamps = pd.to_numeric(stamps).to_numpy()
-        if np.ptp(stamps) > np.ptp(history["time_ms"]) / 100:  # Or they are not milliseconds.
+        if (
+            0.01 < np.ptp(stamps) / max(np.ptp(history["time_ms"]), 1) < 100
+        ):  # Or they are not milliseconds.
             history["time_ms"] = stamps
     (area,), (seconds,) = integrate(history, interval_s, np.array([[-np.inf, np.inf]]))
     return area / seconds if seconds else np.nan, seconds

@@ -34,6 +34,14 @@ def percent(fraction: float | None, decimals: int = 1) -> str:
     return NOT_MEASURED if fraction is None else f"{fraction * 100:.{decimals}f}"
 
 
+def byte_size(size_bytes: float | None) -> str:
+    if size_bytes is None:
+        return NOT_MEASURED
+    power = min(max(int(size_bytes).bit_length() - 1, 0) // 10, 4)
+    amount = size_bytes / 1024**power
+    return f"{amount:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -37,6 +37,7 @@ class Recorder:
         samples_per_step: Over all ranks, where a step is not one batch whose first dimension
             counts the samples.
         profile: Whether to profile a few steps, or how many.
+        keep_traces: Whether to store each rank's raw trace among the run's artifacts.
         gpus: This rank's GPUs as NVML indices or UUIDs. By default those that it uses.
     """
 
@@ -51,6 +52,7 @@ class Recorder:
         samples_per_epoch: int | None = None,
         samples_per_step: int | None = None,
         profile: bool | int = True,
+        keep_traces: bool = False,
         gpus: Iterable[int | str] | int | str | None = None,
     ) -> None:
         self._settings = check_settings(
@@ -62,6 +64,7 @@ class Recorder:
             samples_per_epoch=samples_per_epoch,
             samples_per_step=samples_per_step,
             profile=profile,
+            keep_traces=keep_traces,
             gpus=gpus,
         )
         self._session: Session | None = None

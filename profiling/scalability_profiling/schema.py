@@ -19,6 +19,10 @@ TAG_JOB_ID: Final = "scalability.job_id"
 TAG_FORMAT: Final = "scalability.format_version"
 TAG_MISSING_RANKS: Final = "scalability.missing_ranks"
 ARTIFACT_FOLDER: Final = "scalability"
+#: Raw profiler traces, in a job's spool folder and among its run's artifacts.
+TRACES_FOLDER: Final = "traces"
+#: The `source` of a job that was made from profiler traces, and not recorded.
+FROM_TRACES: Final = "traces"
 
 NO_EPOCH: Final = -1
 #: A step that spends less than this on its batch did no training.

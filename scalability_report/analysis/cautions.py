@@ -17,7 +17,10 @@ LOW_COVERAGE = 0.5
 #: Caches and memory can give a little more than the ideal speedup, but rarely this much.
 SUSPECT_EFFICIENCY = 1.25
 
-_VARIES_BY_DESIGN = re.compile(r"seed|repeat|trial|run|dir|path|out|name$|id$|time|date|port|rank")
+_VARIES_BY_DESIGN = re.compile(
+    r"seed|repeat|trial|dir$|(^|[\W_])(run|out|output|log|job|id|time|timestamp|date|port)($|[\W_])"
+    r"|^name$|(checkpoint|ckpt|save|experiment).*(path|name)|^local_rank$"
+)
 
 
 def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) -> list[str]:
@@ -29,8 +32,9 @@ def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) ->
         )
         cautions.append(f"Where none was measured, energy is an estimate: {how}.")
     has_single = any(series.strategy == NON_DISTRIBUTED for series in all_series)
+    lone = next((s.label for s in all_series if s.points[-1].world_size == 1), None)
     for series in all_series:
-        cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single)]
+        cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single, lone)]
         for point in series.points:
             where = f"{series.label} at {counted(point.world_size, 'worker')}"
             cautions += [f"{where}: {text}" for text in _about_point(point)]
@@ -98,7 +102,7 @@ def _about_run(steady: SteadyRun) -> Iterator[str]:
             yield f"Power samples cover only {coverage:.0%} of the time, so energy is uncertain."
 
 
-def _about_series(series: Series, has_single: bool) -> Iterator[str]:
+def _about_series(series: Series, has_single: bool, lone: str | None) -> Iterator[str]:
     sizes = [point.runs for point in series.curve]
     runs = [replicates[0] for replicates in sizes]
     recorded = infer_law(sizes)
@@ -119,6 +123,8 @@ def _about_series(series: Series, has_single: bool) -> Iterator[str]:
         yield f"neither the batch per worker ({batches}) nor the global batch is constant."
     if has_single and series.baseline.world_size > 1:
         yield "the non-distributed runs have another workload, so they are not its baseline."
+    if not has_single and lone and series.baseline.world_size > 1:
+        yield f"to make {lone} its baseline, call that strategy {NON_DISTRIBUTED}."
     threads = {run.run.facts.threads for run in runs if not run.run.facts.gpus} - {None}
     if len(threads) > 1:
         yield (
@@ -134,6 +140,8 @@ def _about_point(point: Point) -> Iterator[str]:
             "baseline ran undisturbed, and that the work is as the report states it "
             "(samples_per_epoch, samples_per_step, --scaling)."
         )
+    if point.speedup < 0.2:
+        yield "it is more than five times slower than the baseline. Check the units and the work."
     fastest_s, slowest_s = point.time_range_s
     if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
         span = f"{number(fastest_s)} to {number(slowest_s)} s"

@@ -14,6 +14,7 @@ from scalability_report.cli.demo import demo
 from scalability_report.cli.itwinai import generate_scalability_report
 from scalability_report.cli.report import report
 from scalability_report.cli.sync import sync
+from scalability_report.cli.trace import trace
 
 __all__ = ["main"]
 
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, generate_scalability_report, report, sync],
+    commands=[demo, generate_scalability_report, report, sync, trace],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="scalability-report")

@@ -11,6 +11,7 @@ from scalability_report.wording import counted, listing, number, percent
 _TIMES = {
     "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "
     "that they cause on other ranks. Profiled steps never count.",
+    "traces": "From profiler traces, the time is the slowest rank's median step.",
     "itwinai": "itwinai's times are those that its trainer logged for each epoch.",
     "metrics": "Times of other MLflow runs come from the metric that was named.",
     "table": "Times are as the table gives them.",
@@ -112,7 +113,7 @@ def method(results: Results) -> Items:
             "cannot show overlap or idle time."
         )
         items.append(Item(summed, "Summed operator times."))
-    if "recorder" in profiled:
+    if profiled & {"recorder", "traces"}:
         items.append(
             Item(
                 "A few steps of each run were profiled. Every instant in them counts once: as "

@@ -19,9 +19,18 @@ from scalability_report.sources.stores.base import (
     last_per_step,
     whole_number,
 )
-from scalability_report.sources.units import SECONDS, is_per_worker, unit_in_name
+from scalability_report.sources.units import (
+    SECONDS,
+    counts_steps,
+    is_per_node,
+    is_per_worker,
+    unit_in_name,
+)
 from scalability_report.study import UNNAMED, Basis, Exclusion, Measurement, Run
 from scalability_report.wording import listing, suggest
+
+#: As a size key: the number in the run's name, as in bert-4gpu.
+RUN_NAME = "name"
 
 _TIME = re.compile(r"time|duration|elapsed|latency|sec(ond)?s?$|_m?s$", re.IGNORECASE)
 _RATE = re.compile(r"per[_ ]s|/s|throughput|speed|[fi]ps\b", re.IGNORECASE)
@@ -50,7 +59,8 @@ class MetricKeys:
 
     @property
     def basis(self) -> Basis:
-        return "epoch" if self.time_metric else "step" if self.step_time_metric else "sample"
+        by_step = self.step_time_metric or counts_steps(self.throughput_metric or "")
+        return "epoch" if self.time_metric else "step" if by_step else "sample"
 
 
 def describe_candidates(runs: Sequence[StoredRun]) -> str:
@@ -65,6 +75,7 @@ def describe_candidates(runs: Sequence[StoredRun]) -> str:
     times = [key for key in metrics if _TIME.search(key) and key not in rates]
     counts = [key for key, seen in values.items() if all(map(whole_number, seen))]
     sizes = [key for key in counts if _SIZE.search(key) or len(values[key]) > 1]
+    sizes = [key for key in sizes if not re.search("batch|loader", key)]
     words = [key for key in values if key not in counts]
     strategies = [key for key in words if _STRATEGY.search(key) or 1 < len(values[key]) < len(runs)]
 
@@ -74,7 +85,10 @@ def describe_candidates(runs: Sequence[StoredRun]) -> str:
     offers = {
         "--time-metric (per epoch) or --step-time-metric": times or ([] if rates else metrics),
         "or --throughput-metric": rates,
-        "--size-key (a param or tag; a*b multiplies)": likeliest(sizes or counts, _SIZE),
+        "--size-key (a param or tag; a*b multiplies)": [
+            *likeliest(sizes, _SIZE),
+            f"{RUN_NAME} (as in bert-4gpu)",
+        ],
         "--strategy-key (optional)": likeliest(strategies, _STRATEGY),
     }
     return "\n".join(
@@ -94,7 +108,7 @@ def check_keys(keys: MetricKeys, runs: Sequence[StoredRun]) -> None:
         raise InputError(f"No run has the metric “{keys.metric}”. {offer}")
     known = sorted({key for run in runs for key in (*run.params, *run.tags)})
     for key in (*_factors(keys.size_key), *filter(None, [keys.strategy_key])):
-        if key not in known and not key.isdecimal():
+        if key not in known and not key.isdecimal() and key != RUN_NAME:
             offer = suggest(key, known, "params and tags")
             raise InputError(f"No run has the param or tag “{key}”. {offer}")
 
@@ -107,46 +121,93 @@ def read_metric_runs(
     advance: Callable[[float], None],
 ) -> list[Run | Exclusion]:
     """Each of `runs` has the metric."""
-    found: dict[str, Run | Exclusion] = {}
+    histories = {}
     for run_id, history in store.histories(runs, keys.metric or ""):
-        run = by_id[run_id]
-        try:
-            found[run_id] = _to_run(run, ancestors_of(run, by_id), history, keys)
-        except DamagedRunError as error:
-            found[run_id] = Exclusion(run.name, str(error), run_id)
+        histories[run_id] = history
         advance(1)
-    return _doubt_totals([found[run.run_id] for run in runs])
+    rising = [
+        _rises(points["value"]) for points in map(_points, histories.values()) if len(points) > 2
+    ]
+    is_total = not keys.throughput_metric and sum(rising) > len(rising) / 2
+    found: list[Run | Exclusion] = []
+    for run in runs:
+        try:
+            found.append(
+                _to_run(run, ancestors_of(run, by_id), histories[run.run_id], keys, is_total)
+            )
+        except DamagedRunError as error:
+            found.append(Exclusion(run.name, str(error), run.run_id))
+    return _doubt_totals(found)
 
 
-def _to_run(run: StoredRun, ancestors: list[StoredRun], history: History, keys: MetricKeys) -> Run:
-    known = {k: v for one in (*ancestors[::-1], run) for k, v in {**one.tags, **one.params}.items()}
+def _size(run: StoredRun, known: Mapping[str, str], size_key: str) -> int:
     size = 1
-    for key in _factors(keys.size_key or ""):
+    for key in _factors(size_key):
         text = known.get(key, key if key.isdecimal() else None)
+        if text is None and key == RUN_NAME:
+            marked = re.findall(
+                r"(?i)(\d+)[-_ ]?gpus?|(?:gpus?|world_?size|ws)[-_= ]?(\d+)", run.name
+            )
+            numbers = ["".join(pair) for pair in marked] or re.findall(r"\d+", run.name)
+            text = numbers[0] if len(numbers) == 1 else run.name
         if text is None:
             raise DamagedRunError(f"it lacks the param or tag {key}")
         if (factor := _count(text)) is None:
             raise DamagedRunError(f"its {key} is “{text:.40}”, which is not a number of workers")
         size *= factor
-    if keys.strategy_key and keys.strategy_key not in known:
-        raise DamagedRunError(f"it lacks the param or tag {keys.strategy_key}")
-    metric = keys.metric or ""
+    return size
+
+
+def _points(history: History) -> History:
     # A logger that is given no step logs every value at step 0.
     stepless = len(history) > 1 and not np.ptp(history["step"])
-    points = np.unique(history) if stepless else last_per_step(history)
-    values = points["value"]
-    if keys.basis != "epoch":
-        values = values[(values > 0).argmax() if len(values) else 0 :]  # Some log a 0 at the start.
-    if not len(values) or not ((values > 0) & (values < 1e300)).all():
-        raise DamagedRunError(f"its {metric} is not always a positive number")
-    if keys.basis == "sample":
-        times_s = 1 / (values * (size if is_per_worker(metric) else 1))
-    else:
-        times_s = values * (unit_in_name(metric, SECONDS) or 1)
-    warnings = []
-    if keys.basis != "sample" and _is_running_total(times_s):
-        times_s = np.diff(times_s, prepend=0)
-        warnings.append(f"{metric} rises steadily, so it is read as a running total.")
+    return np.unique(history) if stepless else last_per_step(history)
+
+
+def _times_s(
+    history: History, keys: MetricKeys, size: int, is_total: bool, warnings: list[str]
+) -> History:
+    metric, points = keys.metric or "", _points(history)
+    if len(np.unique(history[["step", "value"]])) > len(points):
+        warnings.append(f"{metric} has several values at one step, of which the last counts.")
+    sound = (points["value"] > 0) & (points["value"] < 1e300)
+    if not sound.any() or (~sound[sound.argmax() :]).mean() > 0.2:  # Some log 0 at the start.
+        raise DamagedRunError(f"its {metric} is often not a positive number")
+    if not sound[sound.argmax() :].all():
+        warnings.append(f"Values of {metric} that are not positive numbers are left out.")
+    values, steps = points["value"][sound], points["step"][sound]
+    if keys.throughput_metric:
+        if is_per_node(metric):
+            raise DamagedRunError(f"{metric} is per node, and only the whole job's can be used")
+        return np.asarray(1 / (values * (size if is_per_worker(metric) else 1)))
+    if (unit_s := unit_in_name(metric, SECONDS) or 1) != 1:
+        warnings.append(f"By its name, 1 of {metric} is read as {unit_s:g} s.")
+    if is_total and keys.basis == "epoch":
+        values = np.diff(values, prepend=0)
+    elif is_total and len(values) > 1:
+        values = np.diff(values) / np.maximum(np.diff(steps), 1)
+    if is_total:
+        warnings.append(f"{metric} only rises, so it is read as a running total.")
+        values = values[values > 0]  # It starts anew when a job is resumed.
+    if not len(values):
+        raise DamagedRunError(f"its {metric} does not rise as that of the other runs does")
+    return np.asarray(values * unit_s)
+
+
+def _to_run(
+    run: StoredRun, ancestors: list[StoredRun], history: History, keys: MetricKeys, is_total: bool
+) -> Run:
+    known = {k: v for one in (*ancestors[::-1], run) for k, v in {**one.tags, **one.params}.items()}
+    size, metric = _size(run, known, keys.size_key or ""), keys.metric
+    if keys.strategy_key and keys.strategy_key not in known:
+        raise DamagedRunError(f"it lacks the param or tag {keys.strategy_key}")
+    warnings: list[str] = []
+    times_s = _times_s(history, keys, size, is_total, warnings)
+    if any(whole_number(known.get(key)) for key in ("rank", "global_rank")):
+        warnings.append(
+            "This is one rank's run, and counts as a repeat of the whole job. A throughput must be "
+            "the whole job's."
+        )
     device_batch = whole_number(known.get("per_device_train_batch_size"))
     accumulated = whole_number(known.get("gradient_accumulation_steps")) or 1
     described = Run(
@@ -176,12 +237,8 @@ def _to_run(run: StoredRun, ancestors: list[StoredRun], history: History, keys: 
     )
 
 
-def _is_running_total(times_s: History) -> bool:
-    """Each value is about one more of the same amount than the last."""
-    rises = np.diff(times_s)
-    if len(rises) < 3 or rises.min() <= 0:
-        return False
-    return bool(rises.max() < 1.5 * rises.min() and times_s[-1] > 2 * times_s[0])
+def _rises(values: History) -> bool:
+    return bool((np.diff(values) > 0).all() and values[-1] > 1.5 * values[0])
 
 
 def _doubt_totals(found: list[Run | Exclusion]) -> list[Run | Exclusion]:

@@ -21,7 +21,7 @@ WATT_HOURS: dict[str, float] = {
     "kj": 1 / 3.6,
     "mj": 1000 / 3.6,  # Mega: no epoch is counted in millijoules.
 }
-WORKERS = ("gpu", "device", "worker", "rank", "node", "process")
+WORKERS = ("gpu", "device", "worker", "rank", "process")
 
 
 def words_of(name: str) -> list[str]:
@@ -31,11 +31,23 @@ def words_of(name: str) -> list[str]:
 
 
 def unit_in_name(name: str, units: Mapping[str, float]) -> float | None:
-    last = words_of(name)[-1:]
-    # At the end of a metric's name these more often mean a minimum, or nothing.
-    return units.get(last[0]) if last and last[0] not in ("m", "min", "d") else None
+    words = [word for word in words_of(name) if word in units and word not in ("m", "d", "h")]
+    # Beside another unit, or at the start, "min" is a minimum.
+    minutes = ["min"] if words == ["min"] and words_of(name)[0] != "min" else []
+    return next((units[word] for word in [*(w for w in words if w != "min"), *minutes]), None)
+
+
+def counts_steps(rate: str) -> bool:
+    """Whether a rate such as `it/s` is of steps, whose work may grow with the workers."""
+    return bool(
+        re.search(r"\b(step|it|iter|iteration|batch|update)(s|es)? per\b", " ".join(words_of(rate)))
+    )
 
 
 def is_per_worker(name: str) -> bool:
     text = " ".join(words_of(name))
-    return any(f"per {worker}" in text for worker in WORKERS) or text.startswith("device ")
+    return any(f"per {worker}" in text for worker in WORKERS) or " device " in f" {text}"
+
+
+def is_per_node(name: str) -> bool:
+    return "per node" in " ".join(words_of(name))

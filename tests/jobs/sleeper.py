@@ -26,7 +26,7 @@ rank, size = dist.get_rank(), dist.get_world_size()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
 loader = DataLoader(Samples(), batch_size=2, sampler=DistributedSampler(Samples()))
 times_s = []
-with Recorder("sleeps", strategy="ddp") as recorder:
+with Recorder("sleeps", strategy="ddp", keep_traces=size == 2) as recorder:
     for epoch in recorder.epochs(3):
         # Wait out rank 0's checkpoint here, where the recorder sees it and our stopwatch does not.
         dist.barrier()

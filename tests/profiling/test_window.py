@@ -118,7 +118,9 @@ def test_cupti_is_torn_down_only_where_that_is_safe(monkeypatch, cuda, graphs, s
 
     _held = [Graph()] if graphs else []
     seen, stop = [], torch.profiler.profile.stop
-    capture = profiler.Capture(first_step=0, lead=0, steps=1, on_cuda=False, on_foreign_start=print)
+    capture = profiler.Capture(
+        first_step=0, lead=0, steps=1, on_cuda=False, keep=False, on_foreign_start=print
+    )
     capture._on_cuda = True
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

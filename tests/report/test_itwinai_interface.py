@@ -97,8 +97,13 @@ def sampled(repeats=1, interval="1", timestamps=range(0, 60_000, 1000)):
 
 @pytest.mark.parametrize(
     "frame",
-    [sampled(3), sampled(3).sort_values("sample_idx"), sampled(timestamps=range(60))],
-    ids=["repeats", "interleaved", "seconds"],
+    [
+        sampled(3),
+        sampled(3).sort_values("sample_idx"),
+        sampled(timestamps=range(60)),
+        sampled(2)[::-1],
+    ],
+    ids=["repeats", "interleaved", "seconds", "reversed"],
 )
 def test_a_frame_of_ones_own_gives_the_energy_of_one_job(frame):
     assert utils.calculate_gpu_statistics(frame, set()).total_energy_wh.tolist() == approx([20])

@@ -128,6 +128,12 @@ def test_unfinished_deleted_and_crashed_jobs_are_listed_and_not_averaged_in(logg
     assert any("short" in warning and "crashed" in warning for warning in found.warnings)
 
 
+def test_runs_of_different_models_are_not_averaged_silently(logged):
+    for model in ("resnet18", "resnet34"):
+        logged.job(2, [9, 8], model_name=model)
+    assert any("differ in model_name" in warning for warning in study(logged).warnings)
+
+
 def test_batch_sizes_are_kept_apart(logged):
     logged.job(2, [9, 8], batch_size=32)
     logged.job(2, [9, 2], batch_size=512)
@@ -180,6 +186,7 @@ def test_another_ranks_rows_count_once_and_a_torn_profile_costs_no_times(logged)
     [
         ({"nccl:_all_gather_base": 1, "nccl:_reduce_scatter_base": 2, "aten::mm": 5}, (5, 3, 0)),
         ({"aten::mm": 4, "cudaStreamSynchronize": 1, "mystery": 2, "ProfilerStep*": 9}, (4, 1, 2)),
+        ({"aten::mm": 1, "my_kernel": 5}, (1, 0, 4)),
         (
             {
                 "aten::mm": 4,
@@ -196,7 +203,12 @@ def test_another_ranks_rows_count_once_and_a_torn_profile_costs_no_times(logged)
             (7, 3, 0),
         ),
     ],
-    ids=["sharded collectives", "unknown names", "operators beside their kernels"],
+    ids=[
+        "sharded collectives",
+        "unknown names",
+        "a kernel of no operator",
+        "operators beside their kernels",
+    ],
 )
 def test_each_piece_of_device_time_counts_once(rows, expected):
     assert device_time((name, s * 1e6) for name, s in rows.items()) == DeviceTime(*expected)

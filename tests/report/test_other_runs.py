@@ -17,6 +17,8 @@ def logged(store):
             "step_time_ms": [9000, 4000, *[100 + 5 * size] * 20],
             "train_samples_per_second": [1000 * size**0.5],
             "elapsed": [80 / size * n + 3 for n in range(1, 6)],
+            "train_steps_per_second": [12.5],
+            "minutes": [9, 2, 2],
             "loss": [3, 2, 1],
         }
         logged.run(
@@ -55,6 +57,15 @@ def test_throughput_gives_the_speedup_whatever_the_work(logged, scaling):
 
 def test_a_running_total_is_not_taken_for_ever_slower_epochs(logged):
     assert summary(time_metric="elapsed").epoch_time_s.tolist() == approx([40, 10])
+
+
+def test_steps_per_second_are_not_samples(logged):
+    assert summary(throughput_metric="train_steps_per_second").speedup.tolist() == [1, 4]
+
+
+def test_the_size_can_come_from_the_name_and_the_unit_from_the_metric(logged):
+    points = Study.from_mlflow("theirs", time_metric="minutes", size_key="name").summary()
+    assert points[["world_size", "epoch_time_s"]].values.tolist() == [[2, 120], [8, 120]]
 
 
 def test_without_options_the_error_lists_the_candidates(logged):

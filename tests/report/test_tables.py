@@ -45,6 +45,8 @@ def test_the_virgo_example_gives_its_published_speedup():
         "gpus,epoch time (mm:ss)\n4.0,61:30\n8.0,1m 30.5s",
         "| GPUs | Epoch time (h) |\n|---|---|\n| 4 | 1.025 |\n| 8 | 90500 ms |",
         "method,gpus,time\n,,(min)\nDDP,4,61.5\nddp,8,90.5 s",
+        "gpus,num_workers,rank,time_s\n4,2,0,3690 ± 7\n8x A100,2,0,90.5",
+        "GPU,workers,epochs,Total time (s),status\nA100,4,2,7380,ok\n,8,10,905,ok\n,8,1,3,FAILED",
         "gpus,epoch,time_s\n4,0,9999\n4,1,3690\n8,0,9999\n8,1,90\n8,2,91",
         "gpus,epoch_time_s\n4,3680\n8,90.5\ngpus,epoch_time_s\n4,3700\n16,OOM",
     ],
@@ -77,6 +79,10 @@ def test_names_and_units_survive_every_encoding(encoding):
         ("gpus,time,energy\n1,4,-1", "row 2, column “energy”"),
         ("gpus,time\n1,4,5", "row 2 has more cells"),
         ("gpus,time (s),time (min)\n1,60,2", "two columns"),
+        ("nodes,devices,time\n1,8,100\n2,8,52", "“GPUs per node”"),
+        ("# ddp\ngpus,time\n1,9\n# fsdp\ngpus,time\n1,8", "row 5 starts another table"),
+        ("gpus,time (mm:ss)\n1,25:30:00", "has hours"),
+        ("gpus,samples/s/node\n4,1000", "needs a column “nodes”"),
         ("gpus,loss\n1,4", "no column for the speed"),
         ("gpus,time\n", "no rows"),
         ("", "is empty"),
@@ -110,7 +116,14 @@ def test_any_text_gives_positive_times_or_one_clear_error(text):
 
 @pytest.mark.parametrize(
     ("header", "rates"),
-    [("Throughput (images/s)", (100, 300)), ("tokens/s/GPU", (100, 75)), ("img/min", (6e3, 18e3))],
+    [
+        ("Throughput (ms/sample)", (10, 10 / 3)),
+        ("Throughput (k tokens/s)", (0.1, 0.3)),
+        ("Per-GPU throughput", (100, 75)),
+        ("Throughput (images/s)", (100, 300)),
+        ("tokens/s/GPU", (100, 75)),
+        ("img/min", (6e3, 18e3)),
+    ],
 )
 def test_throughput_is_the_whole_jobs_per_second(header, rates):
     points = read(f"gpus,{header}\n1,{rates[0]}\n4,{rates[1]}").summary()
@@ -120,6 +133,25 @@ def test_throughput_is_the_whole_jobs_per_second(header, rates):
 
 def test_a_step_time_without_a_batch_size_says_what_is_assumed():
     assert any("--scaling weak" in w for w in read("gpus,step_time_s\n1,2\n4,2.5").warnings)
+
+
+@pytest.mark.parametrize(
+    "text", ["Throughput (s/it)\n1,0.5", "Speed\n1,2 it/s", "Speed\n1,0.5 s/it", "steps/s\n1,2"]
+)
+def test_a_rate_of_steps_is_a_step_time(text):
+    assert read(f"gpus,{text}").summary().step_time_s.tolist() == [0.5]
+
+
+def test_settings_are_filled_down_and_those_that_we_do_not_know_are_named():
+    study = read("model,gpus,seq_len,time_s\na,1,512,9\n,2,512,5\nb,1,512,7\n,2,512,4\n,2,64,4")
+    assert study.summary().epoch_time_s.tolist() == [9, 5, 7, 4]
+    assert any("differ in seq_len" in warning for warning in study.warnings)
+
+
+def test_a_summary_of_throughput_on_nodes_reads_back():
+    original = read("nodes,tokens/s\n1,1000\n2,1900", assume_watts=300)
+    original.report("out", formats=[])
+    assert str(Study.from_csv("out/summary.csv")) == str(original)
 
 
 def test_nodes_are_never_billed_as_gpus():

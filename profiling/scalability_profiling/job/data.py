@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class Job:
     """The ranks that left data, in order. There is at least one."""
 
     ranks: dict[int, Rank]
+    #: Where its spool files are, if it was read from them.
+    folder: Path | None = None
 
     @property
     def info(self) -> dict[str, Any]:
@@ -50,6 +53,10 @@ class Job:
     @property
     def world_size(self) -> int:
         return int(self.info["world_size"])
+
+    @property
+    def is_from_traces(self) -> bool:
+        return self.info.get("source") == schema.FROM_TRACES
 
     @property
     def has_ended(self) -> bool:
@@ -76,7 +83,7 @@ class Job:
             known = ranks.get(number)
             if known is None or rank.info["last_record_ns"] >= known.info["last_record_ns"]:
                 ranks[number] = rank
-        return Job(dict(sorted(ranks.items())))
+        return Job(dict(sorted(ranks.items())), self.folder)
 
 
 def check_version(version: object) -> None:

@@ -52,8 +52,9 @@ def gather_facts(
         batch_size, global_batch_size = max(stated // shards, 1), stated
     samples = info["samples_per_epoch"] or samples
     models = sorted({model for model in inventory.models.values() if model})
+    hosts = {rank.info["host"] for rank in job.ranks.values()}
     return JobFacts(
-        nodes=None if job.absent_ranks else len({r.info["host"] for r in job.ranks.values()}),
+        nodes=None if job.absent_ranks or None in hosts else len(hosts),
         gpus=round(inventory.count),
         gpu_model=" + ".join(models) or None,
         cpu_model=info.get("cpu_model"),

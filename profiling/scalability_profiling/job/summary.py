@@ -81,6 +81,9 @@ def summarise_job(job: Job) -> JobSummary:
     if settled is not None:
         (found,) = average_readings(timeline, [settled.columns], inventory)
         settled = replace(settled, readings=found)
+    if job.is_from_traces:  # They do not show the loader.
+        periods = [replace(p, fetch_s=None, data_loading_s=None) for p in periods]
+        settled = settled and replace(settled, fetch_s=None, data_loading_s=None)
     profile = _merge_profiles(timeline)
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
@@ -160,7 +163,9 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
     if silent := [number for number in range(job.world_size) if number not in timed]:
         warnings.append(
             f"Rank {format_numbers(silent)} of {job.world_size} left no times, so the slowest rank "
-            "may be missing. If nodes do not share the spool, run `scalability sync` on each."
+            "may be missing."
+            + " If nodes do not share the spool, run `scalability sync` on each."
+            * (not job.is_from_traces)
         )
     if damaged := [number for number, rank in job.ranks.items() if rank.info.get("gaps")]:
         warnings.append(

@@ -44,6 +44,7 @@ class Publication:
             return
         if with_artifacts:
             job = self._upload(job)
+            self._upload_traces(job)
         if with_metrics:
             self._log(job, summarise_job(job))
         if with_artifacts and job.status != self.status:
@@ -108,6 +109,15 @@ class Publication:
                     self._client.log_artifact(self.run_id, str(path), schema.ARTIFACT_FOLDER)
                 self.changed = True
         return job
+
+    def _upload_traces(self, job: Job) -> None:
+        paths = sorted((job.folder / schema.TRACES_FOLDER).glob("*.json.gz")) if job.folder else []
+        listed = self._client.list_artifacts(self.run_id, schema.TRACES_FOLDER) if paths else []
+        sizes = {Path(entry.path).name: entry.file_size for entry in listed}
+        for path in paths:
+            if sizes.get(path.name) != path.stat().st_size:
+                self._client.log_artifact(self.run_id, str(path), schema.TRACES_FOLDER)
+                self.changed = True
 
     def _download(self, folder: Path) -> tuple[Job | None, bytes | None]:
         listed = self._client.list_artifacts(self.run_id, schema.ARTIFACT_FOLDER)

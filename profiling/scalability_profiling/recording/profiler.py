@@ -13,14 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from scalability_profiling.recording.guard import guarded
 from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.trace import STEP_MARK
 
 if TYPE_CHECKING:
     from scalability_profiling.trace.events import Trace
 
 MAX_OPERATORS = 200
 
-_STEP = "scalability::step"
 _SECTION = "scalability::section"
 
 
@@ -55,12 +56,14 @@ class Capture:
         lead: int,
         steps: int,
         on_cuda: bool,
+        keep: bool,
         on_foreign_start: Callable[[], None],
     ) -> None:
         self._torch = torch = sys.modules["torch"]
         self._first_step = first_step
         self._lead = lead
         self._on_cuda = on_cuda
+        self._keep = keep
         self.wanted_steps = steps
         #: Complete steps after the lead.
         self.steps = -lead
@@ -68,7 +71,8 @@ class Capture:
         self._undo = contextlib.ExitStack()
         kinds = torch.profiler.ProfilerActivity
         self._profiler = torch.profiler.profile(
-            activities=[kinds.CPU, kinds.CUDA] if on_cuda else [kinds.CPU]
+            activities=[kinds.CPU, kinds.CUDA] if on_cuda else [kinds.CPU],
+            record_shapes=keep,  # They give the sizes of collectives.
         )
         # Level 6 keeps Kineto from printing two lines on every rank.
         with _environment("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6")):
@@ -82,7 +86,9 @@ class Capture:
             self._call_before(owner, method, on_foreign_start)
 
     def begin_step(self) -> None:
-        self._open_step = self._torch.profiler.record_function(_STEP)
+        self._open_step = self._torch.profiler.record_function(
+            f"{STEP_MARK}#{self._first_step + self._lead + self.steps}"
+        )
         self._open_step.__enter__()
 
     def end_step(self, *, complete: bool) -> None:
@@ -115,6 +121,9 @@ class Capture:
             path = Path(folder, "trace.json")
             self._profiler.export_chrome_trace(str(path))
             trace = read_trace(path)
+            if self._keep:
+                with guarded(spool, "Keeping the trace"):
+                    spool.keep_trace(path)
         if self._on_cuda and not trace.on_device:
             spool.describe(profile_reason="the profiler saw no GPU work; is CUPTI in other use?")
         elif not len(trace.spans):
@@ -129,7 +138,7 @@ class Capture:
         def marks(prefix: str) -> list[tuple[int, int]]:
             return [(a, b) for name, a, b in trace.annotations if name.startswith(prefix)]
 
-        steps = marks(_STEP)[self._lead : self._lead + self.steps]
+        steps = marks(STEP_MARK)[self._lead : self._lead + self.steps]
         updates = marks("Optimizer.step#")
         updating = [i for i, (a, b) in enumerate(steps) if any(a <= at < b for at, _ in updates)]
         if len(updating) > 1:  # Gradient accumulation: keep whole cycles only.

@@ -38,9 +38,7 @@ class Session:
         self._sampler = GpuSampler(
             self._spool, lambda: time.perf_counter_ns() - origin_ns, settings.gpus
         )
-        self.stopwatch = Stopwatch(
-            self._spool, origin_ns, self._sampler, settings.profile, self._join
-        )
+        self.stopwatch = Stopwatch(self._spool, origin_ns, self._sampler, settings, self._join)
         self._joined = False
         self._leads = False
         self._on_gloo = False

@@ -31,6 +31,7 @@ class Settings:
     samples_per_epoch: int | None
     samples_per_step: int | None
     profile: bool | int
+    keep_traces: bool
     gpus: list[int | str] | None
 
 
@@ -44,10 +45,13 @@ def check_settings(
     samples_per_epoch: int | None,
     samples_per_step: int | None,
     profile: bool | int,
+    keep_traces: bool,
     gpus: Iterable[int | str] | int | str | None,
 ) -> Settings:
     if not isinstance(profile, bool):
         profile = check_count("profile", profile, least=0) or False
+    if keep_traces and not profile:
+        raise InputError("keep_traces needs the profiler. Leave profile at True.")
     if samples_per_epoch is not None:
         samples_per_epoch = check_count("samples_per_epoch", samples_per_epoch, least=1)
     if samples_per_step is not None:
@@ -61,6 +65,7 @@ def check_settings(
         samples_per_epoch=samples_per_epoch,
         samples_per_step=samples_per_step,
         profile=profile,
+        keep_traces=bool(keep_traces),
         gpus=None if gpus is None else _check_gpus(gpus),
     )
 

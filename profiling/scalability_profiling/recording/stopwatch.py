@@ -13,6 +13,7 @@ from scalability_profiling import schema
 from scalability_profiling.recording.cuda import CudaTimeline, devices_in_use
 from scalability_profiling.recording.gpus import GpuSampler
 from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.window import ProfilerWindow
 from scalability_profiling.recording.work import Loaders, Work, batch_length
 from scalability_profiling.spool.writer import SpoolWriter
@@ -53,14 +54,16 @@ class Stopwatch:
         spool: SpoolWriter,
         origin_ns: int,
         sampler: GpuSampler,
-        profile: bool | int,
+        settings: Settings,
         on_first_work: Callable[[], None],
     ) -> None:
         self._spool = spool
         self._origin_ns = origin_ns
         self._sampler = sampler
         self._on_first_work = on_first_work
-        self._window = ProfilerWindow(spool, profile, self._own_pause)
+        self._window = ProfilerWindow(
+            spool, settings.profile, settings.keep_traces, self._own_pause
+        )
         self._cuda: CudaTimeline | None = None
         self._cuda_failed = False
         self.local_rank = 0

@@ -51,10 +51,12 @@ class ProfilerWindow:
         self,
         spool: SpoolWriter,
         profile: bool | int,
+        keep_traces: bool,
         pause: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._spool = spool
         self._pause = pause
+        self._keep_traces = keep_traces
         self._fixed_steps = None if isinstance(profile, bool) else profile
         #: `begin_step` is wanted from this step on.
         self.next_step = USUAL_STEP if profile else _NEVER
@@ -191,6 +193,7 @@ class ProfilerWindow:
                 lead=self._lead,
                 steps=self._fixed_steps or max(1, min(self._steps, affordable)),
                 on_cuda=self.on_cuda,
+                keep=self._keep_traces,
                 on_foreign_start=self._yield_to_user,
             )
             self.next_step = step

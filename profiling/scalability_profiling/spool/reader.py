@@ -70,7 +70,7 @@ class JobReader:
                 ranks[rank.number] = rank
         if not ranks:
             raise _no_header(self.folder)
-        return Job(dict(sorted(ranks.items())))
+        return Job(dict(sorted(ranks.items())), self.folder)
 
 
 class _RankFile:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gzip
 import json
 import logging
 import os
+import shutil
 import threading
 import time
 import zlib
@@ -13,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from scalability_profiling.schema import TABLES
+from scalability_profiling.schema import TABLES, TRACES_FOLDER
 
 FLUSH_INTERVAL_S = 1.0
 HEARTBEAT_INTERVAL_S = 30.0
@@ -62,6 +64,17 @@ class SpoolWriter:
         self._encode({"info": header})
         self.flush()
         threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
+
+    def keep_trace(self, source: Path) -> None:
+        """Put a compressed copy beside the spool file. It replaces the rank's earlier one."""
+        if self._path is None:
+            return
+        target = self._path.parent / TRACES_FOLDER / f"{self._path.stem}.json.gz"
+        target.parent.mkdir(exist_ok=True)
+        draft = target.with_suffix(".part")
+        with source.open("rb") as plain, gzip.open(draft, "wb", compresslevel=1) as packed:
+            shutil.copyfileobj(plain, packed)
+        draft.replace(target)
 
     def discard(self) -> None:
         """Give up on recording: rows are dropped from now on."""

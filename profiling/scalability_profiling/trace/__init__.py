@@ -1,1 +1,4 @@
 """Reduce a PyTorch profiler trace to where its time went."""
+
+#: The recorder's mark around each profiled step, before `#` and the step's index.
+STEP_MARK = "scalability::step"

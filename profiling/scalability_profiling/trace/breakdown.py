@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scalability_profiling.trace.events import COMMUNICATION, COMPUTE, KIND_NAMES, MEMORY, Trace
 from scalability_profiling.trace.intervals import (
     Intervals,
     covered_before,
-    length,
-    shared_length,
     subtract,
     union,
 )
@@ -45,28 +44,51 @@ def whole_span(trace: Trace) -> Intervals:
     return union([trace.spans[:, 0].min(), trace.spans[:, 1].max()])
 
 
+@dataclass(frozen=True)
+class Activity:
+    """When each kind of work ran."""
+
+    compute: Intervals
+    communication: Intervals
+    memory: Intervals
+
+    def within(self, windows: Intervals) -> Breakdown:
+        return Breakdown(*self._parts(windows).sum(axis=0).tolist())
+
+    def within_each(self, windows: Intervals) -> list[Breakdown]:
+        return [Breakdown(*row) for row in self._parts(windows).tolist()]
+
+    def _parts(self, windows: Intervals) -> NDArray[np.int64]:
+        either = union(self.compute, self.communication)
+        compute_ns, communication_ns, either_ns, busy_ns = (
+            np.diff(covered_before(spans, windows))[:, 0]
+            for spans in (self.compute, self.communication, either, union(either, self.memory))
+        )
+        span_ns = windows[:, 1] - windows[:, 0]
+        return np.column_stack(
+            [
+                span_ns,
+                either_ns - communication_ns,
+                compute_ns + communication_ns - either_ns,
+                either_ns - compute_ns,
+                busy_ns - either_ns,
+                span_ns - busy_ns,
+            ]
+        )
+
+
+def activity_of(trace: Trace) -> Activity:
+    communication = union(trace.spans[trace.kinds == COMMUNICATION])
+    compute = union(trace.spans[(trace.kinds == COMPUTE) & ~trace.encloses_communication])
+    if trace.encloses_communication.any():
+        waiting = union(trace.spans[trace.encloses_communication])
+        compute = union(compute, subtract(waiting, communication))
+    return Activity(compute, communication, union(trace.spans[trace.kinds == MEMORY]))
+
+
 def break_down(trace: Trace, windows: Intervals | None = None) -> Breakdown:
     """The breakdown inside `windows`, by default the whole span."""
-    windows = whole_span(trace) if windows is None else windows
-    communication = union(trace.spans[trace.kinds == COMMUNICATION])
-    computing = trace.kinds == COMPUTE
-    compute = union(
-        trace.spans[computing & ~trace.encloses_communication],
-        subtract(union(trace.spans[trace.encloses_communication]), communication),
-    )
-    either = union(compute, communication)
-    busy = union(either, trace.spans[trace.kinds == MEMORY])
-    compute_ns, communication_ns, either_ns, busy_ns = (
-        shared_length(spans, windows) for spans in (compute, communication, either, busy)
-    )
-    return Breakdown(
-        span_ns=length(windows),
-        compute_only_ns=either_ns - communication_ns,
-        overlap_ns=compute_ns + communication_ns - either_ns,
-        exposed_comm_ns=either_ns - compute_ns,
-        exposed_memory_ns=busy_ns - either_ns,
-        idle_ns=length(windows) - busy_ns,
-    )
+    return activity_of(trace).within(whole_span(trace) if windows is None else windows)
 
 
 def step_edges(trace: Trace, steps: Sequence[tuple[int, int]]) -> list[int]:
@@ -79,8 +101,9 @@ def step_edges(trace: Trace, steps: Sequence[tuple[int, int]]) -> list[int]:
         return [*starts, steps[-1][1]]
     in_time = trace.launched_ns < steps[-1][1]
     end = int(trace.spans[in_time, 1].max(initial=trace.spans[:, 0].min()))
-    firsts = [trace.spans[trace.launched_ns >= start, 0].min(initial=end) for start in starts]
-    return [*map(int, firsts), end]
+    order = np.argsort(trace.launched_ns)
+    first_from = np.minimum.accumulate(np.append(trace.spans[order, 0], end)[::-1])[::-1]
+    return [*first_from[trace.launched_ns[order].searchsorted(starts)].tolist(), end]
 
 
 def operator_totals(trace: Trace, windows: Intervals | None = None) -> list[OperatorTotal]:

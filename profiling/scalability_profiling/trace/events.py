@@ -1,19 +1,31 @@
-"""Read a Chrome-format profiler trace into classified intervals."""
+"""Read a PyTorch profiler trace into classified intervals."""
 
 from __future__ import annotations
 
+import bisect
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 
-import msgspec
 import numpy as np
-from isal import igzip
 from numpy.typing import NDArray
 
+from scalability_profiling.trace.collectives import (
+    Call,
+    Collective,
+    combine,
+    describe_call,
+    extended,
+)
+from scalability_profiling.trace.decoding import Event, TraceError, decode_trace, nanoseconds
 from scalability_profiling.trace.intervals import Intervals
+from scalability_profiling.trace.origin import Origin, read_origin
+
+Thread = int | str | None
+
+MAX_EVENTS = 30_000_000
 
 COMPUTE, COMMUNICATION, MEMORY = 0, 1, 2
 KIND_NAMES = ("compute", "communication", "memory")
@@ -31,25 +43,7 @@ _COMMUNICATION_KERNEL = re.compile(
 # Host operators that enqueue a collective or wait for one.
 _COMMUNICATION_CALLS = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms")
 _HOST_COLLECTIVES = ("gloo:", "mpi:", "ucc:")
-
-
-class _Arguments(msgspec.Struct, gc=False):
-    correlation: int | str | None = None
-
-
-class _Event(msgspec.Struct, gc=False):
-    ph: str = ""
-    cat: str = ""
-    name: str = ""
-    tid: int | str = 0
-    # Raw, because microseconds since 1970 with three decimals do not fit a double.
-    ts: msgspec.Raw = msgspec.Raw(b"0")
-    dur: float = 0.0
-    args: _Arguments | None = None
-
-
-class _File(msgspec.Struct):
-    traceEvents: list[_Event]
+_CALLS_OF_KERNELS = ("record_param_comms", "nccl:", "rccl:", "symm_mem::")
 
 
 @dataclass(frozen=True)
@@ -68,88 +62,179 @@ class Trace:
     self_ns: NDArray[np.int64]
     #: Named host ranges, such as profiler steps: (name, start_ns, end_ns), by start.
     annotations: list[tuple[str, int, int]]
+    collectives: list[Collective]
+    origin: Origin
 
 
 def read_trace(path: Path) -> Trace:
-    data = path.read_bytes()
-    if data[:2] == b"\x1f\x8b":
-        data = igzip.decompress(data)
-    events = [e for e in msgspec.json.decode(data, type=_File).traceEvents if e.ph == "X"]
-    marks = [e for e in events if e.cat == "user_annotation" or e.name.startswith("ProfilerStep#")]
-    marks = [e for e in marks if e.cat != "gpu_user_annotation"]
-    annotations = sorted(
-        (
-            (e.name, start, end)
-            for e, (start, end) in zip(marks, _spans(marks).tolist(), strict=True)
-        ),
-        key=lambda mark: mark[1],
-    )
-    device = [e for e in events if e.cat in _KERNELS or e.cat in _COPIES]
-    if device:
-        return _device_trace(device, events, annotations)
-    return _host_trace(events, annotations)
+    """Raises TraceError."""
+    device = _DeviceWork()
+    header = decode_trace(path, device.take)
+    annotations = sorted(device.annotations, key=lambda mark: mark[1])
+    origin = read_origin(header, device.devices)
+    if device.names:
+        return device.to_trace(annotations, origin)
+    # A second pass, so that a GPU's trace never pays for its many host operators.
+    host = _HostWork()
+    decode_trace(path, host.take)
+    return host.to_trace(annotations, origin)
 
 
-def _device_trace(
-    work: list[_Event], events: list[_Event], annotations: list[tuple[str, int, int]]
-) -> Trace:
-    names = [e.name for e in work]
-    talks = {name: bool(_COMMUNICATION_KERNEL.search(name)) for name in set(names)}
-    kinds = [
-        MEMORY if e.cat in _COPIES else COMMUNICATION if talks[e.name] else COMPUTE for e in work
-    ]
-    launches = {e.args.correlation: e for e in events if e.cat in _LAUNCHES and e.args}
-    launches.pop(None, None)
-    spans = _spans(work)
-    launched = _spans([launches.get(e.args.correlation, e) if e.args else e for e in work])
-    return Trace(
-        on_device=True,
-        names=names,
-        spans=spans,
-        kinds=np.array(kinds, dtype=np.int64),
-        launched_ns=launched[:, 0],
-        encloses_communication=np.zeros(len(work), dtype=bool),
-        self_ns=spans[:, 1] - spans[:, 0],
-        annotations=annotations,
-    )
+class _DeviceWork:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.annotations: list[tuple[str, int, int]] = []
+        self.devices: set[Thread] = set()
+        self._spans: list[Intervals] = []
+        self._kinds: list[int] = []
+        self._correlations: list[int | str | None] = []
+        self._launches: dict[int | str | None, tuple[int, Thread]] = {}
+        self._kernel_kinds: dict[str, int] = {}
+        #: What each communication kernel says of itself, by its index.
+        self._own_calls: dict[int, Call] = {}
+        self._host_calls: dict[tuple[str, Thread], list[tuple[int, int, Call]]] = {}
+
+    def take(self, events: list[Event]) -> None:
+        work, launches, marks, calls = [], [], [], []
+        for event in events:
+            if event.ph != "X":
+                continue
+            category = event.cat
+            if category in _LAUNCHES:
+                launches.append(event)
+            elif category in _KERNELS or category in _COPIES:
+                work.append(event)
+            elif category in _OPERATORS or category == "user_annotation":
+                if event.name.startswith(_CALLS_OF_KERNELS):
+                    calls.append(event)
+                elif category == "user_annotation" or event.name.startswith("ProfilerStep#"):
+                    marks.append(event)
+        self._take_work(work)
+        for event, at in zip(launches, nanoseconds([e.ts for e in launches]).tolist(), strict=True):
+            if event.args:
+                self._launches[event.args.correlation] = (at, event.tid)
+        for event, (start, end) in zip(marks, _spans(marks).tolist(), strict=True):
+            self.annotations.append((event.name, start, end))
+        for event, (start, end) in zip(calls, _spans(calls).tolist(), strict=True):
+            key = (event.name.partition(":")[0], event.tid)
+            self._host_calls.setdefault(key, []).append((start, end, describe_call(event)))
+
+    def to_trace(self, annotations: list[tuple[str, int, int]], origin: Origin) -> Trace:
+        spans = np.concatenate(self._spans)
+        self._launches.pop(None, None)
+        pairs = zip(self._correlations, spans[:, 0].tolist(), strict=True)
+        launches = [self._launches.get(key) or (start, None) for key, start in pairs]
+        return Trace(
+            on_device=True,
+            names=self.names,
+            spans=spans,
+            kinds=np.array(self._kinds, dtype=np.int64),
+            launched_ns=np.array([at for at, _ in launches], dtype=np.int64),
+            encloses_communication=np.zeros(len(spans), dtype=bool),
+            self_ns=spans[:, 1] - spans[:, 0],
+            annotations=annotations,
+            collectives=self._collectives(spans, launches, origin),
+            origin=origin,
+        )
+
+    def _take_work(self, work: list[Event]) -> None:
+        for name in {event.name for event in work} - self._kernel_kinds.keys():
+            talks = _COMMUNICATION_KERNEL.search(name)
+            self._kernel_kinds[name] = COMMUNICATION if talks else COMPUTE
+        kinds = [MEMORY if e.cat in _COPIES else self._kernel_kinds[e.name] for e in work]
+        for index, kind in enumerate(kinds):
+            if kind == COMMUNICATION:
+                self._own_calls[len(self.names) + index] = describe_call(work[index])
+        self.names += [sys.intern(event.name) for event in work]
+        self.devices.update(event.pid for event in work if event.cat in _KERNELS)
+        self._kinds += kinds
+        self._correlations += [event.args.correlation if event.args else None for event in work]
+        self._spans.append(_spans(work))
+        if len(self.names) + len(self._launches) > MAX_EVENTS:
+            raise _too_many_events()
+
+    def _collectives(
+        self, spans: Intervals, launches: list[tuple[int, Thread]], origin: Origin
+    ) -> list[Collective]:
+        for listed in self._host_calls.values():
+            listed.sort(key=_start)
+        found: dict[object, Collective] = {}
+        for index, own in self._own_calls.items():
+            at, thread = launches[index]
+            around = []
+            for prefix in _CALLS_OF_KERNELS:
+                listed = self._host_calls.get((prefix.rstrip(":"), thread), [])
+                position = bisect.bisect_right(listed, at, key=_start)
+                if position and at <= listed[position - 1][1]:
+                    around.append(listed[position - 1])
+            calls = [call for _, _, call in around]
+            # A kernel's name alone says least: an all-to-all runs as SendRecv.
+            calls.insert(0 if own.group_size else len(calls), own)
+            start, end = spans[index].tolist()
+            key = (thread, around[-1][0], own.operation, own.group) if around else index
+            if key in found:
+                found[key] = extended(found[key], start, end)
+            else:
+                found[key] = combine(calls, origin.sole_group_size, (start, end, at))
+        return sorted(found.values(), key=lambda collective: collective.start_ns)
 
 
-def _host_trace(events: list[_Event], annotations: list[tuple[str, int, int]]) -> Trace:
-    operators = [
-        e
-        for e in events
-        if e.cat in _OPERATORS and not e.name.startswith((*_HOST_COLLECTIVES, "ProfilerStep#"))
-    ]
-    is_call = np.array([e.name.startswith(_COMMUNICATION_CALLS) for e in operators], dtype=bool)
-    spans = _spans(operators)
-    self_ns, encloses = _nest(operators, spans, is_call)
-    collectives = [e for e in events if e.name.startswith(_HOST_COLLECTIVES)]
-    transfers = _spans(collectives)
-    keep = ~is_call
-    spans = np.concatenate([spans[keep], transfers])
-    return Trace(
-        on_device=False,
-        names=[e.name for e, kept in zip(operators, keep, strict=True) if kept]
-        + [e.name for e in collectives],
-        spans=spans,
-        kinds=np.repeat([COMPUTE, COMMUNICATION], [int(keep.sum()), len(collectives)]),
-        launched_ns=spans[:, 0],
-        encloses_communication=np.append(encloses[keep], np.zeros(len(collectives), dtype=bool)),
-        self_ns=np.append(self_ns[keep], transfers[:, 1] - transfers[:, 0]),
-        annotations=annotations,
-    )
+class _HostWork:
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._threads: list[Thread] = []
+        self._spans: list[Intervals] = []
+        self._transfers: list[tuple[str, Call, list[int]]] = []
+
+    def take(self, events: list[Event]) -> None:
+        events = [event for event in events if event.ph == "X"]
+        skipped = (*_HOST_COLLECTIVES, "ProfilerStep#")
+        operators = [e for e in events if e.cat in _OPERATORS and not e.name.startswith(skipped)]
+        self._names += [sys.intern(event.name) for event in operators]
+        self._threads += [event.tid for event in operators]
+        self._spans.append(_spans(operators))
+        transfers = [event for event in events if event.name.startswith(_HOST_COLLECTIVES)]
+        for event, span in zip(transfers, _spans(transfers).tolist(), strict=True):
+            self._transfers.append((event.name, describe_call(event), span))
+        if len(self._names) > MAX_EVENTS:
+            raise _too_many_events()
+
+    def to_trace(self, annotations: list[tuple[str, int, int]], origin: Origin) -> Trace:
+        is_call = np.array([name.startswith(_COMMUNICATION_CALLS) for name in self._names], bool)
+        spans = np.concatenate(self._spans)
+        self_ns, encloses = _nest(self._threads, spans, is_call)
+        self._transfers.sort(key=lambda transfer: transfer[2])
+        transfers = np.array([span for _, _, span in self._transfers], np.int64).reshape(-1, 2)
+        keep = ~is_call
+        spans = np.concatenate([spans[keep], transfers])
+        return Trace(
+            on_device=False,
+            names=[name for name, kept in zip(self._names, keep, strict=True) if kept]
+            + [name for name, _, _ in self._transfers],
+            spans=spans,
+            kinds=np.repeat([COMPUTE, COMMUNICATION], [int(keep.sum()), len(transfers)]),
+            launched_ns=spans[:, 0],
+            encloses_communication=np.append(encloses[keep], np.zeros(len(transfers), dtype=bool)),
+            self_ns=np.append(self_ns[keep], transfers[:, 1] - transfers[:, 0]),
+            annotations=annotations,
+            collectives=[
+                combine([call], origin.sole_group_size, (start, end, start))
+                for _, call, (start, end) in self._transfers
+            ],
+            origin=origin,
+        )
 
 
 def _nest(
-    operators: list[_Event], spans: Intervals, is_call: NDArray[np.bool_]
+    threads: list[Thread], spans: Intervals, is_call: NDArray[np.bool_]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Each operator's own time, and whether a communication call lies somewhere inside it."""
     self_ns = spans[:, 1] - spans[:, 0]
-    encloses = np.zeros(len(operators), dtype=bool)
+    encloses = np.zeros(len(threads), dtype=bool)
     starts, ends = spans[:, 0].tolist(), spans[:, 1].tolist()
-    stacks: dict[int | str, list[int]] = {}
+    stacks: dict[Thread, list[int]] = {}
     for index in np.lexsort((-spans[:, 1], spans[:, 0])).tolist():
-        stack = stacks.setdefault(operators[index].tid, [])
+        stack = stacks.setdefault(threads[index], [])
         while stack and ends[stack[-1]] <= starts[index]:
             stack.pop()
         if stack:
@@ -160,9 +245,14 @@ def _nest(
     return self_ns, encloses
 
 
-def _spans(events: Sequence[_Event]) -> Intervals:
-    starts = np.array(
-        [round(Decimal(bytes(e.ts).decode().strip('"')) * 1000) for e in events], dtype=np.int64
-    )
-    durations = np.rint(np.array([e.dur for e in events]) * 1000).astype(np.int64)
-    return np.column_stack([starts, starts + np.maximum(durations, 0)])
+def _spans(events: Sequence[Event]) -> Intervals:
+    starts = nanoseconds([event.ts for event in events])
+    return np.column_stack([starts, starts + np.maximum(nanoseconds([e.dur for e in events]), 0)])
+
+
+def _start(call: tuple[int, int, Call]) -> int:
+    return call[0]
+
+
+def _too_many_events() -> TraceError:
+    return TraceError(f"it has over the limit of {MAX_EVENTS:,} events; profile fewer steps")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,9 +42,10 @@ class LoggedJob:
     family: Family
     workers: tuple[Worker, ...]
 
-    @property
+    @functools.cached_property
     def params(self) -> dict[str, str]:
-        return self.workers[0].run.params
+        runs = (*self.family.ancestors[::-1], self.workers[0].run)
+        return {key: value for run in runs for key, value in run.params.items()}
 
     def profiles(self) -> list[list[ProfileRow]]:
         """Each rank's rows once. Ranks and jobs share a scratch file, and may log another's."""

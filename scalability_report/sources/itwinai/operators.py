@@ -25,7 +25,8 @@ _KINDS = {
     "operator": r"^(torch::)?(aten|autograd|c10)::",
     "copy": r"^Mem(cpy|set)",
     "runtime call": r"^(cuda|cu|hip)[A-Z]",
-    "kernel": r"^void |[<(].*[>)]$|\bat::|gemm|[kK]ernel|cudnn|cutlass|^(triton_|sm\d+_|nvjet|Cijk"
+    "aten kernel": r"\bat::",
+    "kernel": r"^void |[<(].*[>)]$|gemm|[kK]ernel|cudnn|cutlass|^(triton_|sm\d+_|nvjet|Cijk"
     r"|ampere_|volta_|turing_|hopper_)",
 }
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS.items()}
@@ -67,17 +68,19 @@ def device_time(rows: Iterable[tuple[str, float]]) -> DeviceTime:
             if (name, time_us) not in compiled:
                 continue
         sums[_kind(name)] += time_us / 1e6
-    operators_s, kernels_s = sums["operator"] + sums["copying operator"], sums["kernel"]
+    compute_s = max(sums["operator"] + sums["copying operator"], sums["aten kernel"])
     listed_copies_s = min(sums["copy"], sums["copying operator"])
-    unknown_s = sums["unknown"]
-    if operators_s and kernels_s:
+    launched_s = compute_s - listed_copies_s
+    kernels_s, unknown_s = sums["aten kernel"] + sums["kernel"], sums["unknown"]
+    rest_s = sums["kernel"] + unknown_s
+    if kernels_s and kernels_s + unknown_s >= 0.8 * launched_s:  # Kernels mirror the operators.
         # What one view lacks is in rows that we could not place, such as custom operators.
-        unknown_s = max(unknown_s - abs(operators_s - listed_copies_s - kernels_s), 0)
+        rest_s = max(kernels_s - launched_s, 0) + max(unknown_s - abs(launched_s - kernels_s), 0)
     transfer_s = max(sums["collective"], sums["collective kernel"], sums["collective call"])
     return DeviceTime(
-        compute_s=max(operators_s, kernels_s),
+        compute_s=compute_s,
         communication_s=transfer_s + sums["stream wait"],
-        other_s=unknown_s + sums["runtime call"] + sums["copy"] - listed_copies_s,
+        other_s=rest_s + sums["runtime call"] + sums["copy"] - listed_copies_s,
     )
 
 

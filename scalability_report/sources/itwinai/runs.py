@@ -146,7 +146,7 @@ def _doubt_short_runs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
         doubt = (
             f"{counted(len(run.epochs), 'epoch')} where others have {usual}, so it may have crashed"
         )
-        if len(run.epochs) == 1 < sibling:
+        if len(run.epochs) == 1:
             return Exclusion(run.name, f"it has {doubt} after its warm-up", run.run_id)
         return replace(run, warnings=(*run.warnings, f"It has {doubt}; those it finished count."))
 

@@ -62,9 +62,12 @@ def measure(cell: Cell, mark: str | None, units: Mapping[str, float], bare: floa
 
 
 def seconds(cell: Cell, mark: str | None, header: Header) -> float:
+    text = _plain(cell)
+    if header.has_no_hours and re.fullmatch(r"(\d+ days?, )?[1-9]\d*:\d\d:00", text):
+        raise CellError("has hours, though the header has none; a spreadsheet may have added :00")
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
-    text = _plain(cell)
+    text = re.sub(r"(?<=\dm)(?= ?\d\d?$)( ?\d\d?)", r"\1s", text)
     if clock := _CLOCK.fullmatch(text):
         return _clock_s(clock, header)
     parts = re.findall(r"(\d[\d.,]*)\s*([^\W\d]+)\s*", text)
@@ -79,6 +82,8 @@ def count(cell: Cell, mark: str | None) -> int:
     """A positive whole number, which may have a word after it: `8 GPUs`."""
     if isinstance(cell, str) and _EITHER.fullmatch(cell) and not cell.endswith("000"):
         mark = "," if "." in cell else "."  # It is whole, so 1.024 can only be 1024.
+    if isinstance(cell, str):
+        cell = re.sub(r"^(\d+) ?[x×] ?[A-Za-z].*", r"\1", cell)  # 8x A100
     value, unit = quantity(cell, mark)
     if not re.fullmatch(r"(gpu|node|worker|rank|device|sample)s?|process(es)?|x|", unit):
         raise CellError("is not a plain number")
@@ -89,6 +94,7 @@ def count(cell: Cell, mark: str | None) -> int:
 
 def _plain(cell: Cell) -> str:
     text = unicodedata.normalize("NFKC", str(cell)[:200]).casefold().replace("−", "-")
+    text = re.sub(r"\s*(±|\+/-)\s*[\d.,]+", "", text)  # The spread is not read.
     return re.sub(r'^="(.*)"$|^[\'~≈]\s*', r"\1", text.replace("\u200b", "").strip())
 
 

@@ -136,6 +136,8 @@ def _cell(value: object, shown_as: str | None) -> Cell:
             return f"{minutes // 60}:{minutes % 60:02}"
         return value
     if isinstance(value, int | float) and not isinstance(value, bool):
+        if unit := re.search(r'" ?([A-Za-z]+)"$', shown_as or ""):
+            return f"{value:.15e} {unit[1]}"
         return f"{value * 100:.6f}%" if "%" in (shown_as or "") else float(value)
     return "" if value is None else str(value)
 

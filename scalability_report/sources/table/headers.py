@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from scalability_report.sources.units import SECONDS, WATT_HOURS, is_per_worker, words_of
 
 #: In order of precedence.
-SIZES = ("world_size", "gpus", "nodes")
-SPEEDS = ("epoch_time", "step_time", "throughput", "step_rate", "time")
+SIZES = ("world_size", "gpus", "workers", "nodes")
+SPEEDS = ("epoch_time", "step_time", "throughput", "step_rate", "sample_time", "time")
 
 _FILLER = {"avg", "average", "mean", "median", "total", "number", "num", "no", "nr", "n", "of"}
 _FILLER |= {"count", "in", "the", "train", "training", "wall", "clock", "measured", "used"}
 _TIME = r"(time|duration|runtime|walltime|wallclock|elapsed|elapsed time|run time|latency)"
 _STEP = r"(step|iter|iteration|it|batch)"
 _WORKER = r"(gpu|device|worker|rank|node|process)"
+_SPEED = r"(?:throughput |speed )?"
 _SECOND = r"(s|sec|second)"
 # Matched against the header's words, less filler and a closing unit. The first match decides.
 _MEANINGS = {
-    "world_size": r"(global )?world( )?size|n?(worker|rank|proc|task|replica)s?|process(es)?|np|p",
+    "world_size": r"(global )?world( )?size",
+    "workers": r"n?(workers?|ranks|procs?|tasks|replicas)|processes|np|p",
     "gpus": r"n?gpus?|(device|accelerator|gcd|card)s?",
     "nodes": r"n?nodes?",
     "gpus_per_node": r"(gpu|device|worker|rank|task|nproc)s? per node",
@@ -28,16 +30,18 @@ _MEANINGS = {
     "workload": r"workload|model|dataset|benchmark|application",
     "epoch_time_std": r"epoch time std",
     "step_time_std": r"step time std",
-    "epoch_time": rf"epoch ?{_TIME}|{_TIME} (per )?epoch|(?P<unit>\w+) per epoch",
-    "step_time": rf"{_STEP} ?{_TIME}|{_TIME} (per )?{_STEP}|(?P<unit>\w+) per {_STEP}",
+    "epoch_time": rf"epoch ?{_TIME}|{_TIME} (per )?epoch|{_SPEED}(?P<unit>\w+) per epoch",
+    "step_time": rf"{_STEP} ?{_TIME}|{_TIME} (per )?{_STEP}|{_SPEED}(?P<unit>\w+) per {_STEP}",
+    "sample_time": rf"({_TIME} |{_SPEED})(?P<unit>\w+) per (sample|image|token|example)",
     "step_rate": rf"(throughput |speed )?{_STEP}s? per {_SECOND}",
-    "throughput": rf"(throughput|speed)( per {_WORKER})?|fps"
-    rf"|(throughput |speed )?(per {_WORKER} )?(\w+ )?(per {_WORKER} )?"
-    rf"per (?P<per>{_SECOND}|min|minute|h|hour)"
-    rf"( per {_WORKER})?|throughput (?!std|err|dev|min|max).*",
+    "throughput": rf"(per {_WORKER} )?(throughput|speed)( per {_WORKER})?|fps"
+    rf"|(per {_WORKER} )?{_SPEED}(per {_WORKER} )?(?P<times>k |m )?(\w+ )?(per {_WORKER} )?"
+    rf"per (?P<per>{_SECOND}|min|minute|h|hour|day)"
+    rf"( per {_WORKER})?|throughput (samples|images|tokens|fps|tflops)",
     "time": _TIME,
     "energy": r"(gpu )?energy( consumption| use| consumed)?( (?P<unit>\w+))?( per epoch)?"
     r"|epoch energy",
+    "sample_energy": r"energy (?P<unit>wh) per million samples",
     "step_energy": rf"(gpu )?energy( (?P<unit>\w+))? per {_STEP}",
     "energy_estimated": r"energy estimated",
     "utilization": r"(gpu )?util(i[sz]ation)?( pct| percent| %)?",
@@ -47,6 +51,9 @@ _MEANINGS = {
     "global_batch_size": r"(global|effective) batch( size)?",
     "dataset_size": r"dataset size|samples",
     "gpu_model": r"gpu (model|type|name)|hardware",
+    "epochs": r"epochs",
+    "status": r"status|state",
+    "size_unit": r"size unit",
     "scaling": r"scaling",
     "runs": r"runs",
     "scaled_up": r"scaled up",
@@ -67,6 +74,10 @@ class Header:
     per_worker: bool = False
     #: The seconds in the last part of a time such as 1:30, if the header says.
     clock_s: float | None = None
+
+    @property
+    def has_no_hours(self) -> bool:
+        return bool(re.search(r"(?i)(?<![:\w])m+(in)?:s", self.text))
 
 
 def read_header(index: int, text: str) -> Header:
@@ -101,6 +112,8 @@ def read_header(index: int, text: str) -> Header:
                 continue
             per = match.groupdict().get("per")
             factor = 1 / SECONDS[per] if per else known[unit_found] if unit_found else None
+            if times := match.groupdict().get("times"):
+                factor = (factor or 1) * (1e3 if times == "k " else 1e6)
             clock_s = (1.0 if "s" in clock[0].lower() else 60.0) if clock else None
             return Header(
                 index, text, meaning, factor, is_per_worker(text) or "local" in words, clock_s

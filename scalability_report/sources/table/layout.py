@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_report.sources.table.cells import decimal_mark
-from scalability_report.sources.table.files import Cell, read_grids
+from scalability_report.sources.table.files import Cell, Grid, read_grids
 from scalability_report.sources.table.headers import SIZES, SPEEDS, Header, read_header
 from scalability_report.wording import listing, suggest
 
@@ -62,6 +63,8 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> Layout:
         raise InputError(
             f"{where} has no column for {' or for '.join(lacking)}. Row {grid.rows[index][0]} "
             f"has {found}."
+            + " With a column per strategy, move them into rows."
+            * (len(lacking) == 1 < len(headers) - 1)
         )
     rows = [row for row in grid.rows[index + 1 :] if row[1] != grid.rows[index][1]]
     if rows and all(_UNIT.fullmatch(str(cell)) for cell in rows[0][1]):
@@ -72,7 +75,25 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> Layout:
                 headers[i] = read_header(i, f"{header.text} ({unit})")
                 if headers[i].meaning is None:
                     raise InputError(f"{where}, column “{header.text}”: “{unit}” is no unit of it.")
+    for header in headers:
+        values = [str(cells[header.index]) for _, cells in rows if header.index < len(cells)]
+        if header.meaning == "gpus" and any(values) and all(v[:1].isalpha() for v in values if v):
+            headers[header.index] = replace(header, meaning="gpu_model")
+    if lacking := _lacking(headers):
+        raise InputError(f"{where} has no column of numbers for {lacking[0]}.")
     columns = _by_meaning(where, headers)
+    _refuse_stacked_tables(where, grid, index, columns)
+    if "gpus" in columns and "nodes" in columns and "world_size" not in columns:
+        gpus, nodes = (
+            {cells[columns[name].index] for _, cells in rows if columns[name].index < len(cells)}
+            - {""}
+            for name in ("gpus", "nodes")
+        )
+        if len(gpus) == 1 < len(nodes):
+            raise InputError(
+                f"{where}, column “{columns['gpus'].text}” stays the same while the nodes vary. "
+                "Name it “GPUs per node” if it is that, or “world_size” if it is the total."
+            )
 
     def texts(*meanings: str) -> list[str]:
         places = [columns[meaning].index for meaning in meanings if meaning in columns]
@@ -102,6 +123,16 @@ def _lacking(headers: list[Header]) -> list[str]:
         "the speed (epoch_time_s, step_time_s or throughput)": SPEEDS,
     }
     return [need for need, some in needs.items() if meanings.isdisjoint(some)]
+
+
+def _refuse_stacked_tables(where: str, grid: Grid, index: int, columns: dict[str, Header]) -> None:
+    for (_, above), (number, cells) in itertools.pairwise(grid.rows[index + 1 :]):
+        titled = cells == grid.rows[index][1] and sum(cell != "" for cell in above) == 1
+        if titled and "strategy" not in columns:
+            raise InputError(
+                f"{where}, row {number} starts another table with its own title. Join the tables, "
+                "with a column “strategy” that tells them apart."
+            )
 
 
 def _by_meaning(where: str, headers: list[Header]) -> dict[str, Header]:

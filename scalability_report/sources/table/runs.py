@@ -15,7 +15,13 @@ from scalability_report.sources.table.files import Cell
 from scalability_report.sources.table.headers import SIZES, SPEEDS, Header
 from scalability_report.sources.table.layout import find_layout
 from scalability_report.sources.table.row import Row
-from scalability_report.sources.units import SECONDS, WATT_HOURS, is_per_worker
+from scalability_report.sources.units import (
+    SECONDS,
+    WATT_HOURS,
+    counts_steps,
+    is_per_node,
+    is_per_worker,
+)
 from scalability_report.study import (
     MAX_WORLD_SIZE,
     UNNAMED,
@@ -27,8 +33,14 @@ from scalability_report.study import (
     Scaling,
     assemble,
 )
+from scalability_report.wording import listing
 
 _BASES: dict[str, Basis] = {"epoch_time": "epoch", "time": "epoch", "step_time": "step"}
+_SETTINGS = ("strategy", "workload", "batch_size", "global_batch_size", "dataset_size", "gpu_model")
+_FAILURE = re.compile(r"fail|kill|crash|error|oom|time.?out|cancel|abort|running", re.IGNORECASE)
+_RESULT = re.compile(
+    r"loss|acc|speed|effic|std|err|dev|ideal|mem|power|energy|cost|hours|time", re.I
+)
 _TOTALS = re.compile(r"(grand |sub)?totals?|sum|mean|average|avg|median", re.IGNORECASE)
 
 
@@ -36,14 +48,15 @@ def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | 
     layout = find_layout(path, sheet, decimal)
     found: list[Run | Exclusion] = []
     notes: dict[str, None] = {}
-    strategy = None
+    above: dict[str, Cell] = {}
     spellings: dict[str, str] = {}
     for number, values in layout.rows:
         row = _Measured(layout, number, values, notes)
         if row.is_remark():
             found.append(Exclusion(row.name, f"it is no measurement (“{row.first_text:.60}”)"))
             continue
-        typed = row.strategy(strategy)
+        row.fill_down(above)
+        typed = row.strategy()
         folded = " ".join(unicodedata.normalize("NFKC", typed).casefold().rstrip(".").split())
         strategy = spellings.setdefault(folded, typed)
         if strategy != typed:
@@ -53,6 +66,9 @@ def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | 
         raise InputError(f"{layout.where} has a header and no rows. Add a row for each run.")
     if "epoch" in layout.columns:
         found = _join_epochs(found)
+    unused = [header.text for header in layout.headers if header.text and header.meaning is None]
+    if unused and "baseline" not in layout.columns:
+        notes[f"These columns are not used: {listing(unused, 12)}."] = None
     if layout.comma_assumed:
         notes["Commas are read as decimal marks; --decimal . reads them as thousands."] = None
     return replace(assemble(title or path.stem, path.name, found), notes=tuple(notes))
@@ -71,15 +87,21 @@ class _Measured(Row):
         worded = len(filled) < 3 and not any(re.match(r"[-+.]?\d", text) for text in sizes + speeds)
         return worded and bool(re.search(r"[:.] |\w \w+ \w", " ".join(map(str, filled))))
 
-    def strategy(self, previous: str | None) -> str:
-        if "strategy" not in self.columns:
-            return UNNAMED
-        if named := self.text("strategy"):
-            return named
-        if previous is None:
+    def fill_down(self, above: dict[str, Cell]) -> None:
+        """A merged cell is saved in its first row only."""
+        for meaning in () if "baseline" in self.columns else _SETTINGS:
+            if self.cell(meaning) != "":
+                above[meaning] = self.cell(meaning)
+            elif meaning in above:
+                header = self.columns[meaning]
+                self.values += [""] * (header.index + 1 - len(self.values))
+                self.values[header.index] = above[meaning]
+                self.note(f"An empty “{header.text}” is read as that of the row above.")
+
+    def strategy(self) -> str:
+        if "strategy" in self.columns and not self.text("strategy"):
             raise self.error(self.columns["strategy"], "is empty. Name the row's strategy")
-        self.note("An empty strategy is read as that of the row above, as in merged cells.")
-        return previous
+        return self.text("strategy") or UNNAMED
 
     def to_run(self, strategy: str) -> Run | Exclusion:
         if any(value != "" for value in self.values[len(self.layout.headers) :]):
@@ -94,9 +116,16 @@ class _Measured(Row):
             return Exclusion(
                 self.name, f"its “{header.text}” is {self.text(header.meaning) or 'empty'}"
             )
-        basis = "step" if speed == "step_rate" else _BASES.get(speed, "sample")
+        if _FAILURE.search(self.text("status")):
+            return Exclusion(self.name, f"its status is {self.text('status'):.40}")
+        by_step = speed == "step_rate" or counts_steps(self.text(speed))
+        by_step |= speed != "epoch_time" and bool(re.search(r"s ?/ ?(it|step)", self.text(speed)))
+        basis = "step" if by_step else _BASES.get(speed, "sample")
         facts = self._facts(size, in_nodes)
         time_s = self._time_s(speed, size)
+        if speed == "time" and (epochs := self.count("epochs")):
+            self.note(f"“{self.columns[speed].text}” is divided by the number of epochs.")
+            time_s /= epochs
         measurement = Measurement(
             time_s,
             number=self.read("epoch", lambda cell: int(cells.quantity(cell, ".")[0])) or 0,
@@ -123,7 +152,7 @@ class _Measured(Row):
             params={
                 header.text: str(value)
                 for header, value in zip(self.layout.headers, self.values, strict=False)
-                if _is_setting(header, value)
+                if _is_setting(header, value) and "baseline" not in self.columns
             },
             computation_fraction=self.read("computation_fraction", self.fraction),
             computation_vs_other=self.read("computation_vs_other", self.fraction),
@@ -152,9 +181,13 @@ class _Measured(Row):
                 raise self.error(self.columns[meaning], "is the row's only size. Add its GPUs")
             self.note(
                 "The table counts nodes, so a worker is a node. Add a column “GPUs per node” to "
-                "get GPU-hours."
+                "get GPU-hours; without it, --assume-watts is a node's power."
             )
-        return size, in_nodes
+        if meaning == "gpus" and self.has("workers") and self.count("workers") != size:
+            self.note(
+                f"The size is read from “{self.columns[meaning].text}”, not from the workers."
+            )
+        return size, in_nodes or self.text("size_unit") == "node"
 
     def _facts(self, size: int, in_nodes: bool) -> JobFacts:
         batch_size, total = self.count("batch_size"), self.count("global_batch_size")
@@ -172,23 +205,28 @@ class _Measured(Row):
 
     def _time_s(self, meaning: str, size: int) -> float:
         header = self.columns[meaning]
+        per_step = re.search(r"s ?/ ?(it|step)", self.text(meaning))
+        is_time = meaning in _BASES or meaning == "sample_time" or per_step
+        nodes = size if self._size()[1] else self.count("nodes")
 
         def parse(cell: Cell) -> float:
-            if meaning in _BASES:
+            if is_time:
                 value = cells.seconds(cell, self.mark, header)
             else:
-                value = _rate(cell, self.mark, header, size)
+                value = _rate(cell, self.mark, header, size, nodes)
             if not 1e-15 < value < 1e15:
                 raise CellError("must be above 0. Correct it, or leave the cell empty")
-            return value if meaning in _BASES else 1 / value
+            return value if is_time else 1 / value
 
-        if meaning == "time":
+        if meaning == "time" and not self.has("epochs"):
             self.note(f"The column “{header.text}” is read as the time of an epoch.")
         if meaning in _BASES and header.factor is None and self.is_bare(meaning):
             self.note(f"The column “{header.text}” names no unit, and is read as seconds.")
         return self.read(meaning, parse) or 0
 
     def _energy_wh(self, basis: Basis) -> float | None:
+        if basis == "sample" and self.has("sample_energy"):
+            return (self.read("sample_energy", self.plain) or 0) / 1e6
         meaning = "step_energy" if basis == "step" and self.has("step_energy") else "energy"
         if not self.has(meaning):
             return None
@@ -223,7 +261,7 @@ class _Measured(Row):
         return self.read("utilization", parse)
 
 
-def _rate(cell: Cell, mark: str | None, header: Header, size: int) -> float:
+def _rate(cell: Cell, mark: str | None, header: Header, size: int, nodes: int | None) -> float:
     """The whole job's, per second."""
     value, unit = cells.quantity(cell, mark)
     match = re.fullmatch(
@@ -233,14 +271,17 @@ def _rate(cell: Cell, mark: str | None, header: Header, size: int) -> float:
         raise CellError(f"has the unit “{unit}”, which is not a rate such as samples/s")
     per_second = 1 / SECONDS[match[2]] if match[2] else header.factor or 1
     workers = size if header.per_worker or is_per_worker(unit) else 1
+    if is_per_node(header.text) or is_per_node(unit):
+        if nodes is None:
+            raise CellError("is per node, so the table needs a column “nodes”")
+        workers = nodes
     return value * (1000 if match[1] else 1) * per_second * workers
 
 
 def _is_setting(header: Header, value: Cell) -> bool:
-    """Words in a further column may tell rows apart. Its numbers are more often results."""
-    return header.meaning in (None, "other_strategy") and not re.fullmatch(
-        r"[-+\d.,eE% ]*", str(value)
-    )
+    """A further column may tell rows apart, unless it holds results."""
+    is_result = _RESULT.search(header.text) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*%?", str(value))
+    return header.meaning in (None, "other_strategy") and not is_result
 
 
 def _join_epochs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:

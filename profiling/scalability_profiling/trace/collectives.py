@@ -1,0 +1,112 @@
+"""What each communication kernel did, from its own arguments or those of its host call."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from scalability_profiling.bandwidth import operation_of
+from scalability_profiling.trace.decoding import Event
+
+# By what a type's name contains. The first that matches decides.
+_ELEMENT_BYTES = (
+    (r"complex.*double", 16),
+    (r"complex.*half", 4),
+    (r"complex|double|long|64", 8),
+    (r"half|16|short", 2),
+    (r"8|char|byte|bool", 1),
+    (r"float|int|32", 4),
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What one event says of a collective. None means that it does not say."""
+
+    operation: str | None = None
+    bytes_in: int | None = None
+    bytes_out: int | None = None
+    group_size: int | None = None
+    #: The group's name with its members, as the trace spells them.
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    operation: str
+    #: Of the full buffer, as in nccl-tests.
+    size_bytes: int | None
+    group_size: int | None
+    group: str | None
+    start_ns: int
+    end_ns: int
+    launched_ns: int
+
+
+def describe_call(event: Event) -> Call:
+    arguments = event.args
+    operation = operation_of(event.name)
+    if arguments is None:
+        return Call(operation)
+    if isinstance(arguments.collective, str):
+        each = _element_bytes(arguments.dtype)
+        counts = (_whole(arguments.elements_in), _whole(arguments.elements_out))
+        size_in, size_out = (None if n is None or not each else n * each for n in counts)
+        named = arguments.group_name is not None or arguments.group_ranks is not None
+        return Call(
+            operation_of(arguments.collective),
+            size_in,
+            size_out,
+            _whole(arguments.group_size) or None,
+            f"{arguments.group_name} {arguments.group_ranks}" if named else None,
+        )
+    if len(arguments.shapes) > 2 and operation:
+        try:
+            shapes, types = (
+                msgspec.json.decode(arguments.shapes),
+                msgspec.json.decode(arguments.types),
+            )
+            # A backend's own event lists just its tensors. An operator's first is the payload.
+            tensors = list(zip(shapes, types, strict=True))[: 1 if "::" in event.name else None]
+            sizes = [math.prod(map(int, shape)) * _element_bytes(kind) for shape, kind in tensors]
+            return Call(operation, sum(sizes) if all(sizes) else None)
+        except (TypeError, ValueError):
+            pass
+    return Call(operation)
+
+
+def combine(
+    calls: Sequence[Call], sole_group_size: int | None, times_ns: tuple[int, int, int]
+) -> Collective:
+    """`calls` describe one collective, the most trusted first."""
+
+    def first(name: str) -> Any:
+        return next((value for call in calls if (value := getattr(call, name)) is not None), None)
+
+    operation, group_size = first("operation") or "unknown", first("group_size") or sole_group_size
+    size_bytes = first("bytes_in")
+    if operation in ("all_gather", "gather"):
+        size_bytes = size_bytes * group_size if size_bytes and group_size else None
+    elif operation == "recv":
+        size_bytes = first("bytes_out") or size_bytes
+    return Collective(operation, size_bytes or None, group_size, first("group"), *times_ns)
+
+
+def extended(collective: Collective, start_ns: int, end_ns: int) -> Collective:
+    """One call can launch several kernels."""
+    start_ns, end_ns = min(collective.start_ns, start_ns), max(collective.end_ns, end_ns)
+    return replace(collective, start_ns=start_ns, end_ns=end_ns)
+
+
+def _element_bytes(name: object) -> int:
+    text = name.lower().removeprefix("c10::") if isinstance(name, str) else ""
+    return next((size for pattern, size in _ELEMENT_BYTES if re.search(pattern, text)), 0)
+
+
+def _whole(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 <= value < 2**56 else None

@@ -1,0 +1,194 @@
+"""The traces of a job, read and compared."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.job.data import format_numbers
+from scalability_profiling.recording.environment import usable_cores
+from scalability_report.traces.matching import Waiting, split_waiting
+from scalability_report.traces.ranks import RankTrace, reduce_file
+from scalability_report.wording import counted, listing
+
+MAX_PROCESSES = 16
+#: Below this many bytes in all, starting processes costs more than it saves.
+PARALLEL_FROM_BYTES = 2**20
+#: Waiting below this share of the span is not worth a name.
+NEGLIGIBLE_WAITING = 0.01
+
+
+@dataclass(frozen=True)
+class Findings:
+    #: In the order of ranks, each of which is set.
+    traces: list[RankTrace]
+    #: Each file with its reason.
+    skipped: list[tuple[Path, str]]
+    world_size: int | None
+    missing_ranks: list[int]
+    #: None where the ranks cannot be compared.
+    waiting: Waiting | None
+    warnings: list[str]
+
+    @property
+    def waited_for(self) -> tuple[int, float] | None:
+        """The rank that causes most of the waiting, and its share of it."""
+        if self.waiting is None:
+            return None
+        caused = {rank: own.caused_ns for rank, own in self.waiting.ranks.items()}
+        span_ns = sum(trace.breakdown.span_ns for trace in self.traces) / len(caused)
+        rank = max(caused, key=caused.__getitem__)
+        if caused[rank] < NEGLIGIBLE_WAITING * span_ns:
+            return None
+        share = caused[rank] / sum(caused.values())
+        # Some rank is always last. It must be so well beyond its turn.
+        fair = 1 / len(caused)
+        return (rank, share) if share >= min(2 * fair, 0.7) and share >= 0.25 else None
+
+
+def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) -> Findings:
+    files = _find_files(paths)
+    traces, skipped = [], []
+    for done, (path, result) in enumerate(zip(files, _reduce_all(files), strict=True), start=1):
+        if isinstance(result, str):
+            skipped.append((path, result))
+        else:
+            traces.append(result)
+        if progress:
+            progress(done, len(files))
+    if not traces:
+        reasons = "".join(f"\n  {path}: {reason}" for path, reason in skipped[:10])
+        raise InputError(
+            "No trace could be read. Write them with torch.profiler's export_chrome_trace."
+            + reasons
+        )
+    warnings = [f"{path} is left out: {reason}." for path, reason in skipped]
+    warnings += _about_traces(traces)
+    numbered = _numbered(traces)
+    sizes = {trace.origin.world_size for trace in traces} - {None}
+    world_size = sizes.pop() if len(sizes) == 1 else None
+    missing = sorted(set(range(world_size or 0)) - {trace.rank for trace in numbered})
+    if missing:
+        warnings.append(
+            f"Rank {format_numbers(missing)} of {world_size} is missing."
+            + " Waiting for a missing rank is counted as transfer." * (len(traces) > 1)
+        )
+    waiting = None
+    if len(traces) > 1 and (doubt := why_not_one_job(numbered)):
+        warnings.append(f"The ranks are not compared, because {doubt}.")
+    elif len(by_rank := _by_rank(numbered)) > 1:
+        waiting = split_waiting(by_rank)
+        if not waiting.matches:
+            waiting = None
+            warnings.append(
+                "No symmetric collective could be matched across ranks: there is none, they are of "
+                "different steps, or of groups that the traces do not name."
+            )
+        elif (share := _unmatched_share(waiting)) > 0.25:
+            warnings.append(
+                f"{share:.0%} of the communication time is not split into transfer and waiting: "
+                "it is point-to-point, one-sided, or not in every trace."
+            )
+    return Findings(numbered, skipped, world_size, missing, waiting, warnings)
+
+
+def why_not_one_job(traces: Sequence[RankTrace]) -> str | None:
+    if len(sizes := {trace.origin.world_size for trace in traces}) > 1:
+        return f"they are of jobs of different sizes ({listing(sorted(map(str, sizes - {None})))})"
+    for rank, some in _by_rank(traces).items():
+        steps = [step.number for trace in some for step in trace.steps]
+        if len(some) > 1 and (len(set(steps)) < len(steps) or not all(t.steps for t in some)):
+            return f"{some[0].path} and {some[1].path} are both of rank {rank}"
+    return None
+
+
+def _unmatched_share(waiting: Waiting) -> float:
+    unmatched_ns = sum(own.unmatched_ns for own in waiting.ranks.values())
+    matched_ns = sum(own.transfer_ns + own.waiting_ns for own in waiting.ranks.values())
+    return unmatched_ns / max(unmatched_ns + matched_ns, 1)
+
+
+def _by_rank(traces: Sequence[RankTrace]) -> dict[int, list[RankTrace]]:
+    ranks: dict[int, list[RankTrace]] = {}
+    for trace in traces:
+        ranks.setdefault(trace.rank or 0, []).append(trace)
+    return ranks
+
+
+def _find_files(paths: Sequence[Path]) -> list[Path]:
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"There is no file or folder {path}. Name traces, or their folder.")
+        found = [path] if not path.is_dir() else sorted(_traces_under(path))
+        if not found:
+            raise InputError(f"{path} holds no .json or .json.gz file. Name the traces' folder.")
+        for file in found:
+            files.setdefault(file.resolve(), file)
+    if not files:
+        raise InputError("Name at least one trace, or a folder of them.")
+    return list(files.values())
+
+
+def _traces_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in names:
+            path = Path(parent, name)
+            if name.lower().endswith((".json", ".gz")) and name[0] != "." and not path.is_fifo():
+                yield path
+
+
+def _reduce_all(files: list[Path]) -> Iterator[RankTrace | str]:
+    workers = min(len(files), usable_cores(), MAX_PROCESSES)
+    size_bytes = sum(path.stat().st_size for path in files if path.exists())
+    if workers < 2 or size_bytes < PARALLEL_FROM_BYTES or multiprocessing.current_process().daemon:
+        yield from map(reduce_file, files)
+        return
+    # Forked, so that a caller's script needs no main guard and nothing is imported again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+    try:
+        yield from pool.map(reduce_file, files)
+    except BrokenProcessPool:
+        raise ScalabilityError(
+            "A process that read a trace was killed, probably for memory. Read fewer at a time."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _numbered(traces: list[RankTrace]) -> list[RankTrace]:
+    """A trace that names no rank gets the lowest free one."""
+    taken = {trace.rank for trace in traces}
+    free = (rank for rank in range(2 * len(traces)) if rank not in taken)
+    numbered = [
+        replace(t, rank=next(free), rank_assumed=True) if t.rank is None else t for t in traces
+    ]
+    return sorted(
+        numbered, key=lambda trace: (trace.rank, trace.steps[0].number if trace.steps else 0)
+    )
+
+
+def _about_traces(traces: list[RankTrace]) -> Iterator[str]:
+    def names(some: list[RankTrace]) -> str:
+        return listing((trace.path.name for trace in some), 3)
+
+    if len(traces) > 1 and (unnamed := [trace for trace in traces if trace.rank is None]):
+        yield f"No rank is stated in {names(unnamed)}, so ranks are given in the order of files."
+    if on_host := [trace for trace in traces if not trace.on_device]:
+        yield (
+            f"There is no GPU work in {names(on_host)}, so the figures are those of CPU operators. "
+            "For a GPU job, profile with ProfilerActivity.CUDA."
+        )
+    for trace in traces:
+        if trace.origin.devices > 1:
+            yield (
+                f"{trace.path.name} has kernels of {counted(trace.origin.devices, 'GPU')}. An "
+                "instant counts as busy when any of them is."
+            )

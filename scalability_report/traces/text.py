@@ -1,0 +1,132 @@
+"""The findings for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.terminal import format_table
+from scalability_report.traces.analysis import Findings
+from scalability_report.traces.rows import Row, as_data, collective_rows
+from scalability_report.wording import NOT_MEASURED, byte_size, counted, number, percent
+
+#: Further rows are in the JSON.
+MAX_ROWS = 64
+
+Cells = dict[Column, Callable[[Row], str]]
+
+
+def describe(findings: Findings, top: int) -> str:
+    data = as_data(findings, top)
+    ranks, across = data["ranks"], data["across_ranks"]
+    label: Cells = {Column("Rank"): lambda row: "?" if row["rank"] is None else str(row["rank"])}
+    repeated = len({row["rank"] for row in ranks}) < len(ranks)
+    if repeated or any(trace.rank_assumed for trace in findings.traces):
+        label[Column("File", numeric=False)] = lambda row: row["file"][-36:]
+    parts = [
+        _table(
+            "Every instant of a span is in exactly one of the five parts.", label | _PARTS, ranks
+        )
+    ]
+    if findings.waiting is not None or len(ranks) == 1:
+        parts += _one_job(findings, ranks, top)
+    if across:
+        caption = (
+            f"From {counted(across['matched_collectives'], 'matched collective')}. Transfer is the "
+            "shortest duration among the ranks; waiting is the rest. Caused is what the others "
+            "waited, as a mean, when this rank came last."
+        )
+        waits: Cells = {
+            Column("Rank"): lambda row: str(row["rank"]),
+            Column("Transfer", "ms"): _ms("transfer_us"),
+            Column("Waiting", "ms"): _ms("waiting_us"),
+            Column("Exposed waiting", "ms"): _ms("exposed_waiting_us"),
+            Column("Not matched", "ms"): _ms("unmatched_us"),
+            Column("Last", "times"): lambda row: str(row["times_last"]),
+            Column("Caused", "ms"): _ms("caused_waiting_us"),
+        }
+        parts += [_table(caption, waits, across["ranks"]), _verdict(findings)]
+    elif len(ranks) > 1:
+        parts += _totals(findings, top)
+    return "\n\n".join(filter(None, parts))
+
+
+def _ms(key: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[key] / 1000:,.3f}"
+
+
+_PARTS: Cells = {
+    Column("Span", "ms"): _ms("span_us"),
+    Column("Compute only", "ms"): _ms("compute_only_us"),
+    Column("Overlap", "ms"): _ms("overlap_us"),
+    Column("Exposed comm.", "ms"): _ms("exposed_comm_us"),
+    Column("Exposed memory", "ms"): _ms("exposed_memory_us"),
+    Column("Idle", "ms"): _ms("idle_us"),
+    Column("Comm. overlapped", "%"): lambda row: percent(row["overlap_fraction"]),
+}
+
+
+def _one_job(findings: Findings, ranks: list[Row], top: int) -> list[str]:
+    steps: dict[int, list[Row]] = {}
+    for step in (step for rank in ranks for step in rank["steps"]):
+        steps.setdefault(step["step"], []).append(step)
+    means = []
+    for step_number, some in sorted(steps.items()):
+        row = {key: fmean(step[key] for step in some) for key in some[0] if key.endswith("_us")}
+        talk_us = row["overlap_us"] + row["exposed_comm_us"]
+        share = row["overlap_us"] / talk_us if talk_us else None
+        means.append({**row, "step": step_number, "overlap_fraction": share})
+    caption = "Each profiler step, with the work that it launched" + (
+        ", as the mean over ranks." if len(ranks) > 1 else "."
+    )
+    label: Cells = {Column("Step"): lambda row: str(row["step"])}
+    return [_table(caption, label | _PARTS, means), *_totals(findings, top)]
+
+
+def _totals(findings: Findings, top: int) -> list[str]:
+    kernels: dict[str, Row] = {}
+    for kernel in (kernel for trace in findings.traces for kernel in trace.kernels):
+        row = kernels.setdefault(kernel.name, {"name": kernel.name, "calls": 0, "total_us": 0})
+        row["calls"] += kernel.calls
+        row["total_us"] += kernel.total_ns / 1000
+    counts: Cells = {
+        Column("Calls"): lambda row: f"{row['calls']:,}",
+        Column("Time", "ms"): _ms("total_us"),
+    }
+    summed = ", summed over the traces" if len(findings.traces) > 1 else ""
+    noun = "Kernel" if any(trace.on_device for trace in findings.traces) else "Operator"
+    names: Cells = {Column(noun, numeric=False): lambda row: row["name"][:72]}
+    longest = sorted(kernels.values(), key=lambda row: -row["total_us"])[:top]
+    timed = ((c, c.end_ns - c.start_ns) for trace in findings.traces for c in trace.collectives)
+    sizes: Cells = {
+        Column("Collective", numeric=False): lambda row: row["operation"],
+        Column("Size"): lambda row: byte_size(row["size_bytes"]),
+        Column("Group"): lambda row: str(row["group_size"] or NOT_MEASURED),
+        **counts,
+        Column("Algorithm", "GB/s"): lambda row: number(row["algbw_gb_s"]),
+        Column("Bus", "GB/s"): lambda row: number(row["busbw_gb_s"]),
+    }
+    caption = (
+        f"The longest collectives{summed}. Time and bandwidth include waiting for peers. Bandwidth "
+        "needs sizes, and the bus figure the group's size, which not every trace has."
+    )
+    return [
+        _table(f"The longest {noun.lower()}s{summed}.", counts | names, longest),
+        _table(caption, sizes, collective_rows(timed)[:top]),
+    ]
+
+
+def _verdict(findings: Findings) -> str:
+    text = "No single rank keeps the others waiting."
+    if findings.waited_for is not None:
+        rank, share = findings.waited_for
+        text = f"The others wait for rank {rank}, which causes {share:.0%} of the waiting."
+    return text + " That is among the ranks that are here." * bool(findings.missing_ranks)
+
+
+def _table(caption: str, cells: Cells, rows: Sequence[Row]) -> str:
+    if len(rows) > MAX_ROWS:
+        caption += f" These are the first {MAX_ROWS} of {len(rows):,}; --json gives all."
+    texts = tuple(tuple(cell(row) for cell in cells.values()) for row in rows[:MAX_ROWS])
+    return format_table(Table(caption, tuple(cells), (RowGroup("", "", texts),))) if rows else ""
