@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -112,11 +113,13 @@ def operator_totals(trace: Trace, windows: Intervals | None = None) -> list[Oper
     if windows is not None:
         starts = trace.spans[:, 0]
         chosen = chosen[covered_before(windows, starts + 1) > covered_before(windows, starts)]
-    totals: dict[tuple[str, int], list[int]] = {}
-    kinds, self_ns = trace.kinds.tolist(), trace.self_ns.tolist()
-    for index in chosen.tolist():
-        total = totals.setdefault((trace.names[index], kinds[index]), [0, 0])
-        total[0] += 1
-        total[1] += self_ns[index]
-    rows = [OperatorTotal(name, KIND_NAMES[kind], *sums) for (name, kind), sums in totals.items()]
+    names = {name: index for index, name in enumerate(dict.fromkeys(trace.names))}
+    keys = np.array([names[name] for name in trace.names], np.int64) * len(KIND_NAMES) + trace.kinds
+    calls = np.bincount(keys[chosen])
+    totals_ns = np.zeros(len(calls), dtype=np.int64)
+    np.add.at(totals_ns, keys[chosen], trace.self_ns[chosen])
+    labels = list(itertools.product(names, KIND_NAMES))
+    rows = [
+        OperatorTotal(*labels[k], int(calls[k]), int(totals_ns[k])) for k in np.flatnonzero(calls)
+    ]
     return sorted(rows, key=lambda row: (-row.total_ns, row.name))

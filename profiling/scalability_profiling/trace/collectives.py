@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import msgspec
 
 from scalability_profiling.bandwidth import operation_of
-from scalability_profiling.trace.decoding import Event
+from scalability_profiling.trace.decoding import Event, arguments_of
 
 # By what a type's name contains. The first that matches decides.
 _ELEMENT_BYTES = (
@@ -49,10 +49,10 @@ class Collective:
 
 
 def describe_call(event: Event) -> Call:
-    arguments = event.args
+    arguments = arguments_of(event)
     operation = operation_of(event.name)
     if arguments is None:
-        return Call(operation)
+        return _named(operation)
     if isinstance(arguments.collective, str):
         each = _element_bytes(arguments.dtype)
         counts = (_whole(arguments.elements_in), _whole(arguments.elements_out))
@@ -77,6 +77,11 @@ def describe_call(event: Event) -> Call:
             return Call(operation, sum(sizes) if all(sizes) else None)
         except (TypeError, ValueError):
             pass
+    return _named(operation)
+
+
+@functools.cache
+def _named(operation: str | None) -> Call:
     return Call(operation)
 
 
@@ -84,17 +89,22 @@ def combine(
     calls: Sequence[Call], sole_group_size: int | None, times_ns: tuple[int, int, int]
 ) -> Collective:
     """`calls` describe one collective, the most trusted first."""
-
-    def first(name: str) -> Any:
-        return next((value for call in calls if (value := getattr(call, name)) is not None), None)
-
-    operation, group_size = first("operation") or "unknown", first("group_size") or sole_group_size
-    size_bytes = first("bytes_in")
+    operation, size_bytes, bytes_out, group_size, group = (
+        "unknown",
+        None,
+        None,
+        sole_group_size,
+        None,
+    )
+    for call in reversed(calls):
+        operation, size_bytes = call.operation or operation, call.bytes_in or size_bytes
+        bytes_out, group_size = call.bytes_out or bytes_out, call.group_size or group_size
+        group = call.group or group
     if operation in ("all_gather", "gather"):
         size_bytes = size_bytes * group_size if size_bytes and group_size else None
     elif operation == "recv":
-        size_bytes = first("bytes_out") or size_bytes
-    return Collective(operation, size_bytes or None, group_size, first("group"), *times_ns)
+        size_bytes = bytes_out or size_bytes
+    return Collective(operation, size_bytes or None, group_size, group, *times_ns)
 
 
 def extended(collective: Collective, start_ns: int, end_ns: int) -> Collective:

@@ -19,7 +19,7 @@ from scalability_profiling.errors import InputError
 
 T = TypeVar("T")
 
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**18  # Small enough that its events stay in the cache.
 MAX_BYTES = 16 * 2**30
 #: Real traces unpack to 10 to 40 times their size. Small files are exempt.
 MAX_RATIO, RATIO_FROM_BYTES = 250, 128 * 2**20
@@ -32,15 +32,20 @@ _BETWEEN_EVENTS = re.compile(rb"\}\s*,(?=\s*\{)")
 _BAD_VALUE = re.compile(rb'(?<=":)\s*(?:-?(?:nan|inf|NaN|Infinity)\s*)?(?=[,}])')
 _LAST_COMMA = re.compile(rb"(?<=\}),\s*(?=\])")
 _UNPACKING_ERRORS: Any = (isal_zlib.error, gzip.BadGzipFile)
-_ZERO = msgspec.Raw(b"0")
+_ZERO, _NULL = msgspec.Raw(b"0"), msgspec.Raw(b"null")
 
 
 class TraceError(InputError):
     """Says what is wrong with one file, without its name."""
 
 
-class Arguments(msgspec.Struct, gc=False):
+class _Link(msgspec.Struct, gc=False):
     correlation: int | str | None = None
+
+
+class Arguments(msgspec.Struct, gc=False):
+    """Those that describe a collective."""
+
     shapes: msgspec.Raw = msgspec.field(default=_ZERO, name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=_ZERO, name="Input type")
     collective: Any = msgspec.field(default=None, name="Collective name")
@@ -61,7 +66,8 @@ class Event(msgspec.Struct, gc=False):
     # Raw, because microseconds since 1970 with three decimals do not fit a double.
     ts: msgspec.Raw = _ZERO
     dur: msgspec.Raw = _ZERO
-    args: Arguments | None = None
+    # Raw, because most are never looked at.
+    args: msgspec.Raw = _NULL
 
 
 class Header(msgspec.Struct):
@@ -72,6 +78,8 @@ class Header(msgspec.Struct):
 
 
 _decode_events = msgspec.json.Decoder(list[Event]).decode
+_decode_links = msgspec.json.Decoder(list[_Link | None]).decode
+_decode_arguments = msgspec.json.Decoder(Arguments | None).decode
 _decode_header = msgspec.json.Decoder(Header).decode
 
 
@@ -88,6 +96,23 @@ def decode_trace(path: Path, take: Callable[[list[Event]], None]) -> Header:
         raise TraceError(f"its compression is damaged ({error})") from None
     except OSError as error:
         raise TraceError(f"it cannot be read ({error.strerror or error})") from None
+
+
+def correlations(events: Sequence[Event]) -> list[int | str | None]:
+    """What ties a kernel to the call that launched it."""
+    try:
+        links = _decode_links(b"[%s]" % b",".join([event.args for event in events]))
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return [None] * len(events)
+    return [link.correlation if link else None for link in links]
+
+
+def arguments_of(event: Event) -> Arguments | None:
+    try:
+        arguments: Arguments | None = _decode_arguments(event.args)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    return arguments
 
 
 def nanoseconds(microseconds: Sequence[msgspec.Raw]) -> NDArray[np.int64]:

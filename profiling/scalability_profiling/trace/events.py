@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import re
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +21,13 @@ from scalability_profiling.trace.collectives import (
     describe_call,
     extended,
 )
-from scalability_profiling.trace.decoding import Event, TraceError, decode_trace, nanoseconds
+from scalability_profiling.trace.decoding import (
+    Event,
+    TraceError,
+    correlations,
+    decode_trace,
+    nanoseconds,
+)
 from scalability_profiling.trace.intervals import Intervals
 from scalability_profiling.trace.origin import Origin, read_origin
 
@@ -30,10 +38,10 @@ MAX_EVENTS = 30_000_000
 COMPUTE, COMMUNICATION, MEMORY = 0, 1, 2
 KIND_NAMES = ("compute", "communication", "memory")
 
-_KERNELS = frozenset({"kernel", "Kernel"})
-_COPIES = frozenset({"gpu_memcpy", "gpu_memset", "Memcpy", "Memset"})
-_OPERATORS = frozenset({"cpu_op", "Operator"})
-_LAUNCHES = frozenset({"cuda_runtime", "cuda_driver", "Runtime"})
+_KERNELS = ("kernel", "Kernel")
+_COPIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
+_OPERATORS = ("cpu_op", "Operator")
+_LAUNCHES = ("cuda_runtime", "cuda_driver", "Runtime")
 # Not "gather" or "scatter" alone: ATen's indexing kernels carry those words.
 _COMMUNICATION_KERNEL = re.compile(
     r"nccl|rccl|nvshmem|multimem|cross_device_reduce|deep_ep::"
@@ -88,31 +96,33 @@ class _DeviceWork:
         self._spans: list[Intervals] = []
         self._kinds: list[int] = []
         self._correlations: list[int | str | None] = []
-        self._launches: dict[int | str | None, tuple[int, Thread]] = {}
+        #: By correlation, a launch's index into the two lists that follow.
+        self._launches: dict[int | str | None, int] = {}
+        self._launch_times: list[NDArray[np.int64]] = []
+        self._threads: list[Thread] = []
         self._kernel_kinds: dict[str, int] = {}
         #: What each communication kernel says of itself, by its index.
         self._own_calls: dict[int, Call] = {}
         self._host_calls: dict[tuple[str, Thread], list[tuple[int, int, Call]]] = {}
 
     def take(self, events: list[Event]) -> None:
-        work, launches, marks, calls = [], [], [], []
+        by_category: defaultdict[str, list[Event]] = defaultdict(list)
         for event in events:
-            if event.ph != "X":
-                continue
-            category = event.cat
-            if category in _LAUNCHES:
-                launches.append(event)
-            elif category in _KERNELS or category in _COPIES:
-                work.append(event)
-            elif category in _OPERATORS or category == "user_annotation":
-                if event.name.startswith(_CALLS_OF_KERNELS):
-                    calls.append(event)
-                elif category == "user_annotation" or event.name.startswith("ProfilerStep#"):
-                    marks.append(event)
-        self._take_work(work)
-        for event, at in zip(launches, nanoseconds([e.ts for e in launches]).tolist(), strict=True):
-            if event.args:
-                self._launches[event.args.correlation] = (at, event.tid)
+            by_category[event.cat].append(event)
+
+        def complete(categories: Iterable[str]) -> list[Event]:
+            return [e for category in categories for e in by_category[category] if e.ph == "X"]
+
+        self._take_work(complete(_KERNELS), complete(_COPIES))
+        launches = complete(_LAUNCHES)
+        self._launch_times.append(nanoseconds([event.ts for event in launches]))
+        self._launches.update(zip(correlations(launches), itertools.count(len(self._threads))))
+        self._threads += [event.tid for event in launches]
+        prefixes = (*_CALLS_OF_KERNELS, "ProfilerStep#")
+        named = [e for c in _OPERATORS for e in by_category[c] if e.name.startswith(prefixes)]
+        named = [event for event in named if event.ph == "X"] + complete(["user_annotation"])
+        calls = [event for event in named if event.name.startswith(_CALLS_OF_KERNELS)]
+        marks = [event for event in named if not event.name.startswith(_CALLS_OF_KERNELS)]
         for event, (start, end) in zip(marks, _spans(marks).tolist(), strict=True):
             self.annotations.append((event.name, start, end))
         for event, (start, end) in zip(calls, _spans(calls).tolist(), strict=True):
@@ -122,55 +132,69 @@ class _DeviceWork:
     def to_trace(self, annotations: list[tuple[str, int, int]], origin: Origin) -> Trace:
         spans = np.concatenate(self._spans)
         self._launches.pop(None, None)
-        pairs = zip(self._correlations, spans[:, 0].tolist(), strict=True)
-        launches = [self._launches.get(key) or (start, None) for key, start in pairs]
+        launches = np.array([self._launches.get(key, -1) for key in self._correlations])
+        times_ns = np.concatenate([*self._launch_times, [0]])
+        launched_ns = np.where(launches < 0, spans[:, 0], times_ns[launches])
         return Trace(
             on_device=True,
             names=self.names,
             spans=spans,
             kinds=np.array(self._kinds, dtype=np.int64),
-            launched_ns=np.array([at for at, _ in launches], dtype=np.int64),
+            launched_ns=launched_ns,
             encloses_communication=np.zeros(len(spans), dtype=bool),
             self_ns=spans[:, 1] - spans[:, 0],
             annotations=annotations,
-            collectives=self._collectives(spans, launches, origin),
+            collectives=self._collectives(spans, launches, launched_ns, origin),
             origin=origin,
         )
 
-    def _take_work(self, work: list[Event]) -> None:
-        for name in {event.name for event in work} - self._kernel_kinds.keys():
+    def _take_work(self, kernels: list[Event], copies: list[Event]) -> None:
+        work = kernels + copies
+        names = [sys.intern(event.name) for event in work]
+        for name in set(names).difference(self._kernel_kinds):
             talks = _COMMUNICATION_KERNEL.search(name)
             self._kernel_kinds[name] = COMMUNICATION if talks else COMPUTE
-        kinds = [MEMORY if e.cat in _COPIES else self._kernel_kinds[e.name] for e in work]
+        kinds = [self._kernel_kinds[name] for name in names[: len(kernels)]] + [MEMORY] * len(
+            copies
+        )
         for index, kind in enumerate(kinds):
             if kind == COMMUNICATION:
                 self._own_calls[len(self.names) + index] = describe_call(work[index])
-        self.names += [sys.intern(event.name) for event in work]
-        self.devices.update(event.pid for event in work if event.cat in _KERNELS)
+        self.names += names
+        self.devices.update([event.pid for event in kernels])
         self._kinds += kinds
-        self._correlations += [event.args.correlation if event.args else None for event in work]
+        self._correlations += correlations(work)
         self._spans.append(_spans(work))
         if len(self.names) + len(self._launches) > MAX_EVENTS:
             raise _too_many_events()
 
     def _collectives(
-        self, spans: Intervals, launches: list[tuple[int, Thread]], origin: Origin
+        self,
+        spans: Intervals,
+        launches: NDArray[np.int64],
+        launched_ns: NDArray[np.int64],
+        origin: Origin,
     ) -> list[Collective]:
         for listed in self._host_calls.values():
             listed.sort(key=_start)
+        starts = {key: list(map(_start, listed)) for key, listed in self._host_calls.items()}
+        sources = [prefix.rstrip(":") for prefix in _CALLS_OF_KERNELS]
+        sources = [source for source in sources if any(source == key[0] for key in starts)]
         found: dict[object, Collective] = {}
-        for index, own in self._own_calls.items():
-            at, thread = launches[index]
+        rows = np.column_stack([spans, launched_ns, launches])[list(self._own_calls)].tolist()
+        for (index, own), (start, end, at, launch) in zip(
+            self._own_calls.items(), rows, strict=True
+        ):
+            thread = self._threads[launch] if launch >= 0 else None
             around = []
-            for prefix in _CALLS_OF_KERNELS:
-                listed = self._host_calls.get((prefix.rstrip(":"), thread), [])
-                position = bisect.bisect_right(listed, at, key=_start)
+            for source in sources:
+                listed = self._host_calls.get((source, thread), [])
+                position = bisect.bisect_right(starts.get((source, thread), []), at)
                 if position and at <= listed[position - 1][1]:
                     around.append(listed[position - 1])
             calls = [call for _, _, call in around]
             # A kernel's name alone says least: an all-to-all runs as SendRecv.
             calls.insert(0 if own.group_size else len(calls), own)
-            start, end = spans[index].tolist()
             key = (thread, around[-1][0], own.operation, own.group) if around else index
             if key in found:
                 found[key] = extended(found[key], start, end)
