@@ -66,6 +66,8 @@ def trace(
     publishing = any(value is not None for value in run.values())
     if publishing and (run["experiment"] is None or run["strategy"] is None):
         raise click.UsageError("To publish the traces, give both --experiment and --strategy.")
+    if step is not None and out is None:
+        raise click.UsageError("--step chooses the step of the timeline figure. Add --out DIR.")
     from scalability_report.traces import analyse_traces
 
     with progress("Reading traces") as show:
@@ -82,3 +84,8 @@ def trace(
         configure_process()
         for run_id in analysis.publish(**run):
             tell(f"Published as run {run_id}.")
+        if not all(rank["steps"] for rank in analysis.to_dict(top=0)["ranks"]):
+            tell(
+                "Warning: a trace that marks no steps is published as one step. Compare only "
+                "traces of equal work, or call the profiler's step() in each."
+            )

@@ -36,8 +36,7 @@ def check_formats(formats: str | Iterable[str]) -> list[str]:
     chosen = list(dict.fromkeys(filter(None, (n.strip().lstrip(".").lower() for n in names))))
     if unknown := [name for name in chosen if name not in FIGURE_FORMATS]:
         raise InputError(
-            f"“{unknown[0]}” is not a format for figures. Choose from png, svg and pdf; "
-            "report.pdf, report.json and summary.csv are always written."
+            f"“{unknown[0]}” is not a format for figures. Choose from png, svg and pdf."
         )
     return chosen
 

@@ -15,18 +15,17 @@ from scalability_profiling.job.data import format_numbers
 from scalability_profiling.recording.environment import usable_cores
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file
+from scalability_report.traces.verdict import Verdict, judge
 from scalability_report.wording import counted, listing
 
 MAX_PROCESSES = 16
 #: Below this many bytes in all, starting processes costs more than it saves.
 PARALLEL_FROM_BYTES = 2**20
-#: Waiting below this share of the span is not worth a name.
-NEGLIGIBLE_WAITING = 0.01
 
 
 @dataclass(frozen=True)
 class Findings:
-    #: In the order of ranks, each of which is set.
+    #: In the order of job sizes and ranks, each of which is set.
     traces: list[RankTrace]
     #: Each file with its reason.
     skipped: list[tuple[Path, str]]
@@ -34,22 +33,8 @@ class Findings:
     missing_ranks: list[int]
     #: None where the ranks cannot be compared.
     waiting: Waiting | None
+    verdict: Verdict | None
     warnings: list[str]
-
-    @property
-    def waited_for(self) -> tuple[int, float] | None:
-        """The rank that causes most of the waiting, and its share of it."""
-        if self.waiting is None:
-            return None
-        caused = {rank: own.caused_ns for rank, own in self.waiting.ranks.items()}
-        span_ns = sum(trace.breakdown.span_ns for trace in self.traces) / len(caused)
-        rank = max(caused, key=caused.__getitem__)
-        if caused[rank] < NEGLIGIBLE_WAITING * span_ns:
-            return None
-        share = caused[rank] / sum(caused.values())
-        # Some rank is always last. It must be so well beyond its turn.
-        fair = 1 / len(caused)
-        return (rank, share) if share >= min(2 * fair, 0.7) and share >= 0.25 else None
 
 
 def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) -> Findings:
@@ -95,12 +80,16 @@ def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) 
                 f"{share:.0%} of the communication time is not split into transfer and waiting: "
                 "it is point-to-point, one-sided, or not in every trace."
             )
-    return Findings(numbered, skipped, world_size, missing, waiting, warnings)
+    verdict = judge(_by_rank(numbered), waiting) if waiting else None
+    return Findings(numbered, skipped, world_size, missing, waiting, verdict, warnings)
 
 
 def why_not_one_job(traces: Sequence[RankTrace]) -> str | None:
     if len(sizes := {trace.origin.world_size for trace in traces}) > 1:
-        return f"they are of jobs of different sizes ({listing(sorted(map(str, sizes - {None})))})"
+        return f"they are of jobs of different sizes ({listing(sorted(filter(None, sizes)))})"
+    devices = {trace.origin.gpu_model or "GPU" if trace.on_device else "CPU" for trace in traces}
+    if len(devices) > 1 and None in sizes:
+        return f"they state no job, and ran on different devices ({listing(sorted(devices))})"
     for rank, some in _by_rank(traces).items():
         steps = [step.number for trace in some for step in trace.steps]
         if len(some) > 1 and (len(set(steps)) < len(steps) or not all(t.steps for t in some)):
@@ -171,7 +160,12 @@ def _numbered(traces: list[RankTrace]) -> list[RankTrace]:
         replace(t, rank=next(free), rank_assumed=True) if t.rank is None else t for t in traces
     ]
     return sorted(
-        numbered, key=lambda trace: (trace.rank, trace.steps[0].number if trace.steps else 0)
+        numbered,
+        key=lambda trace: (
+            trace.origin.world_size or 0,
+            trace.rank,
+            [s.number for s in trace.steps[:1]],
+        ),
     )
 
 

@@ -55,7 +55,11 @@ def _ranks(findings: Findings) -> Figure:
             axes.stairs(high, edges, baseline=low, fill=True, color=colour, linewidth=0)
         low = high
     ticks = range(0, len(traces), -(-len(traces) // 16))
-    axes.set_xticks(ticks, [str(traces[index].rank) for index in ticks])
+    several = len({trace.origin.world_size for trace in traces}) > 1
+    labels = [f"{t.rank}" + f"\nof {t.origin.world_size or '?'}" * several for t in traces]
+    if len(set(labels)) < len(labels):
+        labels = [f"{rank}\nfile {index + 1}" for index, rank in enumerate(labels)]
+    axes.set_xticks(ticks, [labels[index] for index in ticks])
     spare = max(4 - len(traces), 0) / 2
     axes.set(xlabel="Rank", ylabel="Time (ms)", xlim=(edges[0] - spare, edges[-1] + spare))
     axes.set_ylim(0, low.max() * 1.05)
@@ -69,7 +73,7 @@ def _timeline(findings: Findings, wanted: int | None) -> Figure:
     lanes = [(trace, window) for trace in findings.traces if (window := _window(trace, number))]
     every = len(lanes)
     if every > MAX_LANES:
-        late = findings.waited_for and findings.waited_for[0]
+        late = findings.verdict and findings.verdict.ranks[0]
         chosen = set(np.linspace(0, every - 1, MAX_LANES - 1).astype(int).tolist())
         lanes = [lane for i, lane in enumerate(lanes) if i in chosen or lane[0].rank == late]
     title = "The whole trace" if number is None else f"Step {number}"

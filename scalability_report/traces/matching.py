@@ -84,13 +84,10 @@ def _by_kind(traces: Mapping[int, Sequence[RankTrace]]) -> dict[Kind, _Steps]:
     """The symmetric operations by what they are, then by step, then by rank."""
     kinds: dict[Kind, _Steps] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for rank, trace in ((rank, trace) for rank, some in traces.items() for trace in some):
-        starts = [step.host_ns[0] for step in trace.steps]
-        for one in trace.collectives:
+        for step, one in trace.collectives_by_step():
             if one.operation in SYMMETRIC and one.group_size != 1:
-                index = bisect.bisect_right(starts, one.launched_ns)
                 # In an all-to-all, ranks may send different amounts.
                 size = None if one.operation == "all_to_all" else one.size_bytes
-                step = trace.steps[index - 1].number if index else None
                 kinds[one.group, one.operation, size][step][rank].append(one)
     return kinds
 

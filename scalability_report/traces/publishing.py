@@ -64,8 +64,15 @@ def _job(traces: list[RankTrace], labels: Labels) -> Job:
             f"--world-size is {labels.world_size}, but the traces are of a job of "
             f"{stated or numbers[-1] + 1} ranks. Leave the option out."
         )
-    content = [(trace.rank, trace.start_ns, trace.breakdown) for trace in traces]
-    job_id = f"traces-{hashlib.sha256(repr((labels, content)).encode()).hexdigest()[:20]}"
+    # By its lowest rank alone, so that further ranks join the run and are not taken for a repeat.
+    identity = (
+        labels.strategy,
+        labels.run_name,
+        world_size,
+        traces[0].start_ns,
+        traces[0].breakdown,
+    )
+    job_id = f"traces-{hashlib.sha256(repr(identity).encode()).hexdigest()[:20]}"
     written_ms = min(
         int(min(t.path.stat().st_mtime for t in traces) * 1000), int(time.time() * 1000)
     )
@@ -78,7 +85,8 @@ def _job(traces: list[RankTrace], labels: Labels) -> Job:
         "run_name": labels.run_name or f"{labels.strategy[:200]}-{world_size}-{job_id[-6:]}",
         "params": {},
         "samples_per_epoch": None,
-        "work": {"batch_size": labels.batch_size},
+        # Without steps, nothing says how many batches the time is that of.
+        "work": {"batch_size": labels.batch_size if all(t.steps for t in traces) else None},
         "launcher": None,
         "host": None,
         "world_size": world_size,
@@ -98,7 +106,8 @@ def _rank(number: int, traces: list[RankTrace], shared: dict[str, object]) -> Ra
     # The host may run ahead of its GPU, or the GPU wait for its host.
     lengths_ns = [max(s.host_ns[1] - s.host_ns[0], s.breakdown.span_ns) for s in steps]
     step_ns = round(median(lengths_ns or [traces[0].breakdown.span_ns]))
-    parts = [asdict(trace.breakdown) for trace in traces]
+    counted = [[s.breakdown for s in t.steps if t.has_lead] or [t.breakdown] for t in traces]
+    parts = [asdict(part) for some in counted for part in some]
     origin = traces[0].origin
     note = "The step time comes from profiler traces, so it includes the profiler's own cost."
     info = {

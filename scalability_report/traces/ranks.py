@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from scalability_profiling.trace import STEP_MARK
+from scalability_profiling.trace import LEAD_MARK, STEP_MARK
 from scalability_profiling.trace.breakdown import (
     Activity,
     Breakdown,
@@ -50,6 +52,15 @@ class RankTrace:
     collectives: list[Collective]
     #: Neither states a rank, so it was given a free one.
     rank_assumed: bool = False
+    #: It begins with a step that paid for the profiler's start, and is not among `steps`.
+    has_lead: bool = False
+
+    def collectives_by_step(self) -> Iterator[tuple[int | None, Collective]]:
+        """Each with the number of the step that launched it."""
+        starts = [step.host_ns[0] for step in self.steps]
+        for one in self.collectives:
+            index = bisect.bisect_right(starts, one.launched_ns)
+            yield self.steps[index - 1].number if index else None, one
 
 
 def reduce_file(path: Path) -> RankTrace | str:
@@ -75,6 +86,7 @@ def reduce_file(path: Path) -> RankTrace | str:
         steps=_steps(trace, activity),
         kernels=operator_totals(trace)[:MAX_KERNELS],
         collectives=trace.collectives,
+        has_lead=any(name == LEAD_MARK for name, _, _ in trace.annotations),
     )
 
 

@@ -67,6 +67,7 @@ def _parts(breakdown: Breakdown) -> Row:
 def _rank(trace: RankTrace, top: int, compared: bool) -> Row:
     return {
         "rank": None if trace.rank_assumed and not compared else trace.rank,
+        "world_size": trace.origin.world_size,
         "file": str(trace.path),
         "device": "gpu" if trace.on_device else "cpu",
         "gpu_model": trace.origin.gpu_model,
@@ -83,11 +84,12 @@ def _rank(trace: RankTrace, top: int, compared: bool) -> Row:
 def _across(findings: Findings) -> Row | None:
     if (waiting := findings.waiting) is None:
         return None
-    rank, share = findings.waited_for or (None, None)
+    verdict = findings.verdict
     shortest = [min(m.values(), key=lambda c: c.end_ns - c.start_ns) for m in waiting.matches]
     return {
-        "waited_for_rank": rank,
-        "waited_for_fraction": share,
+        "waited_for_rank": verdict.ranks[0] if verdict else None,
+        "waited_for_ranks": verdict.ranks if verdict else [],
+        "waited_for_us": verdict.lead_ns / 1000 if verdict else None,
         "matched_collectives": len(waiting.matches),
         "ranks": [
             {

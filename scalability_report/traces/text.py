@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from scalability_profiling.job.data import format_numbers
 from scalability_report.document.model import Column, RowGroup, Table
 from scalability_report.document.terminal import format_table
 from scalability_report.traces.analysis import Findings
@@ -21,6 +22,8 @@ def describe(findings: Findings, top: int) -> str:
     data = as_data(findings, top)
     ranks, across = data["ranks"], data["across_ranks"]
     label: Cells = {Column("Rank"): lambda row: "?" if row["rank"] is None else str(row["rank"])}
+    if len({row["world_size"] for row in ranks}) > 1:
+        label[Column("Of")] = lambda row: str(row["world_size"] or "?")
     repeated = len({row["rank"] for row in ranks}) < len(ranks)
     if repeated or any(trace.rank_assumed for trace in findings.traces):
         label[Column("File", numeric=False)] = lambda row: row["file"][-36:]
@@ -119,9 +122,12 @@ def _totals(findings: Findings, top: int) -> list[str]:
 
 def _verdict(findings: Findings) -> str:
     text = "No single rank keeps the others waiting."
-    if findings.waited_for is not None:
-        rank, share = findings.waited_for
-        text = f"The others wait for rank {rank}, which causes {share:.0%} of the waiting."
+    if verdict := findings.verdict:
+        text = (
+            f"The others wait for rank{'s' * (len(verdict.ranks) > 1)} "
+            f"{format_numbers(verdict.ranks)}, which costs them {verdict.lead_ns / 1e6:,.1f} ms, "
+            f"or {verdict.share_of_span:.0%} of the span."
+        )
     return text + " That is among the ranks that are here." * bool(findings.missing_ranks)
 
 

@@ -39,7 +39,7 @@ def test_a_study_at_1_2_and_4_ranks_agrees_with_the_jobs_own_stopwatches(tmp_pat
     traced = json.loads(scalability("trace", kept, "--json", check=True).stdout)
     assert traced["across_ranks"]["waited_for_rank"] == 1
     assert traced["ranks"][0]["collectives"][0]["size_bytes"] == 17 * 4
-    assert len(traced["ranks"][0]["steps"]) == 5
+    assert len(traced["ranks"][0]["steps"]) == 4
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,36 @@ def test_a_balanced_job_blames_no_rank():
     assert "No single rank" in str(analyse_traces("job"))
 
 
+def test_two_equally_slow_ranks_are_both_named():
+    write_job("job", [1000, 1700, 1000, 1690])
+    assert analyse_traces("job").to_dict()["across_ranks"]["waited_for_ranks"] == [1, 3]
+
+
+def test_ranks_that_take_turns_at_being_late_are_not_named():
+    for rank, lengths in enumerate([(100, 900, 100, 300), (900, 100, 900, 100)]):
+        events = []
+        for step, length in enumerate(lengths):
+            events.append(event(f"ProfilerStep#{step}", 2000 * step, 2000, "user_annotation"))
+            events.append(event("gemm", 2000 * step, 2000 - length))
+            events.append(event(ALL_REDUCE, 2000 * (step + 1) - length, length))
+        write(f"job/{rank}.json", events, rank=rank, world_size=2)
+    assert analyse_traces("job").to_dict()["across_ranks"]["waited_for_rank"] is None
+
+
+def test_a_rank_that_is_last_because_it_waited_in_a_broadcast_is_not_blamed():
+    # Rank 2 is late, and passes the broadcast on to rank 3, which then comes last of all.
+    for rank, (begin, end) in enumerate([(0, 10), (0, 10), (800, 810), (0, 830)]):
+        events = [
+            event("ncclDevKernel_Broadcast", begin, end - begin),
+            event("gemm", end, 1000),
+            event(ALL_REDUCE, end + 1000, 900 - end),
+        ]
+        write(f"job/{rank}.json", events, rank=rank, world_size=4)
+    across = analyse_traces("job").to_dict()["across_ranks"]
+    assert across["ranks"][3]["times_last"] == 1
+    assert across["waited_for_ranks"] == [2]
+
+
 @pytest.mark.parametrize("named", [True, False])
 def test_ranks_of_different_groups_are_never_matched(named):
     for rank in range(4):
@@ -205,7 +235,7 @@ def test_published_traces_make_a_scaling_study_once(store):
     write_job("one", [900], transfer_us=100)
     write_job("four", [900] * 4, transfer_us=300)
     options = ["--experiment", "traced", "--strategy", "ddp", "--batch-size", 8]
-    for folders in (["one", "four"], ["four"]):
+    for folders in (["four/0.json"], ["one", "four"], ["four", "--world-size", 4]):
         assert trace(*folders, *options).exit_code == 0
     study = Study.from_mlflow("traced")
     points = study.summary()

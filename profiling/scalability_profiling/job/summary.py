@@ -156,8 +156,9 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
     warnings = list(timeline.warnings)
     if profile and job.world_size > 1 and not _profiles_communication(job):
         warnings.append(
-            "The profiled steps held no communication, so the computation fraction is 1. With "
-            "gradient accumulation, pass profile=N with twice the cycle's length."
+            "The profiled steps held no communication, so the computation fraction is 1."
+            + " With gradient accumulation, pass profile=N with twice the cycle's length."
+            * (not job.is_from_traces)
         )
     timed = {rank.number for rank in timeline.ranks}
     if silent := [number for number in range(job.world_size) if number not in timed]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.spool.writer import SpoolWriter
-from scalability_profiling.trace import STEP_MARK
+from scalability_profiling.trace import LEAD_MARK, STEP_MARK
 
 if TYPE_CHECKING:
     from scalability_profiling.trace.events import Trace
@@ -86,9 +86,9 @@ class Capture:
             self._call_before(owner, method, on_foreign_start)
 
     def begin_step(self) -> None:
-        self._open_step = self._torch.profiler.record_function(
-            f"{STEP_MARK}#{self._first_step + self._lead + self.steps}"
-        )
+        number = self._first_step + self._lead + self.steps
+        name = LEAD_MARK if self.steps < 0 else f"{STEP_MARK}#{number}"
+        self._open_step = self._torch.profiler.record_function(name)
         self._open_step.__enter__()
 
     def end_step(self, *, complete: bool) -> None:
@@ -138,7 +138,7 @@ class Capture:
         def marks(prefix: str) -> list[tuple[int, int]]:
             return [(a, b) for name, a, b in trace.annotations if name.startswith(prefix)]
 
-        steps = marks(STEP_MARK)[self._lead : self._lead + self.steps]
+        steps = marks(STEP_MARK)[: self.steps]
         updates = marks("Optimizer.step#")
         updating = [i for i, (a, b) in enumerate(steps) if any(a <= at < b for at, _ in updates)]
         if len(updating) > 1:  # Gradient accumulation: keep whole cycles only.

@@ -91,7 +91,7 @@ def decode_trace(path: Path, take: Callable[[list[Event]], None]) -> Header:
     except RecursionError:
         raise TraceError("it is nested deeper than the limit of about 1,000 levels") from None
     except EOFError:
-        raise TraceError("it is cut short; was the job killed while writing it?") from None
+        raise TraceError("it is cut short, as when a job is killed while writing it") from None
     except _UNPACKING_ERRORS as error:
         raise TraceError(f"its compression is damaged ({error})") from None
     except OSError as error:
