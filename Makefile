@@ -25,6 +25,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/itwinai_report.py
 	$(BIN)/python benchmarks/traces.py
+	$(BIN)/python benchmarks/collectives.py
 
 install: $(READY)
 

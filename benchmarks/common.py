@@ -17,7 +17,7 @@ WORK = Path(__file__).resolve().parent / ".work"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SCALABILITY = [sys.executable, "-m", "scalability_report"]
 
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SCALABILITY_CACHE="0")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SCALABILITY_CACHE="0", GLOO_SOCKET_IFNAME="lo")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
         if process.returncode:
             sys.exit(f"{command[:4]} failed:\n{errors.read()[-3000:]}")
         return Cost(wall_s, usage.ru_maxrss / 1024, output.read())
+
+
+def torchrun(size: int) -> list[str]:
+    """The start of a command that runs so many ranks on loopback."""
+    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *options]
 
 
 def typical(costs: Sequence[Cost]) -> Cost:

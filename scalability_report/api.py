@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from scalability_report.document.tables import summary_table
 from scalability_report.document.terminal import format_table
 from scalability_report.sources.metrics import MetricKeys
 from scalability_report.sources.mlflow import Progress, read_mlflow
+from scalability_report.sources.nccl_tests import read_nccl_tests
 from scalability_report.sources.selection import RunNames
 from scalability_report.sources.spool import read_spool
 from scalability_report.sources.table.runs import read_table
@@ -128,13 +130,27 @@ class Study:
         """A row per run that counts."""
         return _frame(export.run_rows(self._results))
 
+    def collectives(self) -> pd.DataFrame:
+        """A row per point, operation and message size, with counts, times and bus bandwidth."""
+        return _frame(export.collective_rows(self._results))
+
     def report(
-        self, out: str | os.PathLike[str], *, formats: str | Iterable[str] = "png"
+        self,
+        out: str | os.PathLike[str],
+        *,
+        formats: str | Iterable[str] = "png",
+        nccl_tests: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
     ) -> Report:
-        """Write report.pdf, report.json, summary.csv, and the figures in png, svg or pdf."""
+        """Write report.pdf, report.json, summary.csv, and the figures in png, svg or pdf.
+
+        `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling.
+        """
         from scalability_report.document.folder import check_formats, write_report
 
-        return write_report(self._results, Path(out).expanduser(), check_formats(formats))
+        files = [nccl_tests] if isinstance(nccl_tests, str | os.PathLike) else nccl_tests
+        ceilings = tuple(c for file in files for c in read_nccl_tests(Path(file).expanduser()))
+        results = replace(self._results, ceilings=ceilings)
+        return write_report(results, Path(out).expanduser(), check_formats(formats))
 
     def __str__(self) -> str:
         results = self._results

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.job.communication import Lateness, Traffic
 from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.shares import RankTimes
 from scalability_profiling.job.summary import Section
 from scalability_profiling.schema import FINISHED
 
@@ -57,6 +59,8 @@ class Measurement:
     counter_gpus: int = 0
     #: The share of the time that the energy's samples cover.
     energy_coverage: float = 1.0
+    cpu_energy_wh: float | None = None
+    ranks: RankTimes | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,9 @@ class Run:
     energy_reason: str | None = None
     profile_reason: str | None = None
     warnings: tuple[str, ...] = ()
+    traffic: tuple[Traffic, ...] = ()
+    lateness: Lateness | None = None
+    collectives_reason: str | None = None
     #: Runs that differ in it are never averaged.
     workload: str = ""
     #: What only a table can state. A row may be the mean of several runs.
@@ -91,6 +98,15 @@ class Run:
     repeats: int = 1
     time_std_s: float | None = None
     energy_estimated: bool = False
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """What nccl-tests measured for one operation: (size in bytes, bus bandwidth in GB/s)."""
+
+    operation: str
+    group_size: int | None
+    points: tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)

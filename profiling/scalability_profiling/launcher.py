@@ -83,6 +83,17 @@ def get_world_size_from_launcher() -> int:
     return require_world_size(detect_placement())
 
 
+def rank_and_size() -> tuple[int, int]:
+    """For tools that must go on where a launcher's variables are wrong or incomplete."""
+    if dist := initialised_distributed():
+        return dist.get_rank(), dist.get_world_size()
+    try:
+        placement = placement_from(os.environ)
+    except InputError:
+        return 0, 1
+    return placement.rank, placement.world_size or placement.rank + 1
+
+
 def require_world_size(placement: Placement) -> int:
     if placement.world_size is None:
         raise InputError(

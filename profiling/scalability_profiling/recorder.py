@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.recording.loops import Timed, timed_epochs, timed_steps
@@ -38,7 +38,9 @@ class Recorder:
             counts the samples.
         profile: Whether to profile a few steps, or how many.
         keep_traces: Whether to store each rank's raw trace among the run's artifacts.
-        gpus: This rank's GPUs as NVML indices or UUIDs. By default those that it uses.
+        collectives: Whether to record every collective. "timed" also times those of NCCL, with
+            CUDA events.
+        gpus: This rank's GPUs as indices or UUIDs. By default those that it uses.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Recorder:
         samples_per_step: int | None = None,
         profile: bool | int = True,
         keep_traces: bool = False,
+        collectives: bool | Literal["timed"] = True,
         gpus: Iterable[int | str] | int | str | None = None,
     ) -> None:
         self._settings = check_settings(
@@ -65,6 +68,7 @@ class Recorder:
             samples_per_step=samples_per_step,
             profile=profile,
             keep_traces=keep_traces,
+            collectives=collectives,
             gpus=gpus,
         )
         self._session: Session | None = None

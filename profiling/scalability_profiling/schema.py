@@ -24,6 +24,8 @@ TRACES_FOLDER: Final = "traces"
 #: The `source` of a job that was made from profiler traces, and not recorded.
 FROM_TRACES: Final = "traces"
 
+METER_AMD: Final = "amdsmi"
+
 NO_EPOCH: Final = -1
 #: A step that spends less than this on its batch did no training.
 IDLE_STEP_NS: Final = 50_000
@@ -41,6 +43,11 @@ EPOCH_CARRIED: Final = 2  # it went on with an iterator that an earlier epoch be
 PAUSE_SECTION: Final = 0
 PAUSE_RECORDER: Final = 1  # the recorder's own work, such as reducing a profile
 PAUSE_ASIDE: Final = 2  # a section in another section or thread: reported, but not subtracted
+
+OPERATIONS: Final = (
+    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"),
+    *("broadcast", "reduce", "gather", "scatter", "send", "recv", "unknown"),
+)
 
 # Column types. A float column holds NaN where nothing was measured; the others are always set.
 TABLES: Final[dict[str, dict[str, type]]] = {
@@ -73,5 +80,27 @@ TABLES: Final[dict[str, dict[str, type]]] = {
         "memory_bytes": float,
         "throttle_reasons": float,
     },
+    "cpu_samples": {"uuid": str, "time_ns": int, "energy_j": float},
+    "collectives": {
+        "group": int,  # position in the rank's `groups`
+        "operation": int,  # position in OPERATIONS
+        "sequence": int,  # from 1: of the group's collectives, or one peer's sends or receives
+        "peer": int,  # the global rank sent to or received from, else -1
+        "size_bytes": int,  # of the full buffer
+        "start_ns": int,  # when the host issued it
+        "duration_ns": float,
+    },
+    "metrics": {"name": str, "step": int, "time_ns": int, "value": float},
     "operators": {"window": int, "name": str, "kind": str, "calls": int, "total_ns": int},
 }
+
+#: The collectives table holds a stream's first 2**14 calls. From there on it holds one burst of 64
+#: in every 2, 4, 8, ..., changing as the count doubles. All ranks so keep the same calls.
+ALL_CALLS_BITS: Final = 14
+BURST_BITS: Final = 6
+
+
+def weight_of_call(sequence: int) -> int:
+    """How many calls the row with this sequence number stands for; 0 if there is no such row."""
+    stride = 1 << max(sequence.bit_length() - ALL_CALLS_BITS, 0)
+    return 0 if (sequence >> BURST_BITS) % stride else stride

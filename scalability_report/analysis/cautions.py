@@ -50,7 +50,12 @@ def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) ->
 def _not_measured(runs: list[SteadyRun]) -> Iterator[str]:
     no_energy = [(r, r.run.energy_reason) for r in runs if r.energy_wh is None]
     no_profile = [(r, r.run.profile_reason) for r in runs if r.run.computation_fraction is None]
-    for subject, lacking in (("Energy", no_energy), ("The computation fraction", no_profile)):
+    untimed = [(r, r.run.collectives_reason) for r in runs if r.run.collectives_reason]
+    for subject, lacking in (
+        ("Energy", no_energy),
+        ("The computation fraction", no_profile),
+        ("The time of collectives", untimed),
+    ):
         for reason, pairs in group_by(lacking, lambda pair: pair[1]).items():
             where = "" if len(pairs) == len(runs) else f" in {_names([r for r, _ in pairs])}"
             yield f"{subject} was not measured{where}: {reason or 'no reading covers it'}."

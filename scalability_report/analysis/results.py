@@ -11,7 +11,7 @@ from scalability_report.analysis.cautions import gather_cautions
 from scalability_report.analysis.scaling import Series, measure_series
 from scalability_report.analysis.series import Group, describe_workload, find_baseline, form_groups
 from scalability_report.analysis.steady import SteadyRun, steady_run
-from scalability_report.study import Basis, Exclusion, NoRunsError, Records, Scaling
+from scalability_report.study import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Results:
     series: tuple[Series, ...]
     excluded: tuple[Exclusion, ...]
     warnings: tuple[str, ...]
+    ceilings: tuple[Ceiling, ...] = ()
 
     @property
     def runs(self) -> list[SteadyRun]:

@@ -32,6 +32,7 @@ class Point:
     gpu_hours: float | None
     energy_wh: float | None
     energy_estimated: bool
+    cpu_energy_wh: float | None
     energy_range_wh: tuple[float, float] | None
     utilization_pct: float | None
     utilization_range_pct: tuple[float, float] | None
@@ -150,6 +151,7 @@ def _point(runs: Replicates, base: Replicates, law: Law, assume_watts: float | N
         gpu_hours=gpus * time_s / 3600 if gpus else None,
         energy_wh=mean_of_known(energies),
         energy_estimated=estimated and mean_of_known(energies) is not None,
+        cpu_energy_wh=mean_of_known(run.mean("cpu_energy_wh") for run in runs),
         energy_range_wh=_range(energies),
         utilization_pct=mean_of_known(utilizations),
         utilization_range_pct=_range(utilizations),

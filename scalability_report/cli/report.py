@@ -76,6 +76,13 @@ _ONLY_WITH = {
     type=float,
     help="A GPU's power, for an estimate of energy where none was measured.",
 )
+@click.option(
+    "--nccl-tests",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Draw this output of nccl-tests as the fabric's ceiling.",
+)
 @click.option("--time-metric", metavar="KEY", help="Other MLflow runs: the time of an epoch.")
 @click.option("--step-time-metric", metavar="KEY", help="Other MLflow runs: the time of a step.")
 @click.option("--throughput-metric", metavar="KEY", help="Other MLflow runs: samples per second.")
@@ -98,6 +105,7 @@ def report(
     out: Path,
     formats: str,
     scaling: str,
+    nccl_tests: tuple[Path, ...],
     **options: Any,
 ) -> None:
     """Summarise an experiment, and write its figures and PDF."""
@@ -120,12 +128,12 @@ def report(
         assert experiment is not None
         with progress("Reading runs") as show:
             study = Study.from_mlflow(experiment, progress=show, **options)
-    present(study, out, formats)
+    present(study, out, formats=formats, nccl_tests=nccl_tests)
 
 
-def present(study: Study, out: Path, formats: str = "png") -> None:
+def present(study: Study, out: Path, **options: Any) -> None:
     """Write a study's report, and print its summary."""
-    written = study.report(out, formats=formats)
+    written = study.report(out, **options)
     result(str(study))
     tell_all("Warning", written.warnings, "see report.json")
     tell_all("Excluded", [f"{one.run}: {one.reason}" for one in study.excluded], "see report.json")

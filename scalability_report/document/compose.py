@@ -16,6 +16,7 @@ from scalability_report.document.model import (
     Paragraph,
     Picture,
 )
+from scalability_report.document.traffic import traffic_table
 from scalability_report.figures.charts import (
     COMMUNICATION,
     EFFICIENCY,
@@ -26,6 +27,7 @@ from scalability_report.figures.charts import (
     UTILIZATION,
     Chart,
 )
+from scalability_report.figures.communication import BANDWIDTH, LATENESS, WAITING
 
 #: Longer lists go on in report.json.
 MAX_LISTED = 100
@@ -40,6 +42,7 @@ def compose(results: Results, charts: Sequence[Chart]) -> Document:
             Paragraph(w) for w in results.warnings if w.startswith(f"{subject} was not measured")
         ]
 
+    traffic = traffic_table(results)
     notes = [Item(warning) for warning in results.warnings]
     excluded = [Item(f"{one.reason}.", f"{one.run}:") for one in results.excluded]
     blocks: list[Block | None] = [
@@ -55,9 +58,14 @@ def compose(results: Results, charts: Sequence[Chart]) -> Document:
         Heading("Energy and utilisation"),
         *why_not("Energy"),
         *pictures(ENERGY, UTILIZATION),
+        tables.cpu_energy_table(results),
         Heading("Computation and communication"),
         *why_not("The computation fraction"),
         *pictures(COMMUNICATION, OTHER),
+        *([Heading("Collectives")] if traffic or results.ceilings else []),
+        *why_not("The time of collectives"),
+        traffic,
+        *pictures(BANDWIDTH, WAITING, LATENESS),
         Heading("Method"),
         prose.method(results),
         Heading("Hardware"),

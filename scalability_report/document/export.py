@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.wording import guard_formula
@@ -47,6 +48,20 @@ def run_rows(results: Results) -> list[Row]:
     ]
 
 
+def collective_rows(results: Results) -> list[Row]:
+    return [
+        {
+            "strategy": series.strategy,
+            "workload": series.workload,
+            "world_size": point.world_size,
+            **asdict(traffic),
+        }
+        for series in results.series
+        for point in series.points
+        for traffic in traffic_of(point)
+    ]
+
+
 def write_json(results: Results, figures: Sequence[str], target: Path) -> None:
     report = {
         "schema_version": SCHEMA_VERSION,
@@ -56,6 +71,7 @@ def write_json(results: Results, figures: Sequence[str], target: Path) -> None:
         "forecasts": [],
         "excluded": [asdict(exclusion) for exclusion in results.excluded],
         "warnings": results.warnings,
+        "collectives": collective_rows(results),
         "runs": run_rows(results),
         "figures": figures,
     }
@@ -103,6 +119,8 @@ def _point_row(series: Series, point: Point) -> Row:
         "energy_wh_per_step": per("step", point.energy_wh),
         "energy_wh_per_million_samples": per("sample", point.energy_wh and point.energy_wh * 1e6),
         "energy_estimated": point.energy_estimated,
+        "cpu_energy_wh_per_epoch": per("epoch", point.cpu_energy_wh),
+        "cpu_energy_wh_per_step": per("step", point.cpu_energy_wh),
         "gpu_utilization_pct": point.utilization_pct,
         "computation_fraction": point.computation_fraction,
         "computation_vs_other": point.computation_vs_other,

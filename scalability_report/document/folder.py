@@ -15,6 +15,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.document import export
 from scalability_report.document.compose import compose
 from scalability_report.figures.charts import plan_charts
+from scalability_report.figures.communication import plan_communication_charts
 from scalability_report.figures.fonts import choose_fonts
 from scalability_report.figures.style import save, styled
 from scalability_report.wording import printable
@@ -44,7 +45,7 @@ def check_formats(formats: str | Iterable[str]) -> list[str]:
 def write_report(results: Results, folder: Path, formats: list[str]) -> Report:
     from scalability_report.document.pdf import write_pdf  # Late: it loads the typesetter.
 
-    charts = plan_charts(results)
+    charts = [*plan_charts(results), *plan_communication_charts(results)]
     fonts = choose_fonts(map(printable, compose(results, charts).texts()))
     if fonts.warning:
         results = replace(results, warnings=(*results.warnings, fonts.warning))

@@ -116,6 +116,22 @@ def sections_table(results: Results) -> Table | None:
     return Table(caption, columns, tuple(groups)) if groups else None
 
 
+def cpu_energy_table(results: Results) -> Table | None:
+    series = [s for s in results.series if any(p.cpu_energy_wh is not None for p in s.points)]
+    columns: dict[Column, Cell] = {
+        Column("Workers"): lambda p: f"{p.world_size:,}",
+        Column("CPU energy", "Wh"): lambda p: number(p.cpu_energy_wh),
+        Column("CPU power", "W"): lambda p: number(
+            p.cpu_energy_wh and p.cpu_energy_wh * 3600 / p.time_s
+        ),
+    }
+    caption = (
+        "The energy of the nodes' CPU packages (RAPL), each counted once. It includes any other "
+        "job on those nodes, and is not part of the GPU energy."
+    )
+    return _by_point(caption, columns, series, lambda s: f"per {s.basis}") if series else None
+
+
 def hardware_table(results: Results) -> Table | None:
     rows: dict[str, dict[str, list[SteadyRun]]] = {}
     for steady in results.runs:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.job.data import Job
 from scalability_profiling.job.periods import Period
-from scalability_profiling.job.summary import summarise_job
+from scalability_profiling.job.summary import JobSummary, summarise_job
 from scalability_report.study import Exclusion, Measurement, Run
 
 
@@ -36,8 +36,8 @@ def _to_run(job: Job, name: str, run_id: str, status: str | None) -> Run:
         source="traces" if job.is_from_traces else "recorder",
         workload="from traces" if job.is_from_traces else "",
         basis="epoch" if summary.has_epochs else "step",
-        epochs=tuple(map(_to_measurement, summary.periods)) if summary.has_epochs else (),
-        settled=_to_measurement(summary.settled) if summary.settled else None,
+        epochs=tuple(_to_measurement(p, summary) for p in summary.periods if summary.has_epochs),
+        settled=_to_measurement(summary.settled, summary) if summary.settled else None,
         warmup_steps=None if job.is_from_traces else summary.warmup_steps,
         facts=summary.facts,
         params=job.info["params"],
@@ -47,12 +47,15 @@ def _to_run(job: Job, name: str, run_id: str, status: str | None) -> Run:
         energy_reason=summary.energy_reason,
         profile_reason=summary.profile_reason,
         warnings=tuple(summary.warnings),
+        traffic=tuple(summary.traffic),
+        lateness=summary.lateness,
+        collectives_reason=summary.collectives_reason,
     )
 
 
-def _to_measurement(period: Period) -> Measurement:
+def _to_measurement(period: Period, summary: JobSummary) -> Measurement:
     readings = period.readings
-    power_w = readings.get("power_w")
+    power_w, cpu_w = readings.get("power_w"), readings.get("cpu_power_w")
     return Measurement(
         time_s=period.full_time_s,
         number=period.number,
@@ -67,4 +70,6 @@ def _to_measurement(period: Period) -> Measurement:
         measured_gpus=int(readings.get("measured_gpus", 0)),
         counter_gpus=int(readings.get("counter_gpus", 0)),
         energy_coverage=readings.get("coverage", 1.0),
+        cpu_energy_wh=None if cpu_w is None else cpu_w * period.full_time_s / 3600,
+        ranks=summary.times_in(period),
     )

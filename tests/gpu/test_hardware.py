@@ -121,3 +121,28 @@ def test_nccl_ranks_read_their_own_gpus_and_see_communication():
     summary = only_summary()
     assert summary.facts.gpus == 2
     assert 0 < summary.profile.computation_fraction < 1
+
+
+def test_nccl_calls_are_timed_without_making_the_host_wait():
+    script = write_script("""
+        import os, time, torch, torch.distributed as dist
+        from scalability_profiling import CommsLogger
+
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        shard = torch.ones(2**26, device="cuda")
+        whole = torch.zeros(2**26 * dist.get_world_size(), device="cuda")
+        dist.all_gather_into_tensor(whole, shard)
+        torch.cuda.synchronize()
+        with CommsLogger() as comms:
+            torch.cuda._sleep(10**9)
+            dist.all_gather_into_tensor(whole, shard)
+            dist.all_gather_into_tensor(whole, shard, async_op=True).wait()
+            assert not torch.cuda.current_stream().query()
+            torch.cuda.synchronize()
+        count, latencies_ms, _, _ = comms.comms_dict["all_gather_into_tensor"][2**28]
+        assert count == len(latencies_ms) == 2 and whole.all()
+        assert all(0.05 < latency < 200 for latency in latencies_ms), latencies_ms
+        dist.destroy_process_group()
+    """)
+    assert torchrun(min(torch.cuda.device_count(), 2), script).returncode == 0

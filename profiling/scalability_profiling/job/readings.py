@@ -19,6 +19,8 @@ Floats = NDArray[np.float64]
 MAX_SAMPLE_GAP_NS = 5 * 10**9
 #: Power cap, hardware slowdown, both thermal slowdowns and power brake. Being idle is none.
 THROTTLE_BITS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+#: An AMD counter is trusted if it is within this factor of the sampled power.
+COUNTER_TOLERANCE = 1.3
 
 _AVERAGED = ("utilization_pct", "temperature_c", "clock_mhz", "memory_bytes", "throttled_fraction")
 
@@ -58,7 +60,7 @@ def average_readings(
     per_gpu = [
         _gpu_averages(timeline, r, samples, ranges) for r, samples in gpu_samples(timeline.ranks)
     ]
-    results: list[dict[str, float]] = [{} for _ in ranges]
+    results = cpu_power(timeline, ranges)
     if not per_gpu:
         return results
     stacked = {key: np.stack([gpu[key] for gpu in per_gpu], axis=1) for key in per_gpu[0]}
@@ -71,19 +73,38 @@ def average_readings(
             result["power_w"] = float(stacked["power_w"][index, known].mean() * gpus)
             result["measured_gpus"] = int(known.sum())
             result["counter_gpus"] = int(stacked["by_counter"][index, known].sum())
+            result["doubted_counters"] = int(stacked["doubted"][index, known].sum())
             result["coverage"] = float(stacked["coverage"][index, known].min())
     return results
 
 
-def gpu_samples(ranks: Sequence[Rank]) -> list[tuple[int, Table]]:
-    """Each GPU once, with the index of the rank that sampled it most."""
+def cpu_power(timeline: Timeline, ranges: Sequence[slice]) -> list[dict[str, float]]:
+    """For each range, `cpu_power_w` of all nodes, scaled up from the `cpu_nodes` that have it."""
+    by_host: dict[str, Floats] = {}
+    for index, samples in gpu_samples(timeline.ranks, "cpu_samples"):
+        counted = _CountedTime(timeline, index, ranges)
+        power_w, _ = counted.rate_of_counter(samples["time_ns"].astype(float), samples["energy_j"])
+        host = timeline.ranks[index].info["host"]
+        by_host[host] = by_host.get(host, 0) + np.where(power_w > 0, power_w, np.nan)
+    nodes = len({rank.info["host"] for rank in timeline.ranks})
+    results: list[dict[str, float]] = [{} for _ in ranges]
+    for result, watts in zip(results, np.array([*by_host.values()]).T, strict=False):
+        if (known := np.isfinite(watts)).any():
+            result.update(
+                cpu_power_w=float(watts[known].mean() * nodes), cpu_nodes=int(known.sum())
+            )
+    return results
+
+
+def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> list[tuple[int, Table]]:
+    """Each device once, with the index of the rank that sampled it most."""
     best: dict[str, tuple[int, int]] = {}
     for index, rank in enumerate(ranks):
-        for uuid, count in Counter(rank.tables["gpu_samples"]["uuid"].tolist()).items():
+        for uuid, count in Counter(rank.tables[name]["uuid"].tolist()).items():
             best[uuid] = max(best.get(uuid, (0, 0)), (count, index))
     chosen = []
     for uuid, (_, index) in best.items():
-        table = ranks[index].tables["gpu_samples"]
+        table = ranks[index].tables[name]
         rows = np.flatnonzero(table["uuid"] == uuid)
         chosen.append((index, select(table, rows[np.argsort(table["time_ns"][rows])])))
     return chosen
@@ -102,6 +123,13 @@ def _gpu_averages(
     counter_w, counter_coverage = counted.rate_of_counter(times, samples["energy_j"])
     # A counter that did not move was read too briefly, or is not really there.
     by_counter = (counter_w > 0) & (counter_coverage >= 0.5 * sampled_coverage)
+    doubted = np.zeros(len(ranges), dtype=bool)
+    if timeline.ranks[rank_index].info.get("meter") == schema.METER_AMD:
+        both = by_counter & (sampled_w > 0)  # On some cards the counter is in other units.
+        ratio = counter_w[both].sum() / sampled_w[both].sum() if both.any() else 1
+        doubted[:] = not 1 / COUNTER_TOLERANCE <= ratio <= COUNTER_TOLERANCE
+    by_counter &= ~doubted
+    averages["doubted"] = doubted.astype(float)
     averages["power_w"] = np.where(
         by_counter, counter_w, np.where(sampled_w > 0, sampled_w, np.nan)
     )

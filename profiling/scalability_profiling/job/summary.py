@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling import schema
+from scalability_profiling.job.communication import Lateness, Traffic, analyse_communication
 from scalability_profiling.job.data import Job, format_numbers
 from scalability_profiling.job.facts import JobFacts, gather_facts
 from scalability_profiling.job.periods import Period, block_periods, epoch_periods, settled_period
 from scalability_profiling.job.readings import average_readings, take_inventory
+from scalability_profiling.job.shares import RankTimes, rank_times
 from scalability_profiling.job.timeline import Timeline, build_timeline
 
 
@@ -65,6 +67,15 @@ class JobSummary:
     profile_reason: str | None
     energy_reason: str | None
     warnings: list[str]
+    traffic: list[Traffic]
+    lateness: Lateness | None
+    #: Why there is no traffic, or why it was not timed.
+    collectives_reason: str | None
+    #: By a period's columns.
+    rank_times: dict[tuple[int, int], RankTimes | None]
+
+    def times_in(self, period: Period) -> RankTimes | None:
+        return self.rank_times[period.columns.start, period.columns.stop]
 
 
 def summarise_job(job: Job) -> JobSummary:
@@ -87,6 +98,8 @@ def summarise_job(job: Job) -> JobSummary:
     profile = _merge_profiles(timeline)
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
+    communication = analyse_communication(timeline)
+    counted = [settled] if settled else periods[1:]
     return JobSummary(
         facts=gather_facts(job, timeline, periods, inventory),
         has_epochs=has_epochs,
@@ -100,7 +113,14 @@ def summarise_job(job: Job) -> JobSummary:
         profile=profile,
         profile_reason=None if profile else _commonest(job, "profile_reason"),
         energy_reason=None if has_energy else _commonest(job, "energy_reason"),
-        warnings=[*_warnings(job, timeline, profile), *_cautions(settled or periods[1:])],
+        warnings=[*_warnings(job, timeline, profile), *_cautions(counted, timeline)],
+        traffic=communication.traffic,
+        lateness=communication.lateness,
+        collectives_reason=_why_no_timing(job, communication.traffic),
+        rank_times={
+            (period.columns.start, period.columns.stop): rank_times(timeline, communication, period)
+            for period in [*periods, *counted[:1]]
+        },
     )
 
 
@@ -147,9 +167,28 @@ def _commonest(job: Job, key: str) -> str:
     return str(reasons.most_common(1)[0][0]) if reasons else "the job recorded nothing about it"
 
 
-def _cautions(counted: Period | list[Period]) -> list[str]:
-    periods = counted if isinstance(counted, list) else [counted]
-    return list(dict.fromkeys(period.caution for period in periods if period.caution))
+def _why_no_timing(job: Job, traffic: list[Traffic]) -> str | None:
+    if job.world_size == 1 or any(one.time_s is not None for one in traffic):
+        return None
+    if traffic:
+        return 'on a GPU they are timed only with Recorder(collectives="timed")'
+    return job.info.get("collectives_reason")
+
+
+def _cautions(periods: list[Period], timeline: Timeline) -> list[str]:
+    cautions = list(dict.fromkeys(period.caution for period in periods if period.caution))
+    if doubted := max(
+        (period.readings.get("doubted_counters", 0) for period in periods), default=0
+    ):
+        cautions.append(
+            f"The energy counter of {doubted} AMD GPU(s) disagrees with their power readings, so "
+            "energy comes from the power."
+        )
+    nodes = len({rank.info["host"] for rank in timeline.ranks})
+    metered = min((period.readings.get("cpu_nodes", nodes) for period in periods), default=nodes)
+    if metered < nodes:
+        cautions.append(f"CPU energy is scaled up from {metered} of {nodes} nodes.")
+    return cautions
 
 
 def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str]:

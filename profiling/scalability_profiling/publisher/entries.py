@@ -57,9 +57,18 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
             "energy_wh": None if power_w is None else power_w * period.time_s / 3600,
             **{f"gpu_{key}": period.readings.get(key) for key in _GPU_METRICS},
         }
+        if cpu_w := period.readings.get("cpu_power_w"):
+            values["cpu_energy_wh"] = cpu_w * period.time_s / 3600
+        times = summary.times_in(period)
+        if times and times.held_s is not None and times.waiting_s is not None:
+            values["collective_waiting_s"] = float(times.waiting_s.mean())
+            values["collective_transfer_s"] = max(float((times.held_s - times.waiting_s).mean()), 0)
         if period.full_steps > period.steps:
             values["full_epoch_time_s"] = period.full_time_s
         points += [Point(k, v, at_ms, period.number) for k, v in values.items() if v is not None]
+    added, started_ms = next(iter(job.ranks.values())).tables["metrics"], job.info["started_ms"]
+    for name, step, time_ns, value in zip(*(added[c].tolist() for c in added), strict=True):
+        points.append(Point(_key(name), value, started_ms + time_ns // 10**6, step))
     once: dict[str, float | None] = {}
     if summary.profile and (
         job.has_ended or all(r.info.get("profile") for r in job.ranks.values())
@@ -68,6 +77,13 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
         once["computation_vs_other"] = summary.profile.computation_vs_other
     if job.has_ended:
         once.update({_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:100]})
+        for operation in dict.fromkeys(one.operation for one in summary.traffic):
+            own = [one for one in summary.traffic if one.operation == operation]
+            once[f"collective_calls/{operation}"] = sum(one.calls for one in own)
+            if all(one.time_s is not None for one in own):
+                once[f"collective_time_s/{operation}"] = sum(one.time_s or 0 for one in own)
+            largest = max(own, key=lambda one: one.size_bytes)
+            once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
     return points + [Point(k, v, ended_ms(job), 0) for k, v in once.items() if v is not None]
 
 

@@ -1,4 +1,4 @@
-"""Find a rank's own GPUs, and sample them for as long as it records."""
+"""Find a rank's own GPUs, and sample them and its node's CPUs for as long as it records."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 
 from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.meters.base import Device, Meter
+from scalability_profiling.meters.choice import open_gpu_meter
+from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.recording.guard import guarded
-from scalability_profiling.recording.nvml import Gpu, NvmlMeter, Reading
 from scalability_profiling.spool.writer import SpoolWriter
 
 # Short jobs need close samples; a week's job would drown in them.
@@ -20,15 +22,16 @@ LATE_INTERVAL_S = 1.0
 EDGE_SPACING_NS = 50 * 10**6
 
 
-class GpuSampler:
+class Sampler:
     def __init__(
         self, spool: SpoolWriter, now_ns: Callable[[], int], chosen: Sequence[int | str] | None
     ) -> None:
         self._spool = spool
         self._now_ns = now_ns
         self._chosen = chosen
-        self._meter: NvmlMeter | None = None
-        self._gpus: dict[str, Gpu] = {}
+        self._meter: Meter | None = None
+        self._cpus: Meter | None = None
+        self._gpus: dict[str, Device] = {}
         self._asked: set[int | str] = set()
         self._last_edge_ns = -EDGE_SPACING_NS
         self._closed = threading.Event()
@@ -41,37 +44,43 @@ class GpuSampler:
         """Start sampling the GPUs that are now known to be this rank's."""
         with guarded(self._spool, "Finding the rank's GPUs"):
             own = dict(map(_name_cuda_device, cuda_devices))
-            wanted: list[int | str] = []
-            if self._chosen is not None:
-                wanted = list(self._chosen)
-            elif own:
-                wanted = list(own)
-            elif (name := _allotted_without_cuda(local_rank)) is not None:
-                wanted = [name]
+            wanted = (
+                own_gpu_names(cuda_devices, local_rank) if self._chosen is None else self._chosen
+            )
             if own:
                 self._spool.describe(cuda_gpus=[{"uuid": u, "model": m} for u, m in own.items()])
             if fresh := [name for name in wanted if name not in self._asked]:
                 self._asked.update(fresh)
                 self._add(fresh, guessed=self._chosen is None and not own)
 
+    def attach_cpus(self) -> None:
+        """For one rank of each node."""
+        try:
+            self._cpus = RaplMeter()
+        except ScalabilityError as error:
+            self._spool.describe(cpu_energy_reason=str(error))
+        else:
+            self._start()
+
     def mark_edge(self) -> None:
         """Read the energy now, so that an epoch or a section has a reading at its edge."""
-        if self._meter and self._now_ns() - self._last_edge_ns >= EDGE_SPACING_NS:
-            self._sample(self._meter.read_energy)
+        if (self._meter or self._cpus) and self._now_ns() - self._last_edge_ns >= EDGE_SPACING_NS:
+            self._sample(energy_only=True)
             self._last_edge_ns = self._now_ns()
 
     def close(self) -> None:
         self._closed.set()
         if self._thread.is_alive():
             self._thread.join(timeout=2)
-        if self._meter and not self._thread.is_alive():
-            self._sample(self._meter.read)
-            self._meter.close()
-        self._meter = None
+        if not self._thread.is_alive():
+            self._sample()
+            for meter in filter(None, (self._meter, self._cpus)):
+                meter.close()
+        self._meter = self._cpus = None
 
     def _add(self, names: list[int | str], *, guessed: bool) -> None:
         try:
-            meter = self._meter = self._meter or NvmlMeter()
+            meter = self._meter = self._meter or open_gpu_meter()
         except ScalabilityError as error:
             self._spool.describe(energy_reason=str(error))
             if not guessed:
@@ -82,10 +91,10 @@ class GpuSampler:
             if gpu := meter.find(name):
                 gpus[gpu.uuid] = gpu
             else:
-                gpus[str(name)] = Gpu(str(name), None)
+                gpus[str(name)] = Device(str(name), None)
                 self._spool.note(
-                    f"NVML does not know GPU {name!r} (it lists {meter.count()}), so that GPU has "
-                    "no readings. Pass indices or UUIDs from `nvidia-smi -L` as gpus=[...]."
+                    f"{meter.name} does not know GPU {name!r} (it lists {meter.count()}), so it "
+                    "has no readings. Pass indices or UUIDs from `scalability doctor` as gpus."
                 )
         self._gpus = gpus
         if guessed:
@@ -100,9 +109,13 @@ class GpuSampler:
             ],
             unknown_gpus=[g.uuid for g in gpus.values() if g.handle is None],
             driver=meter.driver_version(),
-            energy_reason=_why_no_energy(list(gpus.values())),
+            meter=meter.name,
+            energy_reason=_why_no_energy(meter, list(gpus.values())),
         )
-        self._sample(meter.read)
+        self._start()
+
+    def _start(self) -> None:
+        self._sample()
         if self._thread.ident is None:
             self._thread.start()
 
@@ -110,27 +123,43 @@ class GpuSampler:
         while not self._closed.wait(
             EARLY_INTERVAL_S if self._now_ns() < EARLY_PERIOD_NS else LATE_INTERVAL_S
         ):
-            if meter := self._meter:
-                self._sample(meter.read)
+            self._sample()
 
-    def _sample(self, read: Callable[[Gpu], Reading]) -> None:
+    def _sample(self, *, energy_only: bool = False) -> None:
+        meter, cpus = self._meter, self._cpus
         with guarded(self._spool, "Reading a GPU"):
             for gpu in self._gpus.values():
-                if gpu.handle is not None:
+                if meter and gpu.handle is not None:
+                    read = meter.read_energy if energy_only else meter.read
                     self._spool.add(("gpu_samples", gpu.uuid, self._now_ns(), *read(gpu)))
+        with guarded(self._spool, "Reading a CPU"):
+            for index in range(cpus.count() if cpus else 0):
+                if cpus and (package := cpus.find(index)):
+                    energy_j = cpus.read(package).energy_j
+                    self._spool.add(("cpu_samples", package.uuid, self._now_ns(), energy_j))
 
 
-def _why_no_energy(gpus: list[Gpu]) -> str:
+def own_gpu_names(cuda_devices: list[int], local_rank: int) -> list[str]:
+    """What a meter calls the GPUs that torch uses or, without any, the one allotted to the rank."""
+    if cuda_devices:
+        return [_name_cuda_device(index)[0] for index in cuda_devices]
+    name = _allotted_without_cuda(local_rank)
+    return [] if name is None else [name]
+
+
+def _why_no_energy(meter: Meter, gpus: list[Device]) -> str:
     """The reason to give if these GPUs turn out to have no energy readings."""
     if any(gpu.uuid.startswith("MIG-") for gpu in gpus):
         return "a MIG slice has no energy reading"
     if all(gpu.handle is None for gpu in gpus):
-        return f"NVML does not know GPU {gpus[0].uuid}"
+        return f"{meter.name} does not know GPU {gpus[0].uuid}"
     return "the GPU reported neither energy nor power"
 
 
 def _visible_devices() -> list[str]:
-    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    variables = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    listed = next((os.environ[name] for name in variables if name in os.environ), "")
+    names = [name.strip() for name in listed.split(",")]
     for position, name in enumerate(names):  # CUDA stops at the first entry that is invalid.
         if not (name.isdecimal() or name.startswith(("GPU-", "MIG-"))):
             return names[:position]

@@ -39,7 +39,8 @@ def agree_on_job_id(placement: Placement, experiment: str, spool: Path) -> str:
     if placement.world_size == 1:
         return _new_id()
     scope = _digest(experiment, placement.world_size, os.environ.get("TORCHELASTIC_RESTART_COUNT"))
-    if dist := initialised_distributed():
+    dist = initialised_distributed()
+    if dist and dist.get_backend() != "fake":  # Its store holds nothing.
         # The first proposal wins. Counting keeps a script's later recorders apart.
         store = dist.distributed_c10d._get_default_store()
         turn = store.add(f"scalability/{scope}/rank/{placement.rank}", 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,9 +16,10 @@ from scalability_profiling.launcher import (
     initialised_distributed,
     require_world_size,
 )
-from scalability_profiling.recording import publishing
+from scalability_profiling.recording import active, publishing
+from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.environment import describe_environment
-from scalability_profiling.recording.gpus import GpuSampler
+from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.identity import agree_on_job_id
 from scalability_profiling.recording.settings import Settings
@@ -34,8 +36,10 @@ class Session:
         self._pid = os.getpid()
         self._started_ms = round(time.time() * 1000)
         origin_ns = time.perf_counter_ns()
+        self._origin_ns = origin_ns
         self._spool = SpoolWriter(origin_ns)
-        self._sampler = GpuSampler(
+        self._collectives: CollectiveLog | None = None
+        self._sampler = Sampler(
             self._spool, lambda: time.perf_counter_ns() - origin_ns, settings.gpus
         )
         self.stopwatch = Stopwatch(self._spool, origin_ns, self._sampler, settings, self._join)
@@ -45,6 +49,7 @@ class Session:
         self._job_folder: Path | None = None
 
     def begin(self) -> None:
+        active.spools.append(self._spool)
         # Without a process group the rank is not certain yet: the script may still make one.
         if initialised_distributed():
             self._join()
@@ -55,10 +60,14 @@ class Session:
         if os.getpid() != self._pid:
             return  # A forked worker is on its way out.
         self._join()
+        active.spools.remove(self._spool)
+        status = _status(error)
+        with guarded(self._spool, "Stopping the capture of collectives"):
+            if self._collectives:
+                self._collectives.close(failed=status != schema.FINISHED)
         with guarded(self._spool, "Stopping the measurements"):
             self.stopwatch.close()
             self._sampler.close()
-        status = _status(error)
         cause = f"{type(error).__name__}: {describe_error(error)}" if error else None
         self._spool.describe(status=status, error=None if status == schema.FINISHED else cause)
         with guarded(self._spool, "Finishing the run"):
@@ -92,9 +101,23 @@ class Session:
             environment = describe_environment()
             self._on_gloo = "gloo" in str(environment.get("backend"))
             self._spool.describe(**environment)
+        if self.stopwatch.local_rank == 0:
+            with guarded(self._spool, "Finding the node's CPUs"):
+                self._sampler.attach_cpus()
+        self._capture_collectives()
         if self._leads and publishing.publishing_is_on():
             with guarded(self._spool, "Starting the publisher"):
                 publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
+
+    def _capture_collectives(self) -> None:
+        wanted, dist = self._settings.collectives, sys.modules.get("torch.distributed")
+        if not wanted:
+            self._spool.describe(collectives_reason="collectives=False turned their capture off")
+        elif dist is not None and dist.is_available():
+            with guarded(self._spool, "Capturing collectives"):
+                self._collectives = CollectiveLog(
+                    self._spool, self._origin_ns, time_devices=wanted == "timed"
+                )
 
     def _open_spool(self, spool: Path) -> None:
         settings, placement = self._settings, detect_placement()

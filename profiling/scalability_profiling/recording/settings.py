@@ -32,6 +32,7 @@ class Settings:
     samples_per_step: int | None
     profile: bool | int
     keep_traces: bool
+    collectives: bool | str
     gpus: list[int | str] | None
 
 
@@ -46,10 +47,13 @@ def check_settings(
     samples_per_step: int | None,
     profile: bool | int,
     keep_traces: bool,
+    collectives: bool | str,
     gpus: Iterable[int | str] | int | str | None,
 ) -> Settings:
     if not isinstance(profile, bool):
         profile = check_count("profile", profile, least=0) or False
+    if collectives not in (True, False, "timed"):
+        raise InputError(f"collectives must be True, False or 'timed', not {collectives!r:.60}.")
     if keep_traces and not profile:
         raise InputError("keep_traces needs the profiler. Leave profile at True.")
     if samples_per_epoch is not None:
@@ -66,6 +70,7 @@ def check_settings(
         samples_per_step=samples_per_step,
         profile=profile,
         keep_traces=bool(keep_traces),
+        collectives=collectives,
         gpus=None if gpus is None else _check_gpus(gpus),
     )
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from scalability_profiling import schema
 from scalability_profiling.recording.cuda import CudaTimeline, devices_in_use
-from scalability_profiling.recording.gpus import GpuSampler
+from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.window import ProfilerWindow
@@ -53,7 +53,7 @@ class Stopwatch:
         self,
         spool: SpoolWriter,
         origin_ns: int,
-        sampler: GpuSampler,
+        sampler: Sampler,
         settings: Settings,
         on_first_work: Callable[[], None],
     ) -> None:

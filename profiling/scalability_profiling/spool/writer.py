@@ -44,6 +44,11 @@ class SpoolWriter:
         self._closed = threading.Event()
         self._notes: set[str] = set()
         self._warned = False
+        #: Run at the start of each flush, one at a time, to add rows and facts.
+        self.before_flush: list[Callable[[], None]] = []
+
+    def now_ns(self) -> int:
+        return time.perf_counter_ns() - self._origin_ns
 
     def describe(self, **facts: Any) -> None:
         """Set facts about the rank. A later value replaces an earlier one."""
@@ -84,6 +89,11 @@ class SpoolWriter:
 
     def flush(self) -> None:
         with self._lock:
+            for prepare in list(self.before_flush):
+                try:
+                    prepare()
+                except Exception as error:
+                    self.note(f"Part of the recording failed: {type(error).__name__}: {error}")
             if self._descriptor is None:
                 return
             record = self._drain()
@@ -125,8 +135,7 @@ class SpoolWriter:
         return record
 
     def _encode(self, record: dict[str, Any]) -> None:
-        now_ns = time.perf_counter_ns() - self._origin_ns
-        record = {"sequence": self._sequence, "time_ns": now_ns, **record}
+        record = {"sequence": self._sequence, "time_ns": self.now_ns(), **record}
         self._sequence += 1
         self._last_record_s = time.monotonic()
         # Past the limit a record is dropped, and the reader sees the hole in the sequence.

@@ -3,32 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from scalability_profiling.errors import ScalabilityError
-
-
-class Reading(NamedTuple):
-    """One instant of one GPU, in the order of the gpu_samples table. None where it has no value."""
-
-    energy_j: float | None = None
-    power_w: float | None = None
-    utilization_pct: float | None = None
-    temperature_c: float | None = None
-    clock_mhz: float | None = None
-    memory_bytes: float | None = None
-    throttle_reasons: float | None = None
-
-
-@dataclass(frozen=True)
-class Gpu:
-    uuid: str
-    model: str | None
-    handle: Any = None
+from scalability_profiling.meters.base import Device, Reading
 
 
 class NvmlMeter:
+    name = "NVML"
+
     def __init__(self) -> None:
         try:
             import pynvml
@@ -49,7 +32,7 @@ class NvmlMeter:
     def count(self) -> int:
         return int(self._ask(self._nvml.nvmlDeviceGetCount) or 0)
 
-    def find(self, name: int | str) -> Gpu | None:
+    def find(self, name: int | str) -> Device | None:
         """A GPU by NVML index, by UUID or its unique beginning, or by MIG id."""
         nvml = self._nvml
         if isinstance(name, int) or name.isdecimal():
@@ -60,11 +43,11 @@ class NvmlMeter:
         matches = [g for g in everyone if g and g.uuid.startswith((name, f"GPU-{name}"))]
         return matches[0] if len(matches) == 1 else None
 
-    def read(self, gpu: Gpu) -> Reading:
-        nvml, ask, handle = self._nvml, self._ask, gpu.handle
+    def read(self, device: Device) -> Reading:
+        nvml, ask, handle = self._nvml, self._ask, device.handle
         rates = ask(nvml.nvmlDeviceGetUtilizationRates, handle)
         memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
-        return self.read_energy(gpu)._replace(
+        return self.read_energy(device)._replace(
             utilization_pct=None if rates is None else rates.gpu,
             temperature_c=self._ask_either(
                 ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"),
@@ -82,25 +65,25 @@ class NvmlMeter:
             ),
         )
 
-    def read_energy(self, gpu: Gpu) -> Reading:
+    def read_energy(self, device: Device) -> Reading:
         """Only the counter and the power."""
-        if gpu.uuid.startswith("MIG-"):
+        if device.uuid.startswith("MIG-"):
             return Reading()  # Whatever a driver answers here is the whole card's.
-        energy_mj = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption, gpu.handle)
-        power_mw = self._ask(self._nvml.nvmlDeviceGetPowerUsage, gpu.handle)
+        energy_mj = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption, device.handle)
+        power_mw = self._ask(self._nvml.nvmlDeviceGetPowerUsage, device.handle)
         return Reading(
             energy_j=None if energy_mj is None else energy_mj / 1000,
             power_w=None if power_mw is None else power_mw / 1000,
         )
 
-    def _describe(self, handle: Any, asked_for: str | None) -> Gpu | None:
+    def _describe(self, handle: Any, asked_for: str | None) -> Device | None:
         if handle is None:
             return None
         uuid = asked_for if asked_for and asked_for.startswith("MIG-") else None
         uuid = uuid or _text(self._ask(self._nvml.nvmlDeviceGetUUID, handle)) or asked_for
         if uuid is None:
             return None
-        return Gpu(uuid, _text(self._ask(self._nvml.nvmlDeviceGetName, handle)), handle)
+        return Device(uuid, _text(self._ask(self._nvml.nvmlDeviceGetName, handle)), handle)
 
     def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -1,0 +1,1 @@
+"""See every collective that this process issues, whoever calls it."""

@@ -1,0 +1,60 @@
+"""A collective as one rank sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+#: The stream of a group's collectives. Sends and receives are counted apart for each peer.
+COLLECTIVES = ("", -1)
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    #: As global ranks, in the group's order. Empty if torch does not know them.
+    members: Sequence[int]
+    size: int
+    description: str
+    #: The calls so far on each stream.
+    counts: dict[tuple[str, int], int] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    #: The function of torch.distributed, and what it does.
+    function: str
+    operation: str
+    group: Group
+    #: The global rank that is sent to or received from, else -1.
+    peer: int
+    #: Of the full buffer, as in nccl-tests.
+    size_bytes: int
+    stream: tuple[str, int]
+    #: On its stream, from 1.
+    sequence: int
+    #: On the host's performance counter.
+    start_ns: int = 0
+    #: None while it runs, and if its end could not be seen.
+    duration_ns: int | None = None
+    failed: bool = False
+    when_ended: list[Callable[[Call], None]] = field(default_factory=list)
+
+
+#: Called as a collective begins. It may give a function to call, on any thread, once it has ended.
+Listener = Callable[[Call], Callable[[Call], None] | None]
+
+
+def encode_members(members: Sequence[int]) -> str:
+    """`0:1024:8` for evenly spaced ranks, else `0,3,4`."""
+    if len(members) > 2 and (step := members[1] - members[0]) > 0:
+        spaced = range(members[0], members[-1] + 1, step)
+        if list(spaced) == list(members):
+            return f"{spaced.start}:{spaced.stop}:{step}"
+    return ",".join(map(str, members))
+
+
+def decode_members(text: str) -> Sequence[int]:
+    if ":" in text:
+        return range(*map(int, text.split(":")))
+    return [int(part) for part in text.split(",") if part]

@@ -1,0 +1,229 @@
+"""`CommsLogger`: DeepSpeed's interface over the capture of collectives."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import FrameType
+from typing import Any
+
+from scalability_profiling.announce import announce
+from scalability_profiling.bandwidth import operation_of
+from scalability_profiling.collectives import hook
+from scalability_profiling.collectives.calls import COLLECTIVES, Call
+from scalability_profiling.collectives.tracker import Tracker
+from scalability_profiling.comms import tables
+from scalability_profiling.comms.helpers import (
+    SHARDED,
+    calc_bw_log,
+    convert_size,
+    print_rank_0,
+    with_caller,
+)
+from scalability_profiling.comms.ledger import Ledger
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.launcher import initialised_distributed, rank_and_size
+
+#: The most latencies that rank 0 receives, from all ranks together.
+MAX_GATHERED = 2_000_000
+
+_DEFAULTS = {"enabled": False, "verbose": False, "debug": False, "prof_all": True, "prof_ops": ()}
+_log = logging.getLogger("scalability_profiling.comms")
+
+
+class CommsLogger:
+    """Counts and times every collective of this process. Use it as `with CommsLogger() as comms`.
+
+    Args:
+        comms_config: Settings, as for `configure`.
+        time_devices: Whether to time NCCL's operations, with CUDA events. They can cost overlap
+            when CUDA_DEVICE_MAX_CONNECTIONS is 1. Without, such calls are only counted.
+    """
+
+    def __init__(self, comms_config: object = None, *, time_devices: bool = True) -> None:
+        self.verbose = self.debug = False
+        self.prof_all = True
+        self.prof_ops: list[str] = []
+        self._time_devices = time_devices
+        self._ledger = Ledger()
+        self._tracker: Tracker | None = None
+        self._before: dict[object, dict[tuple[str, int], int]] = {}
+        self._enabled = self._turned_off = self._reporting = False
+        if comms_config is not None:
+            self.configure(comms_config)
+
+    @property
+    def comms_dict(self) -> dict[str, dict[int, list[Any]]]:
+        """`[name][size]` is the count, and lists of latencies (ms) and of both bandwidths."""
+        if self._tracker:
+            self._tracker.device.collect()
+        return self._ledger.comms_dict
+
+    @comms_dict.setter
+    def comms_dict(self, value: dict[str, dict[int, list[Any]]]) -> None:
+        self._ledger.comms_dict = value
+
+    @property
+    def enabled(self) -> bool:
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._enabled = bool(value)
+        if value and self._tracker is None:
+            try:
+                self._tracker = hook.listen(self._began, time_devices=self._time_devices)
+                self._before = {group: dict(group.counts) for group in self._tracker.groups}
+            except ScalabilityError as error:
+                _log.warning("scalability: %s. Only what is passed to append() is logged.", error)
+        elif not value:
+            self._tracker = None
+            hook.stop_listening(self._began)
+
+    def __enter__(self) -> CommsLogger:
+        self.enabled = not self._turned_off
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.enabled = False
+
+    def configure(self, comms_config: object) -> None:
+        """Take DeepSpeed's settings: its object, its whole config, or the `comms_logger` part."""
+        section = _get(comms_config, "comms_logger", None)
+        section = comms_config if section is None else section
+        keys = set(section) if isinstance(section, Mapping) else set()
+        unknown = keys - {*_DEFAULTS, "comms_logger_enabled"}
+        if unknown and (section is not comms_config or keys & set(_DEFAULTS)):
+            raise InputError(
+                f"comms_logger has no setting {min(map(str, unknown))!r}. "
+                f"Its settings are {', '.join(_DEFAULTS)}."
+            )
+        self.verbose, self.debug, self.prof_all = (
+            bool(_get(section, name, _DEFAULTS[name])) for name in ("verbose", "debug", "prof_all")
+        )
+        self.prof_ops = _names(_get(section, "prof_ops", ()))
+        # DeepSpeed's object sets the outer flag whenever the section is there.
+        flags = [_get(comms_config, "comms_logger_enabled", None), _get(section, "enabled", None)]
+        stated = [bool(flag) for flag in flags if flag is not None]
+        self._turned_off = not all(stated)
+        if stated:
+            self.enabled = all(stated)
+
+    def start_profiling_comms(self) -> None:
+        self.prof_all = True
+        self.enabled = not self._turned_off
+
+    def stop_profiling_comms(self) -> None:
+        """From now on, log only the operations in `prof_ops`."""
+        self.prof_all = False
+
+    def start_profiling_op(self, op_name_list: Iterable[str] | str) -> None:
+        self.prof_ops = list(dict.fromkeys([*self.prof_ops, *_names(op_name_list)]))
+        self.enabled = not self._turned_off
+
+    def stop_profiling_op(self, op_name_list: Iterable[str] | str) -> None:
+        stopped = _names(op_name_list)
+        self.prof_ops = [name for name in self.prof_ops if name not in stopped]
+
+    def append(self, raw_name: str, record_name: str, latency: float, msg_size: int) -> None:
+        """Add a call that you timed yourself, in milliseconds and bytes."""
+        self._add(raw_name, record_name, float(latency), msg_size, None, None)
+
+    def log_all(self, print_log: bool = True, show_straggler: bool = False) -> str:
+        """Print the summary on rank 0, and return it. With `show_straggler`, call on every rank."""
+        if self._tracker:
+            self._tracker.settle(hook.SETTLE_S)
+        entries = self._ledger.snapshot()
+        text = tables.summary_table(entries)
+        if show_straggler and (everyone := self._gather(entries)):
+            text += "\n\n" + tables.straggler_table(entries, everyone)
+        if print_log:
+            print_rank_0(text)
+        return text
+
+    def _began(self, call: Call) -> Callable[[Call], None] | None:
+        chosen = self.prof_all or call.operation in map(operation_of, self.prof_ops)
+        if self._reporting or not chosen:
+            return None
+        name = with_caller(call.function, _user_function()) if self.debug else call.function
+        return functools.partial(self._ended, name)
+
+    def _ended(self, name: str, call: Call) -> None:
+        group = call.group
+        size_bytes = call.size_bytes // (group.size if call.operation in SHARDED else 1)
+        sequence = call.sequence - self._before.get(group, {}).get(call.stream, 0)
+        ends: tuple[int, ...] = tuple(group.members[:1])
+        if call.stream != COLLECTIVES:
+            own = rank_and_size()[0]
+            ends = (own, call.peer) if call.operation == "send" else (call.peer, own)
+        latency_ms = None if call.duration_ns is None else call.duration_ns / 1e6
+        identity = (group.name, ends, sequence)
+        self._add(call.function, name, latency_ms, size_bytes, group.size, identity)
+
+    def _add(
+        self,
+        operation: str,
+        name: str,
+        latency_ms: float | None,
+        size_bytes: int,
+        group_size: int | None,
+        identity: Hashable,
+    ) -> None:
+        sample = None
+        if latency_ms is not None:
+            sample = (latency_ms, *calc_bw_log(operation, size_bytes, latency_ms, group_size))
+        self._ledger.add(name, size_bytes, sample, identity)
+        if self.verbose and rank_and_size()[0] == 0:
+            time, algorithm, bus = [f"{value:.2f}" for value in sample] if sample else ["n/a"] * 3
+            announce(
+                _log,
+                f"comm op: {name} | time (ms): {time} | msg size: {convert_size(size_bytes)} | "
+                f"algbw (Gbps): {algorithm} | busbw (Gbps): {bus}",
+            )
+
+    def _gather(self, entries: tables.Entries) -> list[Any] | None:
+        """On rank 0, every rank's latest latencies. Ranks need not have made the same calls."""
+        rank, size = rank_and_size()
+        most = max(MAX_GATHERED // size // max(len(entries), 1), 10)
+        own = {
+            identity: latency
+            for entry in entries.values()
+            for identity, latency in zip(
+                entry.identities[-most:], entry.public[1][-most:], strict=True
+            )
+        }
+        dist = initialised_distributed()
+        if dist is None:
+            if size > 1:
+                _log.warning("scalability: the straggler table needs the job's process group.")
+            return [own] if size == 1 else None
+        everyone = [None] * size if rank == 0 else None
+        self._reporting = True
+        try:
+            dist.gather_object(own, everyone, dst=0)
+        finally:
+            self._reporting = False
+        return everyone
+
+
+def _get(settings: object, name: str, default: Any) -> Any:
+    if isinstance(settings, Mapping):
+        return settings.get(name, default)
+    return getattr(settings, name, default)
+
+
+def _names(names: Iterable[str] | str | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _user_function() -> str:
+    """The innermost function outside torch and this package."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "scalability_profiling", "contextlib"):
+            return frame.f_code.co_name
+        frame = frame.f_back
+    return "backward"  # Autograd's threads run no user code.

@@ -1,0 +1,83 @@
+"""The logger's two tables, laid out as DeepSpeed's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from statistics import fmean
+
+from scalability_profiling.comms.helpers import convert_size
+from scalability_profiling.comms.ledger import Entry
+
+Entries = Mapping[tuple[str, int], Entry]
+
+_START = ("Comm. Op", "Message Size", "Count")
+
+
+def trimmed_mean(values: Sequence[float]) -> float | None:
+    """Without a tenth of the samples at each end."""
+    dropped = round(len(values) / 10)
+    return fmean(sorted(values)[dropped : len(values) - dropped]) if values else None
+
+
+def summary_table(entries: Entries) -> str:
+    heads = ("Total Latency(ms)", "Avg Latency(ms)", "tput_avg (Gbps)", "busbw_avg (Gbps)")
+    figures = {
+        key: [entry.total_ms if entry.timed else None, *map(trimmed_mean, entry.public[1:])]
+        for key, entry in entries.items()
+    }
+    lines = _lines(heads, entries, figures)
+    if untimed := sum(entry.public[0] - entry.timed for entry in entries.values()):
+        lines.append(f"{untimed:,} call(s) are counted, but their end was not seen.")
+    return "\n".join(lines)
+
+
+def straggler_table(entries: Entries, everyone: Sequence[Mapping[Hashable, float]]) -> str:
+    """`everyone` holds each rank's latencies by call."""
+    heads = ("Total comm lat(ms)", "Total straggler(ms)", "Avg comm lat(ms)", "Avg straggler(ms)")
+    least: dict[Hashable, tuple[float, int]] = {}
+    for rank, latencies in enumerate(everyone):
+        for identity, latency in latencies.items():
+            if identity in everyone[0] and (identity not in least or latency < least[identity][0]):
+                least[identity] = (latency, rank)
+    figures: dict[tuple[str, int], list[float | None]] = {}
+    caused: Counter[int] = Counter()
+    sampled = False
+    for key, entry in entries.items():
+        calls = zip(entry.identities, entry.public[1], strict=True)
+        pairs = [(own, *least[identity]) for identity, own in calls if identity in least]
+        if not pairs:
+            figures[key] = [None] * 4
+            continue
+        sampled |= len(pairs) < entry.timed
+        scale = entry.total_ms / (sum(own for own, _, _ in pairs) or 1)
+        transfers, waits = [low for _, low, _ in pairs], [own - low for own, low, _ in pairs]
+        figures[key] = [sum(transfers) * scale, sum(waits) * scale]
+        figures[key] += [trimmed_mean(transfers), trimmed_mean(waits)]
+        for own, low, rank in pairs:
+            caused[rank] += round((own - low) * scale * 1000)
+    lines = ["Breakdown with straggler effect", *_lines(heads, entries, figures)]
+    if +caused:
+        rank, waited_us = caused.most_common(1)[0]
+        lines.append(
+            f"These are rank 0's. It waited most for rank {rank}: {waited_us / 1e3:.2f} ms."
+        )
+    if sampled:
+        lines.append("Totals are split in the proportion of the latest calls.")
+    return "\n".join(lines)
+
+
+def _lines(
+    heads: Sequence[str], entries: Entries, figures: Mapping[tuple[str, int], list[float | None]]
+) -> list[str]:
+    lines, previous = [_line((*_START, *heads))], None
+    for (name, size), entry in entries.items():
+        lines += [name] if name != previous else []
+        previous = name
+        cells = ("n/a" if value is None else f"{value:.2f}" for value in figures[name, size])
+        lines.append(_line(("", convert_size(size), str(entry.public[0]), *cells)))
+    return lines
+
+
+def _line(cells: Iterable[str]) -> str:
+    return "".join(f"{cell:<19} " for cell in cells).rstrip()

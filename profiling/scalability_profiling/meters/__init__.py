@@ -1,0 +1,1 @@
+"""Meters of energy and other readings: NVIDIA and AMD GPUs, and CPU packages."""

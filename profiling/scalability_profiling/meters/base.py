@@ -1,0 +1,36 @@
+"""What every meter offers. No vendor's error leaves one, except as ScalabilityError on opening."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+
+class Reading(NamedTuple):
+    """One instant of one device, in the order of the gpu_samples table. None where it has none."""
+
+    energy_j: float | None = None
+    power_w: float | None = None
+    utilization_pct: float | None = None
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    memory_bytes: float | None = None
+    throttle_reasons: float | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    uuid: str
+    model: str | None
+    handle: Any = None
+
+
+class Meter(Protocol):
+    name: str
+
+    def count(self) -> int: ...
+    def find(self, name: int | str) -> Device | None: ...
+    def read(self, device: Device) -> Reading: ...
+    def read_energy(self, device: Device) -> Reading: ...
+    def driver_version(self) -> str | None: ...
+    def close(self) -> None: ...

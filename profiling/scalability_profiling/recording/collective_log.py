@@ -1,0 +1,122 @@
+"""Write a rank's collectives to its spool: exact totals, and single calls that thin out."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+from scalability_profiling import schema
+from scalability_profiling.collectives import hook
+from scalability_profiling.collectives.calls import Call, Group, encode_members
+from scalability_profiling.spool.writer import SpoolWriter
+
+#: Beyond so many kinds of call, totals are kept by the power of two that a size reaches.
+MAX_KINDS = 256
+TOTALS_INTERVAL_NS = 60 * 10**9
+MAX_UNFINISHED = 64
+
+_CODES = {name: code for code, name in enumerate(schema.OPERATIONS)}
+
+
+class CollectiveLog:
+    """Training threads only queue a call. The spool's thread does the rest."""
+
+    def __init__(self, spool: SpoolWriter, origin_ns: int, *, time_devices: bool) -> None:
+        self._spool = spool
+        self._origin_ns = origin_ns
+        self._ended: deque[Call] = deque()
+        self._keep = self._ended.append
+        self._indices: dict[Group, int] = {}
+        self._totals: dict[tuple[int, int, int], list[int]] = {}
+        self._totals_due_ns = 0
+        self._failed: list[Call] = []
+        self._last: dict[tuple[Group, tuple[str, int]], Call] = {}
+        self._state: object = None
+        self._open = True
+        self._flushes = 0
+        self._tracker = hook.listen(self._began, time_devices=time_devices)
+        # Another listener may have been there first, and on some ranks only.
+        self._before = {group: dict(group.counts) for group in self._tracker.groups}
+        spool.before_flush.append(self._flush)
+
+    def close(self, *, failed: bool) -> None:
+        if failed:
+            self._failed += list(self._tracker.pending)
+        hook.stop_listening(self._began)
+        self._open, self._totals_due_ns = False, 0
+
+    def oldest_pending_ns(self) -> int | None:
+        """When the longest-running collective began."""
+        return min((call.start_ns for call in list(self._tracker.pending)), default=None)
+
+    def newest_ns(self) -> int:
+        return max((call.start_ns for call in list(self._last.values())), default=0)
+
+    def _began(self, call: Call) -> Callable[[Call], None]:
+        self._last[call.group, call.stream] = call
+        return self._keep
+
+    def _flush(self) -> None:
+        for _ in range(len(self._ended)):
+            call = self._ended.popleft()
+            row = self._row(call)
+            group, operation, sequence, _, size_bytes, _ = row
+            if schema.weight_of_call(sequence):
+                self._spool.add(("collectives", *row, call.duration_ns))
+            if call.failed and len(self._failed) < MAX_UNFINISHED:
+                self._failed.append(call)
+            key = (group, operation, size_bytes)
+            if key not in self._totals and len(self._totals) >= MAX_KINDS and size_bytes:
+                key = (group, operation, 1 << (size_bytes - 1).bit_length())
+            total = self._totals.setdefault(key, [0, 0, 0, 0])
+            total[0] += 1
+            total[1] += size_bytes
+            if call.duration_ns is not None:
+                total[2] += 1
+                total[3] += call.duration_ns
+        self._flushes += 1
+        if not self._open or self._flushes % (1 + len(self._last) // MAX_UNFINISHED) == 0:
+            self._describe_state()  # With very many peers it is large, and is written less often.
+        if self._totals and perf_counter_ns() >= self._totals_due_ns:
+            self._totals_due_ns = perf_counter_ns() + TOTALS_INTERVAL_NS
+            self._spool.describe(collective_totals=[[*k, *v] for k, v in self._totals.items()])
+        if self._tracker.fault:
+            self._spool.note(
+                f"Some collectives were not recorded: {self._tracker.fault}", log=False
+            )
+
+    def _describe_state(self) -> None:
+        """Where the rank stands, which is what a hang is diagnosed from."""
+        pending = list(self._tracker.pending) if self._open else []
+        ours = [call for call in pending if self._keep in call.when_ended]
+        unfinished = [c for c in dict.fromkeys(self._failed + ours) if c.duration_ns is None]
+        state = {
+            "last": [self._row(call) for call in list(self._last.values())],
+            "unfinished": [self._row(call) for call in unfinished[:MAX_UNFINISHED]],
+        }
+        if state != self._state and state["last"]:
+            self._state = state
+            self._spool.describe(collective_state=state)
+
+    def _row(self, call: Call) -> tuple[Any, ...]:
+        """The columns of the collectives table, up to the start."""
+        group = call.group
+        if group not in self._indices:
+            self._indices[group] = len(self._indices)
+            self._spool.describe(
+                groups=[
+                    {
+                        "name": g.name,
+                        "members": encode_members(g.members),
+                        "size": g.size,
+                        "description": g.description,
+                    }
+                    for g in self._indices
+                ]
+            )
+        before = self._before[group].get(call.stream, 0) if group in self._before else 0
+        start_ns = call.start_ns - self._origin_ns
+        index, sequence = self._indices[group], call.sequence - before
+        return index, _CODES[call.operation], sequence, call.peer, call.size_bytes, start_ns

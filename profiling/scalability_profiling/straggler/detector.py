@@ -1,0 +1,255 @@
+"""`StragglerDetector`: Megatron's interface."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import socket
+import threading
+from typing import Any
+
+from scalability_profiling.announce import announce
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.launcher import detect_placement, initialised_distributed
+from scalability_profiling.meters.base import Meter, Reading
+from scalability_profiling.meters.choice import open_gpu_meter
+from scalability_profiling.recording import active
+from scalability_profiling.recording.cuda import devices_in_use
+from scalability_profiling.recording.gpus import own_gpu_names
+from scalability_profiling.recording.settings import check_count, check_name
+from scalability_profiling.straggler.control import ControlPort, open_port
+from scalability_profiling.straggler.report import (
+    FETCH,
+    STEP,
+    RankInterval,
+    StragglerReport,
+    compare,
+)
+from scalability_profiling.straggler.sections import SectionTimer
+
+DEFAULT_PORT = 65535
+
+_log = logging.getLogger("scalability_profiling.straggler")
+
+
+class StragglerDetector:
+    """Times sections on every rank, and has rank 0 log which ranks are slow.
+
+    There is one per process. `with detector:` times work, `with detector(bdata=True):` a batch
+    fetch, and `with detector.section(name):` anything else.
+    """
+
+    _instance: StragglerDetector | None = None
+
+    #: On rank 0, the latest comparison.
+    last_report: StragglerReport | None = None
+    _on: bool
+    _next: str
+    _configured = _toggle = False
+    _rank, _world = 0, 1
+    _control: ControlPort | None = None
+    _meter: Meter | None = None
+    _lock = threading.Lock()
+
+    def __new__(cls) -> StragglerDetector:
+        if StragglerDetector._instance is None:
+            detector = StragglerDetector._instance = super().__new__(cls)
+            detector._switch(False)
+        return StragglerDetector._instance
+
+    def configure(
+        self,
+        world: int,
+        rank: int,
+        mmcnt: int = 1,
+        amp: float = 3.0,
+        port: int | None = DEFAULT_PORT,
+        prefill: int = 1024,
+        enabled: bool = False,
+        *,
+        tp_size: int | None = None,
+        host: str | None = None,
+        token: str | None = None,
+    ) -> None:
+        """Call on every rank. Calling it again starts afresh.
+
+        Args:
+            mmcnt: Above 1, list that many of the slowest and fastest ranks.
+            amp: Divides the FLOPs: 3 if they count the backward pass and it is not timed.
+            port: Rank 0's control port; 0 for a free one, None for none.
+            prefill: How many sections' CUDA events may wait to be read.
+            tp_size: The size of the tensor-parallel groups, which are of consecutive ranks.
+            host: The address that the port is bound to, in place of loopback. It needs a token.
+            token: By default SCALABILITY_STRAGGLER_TOKEN.
+        """
+        world, rank = check_count("world", world, least=1), check_count("rank", rank, least=0)
+        if rank >= world or not amp > 0:
+            raise InputError(
+                f"rank ({rank}) must be below world ({world}), and amp ({amp}) above 0."
+            )
+        if tp_size is not None and world % check_count("tp_size", tp_size, least=1):
+            raise InputError(f"tp_size ({tp_size}) must divide world ({world}).")
+        self.close()
+        self._world, self._rank, self._listed, self._amp = world, rank, mmcnt, amp
+        self._tp_size, self._prefill = tp_size, prefill
+        self._timer = SectionTimer(prefill)
+        self._best_ms: dict[str, float] = {}
+        self._iterations = 0
+        self._configured, self._toggle, self.last_report = True, False, None
+        self._switch(bool(enabled))
+        if rank == 0 and port is not None:
+            token = token or os.environ.get("SCALABILITY_STRAGGLER_TOKEN")
+            self._control = open_port(host, port, token, self._request_toggle)
+
+    def close(self) -> None:
+        """Stop collecting, and free the port."""
+        for resource in (self._control, self._meter):
+            if resource is not None:
+                resource.close()
+        self._control = self._meter = None
+        self._configured = False
+        self._switch(False)
+
+    @property
+    def enabled(self) -> bool:
+        return self._on
+
+    @property
+    def configured(self) -> bool:
+        return self._configured
+
+    @property
+    def my_rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world
+
+    @property
+    def port(self) -> int | None:
+        """The control port, where one is open."""
+        return self._control.server_address[1] if self._control else None
+
+    def __call__(self, bdata: bool = False) -> StragglerDetector:
+        if bdata and self._on:
+            self._next = FETCH
+        return self
+
+    def section(self, name: str) -> StragglerDetector:
+        if self._on:
+            self._next = check_name("A section's name", name)
+        return self
+
+    def __enter__(self) -> StragglerDetector:
+        self._timer.start(self._next)
+        self._next = STEP
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._timer.stop()
+
+    _timing = (__enter__, __exit__)
+
+    def start(self) -> None:
+        self.__enter__()
+
+    def stop(self) -> None:
+        self.__exit__(None, None, None)
+
+    def reset(self) -> None:
+        """Forget what was timed since the last report."""
+        if self._configured:
+            self._timer = SectionTimer(self._prefill)
+
+    def elapsed(
+        self,
+    ) -> tuple[float, float, float | None, float | None, float | None, float | None]:
+        """Milliseconds in sections and in fetches since the last call, then °C, W, % and MHz."""
+        totals_ms, gpu = (self._timer.drain(), self._read_gpu()) if self._on else ({}, Reading())
+        times_ms = (totals_ms.get(STEP, 0.0), totals_ms.get(FETCH, 0.0))
+        return *times_ms, gpu.temperature_c, gpu.power_w, gpu.utilization_pct, gpu.clock_mhz
+
+    def report(self, total_flops: float = 0.0, log_interval: int = 0) -> bool:
+        """Call on every rank, with the job's FLOPs in the last `log_interval` iterations.
+
+        Gives whether the ranks were compared. Even when collection is off it communicates, to
+        pass a toggle on.
+        """
+        if not self._configured:
+            return False
+        dist = initialised_distributed() if self._world > 1 else None
+        if self._world > 1 and (dist is None or dist.get_world_size() != self._world):
+            _log.warning("scalability: no process group of %d ranks to compare.", self._world)
+            self.reset()
+            return False
+        self._iterations += max(log_interval, 0)
+        comparing = self._on and log_interval > 0
+        if comparing:
+            everyone: list[Any] = [self._interval(float(total_flops), log_interval)] * self._world
+            if dist:
+                dist.gather_object(everyone[0], everyone if self._rank == 0 else None, dst=0)
+            if self._rank == 0:
+                self._publish(compare(everyone, self._listed, self._tp_size))
+        with self._lock:
+            toggle, self._toggle = [self._toggle], False
+        if dist:
+            dist.broadcast_object_list(toggle, src=0)
+        if toggle[0]:
+            self._switch(not self._on)
+            self.reset()
+            if self._rank == 0:
+                announce(_log, f"The straggler detector is now {'ON' if self._on else 'OFF'}.")
+        return comparing
+
+    def _switch(self, on: bool) -> None:
+        """While off, `with` runs two built-ins that do nothing, at half the cost of Python's."""
+        self._on, self._next = on, STEP
+        idle = (itertools.repeat(self).__next__, "".format)
+        for name, method in zip(
+            ("__enter__", "__exit__"), self._timing if on else idle, strict=True
+        ):
+            setattr(StragglerDetector, name, method)
+
+    def _interval(self, total_flops: float, iterations: int) -> RankInterval:
+        gpu = self._read_gpu()  # First, since waiting for the device leaves it idle.
+        sections_ms = {name: ms / iterations for name, ms in self._timer.drain().items() if ms > 0}
+        for name, time_ms in sections_ms.items():
+            self._best_ms[name] = min(time_ms, self._best_ms.get(name, time_ms))
+        step_ms = sections_ms.get(STEP)
+        values = {
+            "Rtt": step_ms,
+            "Pwr": gpu.power_w,
+            "Tmp": gpu.temperature_c,
+            "Utl": gpu.utilization_pct,
+            "Clk": gpu.clock_mhz,
+            "DRtt": sections_ms.get(FETCH),
+        }
+        if step_ms and total_flops > 0:
+            values["Etpt"] = total_flops / iterations / (step_ms * 1e9 * self._world) / self._amp
+        known = {key: value for key, value in values.items() if value is not None}
+        return RankInterval(socket.gethostname(), sections_ms, dict(self._best_ms), known)
+
+    def _publish(self, report: StragglerReport) -> None:
+        self.last_report = report
+        for line in report.lines:
+            announce(_log, line)
+        active.log_metrics(
+            {f"straggler/{k}": v for k, v in report.metrics.items()}, self._iterations
+        )
+
+    def _read_gpu(self) -> Reading:
+        try:
+            for name in own_gpu_names(devices_in_use(), detect_placement().local_rank)[:1]:
+                self._meter = self._meter or open_gpu_meter()
+                if gpu := self._meter.find(name):
+                    return self._meter.read(gpu)
+        except ScalabilityError as error:
+            _log.debug("No GPU readings: %s", error)
+        return Reading()
+
+    def _request_toggle(self) -> bool:
+        with self._lock:
+            self._toggle = not self._toggle
+            return self._on != self._toggle

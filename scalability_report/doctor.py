@@ -1,0 +1,173 @@
+"""What a node can measure and reach, each lack with its remedy."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.launcher import placement_from, require_world_size
+from scalability_profiling.meters.base import Meter
+from scalability_profiling.meters.choice import open_gpu_meter
+from scalability_profiling.meters.rapl import RaplMeter
+from scalability_profiling.spool import default_spool
+from scalability_profiling.tracking import (
+    describe_error,
+    local_path,
+    redact,
+    resolve_tracking_uri,
+    sqlite_path,
+)
+from scalability_report.sources.stores import open_store
+from scalability_report.wording import counted, listing
+
+LEAST_FREE_BYTES = 100 * 2**20
+
+_READINGS = (
+    "energy counter",
+    "power",
+    "utilisation",
+    "temperature",
+    "clock",
+    "memory",
+    "throttling",
+)
+# In a process of its own, since a broken torch or driver can crash whoever loads it.
+_TORCH_TRIAL = """
+import torch, torch.distributed as dist
+ends = filter(dist.is_backend_available, ("nccl", "gloo", "mpi")) if dist.is_available() else ()
+print(f"{torch.__version__}, {torch.cuda.device_count()} GPU(s), back ends:", *ends, flush=True)
+from scalability_profiling.collectives.hook import listen
+listen(lambda call: None, time_devices=False)
+"""
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    ok: bool
+    found: str
+    remedy: str | None = None
+
+
+def examine_node(tracking_uri: str | None) -> Iterator[Check]:
+    yield from _torch()
+    yield _gpus()
+    yield _cpus()
+    yield _launcher()
+    yield _spool()
+    yield _mlflow(resolve_tracking_uri(tracking_uri))
+
+
+def _torch() -> Iterator[Check]:
+    command = [sys.executable, "-c", _TORCH_TRIAL]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=False)
+    except subprocess.TimeoutExpired:
+        yield Check("PyTorch", False, "it did not load in 3 minutes", "Check the GPU driver.")
+        return
+    fault = done.stderr.strip().rpartition("\n")[2]
+    if not done.stdout:
+        yield Check("PyTorch", False, fault, "Install torch to record. Reports do not need it.")
+        return
+    yield Check("PyTorch", True, done.stdout.strip())
+    if done.returncode:
+        yield Check("Collectives", False, fault, "Upgrade torch, or pass collectives=False.")
+    else:
+        yield Check("Collectives", True, "they can be captured")
+
+
+def _gpus() -> Check:
+    remedy = (
+        "Run on a GPU node, with NVIDIA's driver or with ROCm's amdsmi package. Otherwise, "
+        "`scalability report --assume-watts W` gives an estimate."
+    )
+    try:
+        with contextlib.closing(open_gpu_meter()) as meter:
+            described = list(_describe_gpus(meter))
+    except ScalabilityError as error:
+        return Check("GPU energy", False, f"{error}, and amdsmi found no AMD GPU", remedy)
+    found = "\n".join([f"{meter.name} lists {counted(len(described), 'GPU')}", *dict(described)])
+    ok = bool(described) and all(has_energy for _, has_energy in described)
+    return Check("GPU energy", ok, found, None if ok else remedy)
+
+
+def _describe_gpus(meter: Meter) -> Iterator[tuple[str, bool]]:
+    for index in range(meter.count()):
+        if (gpu := meter.find(index)) is None:
+            yield f"{index}: it does not answer", False
+            continue
+        reading = meter.read(gpu)
+        lacks = [name for name, value in zip(_READINGS, reading, strict=True) if value is None]
+        offer = f"no reading of {listing(lacks, 7)}" if lacks else "all readings"
+        yield (
+            f"{index}: {gpu.model}, {gpu.uuid}: {offer}",
+            bool(reading.energy_j or reading.power_w),
+        )
+
+
+def _cpus() -> Check:
+    try:
+        return Check("CPU energy", True, f"RAPL reads {counted(RaplMeter().count(), 'package')}")
+    except ScalabilityError as error:
+        remedy = "On a physical node, ask its administrator for read access to RAPL's energy_uj."
+        return Check("CPU energy", False, str(error), remedy)
+
+
+def _launcher() -> Check:
+    try:
+        placement = placement_from(os.environ)
+        size = require_world_size(placement)
+    except ScalabilityError as error:
+        cause, _, remedy = str(error).partition(". ")
+        return Check("Launcher", False, cause, remedy)
+    if placement.launcher == "none":
+        return Check("Launcher", True, "none, so rank 0 of 1; torchrun, srun or mpirun start more")
+    place = f"rank {placement.rank} of {size}, local rank {placement.local_rank}"
+    return Check("Launcher", True, f"{placement.launcher}: {place}")
+
+
+def _spool() -> Check:
+    folder = default_spool()
+    if fault := _why_not_writable(folder):
+        return Check(
+            "Spool", False, fault, "Point SCALABILITY_SPOOL at a folder that all nodes write."
+        )
+    return Check("Spool", True, f"{folder} can be written")
+
+
+def _mlflow(uri: str) -> Check:
+    remedy = (
+        "Set MLFLOW_TRACKING_URI, or set SCALABILITY_PUBLISH=0 and run `scalability sync` later."
+    )
+    database = sqlite_path(uri)
+    path = database or local_path(uri)
+    if path and (fault := _why_not_writable(path.parent if database else path)):
+        return Check("MLflow", False, fault, remedy)
+    if path and not path.exists():
+        return Check("MLflow", True, f"{path} does not exist yet; the first job creates it")
+    if path and not os.access(path, os.W_OK):
+        return Check("MLflow", False, f"{path} is read-only", remedy)
+    try:
+        with contextlib.closing(open_store(uri)) as store:
+            count = len(store.experiments())
+    except ScalabilityError as error:
+        return Check("MLflow", False, str(error), remedy)
+    return Check("MLflow", True, f"{redact(uri)} answers, with {counted(count, 'experiment')}")
+
+
+def _why_not_writable(folder: Path) -> str | None:
+    try:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+        free_bytes = shutil.disk_usage(existing).free
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror or describe_error(error)})"
+    return f"{folder} has under 100 MiB free" if free_bytes < LEAST_FREE_BYTES else None

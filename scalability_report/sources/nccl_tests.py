@@ -1,0 +1,91 @@
+"""Read what nccl-tests or rccl-tests printed, in any of their column layouts."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+from scalability_profiling.bandwidth import bus_factor, operation_of
+from scalability_profiling.errors import InputError
+from scalability_profiling.tracking import describe_error
+from scalability_report.study import Ceiling
+
+MAX_BYTES = 64 * 2**20
+
+_NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?"
+# Size, count, type, perhaps a reduction and a root, then time, algbw, busbw and a check.
+_ROW = re.compile(
+    rf"(?<![\w.])(\d{{1,15}})\s+\d+\s+([a-z]\w*)\s+(?:([a-z]+)\s+)?(-?\d+\s+)?"
+    rf"({_NUMBER})\s+(\d+\.\d+)\s+(\d+\.\d+)\s+(?:N/A|{_NUMBER})(?:\s|$)"
+)
+_RANK = re.compile(r"#\s*Rank\s+(\d+)\b")
+_NAMED = re.compile(r"Collective test starting: (\w+)|\b(\w+)_perf\b")
+_RULER = re.compile(r"#\s+size\s+count\s")
+
+
+@dataclass
+class _Table:
+    name: str | None = None
+    ranks: set[int] = field(default_factory=set)
+    rows: list[re.Match[str]] = field(default_factory=list)
+
+
+def read_nccl_tests(path: Path) -> list[Ceiling]:
+    """A ceiling for each test in the file: at each size, the best out-of-place result."""
+    tables = [_Table()]
+    for line in _text(path).splitlines():
+        line = line[:1000]
+        rank, named = _RANK.search(line), _NAMED.search(line)
+        if (rank or named or _RULER.search(line)) and tables[-1].rows and "concluded" not in line:
+            tables.append(_Table())
+        if rank:
+            tables[-1].ranks.add(int(rank[1]))
+        elif named and not tables[-1].rows:
+            tables[-1].name = named[1] or named[2]
+        elif row := _ROW.search(line):
+            tables[-1].rows.append(row)
+    ceilings = [c for table in tables if table.rows and (c := _ceiling(table, path)).points]
+    if not ceilings:
+        raise InputError(
+            f"{path} holds no result of nccl-tests. Save what one of its programs prints, as in "
+            "`all_reduce_perf -b 8 -e 1G -f 2 -g 8 > FILE`."
+        )
+    return ceilings
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"--nccl-tests: {describe_error(error)}. Name a saved output.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over 64 MiB. Keep only the lines that nccl-tests printed.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+def _ceiling(table: _Table, path: Path) -> Ceiling:
+    rated = [row for row in table.rows if float(row[6]) >= 1] or table.rows
+    # The file's own ratio of the two bandwidths holds whatever the operation and the group.
+    factors = [float(row[7]) / float(row[6]) for row in rated if float(row[6])]
+    factor, size = median(factors or [0]), max(table.ranks, default=-1) + 1 or None
+    operation = operation_of(table.name or "") or operation_of(path.name)
+    if (
+        size
+        and operation
+        and factors
+        and abs(bus_factor(operation, size) / (factor or 1) - 1) < 0.02
+    ):
+        factor = bus_factor(operation, size)  # The printed figures are rounded.
+    best: dict[int, float] = {}
+    for row in table.rows:
+        size_bytes, time_us = int(row[1]), float(row[5])
+        if size_bytes and time_us and factor:
+            best[size_bytes] = max(size_bytes / time_us / 1e3 * factor, best.get(size_bytes, 0))
+    guess = "all_reduce" if factor > 1.02 else path.name[:40]
+    return Ceiling(operation or guess, size, tuple(sorted(best.items())))

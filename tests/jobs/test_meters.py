@@ -1,0 +1,92 @@
+"""The real amdsmi over a stand-in library, RAPL over stand-in files, and `scalability doctor`."""
+
+import importlib.util
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from scalability_report import Study
+from tests.support.processes import run, scalability, write_script
+from tests.support.recording import SPOOL, as_rank
+
+
+@pytest.fixture(scope="module")
+def rocm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rocm")
+    source = (Path(__file__).parents[1] / "support" / "amdsmi.c").read_text()
+    wrapper = Path(importlib.util.find_spec("amdsmi").origin).with_name("amdsmi_wrapper.py")
+    for name in set(re.findall(r"\.so'\]\.(\w+)", wrapper.read_text())):
+        source += "" if f" {name}(" in source else f"int {name}(void) {{ return 2; }}\n"
+    (folder / "lib").mkdir()
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "lib/libamd_smi.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return folder
+
+
+@pytest.mark.parametrize(("tick_uj", "doubted"), [(15.25, False), (61, True)])
+def test_an_amd_counter_is_checked_against_power(rocm, tick_uj, doubted):
+    script = write_script("""
+        import time
+        from scalability_profiling import Recorder
+
+        with Recorder("amd") as recorder:
+            for _ in recorder.epochs(3):
+                time.sleep(0.4)
+    """)
+    run(
+        script,
+        ROCM_PATH=rocm,
+        STANDIN_TICK_UJ=tick_uj,
+        HIP_VISIBLE_DEVICES=0,
+        SCALABILITY_PUBLISH=0,
+    )
+    study = Study.from_spool(SPOOL)
+    point = study.summary().iloc[0]
+    assert point.energy_wh_per_epoch * 3600 / point.epoch_time_s == approx(250, rel=0.05)
+    assert point.gpu_utilization_pct == approx(80)
+    assert any("disagrees with their power" in w for w in study.warnings) == doubted
+
+
+def test_cpu_packages_count_once_per_node_across_a_wrap(clock, monkeypatch):
+    monkeypatch.setenv("SCALABILITY_POWERCAP", "powercap")
+    zones = {"intel-rapl:0": "package-0", "intel-rapl:1": "package-1", "intel-rapl:0:0": "core"}
+    zones.update({"intel-rapl:2": "psys", "intel-rapl-mmio:0": "package-0"})
+
+    def show(seconds):
+        for zone, name in zones.items():
+            folder = Path("powercap", zone)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "name").write_text(name + "\n")
+            (folder / "max_energy_range_uj").write_text(str(2500 * 10**6))
+            (folder / "next").write_text(str(seconds * 100 % 2500 * 10**6))
+            (folder / "next").replace(folder / "energy_uj")
+
+    monkeypatch.setattr("scalability_profiling.recording.gpus.EARLY_INTERVAL_S", 100)
+    for rank in range(2):  # Both have local rank 0, as under --virtual-local-rank.
+        show(0)
+        with as_rank(rank, 2) as recorder:
+            for epoch in recorder.epochs(4):
+                clock.sleep(18)
+                show(18 * (epoch + 1))
+    point = Study.from_spool(SPOOL).summary().iloc[0]
+    assert point.cpu_energy_wh_per_epoch == approx(2 * 100 * 18 / 3600)
+    assert point.isna().energy_wh_per_epoch
+
+
+def test_doctor_says_what_works_and_how_to_mend_the_rest(nvml_folder):
+    Path("file").touch()
+    environment = {"RANK": 1, "WORLD_SIZE": 4, "SCALABILITY_POWERCAP": "none"}
+    done = scalability(
+        "doctor", "--json", LD_LIBRARY_PATH=nvml_folder, SCALABILITY_SPOOL="file/x", **environment
+    )
+    checks = {check["subject"]: check for check in json.loads(done.stdout)["checks"]}
+    lacking = {name for name, check in checks.items() if not check["ok"]}
+    assert (len(checks), lacking) == (7, {"CPU energy", "Spool"})
+    assert "SCALABILITY_SPOOL" in checks["Spool"]["remedy"]
+    assert "NVML lists 4 GPUs" in checks["GPU energy"]["found"]
+    assert "torchrun: rank 1 of 4" in checks["Launcher"]["found"]
+    assert not Path("mlflow.db").exists()
