@@ -1,0 +1,147 @@
+"""What every log, dump and recording becomes: one table of operations, and facts around it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.schema import OPERATIONS
+
+MEGATRACE: Final = "Megatrace log"
+NCCL_LOG: Final = "NCCL debug log"
+WATCHDOG: Final = "watchdog messages"
+FLIGHT_RECORDER: Final = "Flight Recorder dump"
+RECORDING: Final = "recording"
+
+CODES: Final = {name: code for code, name in enumerate(OPERATIONS)}
+SEND: Final = CODES["send"]
+RECV: Final = CODES["recv"]
+
+#: In any integer column, what the source does not say.
+UNKNOWN: Final = -1
+PENDING: Final = 0
+COMPLETED: Final = 1
+
+MAX_RANKS: Final = 1_000_000
+
+_TYPES: Final[dict[str, Any]] = {
+    "stream": np.int32,
+    "operation": np.int8,
+    "peer": np.int32,
+    "state": np.int8,
+}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One rank's handle on a communicator."""
+
+    rank: int
+    #: As the source names it, for people.
+    label: str
+    #: Equal on all members and on no one else. None if the source has no such name.
+    key: str | None = None
+    #: As global ranks in the group's order, and how many there are.
+    members: Sequence[int] | None = None
+    size: int | None = None
+    description: str = ""
+    #: Sequence numbers, where the source states them apart from its rows.
+    last_enqueued: int | None = None
+    last_completed: int | None = None
+
+
+@dataclass(frozen=True)
+class Operations:
+    """A row per call. A rank's rows are together and in the order it issued them; ranks ascend."""
+
+    #: A position in `Evidence.streams`.
+    stream: NDArray[np.int32]
+    #: The views of one collective have the same number. That of a send or receive is the source's.
+    sequence: NDArray[np.int64]
+    #: A position in OPERATIONS.
+    operation: NDArray[np.int8]
+    #: In the source's unit, so only fit to be compared.
+    size: NDArray[np.int64]
+    #: When the host issued it, on that host's clock.
+    time_ns: NDArray[np.int64]
+    #: Until it really ended. Only our own recordings have it.
+    duration_ns: NDArray[np.int64]
+    #: The global rank sent to or received from.
+    peer: NDArray[np.int32]
+    state: NDArray[np.int8]
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    @classmethod
+    def of(cls, **columns: Any) -> Operations:
+        """A column that is not given is UNKNOWN, and takes no memory."""
+        shape = (len(columns["stream"]),)
+        types = {f.name: _TYPES.get(f.name, np.int64) for f in fields(cls)}
+        unknown = {name: np.broadcast_to(kind(UNKNOWN), shape) for name, kind in types.items()}
+        given = {name: np.asarray(values, dtype=types[name]) for name, values in columns.items()}
+        return cls(**{**unknown, **given})
+
+
+@dataclass(frozen=True)
+class RankState:
+    """What is known of a rank beside its operations."""
+
+    host: str | None = None
+    #: Of schema.py; only recordings have it.
+    status: str | None = None
+    error: str | None = None
+    #: A watchdog or a timeout said that it was stuck.
+    timed_out: bool = False
+    #: Its last sign of life, on the clock of its operations.
+    seen_until_ns: int | None = None
+    #: Its training thread while it was stuck, as `file:line in function`, innermost last.
+    stack: Sequence[str] = ()
+    #: The innermost of those lines that is the user's own code.
+    line: str | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All files of one format, for one job."""
+
+    format: str
+    operations: Operations
+    streams: Sequence[Stream]
+    #: The ranks that left anything, even with no operation.
+    ranks: Mapping[int, RankState]
+    #: Only where the source states it.
+    world_size: int | None = None
+    files: int = 0
+    #: Lines or entries of this format that could not be read.
+    skipped_lines: int = 0
+    #: The writer leaves calls out on purpose, so gaps in the sequence are no loss.
+    thinned: bool = False
+    warnings: Sequence[str] = field(default_factory=tuple)
+
+    @cached_property
+    def rank_of_stream(self) -> NDArray[np.int32]:
+        return np.array([stream.rank for stream in self.streams], dtype=np.int32)
+
+    @cached_property
+    def rank_of_row(self) -> NDArray[np.int32]:
+        return self.rank_of_stream[self.operations.stream]
+
+    def rows_of_rank(self, rank: int) -> slice:
+        return slice(*np.searchsorted(self.rank_of_row, np.array([rank, rank + 1], np.int32)))
+
+    def rows_of_stream(self, stream: int) -> NDArray[np.intp]:
+        """In the order of issue."""
+        order, bounds = self._by_stream
+        return order[bounds[stream] : bounds[stream + 1]]
+
+    @cached_property
+    def _by_stream(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        counts = np.bincount(self.operations.stream, minlength=len(self.streams))
+        order = np.argsort(self.operations.stream, kind="stable")
+        return order, np.concatenate([[0], np.cumsum(counts)])

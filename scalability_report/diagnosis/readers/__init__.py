@@ -1,0 +1,1 @@
+"""Read logs, dumps and recordings."""
