@@ -1,1 +1,180 @@
-"""Read logs, dumps and recordings."""
+"""Read logs, dumps and recordings, each known by its content."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+from scalability_profiling.errors import InputError
+from scalability_report.diagnosis.evidence import Evidence
+from scalability_report.diagnosis.readers import (
+    files,
+    megatrace,
+    recorded,
+)
+from scalability_report.diagnosis.readers.files import FileError
+from scalability_report.diagnosis.readers.scanning import UnusableError, holds
+from scalability_report.wording import listing, printable
+
+# BEGIN until the two readers exist
+from types import SimpleNamespace as _N
+
+try:
+    from scalability_report.diagnosis.readers import flight_recorder
+except ImportError:
+    flight_recorder = _N(looks_like_dump=lambda head: False, read_dumps=lambda files: None)
+try:
+    from scalability_report.diagnosis.readers import watchdog
+except ImportError:
+    watchdog = _N(MARKERS=(), read_messages=lambda lines: None)
+# END
+
+__all__ = ["read_evidence"]
+
+MAX_DUMP_BYTES = 2**30
+MAX_MESSAGE_BYTES = 2**30
+#: A text file with no line of ours this far in is a data set, not a job's output.
+MAX_FOREIGN_BYTES = 2**30
+_MAX_FILE_WARNINGS: Final = 20
+
+_FORMATS: Final = """These are read, plain or gzipped:
+  NCCL and RCCL logs: set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL
+  Megatrace logs: run under Megatrace with NCCL_MEGATRACE_ENABLE=1 and NCCL_MEGATRACE_LOG_PATH
+  PyTorch's watchdog messages: keep the job's standard error until a collective times out
+  Flight Recorder dumps: set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1
+  A recording's spool: use Recorder(..., collectives=True, hang_timeout_s=300)"""
+
+
+def read_evidence(
+    paths: Sequence[Path], progress: Callable[[int, int], None] | None = None
+) -> list[Evidence]:
+    """One for each format found. `progress` is given the files done, and their number.
+
+    Warnings that belong to no one format are in the first.
+    """
+    paths = [Path(path) for path in paths]
+    problems: list[str] = []
+    found = list(files.find_files(paths, problems))
+    spools = [path for path in found if path.suffix == ".spool"]
+    others = [path for path in found if path.suffix != ".spool"]
+    sorter = _Sorter(problems)
+    for done, path in enumerate(others, 1):
+        sorter.read(path)
+        if progress:
+            progress(done, len(others))
+
+    evidence: list[Evidence | None] = []
+    unusable = []
+    # Two jobs in the logs put the other formats in doubt too, so that error is not softened.
+    readers: list[tuple[Callable[[], Evidence | None], type[InputError]]] = [
+        (lambda: _read_recording(paths, spools), InputError),
+        (lambda: flight_recorder.read_dumps(sorter.dumps()), InputError),
+        (sorter.megatrace.finish, UnusableError),
+        (lambda: watchdog.read_messages(sorter.messages), InputError),
+    ]
+    for read, softened in readers:
+        try:
+            evidence.append(read())
+        except softened as error:
+            unusable.append(str(error))
+    if (more := len(problems) - _MAX_FILE_WARNINGS) > 0:
+        problems[_MAX_FILE_WARNINGS:] = [f"{more:,} more files could not be read in full."]
+    notes = [printable(note) for note in (*unusable, *problems)]
+    usable = [item for item in evidence if item is not None]
+    if not usable:
+        nothing = f"Nothing in {printable(listing(paths, 3))} can be diagnosed."
+        raise InputError("\n".join([nothing, *notes, _FORMATS]))
+    usable[0] = dataclasses.replace(usable[0], warnings=(*usable[0].warnings, *notes))
+    return usable
+
+
+def _read_recording(paths: Sequence[Path], spools: Sequence[Path]) -> Evidence | None:
+    if len(paths) == 1 and (evidence := recorded.read_spool(paths[0])):
+        return evidence
+    folders = {path.parent for path in spools}
+    if len(folders) > 1:
+        folders = {folder.parent for folder in folders}
+    if len(folders) > 1:
+        raise InputError(f"There are several spools: {listing(sorted(folders), 3)}. Give one.")
+    return recorded.read_spool(folders.pop()) if folders else None
+
+
+class _Sorter:
+    """Passes each file's content to the readers that it concerns."""
+
+    def __init__(self, problems: list[str]) -> None:
+        self.megatrace = megatrace.MegatraceReader()
+        self.messages: list[tuple[Path, str]] = []
+        self._message_bytes = 0
+        self._problems = problems
+        # Dumps are read again when their turn comes, so that only one is in memory. A pipe cannot.
+        self._dumps: dict[Path, bytes | None] = {}
+
+    def read(self, path: Path) -> None:
+        with self._noting(path):
+            pieces = files.as_utf8(files.contents(path))
+            head = next(pieces, b"")
+            whole = itertools.chain([head], pieces)
+            if flight_recorder.looks_like_dump(head[: files.HEAD_BYTES]):
+                self._dumps[path] = None if path.is_file() else _joined(whole)
+            elif files.is_archive(path, head):
+                raise FileError("only gzip is unpacked, and no archive; unpack it first")
+            else:
+                self._read_text(path, files.blocks_of_lines(whole))
+
+    def dumps(self) -> Iterator[tuple[Path, bytes]]:
+        for path, data in self._dumps.items():
+            with self._noting(path):
+                data = data or _joined(files.as_utf8(files.contents(path)))
+            if data:
+                yield path, data
+
+    @contextlib.contextmanager
+    def _noting(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except FileError as error:
+            self._problems.append(f"{path} was not read in full: {error}.")
+
+    def _read_text(self, path: Path, blocks: Iterable[bytes]) -> None:
+        ours = False
+        passed = 0
+        for block in blocks:
+            if any(holds(block, marker) for marker in megatrace.MARKERS):
+                self.megatrace.feed(path, block)
+                ours = True
+            ours |= self._keep_messages(path, block)
+            passed += len(block)
+            if not ours and files.is_binary(block):
+                return
+            if not ours and passed > MAX_FOREIGN_BYTES:
+                raise FileError(f"its first {passed // 2**20:,} MiB hold no line of a known format")
+
+    def _keep_messages(self, path: Path, block: bytes) -> bool:
+        spans = set()
+        for marker in watchdog.MARKERS:
+            at = block.find(marker) if holds(block, marker) else -1
+            while at >= 0:
+                end = block.index(b"\n", at)
+                spans.add((block.rfind(b"\n", 0, at) + 1, end))
+                at = block.find(marker, end + 1)
+        for start, end in sorted(spans):
+            line = block[start:end].removesuffix(files.TORN)
+            self.messages.append((path, line.decode(errors="replace")))
+            self._message_bytes += len(line) + 128  # What a line costs in memory, however short.
+        if spans and self._message_bytes > MAX_MESSAGE_BYTES:
+            raise FileError(f"watchdog messages pass the limit of {MAX_MESSAGE_BYTES // 2**30} GiB")
+        return bool(spans)
+
+
+def _joined(pieces: Iterable[bytes]) -> bytes:
+    data = bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) > MAX_DUMP_BYTES:
+            raise FileError(f"it is larger than a dump's limit of {MAX_DUMP_BYTES // 2**30} GiB")
+    return bytes(data)

@@ -1,0 +1,69 @@
+"""Restore the group hashes that Megatrace's limit on a line's length has cut."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+#: With this many characters, two communicators of a job do not agree by chance.
+_TELLING: Final = 9
+
+
+class Spelling(NamedTuple):
+    """One way in which a rank's lines name a stream."""
+
+    rank: int
+    address: str
+    hash: str
+    #: Of the text to which the limit applies.
+    length: int
+    torn: bool
+    #: Its build counts calls per CUDA stream, not per communicator.
+    per_stream: bool
+    host: str
+
+
+def restore_hashes(spellings: Sequence[Spelling]) -> tuple[list[str], set[str]]:
+    """The longest form of each one's hash, and which of those identify a communicator."""
+    texts = sorted({spelling.hash for spelling in spellings})
+    limit = max(spelling.length for spelling in spellings)
+    # A short hash on a line with room to spare is simply a small number, unless a long one says no.
+    whole = {s.hash for s in spellings if s.hash.strip("-") and s.length < limit and not s.torn}
+    longest = {text: _longest(text, texts) for text in texts}
+    for text in whole:
+        if all(len(other) < _TELLING for other in longest[text]):
+            longest[text] = [text]
+    at_address: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for spelling in spellings:
+        at_address[spelling.rank, spelling.address].add(spelling.hash)
+    restored = []
+    for spelling in spellings:
+        text = spelling.hash
+        if longest[text] != [text] and text != "0":
+            here = _longest(text, sorted(at_address[spelling.rank, spelling.address]))
+            text = here[0] if len(here) == 1 else text
+            if len(text) >= _TELLING and len(longest[text]) == 1:
+                text = longest[text][0]
+        restored.append(text)
+    identifying = {
+        text
+        for text in restored
+        # The interposing build writes 0 for a communicator whose creation it did not see.
+        if text.strip("-0x")
+        and longest[text] == [text]
+        and (len(text) >= _TELLING or text in whole)
+    }
+    return restored, identifying
+
+
+def _longest(text: str, ordered: Sequence[str]) -> list[str]:
+    """Those that start with the text and are the start of no other; two are enough."""
+    found: list[str] = []
+    for index in range(bisect.bisect_left(ordered, text), len(ordered)):
+        if len(found) == 2 or not ordered[index].startswith(text):
+            break
+        if index + 1 == len(ordered) or not ordered[index + 1].startswith(ordered[index]):
+            found.append(ordered[index])
+    return found

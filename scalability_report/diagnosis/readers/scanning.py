@@ -1,0 +1,237 @@
+"""Apply a regular expression to millions of lines, at the speed of arrays.
+
+With every hexadecimal digit blanked out, a log has few different lines. These are its shapes.
+The expression runs on one line of each shape, and says where the fields lie in all the others.
+So a pattern must accept a to f wherever it accepts a digit; `Records.number` checks them later.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.errors import InputError
+from scalability_report.diagnosis.evidence import CODES, UNKNOWN
+
+MAX_CALLS = 100_000_000
+MAX_STREAMS = 2_000_000
+
+Integers = NDArray[np.int64]
+Span = tuple[int, int]
+#: What a line holds: for each record, a code of the reader's choice and where its fields lie.
+Layouts = Iterable[tuple[int, Sequence[Span]]]
+
+_MAX_SHAPES, _MAX_SHAPE_BYTES = 100_000, 2**26
+_PADDING: Final = bytes(256)
+_U: Final = np.uint64
+#: By n, the last n bytes of a little-endian word.
+_LAST_BYTES: Final = np.array([2**64 - 2 ** (64 - 8 * n) for n in range(9)], dtype=_U)
+_OPERATIONS: Final = {name.replace("_", ""): code for name, code in CODES.items()} | {
+    "bcast": CODES["broadcast"],
+    "alltoallv": CODES["all_to_all"],
+    "alltoallpivot": CODES["all_to_all"],
+    "allreducewithbias": CODES["all_reduce"],
+}
+
+
+class UnusableError(InputError):
+    """One format gives nothing. It is only a warning where another does."""
+
+
+def holds(block: bytes, marker: bytes) -> bool:
+    # Looking for one byte is thirty times faster, and a busy log lacks most letters.
+    return all(byte in block for byte in marker) and marker in block
+
+
+def operation_code(name: bytes) -> int:
+    plain = re.sub(r"^(?:p?nccl|msccl)(?:func)?|_", "", name.decode().lower())
+    return _OPERATIONS.get(plain, CODES["unknown"])
+
+
+class Records:
+    """Those of one block, in order. A field that a record lacks is empty."""
+
+    def __init__(
+        self, block: bytes, fields: Sequence[str], line_starts: Integers, layouts: NDArray[Any]
+    ) -> None:
+        self.code: NDArray[np.int32] = layouts[0]
+        self._text = _PADDING + block
+        self._origin = line_starts + len(_PADDING)
+        self._fields = {name: layouts[1 + 2 * i : 3 + 2 * i] for i, name in enumerate(fields)}
+
+    def __len__(self) -> int:
+        return len(self.code)
+
+    def length(self, field: str) -> NDArray[np.int32]:
+        length: NDArray[np.int32] = self._fields[field][1]
+        return length
+
+    def text(self, field: str, row: int) -> bytes:
+        end, length = self._fields[field][:, row].tolist()
+        end += int(self._origin[row])
+        return self._text[end - length : end]
+
+    def number(self, field: str, base: int = 10) -> Integers:
+        """UNKNOWN where it is empty, too long for 63 bits, or not in that base."""
+        length = self.length(field)
+        most = 18 if base == 10 else 15
+        bad = (length == 0) | (length > most)
+        value = np.zeros(len(self), _U)
+        for index, word in enumerate(self._words_from_end(field, most)):
+            letters = word & _U(0x4040404040404040)
+            word &= _U(0x0F0F0F0F0F0F0F0F)
+            if base == 10:
+                bad |= letters != 0
+            else:
+                word += (letters >> _U(6)) * _U(9)
+            # Neighbouring digits are joined in pairs, then fours, then all eight.
+            for width, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 2**32 - 1)):
+                word *= _U((base**width << 8 * width) + 1)
+                word >>= _U(8 * width)
+                word &= _U(mask)
+            value += word * _U(base ** (8 * index))
+        result = value.view(np.int64)
+        result[bad] = UNKNOWN
+        return result
+
+    def nanoseconds(self, fraction: str) -> Integers:
+        """Of a field that holds up to nine decimals of a second."""
+        length = self.length(fraction)
+        scaled = self.number(fraction) * (10 ** np.arange(9, -1, -1))[length]
+        return np.where(length == 0, 0, scaled)
+
+    def distinct(self, fields: Sequence[str], *columns: NDArray[Any]) -> tuple[list[int], Integers]:
+        """The first row of each combination of texts and values, and each row's combination."""
+        digest = np.zeros(len(self), _U)
+        words = itertools.chain(
+            (column.astype(_U) for column in columns),
+            *(self._words_from_end(field, len(_PADDING)) for field in fields),
+        )
+        for word in words:
+            digest ^= word
+            digest *= _U(0x9E3779B97F4A7C15)
+            digest ^= digest >> _U(32)
+            digest *= _U(0xD6E8FEB86659FD93)
+        kinds = np.sort(digest)
+        kinds = kinds[np.concatenate([[True], kinds[1:] != kinds[:-1]])]
+        inverse = np.searchsorted(kinds, digest)
+        first = np.empty(len(kinds), np.int64)
+        first[inverse[::-1]] = np.arange(len(self))[::-1]
+        return first.tolist(), inverse
+
+    def _words_from_end(self, field: str, most: int) -> Iterable[NDArray[np.uint64]]:
+        """Eight bytes at a time, with zeros for what precedes the field."""
+        end, length = self._fields[field]
+        shortest, longest = int(length.min()), min(int(length.max()), most)
+        if not longest:
+            return
+        width = -(-longest // 8) * 8
+        # One gather for the whole field: gathering is the dearest step.
+        windows = np.ndarray((len(self._text) - width + 1,), f"V{width}", self._text, strides=(1,))
+        words = windows[self._origin + (end - width)].view("<u8").reshape(len(self), -1)
+        for offset, word in zip(range(0, width, 8), words.T[::-1], strict=True):
+            if shortest == longest or shortest >= offset + 8:
+                yield word & _LAST_BYTES[min(shortest - offset, 8)]
+            else:
+                yield word & _LAST_BYTES.take(length - offset, mode="clip")
+
+
+class Scanner:
+    """Remembers the shapes that it has seen, from block to block."""
+
+    def __init__(self, fields: Sequence[str], describe: Callable[[bytes], Layouts]) -> None:
+        self._fields = fields
+        self._describe = describe
+        self._forget()
+
+    def _forget(self) -> None:
+        self._shapes: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
+        self._bytes = 0
+        self._counts = np.zeros(0, np.int64)
+        self._layouts = np.zeros((1 + 2 * len(self._fields), 0), np.int32)
+
+    def scan(self, block: bytes) -> Records:
+        if len(self._shapes) > _MAX_SHAPES or self._bytes > _MAX_SHAPE_BYTES:
+            self._forget()
+        text = np.frombuffer(block, np.uint8)
+        kept = (text - np.uint8(ord("0")) > 9) & (text - np.uint8(ord("a")) > 5)
+        lines = (text * kept.view(np.uint8)).tobytes().split(b"\n")[:-1]
+        shape = np.fromiter(map(self._shapes.__getitem__, lines), np.int64, len(lines))
+        ends = np.flatnonzero(text == ord("\n"))
+        starts = np.concatenate([[0], ends[:-1] + 1])
+        if len(new := np.flatnonzero(shape >= len(self._counts))):
+            new = new[np.unique(shape[new], return_index=True)[1]]
+            spans = zip(starts[new].tolist(), ends[new].tolist(), strict=True)
+            self._learn([block[start:end] for start, end in spans])
+        counts = self._counts[shape]
+        layout = (np.cumsum(self._counts) - self._counts)[shape]
+        if (counts != 1).any():
+            starts = np.repeat(starts, counts)
+            layout = np.repeat(layout - np.cumsum(counts) + counts, counts) + np.arange(len(starts))
+        return Records(block, self._fields, starts, self._layouts.take(layout, axis=1))
+
+    def _learn(self, lines: Sequence[bytes]) -> None:
+        counts = []
+        flat: list[int] = []
+        for line in lines:
+            records = list(self._describe(line))
+            counts.append(len(records))
+            self._bytes += len(line)
+            for code, spans in records:
+                flat.append(code)
+                for start, end in spans:
+                    flat += (end, end - start)
+        self._counts = np.concatenate([self._counts, counts])
+        layouts = np.array(flat, np.int32).reshape(-1, len(self._layouts)).T
+        self._layouts = np.concatenate([self._layouts, layouts], axis=1)
+
+
+class Columns:
+    """A table that grows by blocks."""
+
+    def __init__(self, **types: Any) -> None:
+        self.rows = 0
+        self._types = types
+        self._parts = {name: [np.zeros(0, kind)] for name, kind in types.items()}
+
+    def add(self, keep: NDArray[np.bool_], **columns: NDArray[Any]) -> None:
+        kept = int(np.count_nonzero(keep))
+        self.rows += kept
+        if self.rows > MAX_CALLS:
+            raise InputError(
+                f"The logs hold more than the limit of {MAX_CALLS:,} calls. "
+                "Give one job's logs, or the last part of each."
+            )
+        for name, values in columns.items():
+            part = values if kept == len(keep) else values[keep]
+            self._parts[name].append(part.astype(self._types[name]))
+
+    def take(self) -> dict[str, NDArray[Any]]:
+        """Once only: the blocks are let go one column at a time, to halve the peak."""
+        return {name: np.concatenate(self._parts.pop(name)) for name in self._types}
+
+
+def check_streams(count: int) -> None:
+    if count > MAX_STREAMS:
+        raise InputError(
+            f"The logs name more than the limit of {MAX_STREAMS:,} streams. Give one job's logs."
+        )
+
+
+def rows_by_value(values: NDArray[Any]) -> dict[int, NDArray[np.intp]]:
+    """The rows that hold each value, in order; values ascend."""
+    if not len(values):
+        return {}
+    # Only 16-bit values get the radix sort, which interleaved ranks need.
+    small = values.min() >= -(2**15) and values.max() < 2**15
+    order = np.argsort(values.astype(np.int16) if small else values, kind="stable")
+    ordered = values[order]
+    starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    names = ordered[np.concatenate([[0], starts])].tolist()
+    return dict(zip(names, np.split(order, starts), strict=True))
