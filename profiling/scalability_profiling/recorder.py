@@ -41,6 +41,9 @@ class Recorder:
         collectives: Whether to record every collective. "timed" also times those of NCCL, with
             CUDA events.
         gpus: This rank's GPUs as indices or UUIDs. By default those that it uses.
+        hang_timeout_s: After so long without progress, a rank writes its pending collectives and
+            Python stacks for `scalability diagnose`. Nothing is interrupted. It takes over
+            `faulthandler.dump_traceback_later`.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Recorder:
         keep_traces: bool = False,
         collectives: bool | Literal["timed"] = True,
         gpus: Iterable[int | str] | int | str | None = None,
+        hang_timeout_s: float | None = None,
     ) -> None:
         self._settings = check_settings(
             experiment=experiment,
@@ -70,6 +74,7 @@ class Recorder:
             keep_traces=keep_traces,
             collectives=collectives,
             gpus=gpus,
+            hang_timeout_s=hang_timeout_s,
         )
         self._session: Session | None = None
         self._closed = False

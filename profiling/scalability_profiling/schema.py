@@ -44,6 +44,14 @@ PAUSE_SECTION: Final = 0
 PAUSE_RECORDER: Final = 1  # the recorder's own work, such as reducing a profile
 PAUSE_ASIDE: Final = 2  # a section in another section or thread: reported, but not subtracted
 
+# Values of the `cause` in a rank's `stuck`
+STUCK_IDLE: Final = "no progress"
+STUCK_PENDING: Final = "pending collective"
+STUCK_FROZEN: Final = "frozen interpreter"  # no Python thread could run
+
+#: A rank's `collective_state` lists no more unfinished calls than this.
+MAX_UNFINISHED: Final = 64
+
 OPERATIONS: Final = (
     *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"),
     *("broadcast", "reduce", "gather", "scatter", "send", "recv", "unknown"),

@@ -41,6 +41,7 @@ class _Follower:
         self._started_s = self._uploaded_s = time.monotonic()
         self._due_s = 0.0
         self._failures = 0
+        self._uploaded_stuck: set[int] = set()
         self._state: dict[str, object] = {}
 
     def run(self) -> None:
@@ -66,12 +67,15 @@ class _Follower:
 
     def _publish(self, job: Job, *, final: bool) -> bool:
         now_s = time.monotonic()
+        # Whatever ends a job that hangs may end this process too.
+        stuck = {number for number, rank in job.ranks.items() if rank.info.get("stuck")}
         try:
             if self._publication is None:
                 self._publication = Publication(open_client(self._uri), self._uri, job)
             cpu_s = time.process_time()
             upload = (
                 final
+                or stuck != self._uploaded_stuck
                 or job.status != self._publication.status
                 or now_s - self._uploaded_s > ARTIFACT_INTERVAL_S
             )
@@ -84,7 +88,8 @@ class _Follower:
             self._tell(error=describe_error(error))
             return False
         self._failures = 0
-        self._uploaded_s = now_s if upload else self._uploaded_s
+        if upload:
+            self._uploaded_s, self._uploaded_stuck = now_s, stuck
         self._due_s = time.monotonic() + max(1.0, (time.process_time() - cpu_s) / DUTY)
         self._tell(status=job.status, run_id=self._publication.run_id, complete=final)
         return True

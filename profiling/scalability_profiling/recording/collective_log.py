@@ -10,12 +10,12 @@ from typing import Any
 from scalability_profiling import schema
 from scalability_profiling.collectives import hook
 from scalability_profiling.collectives.calls import Call, Group, encode_members
+from scalability_profiling.schema import MAX_UNFINISHED
 from scalability_profiling.spool.writer import SpoolWriter
 
 #: Beyond so many kinds of call, totals are kept by the power of two that a size reaches.
 MAX_KINDS = 256
 TOTALS_INTERVAL_NS = 60 * 10**9
-MAX_UNFINISHED = 64
 
 _CODES = {name: code for code, name in enumerate(schema.OPERATIONS)}
 
@@ -33,6 +33,7 @@ class CollectiveLog:
         self._totals_due_ns = 0
         self._failed: list[Call] = []
         self._last: dict[tuple[Group, tuple[str, int]], Call] = {}
+        self._last_ended: dict[tuple[Group, tuple[str, int]], Call] = {}
         self._state: object = None
         self._open = True
         self._flushes = 0
@@ -48,11 +49,19 @@ class CollectiveLog:
         self._open, self._totals_due_ns = False, 0
 
     def oldest_pending_ns(self) -> int | None:
-        """When the longest-running collective began."""
-        return min((call.start_ns for call in list(self._tracker.pending)), default=None)
+        """When the longest-running collective began, on the spool's clock."""
+        if self._tracker.device.busy:
+            return None  # Ends on a device are read at the next call, so these may be long over.
+        starts_ns = (call.start_ns - self._origin_ns for call in list(self._tracker.pending))
+        return min(starts_ns, default=None)
 
-    def newest_ns(self) -> int:
-        return max((call.start_ns for call in list(self._last.values())), default=0)
+    def position(self) -> object:
+        """Changes whenever a collective begins or ends."""
+        return list(self._last.values()), len(self._tracker.pending)
+
+    def describe_soon(self) -> None:
+        """Have the next flush say where the rank stands."""
+        self._flushes = -1
 
     def _began(self, call: Call) -> Callable[[Call], None]:
         self._last[call.group, call.stream] = call
@@ -61,6 +70,7 @@ class CollectiveLog:
     def _flush(self) -> None:
         for _ in range(len(self._ended)):
             call = self._ended.popleft()
+            self._last_ended[call.group, call.stream] = call
             row = self._row(call)
             group, operation, sequence, _, size_bytes, _ = row
             if schema.weight_of_call(sequence):
@@ -92,13 +102,20 @@ class CollectiveLog:
         pending = list(self._tracker.pending) if self._open else []
         ours = [call for call in pending if self._keep in call.when_ended]
         unfinished = [c for c in dict.fromkeys(self._failed + ours) if c.duration_ns is None]
+        # A call whose arguments torch refused was never issued.
+        last = (
+            call if call.sequence <= call.group.counts[call.stream] else self._last_ended.get(key)
+            for key, call in list(self._last.items())
+        )
         state = {
-            "last": [self._row(call) for call in list(self._last.values())],
+            "last": [self._row(call) for call in last if call],
             "unfinished": [self._row(call) for call in unfinished[:MAX_UNFINISHED]],
         }
         if state != self._state and state["last"]:
             self._state = state
             self._spool.describe(collective_state=state)
+        elif ours:
+            self._spool.describe()  # The record's time shows for how long they have been pending.
 
     def _row(self, call: Call) -> tuple[Any, ...]:
         """The columns of the collectives table, up to the start."""

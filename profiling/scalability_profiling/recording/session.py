@@ -24,6 +24,7 @@ from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.identity import agree_on_job_id
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.stopwatch import Stopwatch
+from scalability_profiling.recording.watchdog import Watchdog
 from scalability_profiling.spool import default_spool, rank_file
 from scalability_profiling.spool.writer import SpoolWriter
 from scalability_profiling.tracking import describe_error, redact
@@ -39,12 +40,13 @@ class Session:
         self._origin_ns = origin_ns
         self._spool = SpoolWriter(origin_ns)
         self._collectives: CollectiveLog | None = None
+        self._watchdog: Watchdog | None = None
         self._sampler = Sampler(
             self._spool, lambda: time.perf_counter_ns() - origin_ns, settings.gpus
         )
         self.stopwatch = Stopwatch(self._spool, origin_ns, self._sampler, settings, self._join)
         self._joined = False
-        self._leads = False
+        self._rank = 0
         self._on_gloo = False
         self._job_folder: Path | None = None
 
@@ -62,6 +64,9 @@ class Session:
         self._join()
         active.spools.remove(self._spool)
         status = _status(error)
+        with guarded(self._spool, "Stopping the watchdog"):
+            if self._watchdog:
+                self._watchdog.close(finished=status == schema.FINISHED)
         with guarded(self._spool, "Stopping the capture of collectives"):
             if self._collectives:
                 self._collectives.close(failed=status != schema.FINISHED)
@@ -105,9 +110,14 @@ class Session:
             with guarded(self._spool, "Finding the node's CPUs"):
                 self._sampler.attach_cpus()
         self._capture_collectives()
-        if self._leads and publishing.publishing_is_on():
+        if self._rank == 0 and publishing.publishing_is_on():
             with guarded(self._spool, "Starting the publisher"):
                 publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
+        if timeout_s := self._settings.hang_timeout_s:
+            with guarded(self._spool, "Watching for a hang"):
+                watched = (self._spool, self.stopwatch, self._collectives)
+                self._watchdog = Watchdog(*watched, self._job_folder, self._rank, timeout_s)
+                self._watchdog.start()
 
     def _capture_collectives(self) -> None:
         wanted, dist = self._settings.collectives, sys.modules.get("torch.distributed")
@@ -151,15 +161,15 @@ class Session:
             "started_ms": self._started_ms,
         }
         self._spool.open(rank_file(folder, placement.rank), header)
-        self._job_folder, self._leads = folder, placement.rank == 0
+        self._job_folder, self._rank = folder, placement.rank
 
     def _hand_over(self, status: str) -> None:
         folder, uri = self._job_folder, self._settings.tracking_uri
         if folder is None:
             return
         if publishing.publishing_is_on():
-            publishing.await_publisher(folder, uri, status, announce=self._leads)
-        elif self._leads:
+            publishing.await_publisher(folder, uri, status, announce=self._rank == 0)
+        elif self._rank == 0:
             publishing.announce_sync(folder, uri, "SCALABILITY_PUBLISH is off")
 
 

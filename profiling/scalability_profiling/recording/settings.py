@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import os
 import re
@@ -15,6 +16,7 @@ from scalability_profiling.tracking import redact, resolve_tracking_uri
 MAX_NAME_LENGTH = 250
 MAX_PARAMS = 1000
 MAX_PARAM_LENGTH = 6000
+MAX_HANG_TIMEOUT_S = 1_000_000
 
 _SECRET_NAME = re.compile(
     r"passw(or)?d|secret|api[_-]?key|(^|(access|auth|api|hf|hub)[_-]?)token$", re.IGNORECASE
@@ -34,6 +36,7 @@ class Settings:
     keep_traces: bool
     collectives: bool | str
     gpus: list[int | str] | None
+    hang_timeout_s: float | None
 
 
 def check_settings(
@@ -49,6 +52,7 @@ def check_settings(
     keep_traces: bool,
     collectives: bool | str,
     gpus: Iterable[int | str] | int | str | None,
+    hang_timeout_s: float | None,
 ) -> Settings:
     if not isinstance(profile, bool):
         profile = check_count("profile", profile, least=0) or False
@@ -72,6 +76,7 @@ def check_settings(
         keep_traces=bool(keep_traces),
         collectives=collectives,
         gpus=None if gpus is None else _check_gpus(gpus),
+        hang_timeout_s=None if hang_timeout_s is None else _check_timeout(hang_timeout_s),
     )
 
 
@@ -92,6 +97,17 @@ def check_count(what: str, value: Any, *, least: int) -> int:
     if count < least:
         raise InputError(f"{what} must be a whole number from {least} up, not {value!r:.60}.")
     return count
+
+
+def _check_timeout(value: object) -> float:
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    seconds: Any = value if number else 0
+    if not 0 < seconds <= MAX_HANG_TIMEOUT_S:
+        raise InputError(
+            f"hang_timeout_s must be a number of seconds above 0 and up to {MAX_HANG_TIMEOUT_S:,}, "
+            f"or None for no watchdog, not {value!r:.60}."
+        )
+    return float(seconds)
 
 
 def _check_params(params: Mapping[str, object]) -> dict[str, str]:

@@ -67,7 +67,8 @@ class Stopwatch:
         self._cuda: CudaTimeline | None = None
         self._cuda_failed = False
         self.local_rank = 0
-        self._thread = threading.get_ident()
+        #: The one that trains.
+        self.thread = threading.get_ident()
         self._closed = False
         self._work_described = False
         self._loaders = Loaders()
@@ -77,6 +78,7 @@ class Stopwatch:
         self._epochs = 0
         self._pause_depth = 0
         self._paused_ns = 0
+        self._other_edges = 0  # of sections, and of epochs and steps that are not timed
 
         self._known_loop: Loop | None = None  # already entered into the current epoch
         self._open_loop: Loop | None = None  # whose step is running
@@ -88,9 +90,15 @@ class Stopwatch:
     def now_ns(self) -> int:
         return perf_counter_ns() - self._origin_ns
 
+    def position(self) -> object:
+        """Changes at every edge of an epoch, fetch, step or section. Any thread may ask."""
+        steps = (self._steps, self._start_ns, self._fetched_ns)
+        return *steps, self._epoch_position, self._other_edges
+
     def begin_epoch(self, number: int | None) -> bool:
         """False if the epoch is not timed, because it is inside a section."""
         if self._closed or self._pause_depth:
+            self._other_edges += 1
             return False
         self._leave_loops()
         self._start_work()
@@ -131,9 +139,11 @@ class Stopwatch:
     def begin_step(self, loop: Loop) -> bool:
         """Call before the fetch. False for a loop inside a step or a section: it is not timed."""
         if self._pause_depth or self._closed:
+            self._other_edges += 1
             return False
         if self._open_loop:
             if loop.timed or loop.loader_id != self._open_loop.loader_id:
+                self._other_edges += 1
                 return False
             self.end_loop(self._open_loop)  # An earlier pass over this loader was abandoned.
         self._flags = 0
@@ -197,14 +207,18 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        aside = self._pause_depth or threading.get_ident() != self._thread
+        aside = self._pause_depth or threading.get_ident() != self.thread
         if self._closed:
             yield
         elif aside:
             start_ns = self.now_ns()
+            # A section in another thread says nothing of the training's progress.
+            edge = threading.get_ident() == self.thread
+            self._other_edges += edge
             try:
                 yield
             finally:
+                self._other_edges += edge
                 self._spool.add(("pauses", name, schema.PAUSE_ASIDE, start_ns, self.now_ns()))
         else:
             self._window.before_section(name)
@@ -237,7 +251,7 @@ class Stopwatch:
         self.end_epoch(cut=True)
 
     def _start_work(self) -> None:
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._on_first_work()
         self.find_devices()
 
@@ -271,11 +285,13 @@ class Stopwatch:
         self._synchronize()
         start_ns = self.now_ns()
         self._pause_depth += 1
+        self._other_edges += 1
         self._sampler.mark_edge()
         try:
             yield
         finally:
             self._pause_depth -= 1
+            self._other_edges += 1
             self._settle_device()
             end_ns = self.now_ns()
             if not self._pause_depth:

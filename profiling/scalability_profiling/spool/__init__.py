@@ -17,3 +17,8 @@ def default_spool() -> Path:
 
 def rank_file(job_folder: Path, rank: int) -> Path:
     return job_folder / f"rank-{rank:05d}.spool"
+
+
+def stacks_file(spool_file: Path) -> Path:
+    """Where a rank's stacks go when it can no longer write to its spool file."""
+    return spool_file.with_suffix(".stacks")

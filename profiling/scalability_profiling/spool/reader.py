@@ -12,7 +12,8 @@ from scalability_profiling import processes
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.job.data import Job, Rank, Table, check_version, concatenate, make_table
 from scalability_profiling.schema import KILLED, RUNNING, TABLES
-from scalability_profiling.spool import RANK_FILES
+from scalability_profiling.spool import RANK_FILES, stacks_file
+from scalability_profiling.spool.stacks import read_frozen
 
 #: A rank on another machine counts as dead once its file has not grown for this long.
 SILENCE_LIMIT_S = 600.0
@@ -95,7 +96,10 @@ class _RankFile:
         for name, chunks in self._chunks.items():
             tables[name] = concatenate(name, chunks)
             chunks[:] = [tables[name]]
-        return Rank({**self._info, "status": status}, tables)
+        info = {**self._info, "status": status}
+        if "watchdog" in info and "status" not in self._info:
+            info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
+        return Rank(info, tables)
 
     def _is_alive(self) -> bool:
         alive = processes.is_alive(self._info["process"])

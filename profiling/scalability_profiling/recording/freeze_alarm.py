@@ -1,0 +1,80 @@
+"""Leave the Python stacks in a file when no Python thread can run any more.
+
+A C call that never gives up the interpreter lock stops the watchdog too. faulthandler's timer needs
+no such lock, so the watchdog keeps putting it off, and it goes off once the watchdog cannot.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import threading
+import time
+from pathlib import Path
+
+#: faulthandler reads stacks without a lock, so it must not go off merely because the host is busy.
+MIN_DELAY_S = 1.0
+
+_lock = threading.RLock()
+#: A process has one such timer.
+_armed: FreezeAlarm | None = None
+
+
+class FreezeAlarm:
+    def __init__(self, path: Path, delay_s: float) -> None:
+        self._path = path
+        self._delay_s = max(delay_s, MIN_DELAY_S)
+        self._suspect_s = float("inf")
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+        self._descriptor: int | None = os.open(path, flags, 0o666)
+        _guard_forks()
+
+    def put_off(self) -> None:
+        global _armed
+        with _lock:
+            if self._descriptor is None:
+                return
+            # The file is touched only if it may hold a dump, since a shared disk can stall.
+            if time.monotonic() >= self._suspect_s:
+                faulthandler.cancel_dump_traceback_later()
+                os.ftruncate(self._descriptor, 0)
+            self._suspect_s = time.monotonic() + self._delay_s / 2
+            faulthandler.dump_traceback_later(self._delay_s, file=self._descriptor)
+            _armed = self
+
+    def close(self) -> None:
+        global _armed
+        with _lock:
+            descriptor, self._descriptor = self._descriptor, None
+            if _armed is self:
+                faulthandler.cancel_dump_traceback_later()
+                _armed = None
+        if descriptor is not None:
+            os.close(descriptor)
+            self._path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _guard_forks() -> None:
+    """A child would inherit the timer without its thread, and wait for that for ever on exit."""
+    os.register_at_fork(before=_suspend, after_in_parent=_resume, after_in_child=_forget)
+
+
+def _suspend() -> None:
+    _lock.acquire()
+    if _armed:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _resume() -> None:
+    with contextlib.suppress(Exception):
+        if _armed:
+            _armed.put_off()
+    _lock.release()
+
+
+def _forget() -> None:
+    global _armed, _lock
+    _armed, _lock = None, threading.RLock()
