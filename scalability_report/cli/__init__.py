@@ -12,6 +12,7 @@ from scalability_profiling.tracking import describe_error
 from scalability_report.cli.console import fail
 from scalability_report.cli.demo import demo
 from scalability_report.cli.doctor import doctor
+from scalability_report.cli.interfere import interfere
 from scalability_report.cli.itwinai import generate_scalability_report
 from scalability_report.cli.report import report
 from scalability_report.cli.sync import sync
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, generate_scalability_report, report, sync, trace],
+    commands=[demo, doctor, generate_scalability_report, interfere, report, sync, trace],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="scalability-report")
