@@ -23,6 +23,9 @@ class Layout:
     pp: int
     dp: int
 
+    def __str__(self) -> str:
+        return f"TP {self.tp} × PP {self.pp} × DP {self.dp}"
+
     @property
     def world_size(self) -> int:
         return self.tp * self.pp * self.dp
@@ -66,6 +69,7 @@ class Topology:
     world_size: int
     #: What to subtract from a rank's times to compare them with its peers', where that is known.
     clock_offset_ns: Mapping[int, int]
+    warnings: Sequence[str] = ()
 
     @property
     def missing_ranks(self) -> list[int]:

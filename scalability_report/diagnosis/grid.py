@@ -1,0 +1,62 @@
+"""A communicator's collectives side by side: a row per member, a column per call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_report.diagnosis.evidence import Evidence
+from scalability_report.diagnosis.series import is_pairwise
+from scalability_report.diagnosis.topology import Communicator
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Grid:
+    communicator: Communicator
+    ranks: NDArray[np.int64]
+    sequence: NDArray[np.int64]
+    #: Positions in the table of operations; -1 where a member's log lacks the call.
+    rows: NDArray[np.int32]
+
+    def of(self, column: NDArray[Any], absent: Any = np.nan) -> NDArray[Any]:
+        return np.where(self.rows >= 0, column[self.rows], absent)
+
+    @property
+    def any_row(self) -> NDArray[np.int32]:
+        """For each call, one member's row."""
+        return np.asarray(self.rows.max(axis=0))
+
+
+def grid_of(evidence: Evidence, communicator: Communicator) -> Grid:
+    table, ranks = evidence.operations, sorted(communicator.streams)
+    own = [evidence.rows_of_stream(communicator.streams[rank]) for rank in ranks]
+    own = [r[~is_pairwise(table.operation[r]) & (table.time_ns[r] >= 0)][::-1] for r in own]
+    numbers = [table.sequence[rows] for rows in own]
+    sequence = np.unique(np.concatenate(numbers))
+    rows = np.full((len(ranks), len(sequence)), -1, dtype=np.int32)
+    for member, (backwards, number) in enumerate(zip(own, numbers, strict=True)):
+        # Of grouped calls that share a number, the first is written last, and stays.
+        rows[member, np.searchsorted(sequence, number)] = backwards
+    return Grid(communicator, np.array(ranks, dtype=np.int64), sequence, rows)
+
+
+def median(values: Floats, axis: int) -> Floats:
+    return quantile(values, 0.5, axis)
+
+
+def quantile(values: Floats, share: float, axis: int) -> Floats:
+    """Of the values that are not NaN. numpy's own takes one slice at a time, and warns."""
+    if not values.shape[axis]:
+        return np.full(np.delete(values.shape, axis), np.nan)
+    ordered = np.sort(values, axis=axis)
+    last = np.maximum(np.count_nonzero(~np.isnan(values), axis=axis, keepdims=True) - 1, 0)
+    low, high = (
+        np.take_along_axis(ordered, rounded(share * last).astype(np.intp), axis)
+        for rounded in (np.floor, np.ceil)
+    )
+    return np.asarray((low + (high - low) * (share * last % 1)).squeeze(axis))

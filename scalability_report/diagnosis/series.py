@@ -1,0 +1,151 @@
+"""Find the streams that made the same calls at the same pace.
+
+Each communicator lies within one such family. A family can hold several, since pipeline stages and
+replicas run the same program.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_report.diagnosis.evidence import CODES, RECV, SEND, Evidence
+
+_COMPARED_CALLS = 400
+_COMPARED_FAMILIES = 48
+#: After a mismatch or a skipped call, the end of a stream may differ from its peers'.
+_AGREEING_SHARE = 0.5
+_PACE_TOLERANCE = 0.25
+_SPREAD = np.sort(np.arange(_COMPARED_CALLS) * (5**0.5 - 1) / 2 % 1)
+
+
+@dataclass(frozen=True)
+class Series:
+    """A stream's calls, with one entry for those that share a sequence number."""
+
+    stream: int
+    rank: int
+    sequence: NDArray[np.int64]
+    #: Stands for the operations and sizes.
+    token: NDArray[np.int64]
+    time_ns: NDArray[np.int64]
+    #: Mostly sends and receives.
+    pairwise: bool
+    #: Its count stands still, as on a communicator of one rank.
+    solitary: bool
+    #: Its count goes back and forth, as when communicators share the stream.
+    shared: bool
+    largest_size: int
+
+
+def is_pairwise(operation: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray((operation == SEND) | (operation == RECV))
+
+
+def series_of(evidence: Evidence, stream: int) -> Series | None:
+    rows, table = evidence.rows_of_stream(stream), evidence.operations
+    if not len(rows):
+        return None
+    sequence, operation, size = table.sequence[rows], table.operation[rows], table.size[rows]
+    backwards = int(np.count_nonzero(np.diff(sequence) < 0))
+    if backwards:
+        order = np.argsort(sequence, kind="stable")
+        rows, sequence, operation, size = (v[order] for v in (rows, sequence, operation, size))
+    pairwise = is_pairwise(operation)
+    uneven = pairwise | (operation == CODES["all_to_all"])
+    token = (np.where(uneven, 0, size) * 16 + operation + 1) ** 2
+    firsts = np.flatnonzero(np.diff(sequence, prepend=sequence[0] - 1))
+    return Series(
+        stream,
+        evidence.streams[stream].rank,
+        sequence[firsts],
+        np.add.reduceat(token, firsts),
+        table.time_ns[rows[firsts]],
+        pairwise=bool(pairwise.mean() > 0.5),
+        solitary=len(rows) > 1 and len(firsts) == 1 and not pairwise.any(),
+        shared=backwards > max(2, len(rows) // 200),
+        largest_size=int(size[len(size) // 2 :].max()),
+    )
+
+
+def families(series: Sequence[Series]) -> list[list[Series]]:
+    """Each has at most one stream of a rank, and is in the order of ranks."""
+    alike: list[list[Series]] = []
+    holding: dict[int, list[int]] = defaultdict(list)
+    for one in sorted(series, key=lambda s: -len(s.sequence)):
+        sample = _sample(one)
+        usual = int(np.sort(one.token[sample])[len(sample) // 2])
+        candidates = holding[usual][:_COMPARED_FAMILIES]
+        distance, best = min(
+            ((_distance(one, sample, alike[index][0]), index) for index in candidates),
+            default=(np.inf, 0),
+        )
+        if np.isfinite(distance):
+            alike[best].append(one)
+            continue
+        for token in np.unique(one.token).tolist():
+            holding[token].append(len(alike))
+        alike.append([one])
+    return [family for group in alike for family in _one_per_rank(group)]
+
+
+def _sample(one: Series) -> NDArray[np.intp]:
+    count = len(one.sequence)
+    if count <= _COMPARED_CALLS:
+        return np.arange(count)
+    return np.unique((_SPREAD * count).astype(np.intp))
+
+
+def _distance(one: Series, sample: NDArray[np.intp], model: Series) -> float:
+    """Infinite unless both can belong to one communicator."""
+    if one.pairwise != model.pairwise:
+        return np.inf
+    there = np.searchsorted(model.sequence, one.sequence[sample]).clip(max=len(model.sequence) - 1)
+    common = model.sequence[there] == one.sequence[sample]
+    here, there = sample[common], there[common]
+    if not len(here):
+        return np.inf
+    differing = np.flatnonzero(one.token[here] != model.token[there])
+    if one.pairwise:  # A gap or the file's end can cut a batch in two.
+        whole = _is_whole(one.sequence, here[differing])
+        differing = differing[whole & _is_whole(model.sequence, there[differing])]
+    excused = len(differing) == 1 and len(here) > 3 and not one.pairwise
+    if len(differing) and not excused and differing[0] < _AGREEING_SHARE * len(here):
+        return np.inf
+    distance = len(differing) / len(here)
+    if len(here) >= 6:
+        ends = [len(here) // 2, -1]
+        own, other = np.diff(one.time_ns[here[ends]])[0], np.diff(model.time_ns[there[ends]])[0]
+        pace = abs(own - other) / max(own, other, 1)
+        if pace > _PACE_TOLERANCE and len(here) >= 12 and not len(differing):
+            return np.inf
+        distance += pace
+    return float(distance + 0.1 * abs(np.log((one.sequence[-1] + 2) / (model.sequence[-1] + 2))))
+
+
+def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.bool_]:
+    before, after = np.maximum(at - 1, 0), np.minimum(at + 1, len(sequence) - 1)
+    return np.asarray((sequence[at] - sequence[before] == 1) & (sequence[after] - sequence[at] == 1))
+
+
+def _one_per_rank(group: Sequence[Series]) -> list[list[Series]]:
+    """Every rank issues the calls of look-alike communicators in the same order."""
+    by_rank: dict[int, list[Series]] = defaultdict(list)
+    for one in group:
+        by_rank[one.rank].append(one)
+    split: dict[int, list[Series]] = defaultdict(list)
+    for _, own in sorted(by_rank.items()):
+        if len(own) > 1:
+            common = own[0].sequence
+            for one in own[1:]:
+                common = np.intersect1d(common, one.sequence, assume_unique=True)
+            if len(common):
+                own.sort(key=lambda s: int(s.time_ns[np.searchsorted(s.sequence, common[-1])]))
+        for place, one in enumerate(own):
+            split[place].append(one)
+    return list(split.values())
