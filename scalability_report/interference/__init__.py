@@ -48,7 +48,7 @@ def apply_load(load: Load, on_start: Callable[[], None]) -> Achieved:
                 _release(worker)
             on_start()
             # A worker speaks before the end only if it has failed.
-            select.select([worker.stdout for worker in workers], [], [], load.duration_s)
+            select.select([w.stdout for w in workers if w.stdout], [], [], load.duration_s)
         except KeyboardInterrupt:
             interrupted = True
         duration_s = min(time.monotonic() - started_s, load.duration_s)

@@ -44,13 +44,17 @@ class FreezeAlarm:
             faulthandler.dump_traceback_later(self._delay_s, file=self._descriptor)
             _armed = self
 
-    def close(self) -> None:
+    def cancel(self) -> None:
         global _armed
         with _lock:
-            descriptor, self._descriptor = self._descriptor, None
             if _armed is self:
                 faulthandler.cancel_dump_traceback_later()
                 _armed = None
+
+    def close(self) -> None:
+        with _lock:
+            descriptor, self._descriptor = self._descriptor, None
+            self.cancel()
         if descriptor is not None:
             os.close(descriptor)
             self._path.unlink(missing_ok=True)

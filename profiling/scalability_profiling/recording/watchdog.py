@@ -86,10 +86,19 @@ class Watchdog:
                     with self._lock:
                         warning = None if self._closed.is_set() else self._look()
                     if warning:
-                        _log.warning("%s", warning)
+                        self._announce(warning)
             finally:
                 if self._alarm:
                     self._alarm.close()
+
+    def _announce(self, warning: str) -> None:
+        """The record is on disk first, since whoever reads the warning may kill the job."""
+        if self._alarm:
+            self._alarm.cancel()  # Writing can block, and that is no frozen interpreter.
+        self._spool.flush()
+        _log.warning("%s", warning)
+        if self._alarm:
+            self._alarm.put_off()
 
     def _look(self) -> str | None:
         """Gives a warning when a stall begins."""
