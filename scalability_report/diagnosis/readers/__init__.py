@@ -13,25 +13,15 @@ from scalability_profiling.errors import InputError
 from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.readers import (
     files,
+    flight_recorder,
     megatrace,
+    nccl,
     recorded,
+    watchdog,
 )
 from scalability_report.diagnosis.readers.files import FileError
 from scalability_report.diagnosis.readers.scanning import UnusableError, holds
 from scalability_report.wording import listing, printable
-
-# BEGIN until the two readers exist
-from types import SimpleNamespace as _N
-
-try:
-    from scalability_report.diagnosis.readers import flight_recorder
-except ImportError:
-    flight_recorder = _N(looks_like_dump=lambda head: False, read_dumps=lambda files: None)
-try:
-    from scalability_report.diagnosis.readers import watchdog
-except ImportError:
-    watchdog = _N(MARKERS=(), read_messages=lambda lines: None)
-# END
 
 __all__ = ["read_evidence"]
 
@@ -74,6 +64,7 @@ def read_evidence(
         (lambda: _read_recording(paths, spools), InputError),
         (lambda: flight_recorder.read_dumps(sorter.dumps()), InputError),
         (sorter.megatrace.finish, UnusableError),
+        (sorter.nccl.finish, UnusableError),
         (lambda: watchdog.read_messages(sorter.messages), InputError),
     ]
     for read, softened in readers:
@@ -108,6 +99,7 @@ class _Sorter:
 
     def __init__(self, problems: list[str]) -> None:
         self.megatrace = megatrace.MegatraceReader()
+        self.nccl = nccl.NcclReader()
         self.messages: list[tuple[Path, str]] = []
         self._message_bytes = 0
         self._problems = problems
@@ -146,6 +138,9 @@ class _Sorter:
         for block in blocks:
             if any(holds(block, marker) for marker in megatrace.MARKERS):
                 self.megatrace.feed(path, block)
+                ours = True
+            if any(holds(block, marker) for marker in nccl.MARKERS):
+                self.nccl.feed(path, block)
                 ours = True
             ours |= self._keep_messages(path, block)
             passed += len(block)

@@ -20,11 +20,12 @@ from scalability_report.diagnosis.evidence import (
     Stream,
 )
 from scalability_report.diagnosis.readers.megatrace_hashes import Spelling, restore_hashes
-from scalability_report.diagnosis.readers.megatrace_runs import Table, latest_run
+from scalability_report.diagnosis.readers.megatrace_runs import latest_run
 from scalability_report.diagnosis.readers.scanning import (
     Columns,
     Layouts,
     Scanner,
+    Table,
     UnusableError,
     check_streams,
     operation_code,

@@ -5,18 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.errors import InputError
 from scalability_report.diagnosis.evidence import RECV, SEND
-from scalability_report.diagnosis.readers.scanning import rows_by_value
+from scalability_report.diagnosis.readers.scanning import Rows, Table, rows_by_value
 from scalability_report.wording import counted, listing
-
-Table = dict[str, NDArray[Any]]
-Rows = NDArray[np.intp]
 
 #: No process ends and starts again sooner.
 _RESTART_NS: Final = 10**9

@@ -23,6 +23,8 @@ MAX_CALLS = 100_000_000
 MAX_STREAMS = 2_000_000
 
 Integers = NDArray[np.int64]
+Rows = NDArray[np.intp]
+Table = dict[str, NDArray[Any]]
 Span = tuple[int, int]
 #: What a line holds: for each record, a code of the reader's choice and where its fields lie.
 Layouts = Iterable[tuple[int, Sequence[Span]]]
