@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
 from scalability_profiling.errors import InputError
-from scalability_report.diagnosis.evidence import Evidence
+from scalability_report.diagnosis.evidence import NCCL_LOG, Evidence
 from scalability_report.diagnosis.readers import (
     files,
     flight_recorder,
@@ -57,6 +58,8 @@ def read_evidence(
         if progress:
             progress(done, len(others))
 
+    sorter.note_blanks(others)
+
     evidence: list[Evidence | None] = []
     unusable = []
     # Two jobs in the logs put the other formats in doubt too, so that error is not softened.
@@ -79,6 +82,9 @@ def read_evidence(
     if not usable:
         nothing = f"Nothing in {printable(listing(paths, 3))} can be diagnosed."
         raise InputError("\n".join([nothing, *notes, _FORMATS]))
+    if sorter.nccl.restarted and len(usable) > 1:
+        formats = listing(item.format for item in usable if item.format != NCCL_LOG)
+        notes.append(f"The job was restarted, and the other evidence ({formats}) may be older.")
     usable[0] = dataclasses.replace(usable[0], warnings=(*usable[0].warnings, *notes))
     return usable
 
@@ -103,6 +109,8 @@ class _Sorter:
         self.messages: list[tuple[Path, str]] = []
         self._message_bytes = 0
         self._problems = problems
+        self._used: set[Path] = set()
+        self._damaged: set[Path] = set()
         # Dumps are read again when their turn comes, so that only one is in memory. A pipe cannot.
         self._dumps: dict[Path, bytes | None] = {}
 
@@ -113,10 +121,19 @@ class _Sorter:
             whole = itertools.chain([head], pieces)
             if flight_recorder.looks_like_dump(head[: files.HEAD_BYTES]):
                 self._dumps[path] = None if path.is_file() else _joined(whole)
+                self._used.add(path)
             elif files.is_archive(path, head):
                 raise FileError("only gzip is unpacked, and no archive; unpack it first")
             else:
                 self._read_text(path, files.blocks_of_lines(whole))
+
+    def note_blanks(self, paths: Sequence[Path]) -> None:
+        """A rank's file with nothing in it is no foreign file: that rank may be the culprit."""
+        series = {_series(path) for path in self._used if "rank" in path.name.lower()}
+        series |= {_series(path) for path in self._dumps}
+        known = self._used | self._damaged
+        if blank := [path for path in paths if path not in known and _series(path) in series]:
+            self._problems.append(f"Unlike its neighbours, nothing usable is in {listing(blank)}.")
 
     def dumps(self) -> Iterator[tuple[Path, bytes]]:
         for path, data in self._dumps.items():
@@ -130,6 +147,7 @@ class _Sorter:
         try:
             yield
         except FileError as error:
+            self._damaged.add(path)
             self._problems.append(f"{path} was not read in full: {error}.")
 
     def _read_text(self, path: Path, blocks: Iterable[bytes]) -> None:
@@ -143,6 +161,8 @@ class _Sorter:
                 self.nccl.feed(path, block)
                 ours = True
             ours |= self._keep_messages(path, block)
+            if ours:
+                self._used.add(path)
             passed += len(block)
             if not ours and files.is_binary(block):
                 return
@@ -164,6 +184,10 @@ class _Sorter:
         if spans and self._message_bytes > MAX_MESSAGE_BYTES:
             raise FileError(f"watchdog messages pass the limit of {MAX_MESSAGE_BYTES // 2**30} GiB")
         return bool(spans)
+
+
+def _series(path: Path) -> tuple[Path, str]:
+    return path.parent, re.sub(r"\d+", "0", path.name)
 
 
 def _joined(pieces: Iterable[bytes]) -> bytes:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Final
+from typing import Any, BinaryIO, Final
 
 from isal import isal_zlib
 
@@ -25,6 +25,7 @@ MAX_LINE_BYTES = 2**20
 TORN: Final = b"\x1a"
 
 _GZIP: Final = b"\x1f\x8b"
+_UNPACKING_ERROR: Any = isal_zlib.error
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\([A-Z])")
 _NULS = re.compile(rb"\x00+")
 _NOT_CONTROLS: Final = bytes([0, 8, 9, 10, 12, 13, 27, *TORN, *range(32, 256)])
@@ -99,7 +100,7 @@ def _unpacked(file: BinaryIO) -> Iterator[bytes]:
                 unpacker = isal_zlib.decompressobj(31)
             try:
                 piece = b"" if unpacker.eof else unpacker.decompress(data, BLOCK_BYTES)
-            except isal_zlib.error as error:
+            except _UNPACKING_ERROR as error:
                 raise FileError(f"its compression is damaged ({error})") from None
         given += len(piece)
         if given > MAX_BYTES:
@@ -160,7 +161,8 @@ def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
             if b"\0" in text:
                 # A network file system fills what a crashed node never wrote with NULs.
                 text = _NULS.sub(TORN + b"\n", text)
-            end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+            end = text.rfind(b"\n") + 1
+            end = text.rfind(b"\r", end) + 1 or end
             rest = text[end:]
             if len(rest) > MAX_LINE_BYTES:
                 text, rest = text + TORN + b"\n", b""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scalability_report.diagnosis.evidence import (
     MAX_RANKS,
     MEGATRACE,
+    UNKNOWN,
     Evidence,
     Operations,
     RankState,
@@ -82,6 +83,7 @@ class MegatraceReader:
         self._scanner = Scanner(_FIELDS, _describe)
         self._files: dict[Path, int] = {}
         self._spellings: dict[Spelling, int] = {}
+        self._known: dict[int, int] = {}
         self._skipped = 0
         self._columns = Columns(
             **dict.fromkeys(("stream", "file", "save"), np.int32),
@@ -101,24 +103,27 @@ class MegatraceReader:
         self._skipped += len(records) - int(np.count_nonzero(good))
         flags = records.code & (_TORN_HASH | _PER_STREAM)
         length = np.where(records.length("hash") > 0, records.length("message"), 0)
-        firsts, kind = records.distinct(("address", "hash", "host"), rank, flags, length, good)
-        numbers = np.zeros(len(firsts), np.int32)
-        for index, row in enumerate(firsts):
-            if good[row]:
-                spelling = Spelling(
-                    int(rank[row]),
-                    records.text("address", row).decode().lower(),
-                    records.text("hash", row).decode(),
-                    int(length[row]),
-                    bool(flags[row] & _TORN_HASH),
-                    bool(flags[row] & _PER_STREAM),
-                    records.text("host", row).decode(errors="replace"),
-                )
-                numbers[index] = self._spellings.setdefault(spelling, len(self._spellings))
+
+        def number(row: int) -> int:
+            if not good[row]:
+                return UNKNOWN
+            spelling = Spelling(
+                int(rank[row]),
+                records.text("address", row).decode().lower(),
+                records.text("hash", row).decode(),
+                int(length[row]),
+                bool(flags[row] & _TORN_HASH),
+                bool(flags[row] & _PER_STREAM),
+                records.text("host", row).decode(errors="replace"),
+            )
+            return self._spellings.setdefault(spelling, len(self._spellings))
+
+        texts = ("address", "hash", "host")
+        stream = records.look_up(self._known, number, texts, rank, flags, length, good)
         check_streams(len(self._spellings))
         self._columns.add(
             good,
-            stream=numbers[kind],
+            stream=stream,
             file=np.full(len(records), self._files.setdefault(path, len(self._files))),
             save=records.number("save"),
             sequence=count,

@@ -50,7 +50,7 @@ def latest_run(table: Table, paths: Sequence[Path], warnings: list[str]) -> tupl
         spans = {rank: span for rank, span in spans.items() if span[1] >= start_ns}
     else:
         stale = []
-    if stale := sorted(stale + _left_over(spans, warnings)):
+    if stale := sorted(stale + _left_over(spans, kept, table, warnings)):
         warnings.append(
             f"The logs of {_ranks(stale)} end before the others begin, "
             "and were left out as an earlier run's."
@@ -159,7 +159,12 @@ def _last_restart(table: Table, rows: Rows) -> int:
     return start
 
 
-def _left_over(spans: Mapping[int, tuple[int, int]], warnings: list[str]) -> list[int]:
+def _left_over(
+    spans: Mapping[int, tuple[int, int]],
+    kept: Mapping[int, Rows],
+    table: Table,
+    warnings: list[str],
+) -> list[int]:
     """A new run overwrites only the files of the ranks that it starts."""
     periods: list[tuple[int, int, list[int]]] = []
     for rank, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
@@ -169,12 +174,24 @@ def _left_over(spans: Mapping[int, tuple[int, int]], warnings: list[str]) -> lis
             periods.append((first, max(last, end), ranks))
         else:
             periods.append((start, end, [rank]))
-    *earlier, (latest_start, latest_end, _) = periods
+    *earlier, (latest_start, latest_end, latest) = periods
+
+    def last_calls(ranks: Sequence[int]) -> set[tuple[int, int, int]]:
+        own = [kept[rank] for rank in ranks]
+        lasts = [
+            rows[part[-1]] for rows in own for part in rows_by_value(table["stream"][rows]).values()
+        ]
+        columns = (table[name][lasts].tolist() for name in ("sequence", "operation", "size"))
+        # The first calls are the same in every run.
+        return {call for call in zip(*columns, strict=True) if call[0] >= _OPENING}
+
+    endings = last_calls(latest) if earlier else set()
     stale = []
     for start, end, ranks in earlier:
         lengths = (end - start, latest_end - latest_start)
-        # Hosts whose clocks disagree still log for equally long.
-        if max(lengths) - min(lengths) <= max(lengths) // 4 + _RESTART_NS:
+        # Hosts whose clocks disagree still log for equally long, or up to the same call.
+        equally_long = max(lengths) - min(lengths) <= max(lengths) // 4 + _RESTART_NS
+        if equally_long or not endings.isdisjoint(last_calls(ranks)):
             warnings.append(
                 f"The logs of {_ranks(sorted(ranks))} begin {(latest_start - start) / 1e9:,.0f} s "
                 "before the others. That was taken for a clock offset; "

@@ -32,13 +32,18 @@ _MAX_DAMAGED: Final = 100
 
 
 class NcclReader(Lines):
+    #: After `finish`: an earlier job was left out.
+    restarted = False
+
     def finish(self) -> Evidence | None:
         if not self.files:
             return None
         table = self.columns.take()
         warnings: list[str] = []
         members, skipped = find_members(self, table, warnings)
+        everyone = len(members)
         members = latest_job(members, table, warnings) if members else []
+        self.restarted = len(members) < everyone
         if not any(len(member.rows) for member in members):
             raise UnusableError(" ".join([*warnings, self._without_calls(skipped)]))
         ranks, world_size = find_ranks(members, warnings)

@@ -136,6 +136,7 @@ class Lines:
             **dict.fromkeys(("opcount", "size", "time_ns"), np.int64),
             operation=np.int8,
         )
+        self._known: dict[int, int] = {}
         self._scanner = Scanner(_FIELDS, _describe)
 
     def feed(self, path: Path, block: bytes) -> None:
@@ -148,9 +149,12 @@ class Lines:
         count, datatype = records.number("count"), records.number("datatype")
         kind = records.code & _KIND
         kind[(kind == CALL) & ((opcount | count | datatype) < 0)] = DAMAGED
-        firsts, combination = records.distinct(("writer", "comm", "place"), kind)
-        numbers = [self._site(records, file, row) if kind[row] == CALL else -1 for row in firsts]
-        site = np.array(numbers)[combination]
+        site = records.look_up(
+            self._known,
+            lambda row: self._site(records, file, row) if kind[row] == CALL else UNKNOWN,
+            ("writer", "comm", "place"),
+            *(kind, np.full(len(records), file)),
+        )
         for row in np.flatnonzero(site < 0).tolist():
             writer, device = self._writer(records, file, row)
             text = records.text("body", row).decode(errors="replace")
@@ -182,7 +186,7 @@ class Lines:
         pointer, size = records.text("comm", row).decode().split(" [nranks=")
         place = records.text("place", row)
         if not (size.isdigit() and len(size) < 8 and 0 < int(size) <= MAX_RANKS):
-            return -1
+            return UNKNOWN
         known = place.isdigit() and len(place) < 8 and int(place) < int(size)
         writer, device = self._writer(records, file, row)
         site = Site(writer, device, pointer, int(size), int(place) if known else UNKNOWN)
@@ -194,9 +198,10 @@ def _times(records: Records) -> Integers:
     seconds, fraction = records.number("seconds"), records.nanoseconds("fraction")
     known = (seconds | fraction) >= 0
     if known.any():
-        firsts, combination = records.distinct(("minute", "zone"))
-        minutes = [_minute_s(records.text("minute", i), records.text("zone", i)) for i in firsts]
-        minute = np.array(minutes)[combination]
+        texts = ("minute", "zone")
+        minute = records.look_up(
+            {}, lambda i: _minute_s(*(records.text(t, i) for t in texts)), texts
+        )
         seconds += minute
         known &= (minute >= 0) & (seconds <= _LAST_SECOND)
     return np.where(known, seconds * 10**9 + fraction, UNKNOWN)

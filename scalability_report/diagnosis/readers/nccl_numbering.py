@@ -86,6 +86,8 @@ def _repair_by_shortfall(views: Sequence[View], table: Table) -> None:
     """A lost launch is of the one kind of which a member has just so many too few."""
     at = {view.handle.place: view for view in views if view.handle.place != UNKNOWN}
     most = max(len(view.collectives) for view in views)
+    # Where there is one kind of call, opCount counts just that.
+    simple = all(len(view.lanes) == 1 for view in views) and not most
     for view in views:
         if not view.losses:
             continue
@@ -95,7 +97,9 @@ def _repair_by_shortfall(views: Sequence[View], table: Table) -> None:
             opposite = view.handle.place * 2 + 1 - lane % 2
             kinds.append((rows, len(peer.lanes.get(opposite, ())) if peer else 0))
         short = [rows for rows, wanted in kinds if wanted - len(rows) == view.losses]
-        if len(kinds) == 1 or len(short) == 1:
+        if not simple and all(wanted == len(rows) for rows, wanted in kinds):
+            view.losses = 0  # A large group takes several launches.
+        elif simple or len(short) == 1:
             rows = short[0] if short else kinds[0][0]
             table["sequence"][rows] += view.lost[np.isin(view.handle.rows, rows)]
             view.repaired = view.losses

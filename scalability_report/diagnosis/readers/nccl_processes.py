@@ -22,7 +22,7 @@ from scalability_report.diagnosis.readers.nccl_lines import (
     Site,
     Writer,
 )
-from scalability_report.diagnosis.readers.scanning import Rows, Table, rows_by_value
+from scalability_report.diagnosis.readers.scanning import Rows, Table, UnusableError, rows_by_value
 from scalability_report.wording import listing
 
 _INIT = re.compile(r"comm (0x\w+) rank (\d{1,7}) n[rR]anks (\d{1,7})(?= |$)")
@@ -290,7 +290,7 @@ def _by_device(process: Member) -> list[Member]:
     for handle in process.handles:
         groups[min(stated) if len(stated) == 1 else handle.device].append(handle)
     for handles in groups.values():
-        _name(handles)
+        _name(process, handles)
     if len(groups) == 1:
         return [process]
     members = []
@@ -305,9 +305,11 @@ def _by_device(process: Member) -> list[Member]:
     return members
 
 
-def _name(handles: Iterable[Handle]) -> None:
+def _name(process: Member, handles: Sequence[Handle]) -> None:
     """Members create their communicators in the same order, which tells namesakes apart."""
     seen: Counter[str] = Counter()
+    places: dict[tuple[str, int], int] = {}
+    widest = max(handle.size for handle in handles)
     for handle in handles:
         facts = handle.facts
         name = facts.get("commId") or facts.get("commHash") or "0x0"
@@ -316,5 +318,11 @@ def _name(handles: Iterable[Handle]) -> None:
             number = facts.get("splitCount") or facts.get("childCount") or ""
             name = f"{handle.parent.key}/{number}:{facts['color']}"
         if name.strip("0x"):
+            place = places.setdefault((name, handle.size), handle.place)
+            if place != handle.place and "parent" not in facts and handle.size == widest:
+                raise UnusableError(
+                    f"Several ranks in {process.paths[0]} call themselves {process}, as containers "
+                    "with one host name do. Give each host's output a file of its own."
+                )
             seen[name] += 1
             handle.key = name if seen[name] == 1 else f"{name}#{seen[name]}"

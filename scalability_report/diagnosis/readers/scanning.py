@@ -34,6 +34,7 @@ _PADDING: Final = bytes(256)
 _U: Final = np.uint64
 #: By n, the last n bytes of a little-endian word.
 _LAST_BYTES: Final = np.array([2**64 - 2 ** (64 - 8 * n) for n in range(9)], dtype=_U)
+_FACTORS: Final = np.random.default_rng(0).integers(2**64, size=(8, 32), dtype=_U) | _U(1)
 _OPERATIONS: Final = {name.replace("_", ""): code for name, code in CODES.items()} | {
     "bcast": CODES["broadcast"],
     "alltoallv": CODES["all_to_all"],
@@ -108,24 +109,36 @@ class Records:
         scaled = self.number(fraction) * (10 ** np.arange(9, -1, -1))[length]
         return np.where(length == 0, 0, scaled)
 
-    def distinct(self, fields: Sequence[str], *columns: NDArray[Any]) -> tuple[list[int], Integers]:
-        """The first row of each combination of texts and values, and each row's combination."""
+    def look_up(
+        self,
+        known: dict[int, int],
+        work_out: Callable[[int], int],
+        fields: Sequence[str],
+        *columns: NDArray[Any],
+    ) -> Integers:
+        """A value for each row, worked out from one row of each combination of texts and columns.
+
+        `known` holds those of earlier blocks, by a 64-bit digest.
+        """
         digest = np.zeros(len(self), _U)
-        words = itertools.chain(
-            (column.astype(_U) for column in columns),
-            *(self._words_from_end(field, len(_PADDING)) for field in fields),
-        )
-        for word in words:
-            digest ^= word
-            digest *= _U(0x9E3779B97F4A7C15)
-            digest ^= digest >> _U(32)
-            digest *= _U(0xD6E8FEB86659FD93)
+        texts = (self._words_from_end(field, len(_PADDING)) for field in fields)
+        parts = [(column.astype(_U) for column in columns), *texts]
+        for factors, words in zip(_FACTORS, parts, strict=False):
+            for factor, word in zip(factors, words, strict=False):
+                word ^= word >> _U(32)  # Else a word's last bytes would reach few of the bits.
+                word *= factor
+                digest += word
         kinds = np.sort(digest)
         kinds = kinds[np.concatenate([[True], kinds[1:] != kinds[:-1]])]
-        inverse = np.searchsorted(kinds, digest)
-        first = np.empty(len(kinds), np.int64)
-        first[inverse[::-1]] = np.arange(len(self))[::-1]
-        return first.tolist(), inverse
+        kind = np.searchsorted(kinds, digest)
+        digests = kinds.tolist()
+        if not all(map(known.__contains__, digests)):
+            first = np.full(len(kinds), len(self))
+            np.minimum.at(first, kind, np.arange(len(self)))
+            for row, each in sorted(zip(first.tolist(), digests, strict=True)):
+                if each not in known:
+                    known[each] = work_out(row)
+        return np.fromiter(map(known.__getitem__, digests), np.int64, len(digests))[kind]
 
     def _words_from_end(self, field: str, most: int) -> Iterable[NDArray[np.uint64]]:
         """Eight bytes at a time, with zeros for what precedes the field."""
@@ -150,6 +163,9 @@ class Scanner:
     def __init__(self, fields: Sequence[str], describe: Callable[[bytes], Layouts]) -> None:
         self._fields = fields
         self._describe = describe
+        # Once it has freed an array this large, glibc keeps each block's memory for the next.
+        # Handing it back and faulting it in again took a third of the time.
+        np.empty(30 * 2**20, np.uint8)
         self._forget()
 
     def _forget(self) -> None:
