@@ -1,0 +1,19 @@
+"""Whether a job has stopped, and which ranks the others wait for."""
+
+from __future__ import annotations
+
+from scalability_report.diagnosis.evidence import MEGATRACE, NCCL_LOG
+from scalability_report.diagnosis.hangs.blocked import judge_blocked
+from scalability_report.diagnosis.hangs.enqueued import judge_enqueued
+from scalability_report.diagnosis.hangs.positions import last_operations
+from scalability_report.diagnosis.hangs.result import Cause, Hang, LastOperation, Wait
+from scalability_report.diagnosis.topology import Topology
+
+__all__ = ["Cause", "Hang", "LastOperation", "Wait", "find_hang", "last_operations"]
+
+
+def find_hang(topology: Topology) -> Hang | None:
+    """None if the evidence fits a job that finished, is running or was ended as a whole."""
+    if topology.evidence.format in (MEGATRACE, NCCL_LOG):
+        return judge_enqueued(topology)
+    return judge_blocked(topology)

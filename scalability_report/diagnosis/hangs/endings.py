@@ -1,0 +1,65 @@
+"""What a recording's statuses and errors say about why ranks stopped."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import Final
+
+from scalability_profiling.schema import FAILED, FINISHED, KILLED
+from scalability_report.diagnosis.evidence import Evidence, RankState
+from scalability_report.diagnosis.hangs.pending import Standing
+from scalability_report.diagnosis.hangs.verdict import Finding, named
+from scalability_report.diagnosis.topology import Topology
+
+_PEER_LOST: Final = re.compile(
+    r"(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
+)
+
+
+def lost_a_peer(state: RankState) -> bool:
+    return state.status == FAILED and bool(_PEER_LOST.search(state.error or ""))
+
+
+def ending(state: RankState) -> str:
+    """A clause on how a rank that others wait for has ended, if it did so of itself."""
+    if state.status == FINISHED:
+        return ", having finished"
+    if state.status == FAILED and state.error and not lost_a_peer(state):
+        return f", having failed with “{state.error.strip().splitlines()[0][:120]}”"
+    return ""
+
+
+def vanished(topology: Topology, standing: Standing) -> list[Finding] | None:
+    """The ranks whose end made others fail. None if the job was ended as a whole."""
+    states = topology.evidence.ranks
+    victims = {rank for rank, state in states.items() if lost_a_peer(state)}
+    after = f"and {named(victims)} then lost the connection"
+    crashed = [r for r, s in states.items() if s.status == FAILED and r not in victims]
+    if crashed:
+        how = ending(states[crashed[0]]).removeprefix(", having ") or "failed"
+        return [Finding(crashed, "never_arrived", f"{how}, {after}")]
+    if missing := topology.missing_ranks:
+        return [Finding(missing, "no_data", f"left no data, {after}", len(missing) == 1)]
+    awaited = {rank for block in standing.blocks for rank in block.absent}
+    gone = {r for r, s in states.items() if s.status not in (FAILED, FINISHED)}
+    # A launcher ends the survivors too, but gently enough for them to write their last calls.
+    abrupt = gone & (standing.outdated | standing.overtaken.keys())
+    killed = {rank for rank in gone if states[rank].status == KILLED}
+    if 2 * len(gone) > len(states) and len(abrupt) != 1:
+        return None
+    ranks = abrupt or killed & awaited or killed or gone & awaited or gone
+    if not ranks:
+        return []
+    verb = "was" if len(ranks) == 1 else "were"
+    certain = len(ranks) == 1 or len(gone) == len(abrupt)
+    return [Finding(ranks, "never_arrived", f"{verb} killed, {after}", certain)]
+
+
+def in_own_code(evidence: Evidence, ranks: Collection[int]) -> list[int]:
+    """Not those that wait inside torch.distributed, in something that is not recorded."""
+    return [
+        rank
+        for rank in ranks
+        if not any("torch/distributed/" in line for line in evidence.ranks[rank].stack[-1:])
+    ]

@@ -1,0 +1,123 @@
+"""Members that disagree on what a collective is."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+
+from scalability_profiling.schema import OPERATIONS
+from scalability_report.diagnosis.evidence import (
+    CODES,
+    COMPLETED,
+    FLIGHT_RECORDER,
+    MEGATRACE,
+    RECORDING,
+    UNKNOWN,
+    Evidence,
+)
+from scalability_report.diagnosis.hangs.graph import Block
+from scalability_report.diagnosis.hangs.history import left_the_pattern
+from scalability_report.diagnosis.hangs.positions import MOST_AHEAD, collectives
+from scalability_report.diagnosis.hangs.verdict import Finding, named
+from scalability_report.diagnosis.topology import Communicator, Topology
+
+_EQUAL_SIZES: Final = [
+    CODES[name] for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
+]
+# Members that were only inferred must have agreed this often, or they may be no group at all.
+_AGREED_BEFORE: Final = 3
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    group: Communicator
+    sequence: int
+    #: Each member's row of the call.
+    rows: Mapping[int, int]
+
+
+def find_mismatches(topology: Topology) -> Iterator[Mismatch]:
+    """The first of each communicator, among the calls that can still be unfinished."""
+    evidence, table = topology.evidence, topology.evidence.operations
+    for group in topology.communicators:
+        views = [collectives(evidence, stream) for stream in group.streams.values()]
+        if len(views) < 2:
+            continue
+        if evidence.format == MEGATRACE and has_transfers(evidence, group):
+            continue
+        rows = np.concatenate([view[-MOST_AHEAD:] for view in views])
+        rows = rows[(table.sequence[rows] >= 0) & (table.operation[rows] != CODES["unknown"])]
+        rows = rows[np.argsort(table.sequence[rows], kind="stable")]
+        if not len(rows):
+            continue
+        numbers, starts = np.unique(table.sequence[rows], return_index=True)
+        operation = table.operation[rows]
+        size = np.where(np.isin(operation, _EQUAL_SIZES), table.size[rows], UNKNOWN)
+        smallest = np.where(size == UNKNOWN, np.iinfo(np.int64).max, size)
+        differ = np.maximum.reduceat(operation, starts) != np.minimum.reduceat(operation, starts)
+        differ |= np.maximum.reduceat(size, starts) > np.minimum.reduceat(smallest, starts)
+        differ &= np.logical_or.reduceat(table.state[rows] != COMPLETED, starts)
+        first = int(differ.argmax())
+        if differ[first] and (first >= _AGREED_BEFORE or not group.inferred):
+            at = rows[table.sequence[rows] == numbers[first]]
+            by_rank = dict(zip(evidence.rank_of_row[at].tolist(), at.tolist(), strict=True))
+            if len(by_rank) == len(at):  # Grouped collectives share a number.
+                yield Mismatch(group, int(numbers[first]), by_rank)
+
+
+def has_transfers(evidence: Evidence, group: Communicator) -> bool:
+    """Megatrace counts them with the collectives, so the members' numbers then differ."""
+    return any(
+        len(collectives(evidence, stream)) < len(evidence.rows_of_stream(stream))
+        for stream in group.streams.values()
+    )
+
+
+def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Finding, list[Block]]:
+    """The majority is right or, without one, whoever keeps to its own pattern."""
+    table = evidence.operations
+    one_operation = len({int(table.operation[row]) for row in mismatch.rows.values()}) == 1
+    unit = " bytes" if evidence.format in (FLIGHT_RECORDER, RECORDING) else ""
+    sides: dict[str, list[int]] = defaultdict(list)
+    for rank, row in mismatch.rows.items():
+        name, size = OPERATIONS[table.operation[row]], int(table.size[row])
+        if not one_operation:
+            sides[name].append(rank)
+        elif size != UNKNOWN:
+            sides[f"{name} of size {size:,}{unit}"].append(rank)
+    ordered = sorted(sides, key=lambda side: -len(sides[side]))
+    right, reason = None, ""
+    if len(sides[ordered[0]]) > len(sides[ordered[1]]):
+        right = ordered[0]
+    else:
+        strayed = set(left_the_pattern(evidence, mismatch.rows))
+        kept = [side for side in ordered if strayed.isdisjoint(sides[side])]
+        if len(kept) == 1:
+            right, reason = kept[0], " as in earlier steps"
+    call = f"call #{mismatch.sequence} on {mismatch.group.name}"
+    everyone = [rank for side in ordered for rank in sides[side]]
+    if right is None:
+        views = ", ".join(f"{side} on {named(sides[side])}" for side in ordered[:4])
+        odd = everyone
+        finding = Finding(odd, "mismatch", f"disagree on {call}: {views}", certain=False)
+    else:
+        wrong = [side for side in ordered if side != right]
+        odd = [rank for side in wrong for rank in sides[side]]
+        predicate = (
+            f"made {call} as {' or '.join(wrong[:3])}, while {named(sides[right])} "
+            f"made it as {right}{reason}"
+        )
+        finding = Finding(odd, "mismatch", predicate)
+    blocks = []
+    for side in ordered[:4]:
+        ranks, own = sides[side], set(sides[side])
+        others = [rank for rank in (odd if side == right else everyone) if rank not in own]
+        name = OPERATIONS[table.operation[mismatch.rows[ranks[0]]]]
+        blocks.append(
+            Block(mismatch.group.name, name, mismatch.sequence, ranks, others, first_for=ranks)
+        )
+    return finding, blocks

@@ -1,0 +1,92 @@
+"""Put findings into words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from scalability_profiling.job.data import format_numbers
+from scalability_report.diagnosis.evidence import FLIGHT_RECORDER, WATCHDOG, Evidence
+from scalability_report.diagnosis.hangs.graph import Block, as_waits
+from scalability_report.diagnosis.hangs.result import Cause, Hang, Kind
+from scalability_report.diagnosis.topology import Topology
+from scalability_report.wording import listing, printable
+
+_RANKS_PER_HOST: Final = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    ranks: Collection[int]
+    kind: Kind
+    #: What follows the ranks' names in a sentence.
+    predicate: str
+    #: The evidence singles these ranks out.
+    certain: bool = True
+
+
+def named(ranks: Collection[int]) -> str:
+    text = listing(sorted(ranks)) if len(ranks) < 3 else format_numbers(ranks, 8)
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
+
+
+def are_few(count: int, world_size: int) -> bool:
+    """So few that a fault of their own explains them better than how the files were gathered."""
+    return count <= max(1, min(world_size // 8, _RANKS_PER_HOST))
+
+
+def never_arrived(ranks: Collection[int], block: Block, *, certain: bool = True) -> Finding:
+    verb = "waits" if len(block.waiters) == 1 else "wait"
+    predicate = f"never arrived at {block}, where {named(block.waiters)} {verb}"
+    return Finding(ranks, "never_arrived", predicate, certain)
+
+
+def no_data(topology: Topology, ranks: Collection[int], block: Block, *, certain: bool) -> Finding:
+    evidence = topology.evidence
+    left = {FLIGHT_RECORDER: "left no usable dump", WATCHDOG: "reported no timeout"}
+    verb = "waits" if len(block.waiters) == 1 else "wait"
+    predicate = f"{left.get(evidence.format, 'left no data')}, while {named(block.waiters)} {verb}"
+    few = are_few(topology.world_size - len(evidence.ranks), topology.world_size)
+    # One rank's word says nothing of how many others there are.
+    sized = evidence.world_size is not None or len(evidence.ranks) > 1
+    return Finding(ranks, "no_data", f"{predicate} in {block}", certain and few and sized)
+
+
+def conclude(
+    evidence: Evidence, findings: Iterable[Finding], blocks: Sequence[Block], otherwise: str = ""
+) -> Hang:
+    """`otherwise` says what is known if there are no findings."""
+    ordered = sorted(findings, key=lambda finding: (not finding.certain, min(finding.ranks)))
+    culprits = {rank for finding in ordered if finding.certain for rank in finding.ranks}
+    suspects = {rank for finding in ordered for rank in finding.ranks} - culprits
+    causes = tuple(
+        Cause(tuple(sorted(finding.ranks)), finding.kind, _sentence(evidence, finding))
+        for finding in ordered
+    )
+    sure = [finding for finding in ordered if finding.certain]
+    if len(sure) == 1:
+        headline = f"Hang: {named(culprits)} {sure[0].predicate}."
+    elif sure:
+        headline = f"Hang: the job waits for {named(culprits)}."
+    elif suspects:
+        headline = f"Hang, but not enough evidence to name a rank; look at {named(suspects)}."
+    else:
+        headline = f"Hang, but not enough evidence to name a rank: {otherwise}."
+    waits = as_waits(blocks, culprits or suspects)
+    return Hang(
+        tuple(sorted(culprits)), tuple(sorted(suspects)), causes, waits, printable(headline)
+    )
+
+
+def _sentence(evidence: Evidence, finding: Finding) -> str:
+    places: dict[str, list[int]] = {}
+    for rank in finding.ranks:
+        if rank in evidence.ranks and (line := evidence.ranks[rank].line):
+            places.setdefault(line, []).append(rank)
+    clauses = [f"{named(finding.ranks)} {finding.predicate}"]
+    for line, ranks in list(places.items())[:3]:
+        # A dump has the stacks of calls, not that of the moment.
+        verb = "last called from" if evidence.format == FLIGHT_RECORDER else "stood at"
+        clauses.append(f"{named(ranks)} {verb} {line}")
+    return printable(f"R{'; '.join(clauses)[1:]}.")
