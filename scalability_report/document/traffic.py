@@ -8,7 +8,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.document.model import Column, RowGroup, Table
 from scalability_report.wording import byte_size, counted, number
 
-MAX_ROWS = 10
+MAX_ROWS = 12
 
 _COLUMNS = (
     Column("Operation", numeric=False),
@@ -22,7 +22,7 @@ _COLUMNS = (
 
 
 def traffic_table(results: Results) -> Table | None:
-    groups, mixed = [], False
+    groups, mixed, bounded = [], False, False
     for series in results.series:
         for point in series.points:
             traffic = sorted(
@@ -33,22 +33,27 @@ def traffic_table(results: Results) -> Table | None:
                 remark += f"; the longest {MAX_ROWS} of {len(traffic)}, with all in report.json"
             if traffic:
                 groups.append(RowGroup(series.label, remark, tuple(map(_row, traffic[:MAX_ROWS]))))
+            bounded |= any(one.bound_only and one.transfer_s for one in traffic[:MAX_ROWS])
             mixed |= any(one.mixed_sizes for one in traffic[:MAX_ROWS])
     caption = (
         "Collectives by operation and the size of the full buffer. Calls and time are of a whole "
         "run, with its warm-up, sections and waiting. Transfer is the median of each call's "
-        "shortest duration among its ranks; bus bandwidth follows from it as in nccl-tests."
-    ) + " ≈ marks the mean of sizes within a factor of two." * mixed
+        "shortest duration among its ranks; bus bandwidth follows from it as in nccl-tests. "
+        "Calls that overlap each count in full in the time, and share the transfer by size."
+    )
+    caption += " ≈ marks the mean of several sizes." * mixed
+    caption += " ≤ and ≥ mark calls that gloo ends only when they are waited for." * bounded
     return Table(caption, _COLUMNS, tuple(groups)) if groups else None
 
 
 def _row(one: Traffic) -> tuple[str, ...]:
+    bound = one.bound_only and one.busbw_gb_s is not None
     return (
         one.operation,
         "≈ " * one.mixed_sizes + byte_size(one.size_bytes),
         f"{one.group_size:,}",
         f"{one.calls:,.0f}" if one.calls == round(one.calls) else f"{one.calls:,.1f}",
         number(one.time_s),
-        number(one.transfer_s and one.transfer_s * 1000),
-        number(one.busbw_gb_s),
+        "≤ " * bound + number(one.transfer_s and one.transfer_s * 1000),
+        "≥ " * bound + number(one.busbw_gb_s),
     )

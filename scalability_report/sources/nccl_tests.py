@@ -21,7 +21,12 @@ _ROW = re.compile(
     rf"(?<![\w.])(\d{{1,15}})\s+\d+\s+([a-z]\w*)\s+(?:([a-z]+)\s+)?(-?\d+\s+)?"
     rf"({_NUMBER})\s+(\d+\.\d+)\s+(\d+\.\d+)\s+(?:N/A|{_NUMBER})(?:\s|$)"
 )
-_RANK = re.compile(r"#\s*Rank\s+(\d+)\b")
+_RANK = re.compile(r"#\s*Rank\s+(\d+)\b(?:\s+Group\s+(\d+))?")
+_IN_FILE_NAME = re.compile(
+    r"(?:all[\W_]?(?:reduce|gather|to[\W_]?all)|reduce[\W_]?scatter|broadcast|send[\W_]?recv"
+    r"|reduce|gather|scatter)(?![a-z])",
+    re.IGNORECASE,
+)
 _NAMED = re.compile(r"Collective test starting: (\w+)|\b(\w+)_perf\b")
 _RULER = re.compile(r"#\s+size\s+count\s")
 
@@ -29,7 +34,8 @@ _RULER = re.compile(r"#\s+size\s+count\s")
 @dataclass
 class _Table:
     name: str | None = None
-    ranks: set[int] = field(default_factory=set)
+    #: Each rank's group, since NCCL_TESTS_SPLIT runs several side by side.
+    ranks: dict[int, str | None] = field(default_factory=dict)
     rows: list[re.Match[str]] = field(default_factory=list)
 
 
@@ -42,12 +48,17 @@ def read_nccl_tests(path: Path) -> list[Ceiling]:
         if (rank or named or _RULER.search(line)) and tables[-1].rows and "concluded" not in line:
             tables.append(_Table())
         if rank:
-            tables[-1].ranks.add(int(rank[1]))
+            tables[-1].ranks[int(rank[1])] = rank[2]
         elif named and not tables[-1].rows:
             tables[-1].name = named[1] or named[2]
         elif row := _ROW.search(line):
             tables[-1].rows.append(row)
-    ceilings = [c for table in tables if table.rows and (c := _ceiling(table, path)).points]
+    tables = [table for table in tables if table.rows]
+    hints = _IN_FILE_NAME.findall(path.name)
+    hint = operation_of(hints[0]) if len(hints) == len(tables) == 1 else None
+    labels = [path.name[:40] + f", test {n + 1}" * (len(tables) > 1) for n in range(len(tables))]
+    found = (_ceiling(table, hint, label) for table, label in zip(tables, labels, strict=True))
+    ceilings = [ceiling for ceiling in found if ceiling.points]
     if not ceilings:
         raise InputError(
             f"{path} holds no result of nccl-tests. Save what one of its programs prints, as in "
@@ -69,12 +80,21 @@ def _text(path: Path) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 
-def _ceiling(table: _Table, path: Path) -> Ceiling:
+def _ceiling(table: _Table, hint: str | None, label: str) -> Ceiling:
+    """`hint` is the operation that the file's name suggests. `label` stands for an unknown one."""
     rated = [row for row in table.rows if float(row[6]) >= 1] or table.rows
     # The file's own ratio of the two bandwidths holds whatever the operation and the group.
     factors = [float(row[7]) / float(row[6]) for row in rated if float(row[6])]
     factor, size = median(factors or [0]), max(table.ranks, default=-1) + 1 or None
-    operation = operation_of(table.name or "") or operation_of(path.name)
+    if len(groups := set(table.ranks.values())) > 1:
+        size = len(table.ranks) // len(groups)
+    if (
+        hint
+        and factors
+        and abs(bus_factor(hint, size or 8) - factor) > (0.05 if size else 0.5) * factor
+    ):
+        hint = None
+    operation = operation_of(table.name or "") or hint
     if (
         size
         and operation
@@ -87,5 +107,5 @@ def _ceiling(table: _Table, path: Path) -> Ceiling:
         size_bytes, time_us = int(row[1]), float(row[5])
         if size_bytes and time_us and factor:
             best[size_bytes] = max(size_bytes / time_us / 1e3 * factor, best.get(size_bytes, 0))
-    guess = "all_reduce" if factor > 1.02 else path.name[:40]
+    guess = "all_reduce" if factor > 1.02 else label
     return Ceiling(operation or guess, size, tuple(sorted(best.items())))

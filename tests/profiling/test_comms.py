@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +14,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from scalability_profiling import CommsLogger, comms, schema
 from scalability_profiling.collectives import calls, hook
 from scalability_profiling.collectives.device_timing import DeviceTiming
+from scalability_profiling.comms import tables
 from scalability_profiling.errors import InputError
+from scalability_profiling.job.calls import Calls
+from scalability_profiling.job.communication import _transfers_ns
 from tests.support.recording import as_rank, only_job, only_summary
 
 
@@ -140,3 +144,33 @@ def test_device_times_are_read_later_and_never_waited_for():
     now.done = 10
     timing.collect()
     assert ended[2:] == [3_000_000, 7_000_000]
+
+
+def test_calls_of_two_blocks_are_not_taken_for_each_other(ranks_512):
+    logger = CommsLogger()
+    for size in (8, 2):
+        with logger:
+            dist.all_reduce(torch.zeros(size))
+    first, second = (entry.identities for entry in logger._ledger.snapshot().values())
+    assert len(first) == 1 and first != second
+
+
+@pytest.mark.parametrize(
+    "settings", ["ds_config.json", {"comms_logger": True}, {"enable": True}, {"enabled": "false"}]
+)
+def test_settings_that_would_do_nothing_are_refused(settings):
+    with pytest.raises(InputError):
+        CommsLogger(settings)
+
+
+def test_the_longest_wait_is_named_though_rank_0_had_no_part_in_it():
+    everyone = [{"a": 1.0}, {"a": 3.0}, {"b": 50.0}, {"b": 2.0}]
+    assert "rank 2 waited most for rank 3: 48.00 ms" in tables.straggler_table({}, everyone)
+
+
+def test_calls_that_queue_share_the_time_that_their_group_was_busy():
+    duration = np.array([100.0, 200, 300, 400, 70])
+    rows = {"start_ns": np.array([0, 0, 0, 0, 900]), "duration_ns": duration}
+    rows |= {name: np.full(5, v) for name, v in (("group", 0), ("peer", -1), ("size_bytes", 8))}
+    queued = Calls(rows, np.array([0, 5]), np.full(5, 2), np.ones(5), duration, duration)
+    assert _transfers_ns(queued).tolist() == [100, 100, 100, 100, 70]

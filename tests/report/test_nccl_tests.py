@@ -43,3 +43,23 @@ def test_the_new_layout_with_several_tests_in_a_file(encoding):
 def test_another_file_is_refused():
     with pytest.raises(InputError, match="no result of nccl-tests"):
         read_nccl_tests(Path(__file__).with_name("test_tables.py"))
+
+
+@pytest.mark.parametrize(
+    ("name", "copies", "operations"),
+    [
+        ("all_gather.log", 1, ["all_gather"]),
+        ("reduce.log", 1, ["reduce.log"]),
+        ("gathered.log", 1, ["gathered.log"]),
+        ("all_gather.log", 2, ["all_gather.log, test 1", "all_gather.log, test 2"]),
+    ],
+)
+def test_a_file_name_labels_only_a_single_test_that_fits_it(name, copies, operations):
+    Path(name).write_text("".join(NEW_LAYOUT.splitlines(keepends=True)[1:-1]) * copies)
+    assert [ceiling.operation for ceiling in read_nccl_tests(Path(name))] == operations
+
+
+def test_a_split_run_has_the_size_of_one_group():
+    more = "#  Rank  2 Group  1 Pid 3\n#  Rank  3 Group  1 Pid 4\n#       size"
+    Path("out.txt").write_text(NEW_LAYOUT.replace("#       size", more))
+    assert read_nccl_tests(Path("out.txt"))[0].group_size == 2

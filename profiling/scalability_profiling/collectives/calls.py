@@ -38,6 +38,8 @@ class Call:
     #: None while it runs, and if its end could not be seen.
     duration_ns: int | None = None
     failed: bool = False
+    #: Its end is only seen when its caller waits, which may be much later.
+    until_wait: bool = False
     when_ended: list[Callable[[Call], None]] = field(default_factory=list)
 
 

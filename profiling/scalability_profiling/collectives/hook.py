@@ -11,7 +11,7 @@ import atexit
 import contextlib
 import threading
 from collections.abc import Callable
-from time import perf_counter_ns
+from time import perf_counter_ns, sleep
 from typing import Any
 
 from scalability_profiling.bandwidth import operation_of
@@ -33,6 +33,8 @@ def listen(listener: Listener, *, time_devices: bool) -> Tracker:
     with _lock:
         if _hook is None:
             _hook = _install()
+            atexit.unregister(_let_threads_finish)
+            atexit.register(_let_threads_finish)
             atexit.register(_remove)
         # Replaced whole, since other threads may be going through them.
         _hook.tracker.listeners = {**_hook.tracker.listeners, listener: time_devices}
@@ -49,6 +51,11 @@ def stop_listening(listener: Listener) -> None:
             tracker.settle(SETTLE_S)
         else:
             _remove()
+
+
+def _let_threads_finish() -> None:
+    """torch aborts if Python exits while a gloo thread still has a tensor to release."""
+    sleep(0.1)
 
 
 def _install() -> _Hook:

@@ -36,6 +36,7 @@ class HostTiming:
                 self.awaited.add(call)
                 future.add_done_callback(functools.partial(self._completed, call))
                 return
+        call.until_wait = not synchronous
         if output is not None or len(self._by_work) >= self._sweep_from:
             self.sweep()
         self._by_work[id(work)] = (work, call)

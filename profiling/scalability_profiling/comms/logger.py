@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import logging
+import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FrameType
@@ -30,6 +32,11 @@ from scalability_profiling.launcher import initialised_distributed, rank_and_siz
 MAX_GATHERED = 2_000_000
 
 _DEFAULTS = {"enabled": False, "verbose": False, "debug": False, "prof_all": True, "prof_ops": ()}
+_QUEUED = (
+    "Some calls began while others ran. Their latencies hold the time in the queue, so totals can "
+    "exceed the wall time and bandwidths are too low."
+)
+_UNTIL_WAIT = "On gloo, an asynchronous send, receive or reduce-scatter lasts until wait() returns."
 _log = logging.getLogger("scalability_profiling.comms")
 
 
@@ -50,6 +57,9 @@ class CommsLogger:
         self._ledger = Ledger()
         self._tracker: Tracker | None = None
         self._before: dict[object, dict[tuple[str, int], int]] = {}
+        #: Sequence numbers start anew each time that capture does.
+        self._captures = 0
+        self._caveats: set[str] = set()
         self._enabled = self._turned_off = self._reporting = False
         if comms_config is not None:
             self.configure(comms_config)
@@ -75,6 +85,7 @@ class CommsLogger:
         if value and self._tracker is None:
             try:
                 self._tracker = hook.listen(self._began, time_devices=self._time_devices)
+                self._captures += 1
                 self._before = {group: dict(group.counts) for group in self._tracker.groups}
             except ScalabilityError as error:
                 _log.warning("scalability: %s. Only what is passed to append() is logged.", error)
@@ -93,13 +104,22 @@ class CommsLogger:
         """Take DeepSpeed's settings: its object, its whole config, or the `comms_logger` part."""
         section = _get(comms_config, "comms_logger", None)
         section = comms_config if section is None else section
+        if isinstance(section, (str, bytes, os.PathLike, bool, int)):
+            raise InputError(
+                f"The settings must be a dict or DeepSpeed's object, not {section!r}. "
+                'Load a file with json.load, or pass {"comms_logger": {"enabled": True}}.'
+            )
         keys = set(section) if isinstance(section, Mapping) else set()
         unknown = keys - {*_DEFAULTS, "comms_logger_enabled"}
-        if unknown and (section is not comms_config or keys & set(_DEFAULTS)):
+        near = any(difflib.get_close_matches(str(key), _DEFAULTS, cutoff=0.85) for key in keys)
+        if unknown and (section is not comms_config or near):
             raise InputError(
                 f"comms_logger has no setting {min(map(str, unknown))!r}. "
                 f"Its settings are {', '.join(_DEFAULTS)}."
             )
+        for name in ("enabled", "verbose", "debug", "prof_all"):
+            if isinstance(text := _get(section, name, None), str):
+                raise InputError(f"comms_logger's {name} must be True or False, not {text!r}.")
         self.verbose, self.debug, self.prof_all = (
             bool(_get(section, name, _DEFAULTS[name])) for name in ("verbose", "debug", "prof_all")
         )
@@ -125,7 +145,8 @@ class CommsLogger:
 
     def stop_profiling_op(self, op_name_list: Iterable[str] | str) -> None:
         stopped = _names(op_name_list)
-        self.prof_ops = [name for name in self.prof_ops if name not in stopped]
+        gone = {operation_of(name) or name for name in stopped}
+        self.prof_ops = [name for name in self.prof_ops if (operation_of(name) or name) not in gone]
 
     def append(self, raw_name: str, record_name: str, latency: float, msg_size: int) -> None:
         """Add a call that you timed yourself, in milliseconds and bytes."""
@@ -136,7 +157,7 @@ class CommsLogger:
         if self._tracker:
             self._tracker.settle(hook.SETTLE_S)
         entries = self._ledger.snapshot()
-        text = tables.summary_table(entries)
+        text = "\n".join([tables.summary_table(entries), *sorted(self._caveats)])
         if show_straggler and (everyone := self._gather(entries)):
             text += "\n\n" + tables.straggler_table(entries, everyone)
         if print_log:
@@ -148,12 +169,16 @@ class CommsLogger:
         if self._reporting or not chosen:
             return None
         name = with_caller(call.function, _user_function()) if self.debug else call.function
-        return functools.partial(self._ended, name)
+        if self._tracker and call.stream == COLLECTIVES and self._tracker.host.awaited:
+            self._caveats.add(_QUEUED)
+        sequence = call.sequence - self._before.get(call.group, {}).get(call.stream, 0)
+        return functools.partial(self._ended, name, (self._captures, sequence))
 
-    def _ended(self, name: str, call: Call) -> None:
+    def _ended(self, name: str, sequence: tuple[int, int], call: Call) -> None:
         group = call.group
         size_bytes = call.size_bytes // (group.size if call.operation in SHARDED else 1)
-        sequence = call.sequence - self._before.get(group, {}).get(call.stream, 0)
+        if call.until_wait:
+            self._caveats.add(_UNTIL_WAIT)
         ends: tuple[int, ...] = tuple(group.members[:1])
         if call.stream != COLLECTIVES:
             own = rank_and_size()[0]
@@ -215,7 +240,10 @@ def _get(settings: object, name: str, default: Any) -> Any:
 
 
 def _names(names: Iterable[str] | str | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
+    listed = [names] if isinstance(names, str) else list(names or ())
+    if unknown := [name for name in listed if not operation_of(str(name))]:
+        _log.warning("scalability: %r is no operation of torch.distributed.", unknown[0])
+    return listed
 
 
 def _user_function() -> str:

@@ -38,10 +38,9 @@ def straggler_table(entries: Entries, everyone: Sequence[Mapping[Hashable, float
     least: dict[Hashable, tuple[float, int]] = {}
     for rank, latencies in enumerate(everyone):
         for identity, latency in latencies.items():
-            if identity in everyone[0] and (identity not in least or latency < least[identity][0]):
+            if identity not in least or latency < least[identity][0]:
                 least[identity] = (latency, rank)
     figures: dict[tuple[str, int], list[float | None]] = {}
-    caused: Counter[int] = Counter()
     sampled = False
     for key, entry in entries.items():
         calls = zip(entry.identities, entry.public[1], strict=True)
@@ -54,13 +53,16 @@ def straggler_table(entries: Entries, everyone: Sequence[Mapping[Hashable, float
         transfers, waits = [low for _, low, _ in pairs], [own - low for own, low, _ in pairs]
         figures[key] = [sum(transfers) * scale, sum(waits) * scale]
         figures[key] += [trimmed_mean(transfers), trimmed_mean(waits)]
-        for own, low, rank in pairs:
-            caused[rank] += round((own - low) * scale * 1000)
     lines = ["Breakdown with straggler effect", *_lines(heads, entries, figures)]
+    lines.append("These are rank 0's calls.")
+    caused: Counter[tuple[int, int]] = Counter()
+    for rank, latencies in enumerate(everyone):
+        for identity, latency in latencies.items():
+            caused[rank, least[identity][1]] += round((latency - least[identity][0]) * 1000)
     if +caused:
-        rank, waited_us = caused.most_common(1)[0]
+        (waiter, rank), waited_us = caused.most_common(1)[0]
         lines.append(
-            f"These are rank 0's. It waited most for rank {rank}: {waited_us / 1e3:.2f} ms."
+            f"Of all ranks, rank {waiter} waited most for rank {rank}: {waited_us / 1e3:.2f} ms."
         )
     if sampled:
         lines.append("Totals are split in the proportion of the latest calls.")

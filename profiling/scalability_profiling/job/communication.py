@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,9 @@ from scalability_profiling.trace.intervals import covered_before
 #: An operation with more sizes than this is shown by the powers of two that they reach.
 MAX_SIZES = 12
 HEAT_ROWS, HEAT_COLUMNS = 64, 60
+
+_ALL_TO_ALL = schema.OPERATIONS.index("all_to_all")
+_ANY_SIZE = 2**62
 
 _Key = tuple[int, int, int]
 
@@ -35,6 +39,8 @@ class Traffic:
     #: Medians over the calls that could be matched.
     transfer_s: float | None
     busbw_gb_s: float | None
+    #: The transfer is an upper bound, and so the bandwidth a lower one.
+    bound_only: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,11 +109,40 @@ def _spread(
     return matrix
 
 
+def _transfers_ns(calls: Calls) -> Floats:
+    """Calls that overlap in a group queue for it. They share the time that it was busy by size."""
+    rows, transfers_ns = calls.rows, calls.shortest_ns.copy()
+    for first, last in pairwise(calls.bounds):
+        at = first + np.flatnonzero(
+            np.isfinite(transfers_ns[first:last]) & (rows["peer"][first:last] < 0)
+        )
+        ends = rows["start_ns"][at] + rows["duration_ns"][at]
+        # Each group gets a stretch of the time axis to itself.
+        ends = ends + rows["group"][at] * 2 * ends.max(initial=0)
+        order = np.argsort(ends - transfers_ns[at], kind="stable")
+        at, ends = at[order], ends[order]
+        starts, reach = ends - transfers_ns[at], np.maximum.accumulate(ends)
+        fresh = starts >= np.append(-np.inf, reach[:-1])
+        if fresh.all():
+            continue
+        busy, firsts = np.cumsum(fresh) - 1, np.flatnonzero(fresh)
+        length = (np.maximum.reduceat(ends, firsts) - starts[firsts])[busy]
+        size = rows["size_bytes"][at] + 1.0
+        share = size / np.bincount(busy, size)[busy]
+        # A small call among large ones tells nothing of its own speed.
+        telling = share * np.bincount(busy)[busy] > 0.125
+        transfers_ns[at] = np.where(telling, np.minimum(length * share, transfers_ns[at]), np.nan)
+    return transfers_ns
+
+
 def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -> list[Traffic]:
     exact: dict[_Key, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+    exchanged: set[frozenset[int]] = set()
     for rank in timeline.ranks:
         groups = rank.info.get("groups", [])
-        for group, operation, _, *sums in rank.info.get("collective_totals", []):
+        totals = rank.info.get("collective_totals", [])
+        exchanged.add(frozenset(row[2] for row in totals if row[1] == _ALL_TO_ALL))
+        for group, operation, _, *sums in totals:
             if group < len(groups):
                 key = (operation, groups[group]["size"], sums[1] // sums[0])
                 exact[key] = [a + b for a, b in zip(exact[key], sums, strict=True)]
@@ -115,10 +150,16 @@ def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -
     merged: dict[_Key, list[list[int]]] = defaultdict(list)
     for (operation, members, size), sums in sorted(exact.items()):
         binned = size and sizes[operation] > MAX_SIZES
-        merged[operation, members, 1 << (size - 1).bit_length() if binned else size].append(sums)
-    rows = calls.rows
+        top = 1 << (size - 1).bit_length() if binned else size
+        # Where ranks pass different sizes to one call, no size is that of the call.
+        uneven = operation == _ALL_TO_ALL and len(exchanged - {frozenset()}) > 1
+        merged[operation, members, _ANY_SIZE if uneven else top].append(sums)
+    rows, transfers_ns = calls.rows, _transfers_ns(calls)
+    on_gloo = "gloo" in str(timeline.ranks[0].info.get("backend"))
     # One row for each matched call: that of the rank that came last.
-    lasts = np.flatnonzero((rows["duration_ns"] == calls.shortest_ns) & undisturbed)
+    lasts = np.flatnonzero(
+        (rows["duration_ns"] == calls.shortest_ns) & undisturbed & np.isfinite(transfers_ns)
+    )
     codes, group_sizes, bytes_each = (
         column[lasts] for column in (rows["operation"], calls.group_size, rows["size_bytes"])
     )
@@ -127,8 +168,8 @@ def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -
         count, total_bytes, timed, total_ns = map(sum, zip(*parts, strict=True))
         bottom = top // 2 + 1 if top and sizes[operation] > MAX_SIZES else top
         alike = (codes == operation) & (group_sizes == members)
-        alike &= (bytes_each >= bottom) & (bytes_each <= top)
-        times_ns, name = calls.shortest_ns[lasts[alike]].clip(1), schema.OPERATIONS[operation]
+        alike &= (bytes_each >= (0 if top == _ANY_SIZE else bottom)) & (bytes_each <= top)
+        times_ns, name = transfers_ns[lasts[alike]].clip(1), schema.OPERATIONS[operation]
         # A send or a broadcast's root may be done before its data has arrived.
         measurable = len(times_ns) > 0 and name not in ("send", "recv")
         rate = float(np.median(bytes_each[alike] / times_ns)) if measurable else 0
@@ -142,6 +183,7 @@ def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -
                 time_s=total_ns / 1e9 / len(timeline.ranks) if timed >= 0.99 * count else None,
                 transfer_s=float(np.median(times_ns)) / 1e9 if measurable else None,
                 busbw_gb_s=rate * bus_factor(name, members) if rate and name in SYMMETRIC else None,
+                bound_only=on_gloo and name == "reduce_scatter",
             )
         )
     return traffic

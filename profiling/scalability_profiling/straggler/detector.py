@@ -7,6 +7,8 @@ import logging
 import os
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from scalability_profiling.announce import announce
@@ -90,6 +92,10 @@ class StragglerDetector:
             )
         if tp_size is not None and world % check_count("tp_size", tp_size, least=1):
             raise InputError(f"tp_size ({tp_size}) must divide world ({world}).")
+        mmcnt, prefill = (
+            check_count("mmcnt", mmcnt, least=0),
+            check_count("prefill", prefill, least=0),
+        )
         self.close()
         self._world, self._rank, self._listed, self._amp = world, rank, mmcnt, amp
         self._tp_size, self._prefill = tp_size, prefill
@@ -137,10 +143,17 @@ class StragglerDetector:
             self._next = FETCH
         return self
 
-    def section(self, name: str) -> StragglerDetector:
-        if self._on:
-            self._next = check_name("A section's name", name)
-        return self
+    def section(self, name: str) -> AbstractContextManager[object]:
+        return self._section(check_name("A section's name", name)) if self._on else self
+
+    @contextmanager
+    def _section(self, name: str) -> Iterator[None]:
+        timer = self._timer
+        timer.start(name)
+        try:
+            yield
+        finally:
+            timer.stop()
 
     def __enter__(self) -> StragglerDetector:
         self._timer.start(self._next)
@@ -174,8 +187,8 @@ class StragglerDetector:
     def report(self, total_flops: float = 0.0, log_interval: int = 0) -> bool:
         """Call on every rank, with the job's FLOPs in the last `log_interval` iterations.
 
-        Gives whether the ranks were compared. Even when collection is off it communicates, to
-        pass a toggle on.
+        Gives whether the ranks were compared. When collection is off or `log_interval` is 0, it
+        only passes a toggle on, and what was timed stays for the next report.
         """
         if not self._configured:
             return False

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections import defaultdict, deque
 from time import perf_counter_ns
 from typing import Any
+
+_log = logging.getLogger("scalability_profiling.straggler")
 
 
 class SectionTimer:
@@ -15,6 +18,7 @@ class SectionTimer:
         self._queued: deque[tuple[str, float, Any, Any]] = deque()
         self._totals_ms: dict[str, float] = defaultdict(float)
         self._spare: list[Any] = []
+        self._covered: set[str] = set()
 
     def start(self, name: str) -> None:
         self._open.append((name, perf_counter_ns(), self._mark()))
@@ -24,6 +28,7 @@ class SectionTimer:
             return  # It began while collection was off.
         name, start_ns, start = self._open.pop()
         if any(name == outer for outer, _, _ in self._open):
+            self._covered.add(name)
             return  # The outer section of that name covers it.
         stop = None if start is None else self._mark()
         wall_ms = (perf_counter_ns() - start_ns) / 1e6
@@ -36,6 +41,12 @@ class SectionTimer:
 
     def drain(self) -> dict[str, float]:
         """The totals since the last call, in milliseconds. It waits for the device."""
+        if stale := [entry for entry in self._open if entry[0] in self._covered]:
+            _log.warning(
+                "scalability: a section was started and never stopped, so it is not timed."
+            )
+            self._open = [entry for entry in self._open if entry not in stale]
+        self._covered.clear()
         while self._queued:
             self._queued[0][3].synchronize()
             self._take()
