@@ -31,6 +31,7 @@ FORMS = {
     "utf-16 without bom": lambda text: text.encode("utf-16-be"),
     "no last line feed": lambda text: text.rstrip().encode(),
     "hole": lambda text: bytes(100_000) + text.encode() + bytes(50),
+    "web page": lambda text: text.replace(" ", "\xa0").encode(),
     "crlf": each_line("{}\r\n"),
     "cr": each_line("{}\r"),
     "colour": each_line("\x1b[1;36m(Worker pid=3)\x1b[0m {}\x1b[0m\n"),

@@ -84,9 +84,9 @@ def test_a_hash_cut_differently_is_one_key(read):
     assert [(s.rank, s.key) for s in evidence.streams] == [(0, HASH), (1, HASH)]
 
 
-@pytest.mark.parametrize("text", ["0", HASH[:4]])
-def test_a_hash_that_tells_nothing_is_no_key(read, text):
-    assert read(run(0, hash=HASH), run(1, hash=text)).streams[1].key is None
+@pytest.mark.parametrize(("text", "keys"), [("0", [HASH, None]), (HASH[:4], [None, None])])
+def test_a_key_is_on_all_members_or_on_none(read, text, keys):
+    assert [s.key for s in read(run(0, hash=HASH), run(1, hash=text)).streams] == keys
 
 
 def test_small_hashes_are_not_taken_for_cut_ones(read):

@@ -88,7 +88,7 @@ def contents(path: Path) -> Iterator[bytes]:
 
 
 def _unpacked(file: BinaryIO) -> Iterator[bytes]:
-    data = file.read(HEAD_BYTES)
+    data = file.read(BLOCK_BYTES)
     packed = data.startswith(_GZIP)
     read = len(data)
     given = 0
@@ -180,4 +180,6 @@ def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
 def _plain(text: bytes) -> bytes:
     if b"\r" in text:
         text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b"\xa0" in text:  # As in a log copied from a web page.
+        text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     return _ESCAPES.sub(b"", text) if b"\x1b" in text else text

@@ -102,7 +102,8 @@ class MegatraceReader:
         good &= (rank < MAX_RANKS) & (seconds <= _LAST_SECOND)
         self._skipped += len(records) - int(np.count_nonzero(good))
         flags = records.code & (_TORN_HASH | _PER_STREAM)
-        length = np.where(records.length("hash") > 0, records.length("message"), 0)
+        hashed = records.length("hash") > 0
+        length, width = records.length("message") * hashed, records.end("message") * hashed
 
         def number(row: int) -> int:
             if not good[row]:
@@ -112,6 +113,7 @@ class MegatraceReader:
                 records.text("address", row).decode().lower(),
                 records.text("hash", row).decode(),
                 int(length[row]),
+                int(width[row]),
                 bool(flags[row] & _TORN_HASH),
                 bool(flags[row] & _PER_STREAM),
                 records.text("host", row).decode(errors="replace"),
@@ -119,7 +121,7 @@ class MegatraceReader:
             return self._spellings.setdefault(spelling, len(self._spellings))
 
         texts = ("address", "hash", "host")
-        stream = records.look_up(self._known, number, texts, rank, flags, length, good)
+        stream = records.look_up(self._known, number, texts, rank, flags, length, width, good)
         check_streams(len(self._spellings))
         self._columns.add(
             good,
@@ -148,6 +150,9 @@ class MegatraceReader:
         numbers = {place: index for index, place in enumerate(sorted(set(places)))}
         table = self._columns.take()
         table["rank"] = np.array([s.rank for s in spellings], np.int32)[table["stream"]]
+        if any(spelling.hash for spelling in spellings):
+            # The limit that took a line's hash may have taken digits of its opCount too.
+            table["torn"] |= np.array([not s.hash for s in spellings])[table["stream"]]
         table["spelling"] = table["stream"]
         table["stream"] = np.array([numbers[place] for place in places], np.int32)[table["stream"]]
         warnings: list[str] = []
@@ -217,8 +222,8 @@ def _streams(
             doubtful.add(stream.rank)
     if doubtful:
         warnings.append(
-            f"Communicators share a CUDA stream on {counted(len(doubtful), 'rank')} "
-            f"({listing(sorted(doubtful))}), so their calls may be matched wrongly."
+            f"Calls of {counted(len(doubtful), 'rank')} ({listing(sorted(doubtful))}) may be "
+            "matched wrongly: communicators share a CUDA stream, or lines are cut within opCount."
         )
     return [stream for stream, _ in found]
 

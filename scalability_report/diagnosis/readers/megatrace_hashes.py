@@ -17,8 +17,9 @@ class Spelling(NamedTuple):
     rank: int
     address: str
     hash: str
-    #: Of the text to which the limit applies.
+    #: Of the line, without and with what precedes the time. The limit is on one of them.
     length: int
+    width: int
     torn: bool
     #: Its build counts calls per CUDA stream, not per communicator.
     per_stream: bool
@@ -28,9 +29,9 @@ class Spelling(NamedTuple):
 def restore_hashes(spellings: Sequence[Spelling]) -> tuple[list[str], set[str]]:
     """The longest form of each one's hash, and which of those identify a communicator."""
     texts = sorted({spelling.hash for spelling in spellings})
-    limit = max(spelling.length for spelling in spellings)
+    length, width = max(s.length for s in spellings), max(s.width for s in spellings)
     # A short hash on a line with room to spare is simply a small number, unless a long one says no.
-    whole = {s.hash for s in spellings if s.hash.strip("-") and s.length < limit and not s.torn}
+    whole = {s.hash for s in spellings if 0 < s.length < length and s.width < width and not s.torn}
     longest = {text: _longest(text, texts) for text in texts}
     for text in whole:
         if all(len(other) < _TELLING for other in longest[text]):
@@ -55,7 +56,12 @@ def restore_hashes(spellings: Sequence[Spelling]) -> tuple[list[str], set[str]]:
         and longest[text] == [text]
         and (len(text) >= _TELLING or text in whole)
     }
-    return restored, identifying
+    # A key must be on all members, and one whose hash is beyond repair may be of any that it fits.
+    stubs = {text for s, text in zip(spellings, restored, strict=True) if not s.torn}
+    stubs -= {*identifying, "0"}
+    return restored, {
+        text for text in identifying if not any(text[:n] in stubs for n in range(len(text)))
+    }
 
 
 def _longest(text: str, ordered: Sequence[str]) -> list[str]:

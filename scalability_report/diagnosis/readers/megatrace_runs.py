@@ -186,17 +186,19 @@ def _left_over(
         return {call for call in zip(*columns, strict=True) if call[0] >= _OPENING}
 
     endings = last_calls(latest) if earlier else set()
-    stale = []
+    stale, shifted = [], []
     for start, end, ranks in earlier:
         lengths = (end - start, latest_end - latest_start)
         # Hosts whose clocks disagree still log for equally long, or up to the same call.
         equally_long = max(lengths) - min(lengths) <= max(lengths) // 4 + _RESTART_NS
         if equally_long or not endings.isdisjoint(last_calls(ranks)):
-            warnings.append(
-                f"The logs of {_ranks(sorted(ranks))} begin {(latest_start - start) / 1e9:,.0f} s "
-                "before the others. That was taken for a clock offset; "
-                "if they are an earlier run's, remove them."
-            )
+            shifted += ranks
         else:
             stale += ranks
+    if shifted:
+        most_s = (latest_start - min(spans[rank][0] for rank in shifted)) / 1e9
+        warnings.append(
+            f"The logs of {_ranks(sorted(shifted))} begin up to {most_s:,.0f} s before the others. "
+            "That was taken for a clock offset; if they are an earlier run's, remove them."
+        )
     return stale

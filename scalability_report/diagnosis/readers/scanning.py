@@ -75,6 +75,11 @@ class Records:
         length: NDArray[np.int32] = self._fields[field][1]
         return length
 
+    def end(self, field: str) -> NDArray[np.int32]:
+        """Its position in the line."""
+        end: NDArray[np.int32] = self._fields[field][0]
+        return end
+
     def text(self, field: str, row: int) -> bytes:
         end, length = self._fields[field][:, row].tolist()
         end += int(self._origin[row])
@@ -246,8 +251,9 @@ def rows_by_value(values: NDArray[Any]) -> dict[int, NDArray[np.intp]]:
     """The rows that hold each value, in order; values ascend."""
     if not len(values):
         return {}
-    # Only 16-bit values get the radix sort, which interleaved ranks need.
-    small = values.min() >= -(2**15) and values.max() < 2**15
+    # Only 16-bit values get the radix sort, which pays unless they come in long runs.
+    mixed = np.count_nonzero(values[1:] != values[:-1]) * 100 > len(values)
+    small = mixed and values.min() >= -(2**15) and values.max() < 2**15
     order = np.argsort(values.astype(np.int16) if small else values, kind="stable")
     ordered = values[order]
     starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
