@@ -11,6 +11,7 @@ from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.tracking import describe_error
 from scalability_report.cli.console import fail
 from scalability_report.cli.demo import demo
+from scalability_report.cli.diagnose import diagnose
 from scalability_report.cli.doctor import doctor
 from scalability_report.cli.interfere import interfere
 from scalability_report.cli.itwinai import generate_scalability_report
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, generate_scalability_report, interfere, report, sync, trace],
+    commands=[demo, diagnose, doctor, generate_scalability_report, interfere, report, sync, trace],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="scalability-report")

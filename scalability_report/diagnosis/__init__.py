@@ -1,1 +1,92 @@
-"""Find the rank behind a hang or a slowdown. See docs/diagnosis.md."""
+"""Find the rank behind a hang or a slowdown. Figures and MLflow are imported when needed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import InputError
+from scalability_report.diagnosis import config
+from scalability_report.diagnosis.examination import TESTS, Examination, examine
+from scalability_report.diagnosis.export import as_data
+from scalability_report.diagnosis.readers import read_evidence
+from scalability_report.diagnosis.readers.recorded import read_run
+from scalability_report.diagnosis.verdicts import headline
+
+__all__ = ["Diagnosis", "diagnose"]
+
+PathLike = str | os.PathLike[str]
+
+
+def diagnose(
+    paths: PathLike | Iterable[PathLike] = (),
+    *,
+    run: str | None = None,
+    experiment: str | None = None,
+    tracking_uri: str | None = None,
+    config_path: PathLike | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    world_size: int | None = None,
+    test_type: str = "all",
+    progress: Callable[[int, int], None] | None = None,
+) -> Diagnosis:
+    """Examine logs, dumps or a spool; or the MLflow run that has `run` as its name or id.
+
+    The sizes of the layout replace those in `config_path`, which is by default a `config.yaml`
+    among the logs. Without either, the layout is inferred. Raises InputError for bad input.
+    """
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    given = [Path(path).expanduser() for path in listed]
+    if test_type not in TESTS:
+        raise InputError(f"The test type must be one of {', '.join(TESTS)}, not “{test_type}”.")
+    if bool(given) == (run is not None) or (given and (experiment or tracking_uri)):
+        raise InputError(
+            "Give either a path to logs, dumps or a spool, or --run NAME for a run in MLflow."
+        )
+    flags = config.Stated(tp, pp, dp, world_size)
+    stated = (
+        config.read_config(Path(config_path).expanduser()) if config_path else config.beside(given)
+    )
+    found = (
+        read_evidence(given, progress) if run is None else [read_run(run, tracking_uri, experiment)]
+    )
+    return Diagnosis(examine(found, replace(stated, **flags.known), test_type))
+
+
+class Diagnosis:
+    def __init__(self, found: Examination) -> None:
+        self._found = found
+
+    @property
+    def verdict(self) -> str:
+        """One line, which names the rank."""
+        return headline(self._found)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Skipped lines, gaps, missing ranks, and other doubts."""
+        return list(self._found.warnings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `scalability diagnose --json` prints."""
+        return as_data(self._found)
+
+    def to_text(self, *, verbose: bool = False) -> str:
+        from scalability_report.diagnosis.compose import compose
+        from scalability_report.document.terminal import format_document
+
+        return format_document(compose(self._found, verbose=verbose))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def save(self, out: PathLike, *, verbose: bool = False) -> list[Path]:
+        """Write diagnosis.html, and its figures as PNG files."""
+        from scalability_report.diagnosis.drawing import write_page
+
+        return write_page(self._found, Path(out).expanduser(), verbose=verbose)

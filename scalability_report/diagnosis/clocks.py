@@ -87,7 +87,9 @@ def _tightest(times: Floats) -> Floats:
     return chosen if np.isfinite(chosen).any(axis=1).all() else times
 
 
-def _per_host(topology: Topology, ranks: NDArray[np.int64], lags: Floats, interval: float) -> Floats:
+def _per_host(
+    topology: Topology, ranks: NDArray[np.int64], lags: Floats, interval: float
+) -> Floats:
     """Ranks of a host share its clock. One that trails them by less than a step is late."""
     names = [topology.evidence.ranks[int(rank)].host for rank in ranks]
     if not all(names):

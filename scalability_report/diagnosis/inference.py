@@ -9,14 +9,16 @@ from itertools import pairwise
 import numpy as np
 
 from scalability_report.diagnosis.evidence import Evidence
+from scalability_report.diagnosis.grid import Grid, median, quantile
 from scalability_report.diagnosis.series import Series, is_pairwise
 from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicator, Layout
 
 #: In elements or bytes. Norms, losses, flags and timers are smaller.
 LARGE_SIZE = 1024
 _MAX_TP = 64
-#: How much looser the timing of neighbouring ranks is across the edge of a TP group, at least.
-_EDGE_RATIO = 1.4
+#: In standard errors, how clearly the edges of TP groups must show: with other signs of TP, and without.
+_LIKELY, _CERTAIN = 2.8, 6.0
+_LEAST_NOISE = 0.07
 _WORDS = {"TENSOR_MODEL_PARALLEL": TP, "MESH_TP": TP, "PIPELINE_MODEL_PARALLEL": PP, "MESH_PP": PP}
 
 
@@ -27,7 +29,9 @@ def layout_from_members(
     named: dict[str, int] = {}
     for communicator in communicators:
         name = communicator.name.upper()
-        named |= {role: len(communicator.members) for w, role in _WORDS.items() if name.startswith(w)}
+        named |= {
+            role: len(communicator.members) for w, role in _WORDS.items() if name.startswith(w)
+        }
     used = [c for c in communicators if len(c.members) > 1 and c.streams]
     if not used and not named:
         return None
@@ -60,7 +64,10 @@ def role_in(layout: Layout, members: Sequence[int]) -> str | None:
 
 
 def layout_from_families(
-    evidence: Evidence, families: Sequence[Sequence[Series]], world_size: int
+    evidence: Evidence,
+    families: Sequence[Sequence[Series]],
+    solitary: Sequence[Series],
+    world_size: int,
 ) -> Layout | None:
     """`world_size` may be too small, if the last ranks left no file."""
     stage = _stage_size([f for f in families if f[0].pairwise], world_size)
@@ -69,11 +76,34 @@ def layout_from_families(
     busiest = busiest_streams(families)
     if not busiest:
         return Layout(1, pp, stage) if pp > 1 and stage == 1 else None
-    tp = _tensor_size(busiest, stage, exact=pp > 1)
-    if tp is None:
-        middle = sorted(busiest.values(), key=lambda one: one.rank)[len(busiest) // 4]
-        tp = stage if _is_tensor_parallel(evidence, middle.stream, pp) else 1
+    some = sorted(busiest.values(), key=lambda one: one.rank)[len(busiest) // 4]
+    if any(one.rank == some.rank and 4 * one.largest_size >= some.largest_size for one in solitary):
+        return Layout(stage, pp, 1)  # The gradients are reduced among one rank.
+    tp, score = _tensor_size(busiest, stage, exact=pp > 1)
+    carries_activations = _is_tensor_parallel(evidence, some.stream, pp)
+    if score < (_LIKELY if carries_activations else _CERTAIN):
+        has_replicas = any(
+            is_bulk(family) and not family[0].pairwise and _is_gradients(family, busiest, stage, pp)
+            for family in families
+        )
+        counts_from_zero = evidence.operations.sequence.min() == 0
+        if carries_activations and has_replicas and counts_from_zero and stage > 3:
+            return None
+        tp = stage if carries_activations else 1
     return Layout(tp, pp, -(-stage // tp))
+
+
+def _is_gradients(
+    family: Sequence[Series], busiest: dict[int, Series], stage: int, pp: int
+) -> bool:
+    """Large calls that recur beside the busiest stream. Those of a pipeline's ends may be the embedding's."""
+    stages = {one.rank // stage for one in family}
+    recurring = len(family) > 1 and len(family[0].sequence) > 4
+    return (
+        recurring
+        and busiest.get(family[0].rank) is not family[0]
+        and (pp == 1 or stages != {0, pp - 1})
+    )
 
 
 def busiest_streams(families: Sequence[Sequence[Series]]) -> dict[int, Series]:
@@ -87,6 +117,29 @@ def busiest_streams(families: Sequence[Sequence[Series]]) -> dict[int, Series]:
 
 def is_bulk(family: Sequence[Series]) -> bool:
     return bool(np.median([one.largest_size for one in family]) >= LARGE_SIZE)
+
+
+def leave_by_replica(evidence: Evidence, grid: Grid, layout: Layout) -> bool:
+    """Whether the ranks of one replica often go on together, well before or after the others."""
+    table, rows = evidence.operations, grid.rows[:, -200:]
+    after = np.minimum(rows + 1, len(table) - 1)
+    usable = (rows >= 0) & (evidence.rank_of_row[after] == grid.ranks[:, None])
+    if rows.shape[1] < 6:
+        return False
+    times = np.full((layout.world_size, rows.shape[1]), np.nan)
+    times[grid.ranks] = np.where(usable, table.time_ns[after] - table.time_ns[rows.max()], np.nan)
+    stages = times.reshape(layout.pp, layout.dp * layout.tp, -1)
+    fullest = np.isfinite(stages).sum(axis=2).argmax(axis=1)
+    stages = stages - stages[np.arange(layout.pp), fullest][:, None]
+    stages -= median(stages, 2)[..., None]  # Clock offsets go with this.
+    stages -= median(stages, 1)[:, None]
+    by_replica = stages.reshape(layout.pp, layout.dp, layout.tp, -1).swapaxes(0, 1)
+    by_replica = by_replica.reshape(layout.dp, layout.pp * layout.tp, -1)
+    low, high = (quantile(by_replica, share, 1) for share in (0.0, 1.0))
+    shift = np.where(np.isfinite(by_replica).sum(axis=1) > 1, np.fmax(low, -high), np.nan)
+    within = np.abs(by_replica - median(by_replica, 1)[:, None]).reshape(-1, rows.shape[1])
+    apart = np.fmax.reduce(shift, axis=0) > 8 * quantile(within, 0.75, 0) + 50_000
+    return bool(apart.sum() >= max(3, 0.05 * len(apart)))
 
 
 def _stage_size(families: Sequence[Sequence[Series]], world_size: int) -> int | None:
@@ -118,8 +171,11 @@ def _stage_size(families: Sequence[Sequence[Series]], world_size: int) -> int | 
     return -min(fit for fit in fits if -fit[2] > 0.6 * largest)[2]
 
 
-def _tensor_size(busiest: dict[int, Series], stage: int, *, exact: bool) -> int | None:
-    """Neighbours in a TP group keep in step. Neighbours in two replicas drift between steps."""
+def _tensor_size(busiest: dict[int, Series], stage: int, *, exact: bool) -> tuple[int, float]:
+    """The likeliest size below the stage's, and by how many standard errors it shows.
+
+    Neighbours in a TP group keep in step. Neighbours in two replicas drift apart within a step.
+    """
     pairs = [
         (second.rank, _looseness(first, second))
         for first, second in pairwise(busiest[rank] for rank in sorted(busiest))
@@ -128,16 +184,20 @@ def _tensor_size(busiest: dict[int, Series], stage: int, *, exact: bool) -> int 
     measured = np.array([pair for pair in pairs if np.isfinite(pair[1])]).reshape(-1, 2)
     rank, looseness = measured[:, 0].astype(int), measured[:, 1]
     for first in np.unique(rank // stage):
-        looseness[rank // stage == first] -= np.median(looseness[rank // stage == first])
-    best, best_score = None, 0.0
+        looseness[rank // stage == first] -= np.quantile(looseness[rank // stage == first], 0.4)
+    if len(rank) > 6:  # A slow rank's pairs are far looser than any other.
+        looseness = looseness.clip(max=max(np.quantile(looseness, 0.7) + 0.5, 0.5))
+    best = (1, 0.0)
     for size in range(2, min(stage // 2 + 1, _MAX_TP) + 1):
         edge = rank % size == 0
         if -stage % size > (0 if exact else 1) or edge.all() or not edge.any():
             continue
-        contrast = np.median(looseness[edge]) - np.median(looseness[~edge])
-        score = float(np.corrcoef(edge, looseness)[0, 1]) if contrast > np.log(_EDGE_RATIO) else 0
-        if score > max(best_score, 0.5):
-            best, best_score = size, score
+        contrast = looseness[edge].mean() - looseness[~edge].mean()
+        left = np.where(edge, looseness - contrast, looseness)
+        noise = max(left.std() * (len(left) / max(len(left) - 2, 1)) ** 0.5, _LEAST_NOISE)
+        score = float(contrast / noise / (1 / edge.sum() + 1 / (~edge).sum()) ** 0.5)
+        if score > best[1]:
+            best = (size, score)
     return best
 
 
@@ -146,9 +206,12 @@ def _looseness(first: Series, second: Series) -> float:
     _, here, there = np.intersect1d(first.sequence, second.sequence, True, return_indices=True)
     if len(here) < 20:
         return np.nan
-    lag = np.sort((first.time_ns[here] - second.time_ns[there])[len(here) // 10 :])
-    width = max(len(lag) // 5, 4)
-    return float(np.log(1000 + (lag[width:] - lag[:-width]).min()))
+    lag = (first.time_ns[here] - second.time_ns[there])[len(here) // 10 :]
+    ordered, half = np.sort(lag), len(lag) // 2
+    spreads = [(ordered[half:] - ordered[:-half]).min()]
+    for apart in (len(lag) // 7, len(lag) // 11 + 1):
+        spreads.append(np.median(np.abs(lag[apart:] - lag[:-apart])))
+    return float(np.log(1000 + np.array(spreads)).mean())
 
 
 def _is_tensor_parallel(evidence: Evidence, stream: int, pp: int) -> bool:
@@ -168,7 +231,9 @@ def _is_tensor_parallel(evidence: Evidence, stream: int, pp: int) -> bool:
 
 def _bulk_calls(evidence: Evidence, stream: int) -> int:
     rows, table = evidence.rows_of_stream(stream), evidence.operations
-    return int(np.count_nonzero(~is_pairwise(table.operation[rows]) & (table.size[rows] >= LARGE_SIZE)))
+    return int(
+        np.count_nonzero(~is_pairwise(table.operation[rows]) & (table.size[rows] >= LARGE_SIZE))
+    )
 
 
 def _peer_distance(evidence: Evidence, used: Sequence[Communicator], world_size: int) -> int:

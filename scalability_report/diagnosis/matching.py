@@ -12,6 +12,7 @@ from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis import inference
 from scalability_report.diagnosis.clocks import clock_offsets
 from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
+from scalability_report.diagnosis.grid import grid_of
 from scalability_report.diagnosis.series import Series, families, series_of
 from scalability_report.diagnosis.topology import (
     DP,
@@ -37,7 +38,9 @@ def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
     found = families([one for one in series if not (one.solitary or one.shared)])
     # A hash can join ranks, but it tells nothing of those that left no file.
     if by_content and (not communicators or len(evidence.ranks) < world_size):
-        inferred = inference.layout_from_families(evidence, found, world_size)
+        inferred = inference.layout_from_families(
+            evidence, found, [one for one in series if one.solitary], world_size
+        )
     else:
         inferred = inference.layout_from_members(evidence, communicators, world_size)
     warnings = _contradiction(layout, inferred)
@@ -53,6 +56,8 @@ def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
             "told apart, so those calls are left out. A Megatrace build that logs groupHash can."
         )
     topology = Topology(evidence, communicators, layout, world_size, {}, tuple(warnings))
+    narrowed = [part for one in communicators for part in _narrowed(one, topology)]
+    topology = replace(topology, communicators=narrowed)
     return replace(topology, clock_offset_ns=clock_offsets(topology))
 
 
@@ -78,7 +83,9 @@ def _keyed(evidence: Evidence) -> list[Communicator]:
         views = [evidence.streams[index] for index in streams.values()]
         members = next((view.members for view in views if view.members), sorted(streams))
         described = views[0].description not in ("", "undefined")
-        communicators.append(Communicator(views[0].description if described else key, members, streams))
+        communicators.append(
+            Communicator(views[0].description if described else key, members, streams)
+        )
     return communicators
 
 
@@ -112,7 +119,9 @@ def _recovered(
             if len(family) > 1 and not family[0].pairwise:
                 everyone = len(family) + len(absent) == world_size
                 name, role = ("all ranks", GLOBAL) if everyone else ("group", OTHER)
-                yield from _divided(family, name, role, lambda _: range(world_size), absent * everyone)
+                yield from _divided(
+                    family, name, role, lambda _: range(world_size), absent * everyone
+                )
         return
     pipelines: dict[int, Series] = {}
     for family in found:
@@ -137,7 +146,9 @@ def _roles(
     """A family that fits no role is left out, since wrong peers would blame the wrong rank."""
     busiest = inference.busiest_streams(found) if layout.tp > 1 else {}
     has_gradients: set[int] = set()
-    volume = [np.median([one.largest_size * float(one.sequence[-1] + 1) for one in f]) for f in found]
+    volume = [
+        np.median([one.largest_size * float(one.sequence[-1] + 1) for one in f]) for f in found
+    ]
     for _, family in sorted(zip(volume, found, strict=True), key=lambda pair: -pair[0]):
         stages = {layout.stage(one.rank) for one in family}
         at_ends = layout.pp > 1 and stages == {0, layout.pp - 1}
@@ -152,6 +163,27 @@ def _roles(
         elif layout.dp > 1 and not has_gradients.intersection(ranks):
             has_gradients.update(ranks)
             yield family, DP
+
+
+def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]:
+    """Small calls that every rank makes may be those of each replica's model-parallel group."""
+    layout = topology.layout
+    if not (
+        found.inferred
+        and found.role == GLOBAL
+        and layout
+        and 1 < layout.dp < layout.world_size
+        and inference.leave_by_replica(topology.evidence, grid_of(topology.evidence, found), layout)
+    ):
+        yield found
+        return
+    members: dict[int, list[int]] = defaultdict(list)
+    for rank in found.members:
+        members[rank // layout.tp % layout.dp].append(rank)
+    for ranks in members.values():
+        if streams := {rank: found.streams[rank] for rank in ranks if rank in found.streams}:
+            name = f"model-parallel [{format_numbers(ranks, 4)}]"
+            yield Communicator(name, ranks, streams, OTHER, inferred=True)
 
 
 def _divided(

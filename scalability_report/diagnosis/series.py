@@ -130,7 +130,9 @@ def _distance(one: Series, sample: NDArray[np.intp], model: Series) -> float:
 
 def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.bool_]:
     before, after = np.maximum(at - 1, 0), np.minimum(at + 1, len(sequence) - 1)
-    return np.asarray((sequence[at] - sequence[before] == 1) & (sequence[after] - sequence[at] == 1))
+    return np.asarray(
+        (sequence[at] - sequence[before] == 1) & (sequence[after] - sequence[at] == 1)
+    )
 
 
 def _one_per_rank(group: Sequence[Series]) -> list[list[Series]]:

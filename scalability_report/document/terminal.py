@@ -1,4 +1,4 @@
-"""A table as plain text."""
+"""A document or a table as plain text."""
 
 from __future__ import annotations
 
@@ -6,8 +6,41 @@ import textwrap
 
 from rich.cells import cell_len
 
-from scalability_report.document.model import Table
+from scalability_report.document.model import Document, Heading, Items, Paragraph, Table
 from scalability_report.wording import NOT_MEASURED, printable
+
+_WIDTH = 100
+
+
+def format_document(document: Document) -> str:
+    """The title stays on one line. Pictures are left out."""
+    parts = [f"{printable(document.title)}\n{_fill(document.subtitle)}".rstrip()]
+    for block in document.blocks:
+        if isinstance(block, Heading):
+            parts.append(f"== {printable(block.text)} ==")
+        elif isinstance(block, Paragraph):
+            parts.append(_fill(block.text))
+        elif isinstance(block, Items):
+            parts.append(format_items(block))
+        elif isinstance(block, Table):
+            parts.append(format_table(block))
+    return "\n\n".join(parts)
+
+
+def format_items(block: Items) -> str:
+    return "\n".join(_fill(f"{item.lead} {item.text}".strip(), "- ") for item in block.items)
+
+
+def _fill(text: str, bullet: str = "") -> str:
+    """A path or a name stays whole, so that it can be copied."""
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def format_table(table: Table) -> str:

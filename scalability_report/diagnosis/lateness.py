@@ -1,0 +1,176 @@
+"""How late each rank was in each window of time, and how much of that was its own doing.
+
+A rank is late through its own work only if it left its previous collective together with the ranks
+that it is compared with. After a receive, or another group's call, it may just pass a delay on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_report.diagnosis.arrivals import Arrivals
+from scalability_report.diagnosis.grid import Floats, Grid, median
+from scalability_report.diagnosis.series import is_pairwise
+from scalability_report.diagnosis.topology import TP
+
+Integers = NDArray[np.int64]
+
+_UNRELATED = -1
+_MAX_KINDS = 32
+_MARKED_SHARE = 0.12
+
+
+@dataclass(frozen=True)
+class Lateness:
+    """Each is ranks × windows, in seconds."""
+
+    #: Through its own work, within TP groups and within all others. They are kept apart because
+    #: a small standing bias adds up over the thousands of calls of a TP group.
+    own_tensor_s: Floats
+    own_wide_s: Floats
+    #: The part of `own_wide_s` from work that took it markedly longer than its peers.
+    own_marked_s: Floats
+    #: The furthest that it was behind its peers, for any reason.
+    peak_s: Floats
+    #: Whether its log holds most of the window's calls.
+    seen: NDArray[np.bool_]
+    #: Each rank is compared with those that have the same number here, and so the same work.
+    twins: Integers
+    #: The ranks run different programs, so only a change over time can tell.
+    unlike: bool
+
+
+def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
+    topology = arrivals.topology
+    layout, world_size = topology.layout, topology.world_size
+    if layout and layout.pp > 1:
+        unlike = layout.pp == world_size
+    else:
+        unlike = bool(is_pairwise(topology.evidence.operations.operation).any()) and not layout
+    twins = np.arange(world_size) // (
+        layout.tp * layout.dp if layout and not unlike else world_size
+    )
+    tensor, wide, marked, peak, logged, made = np.zeros((6, world_size, len(bounds_s) - 1))
+    previous, communicator_of_row = _previous_calls(arrivals)
+    for grid in arrivals.grids:
+        time_s = grid.of(arrivals.comparable_s)
+        window = np.searchsorted(bounds_s, np.fmax.reduce(time_s, axis=0)) - 1
+        inside = np.flatnonzero((window >= 0) & (window < len(bounds_s) - 1))
+        if not len(inside):
+            continue
+        inside = inside[np.argsort(window[inside], kind="stable")]
+        time_s, rows, window = time_s[:, inside], grid.rows[:, inside], window[inside]
+        before = np.where(rows >= 0, previous[rows], -1)
+        stage = twins[grid.ranks][:, None]
+        left = np.where(before >= 0, communicator_of_row[before], _UNRELATED)
+        peers = np.where(left >= 0, left * (twins[-1] + 1) + stage, _UNRELATED)
+        before_s = np.where(before >= 0, arrivals.comparable_s[before], np.nan)
+        own_s = _own(time_s, before_s, peers, _kinds(arrivals, rows, before))
+        firsts = np.flatnonzero(np.diff(window, prepend=-1))
+        cells = np.ix_(grid.ranks, window[firsts])
+        (tensor if grid.communicator.role == TP else wide)[cells] += np.add.reduceat(
+            own_s, firsts, 1
+        )
+        if grid.communicator.role != TP:
+            marked_s = np.where(own_s > _MARKED_SHARE * (time_s - before_s), own_s, 0)
+            marked[cells] += np.add.reduceat(marked_s, firsts, 1)
+        logged[cells] += np.add.reduceat(np.isfinite(time_s), firsts, 1, dtype=int)
+        made[cells] += np.diff(firsts, append=len(window))
+        behind_s = _behind_stage(grid, time_s, twins)
+        peak[cells] = np.maximum(peak[cells], np.maximum.reduceat(behind_s, firsts, 1))
+    return Lateness(tensor, wide, marked, peak, logged > 0.9 * made, twins, unlike)
+
+
+def _previous_calls(arrivals: Arrivals) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """For each row, the rank's latest earlier call that involved another rank; and its grid."""
+    evidence = arrivals.topology.evidence
+    table = evidence.operations
+    of_stream = np.full(len(evidence.streams), _UNRELATED, dtype=np.int32)
+    for index, grid in enumerate(arrivals.grids):
+        of_stream[list(grid.communicator.streams.values())] = index
+    pairwise = is_pairwise(table.operation)
+    communicator = np.where(pairwise, _UNRELATED, of_stream[table.stream]).astype(np.int32)
+    position = np.where(pairwise | (communicator >= 0), np.arange(len(table), dtype=np.int32), -1)
+    previous = np.concatenate([[-1], np.maximum.accumulate(position)[:-1]]).astype(np.int32)
+    previous[evidence.rank_of_row[previous] != evidence.rank_of_row] = -1
+    return previous, communicator
+
+
+def _kinds(arrivals: Arrivals, rows: NDArray[np.int32], before: NDArray[np.int32]) -> Integers:
+    """A number for each call, equal for those that play the same part in each step."""
+    table = arrivals.topology.evidence.operations
+    kind = np.zeros(rows.shape[1], dtype=np.int64)
+    for row in (rows.max(axis=0), before.max(axis=0)):
+        kind = (kind * 1_000_003 + table.size[row]) * 16 + table.operation[row]
+    return kind
+
+
+def _own(time_s: Floats, before_s: Floats, peers: Integers, kinds: Integers) -> Floats:
+    """A host that runs ahead of its device carries its lateness on; it is counted only once."""
+    late_s, first_s = _behind_most(time_s, peers)
+    earlier_s, _ = _behind_most(before_s, peers)
+    carried = np.broadcast_to(_carries(time_s, before_s, peers, kinds), late_s.shape)
+    carried = carried | (first_s < before_s)
+    gained_s = np.where(late_s >= earlier_s / 2, late_s - earlier_s, 0)
+    return np.where(carried, gained_s, late_s)
+
+
+def _behind_most(time_s: Floats, peers: Integers) -> tuple[Floats, Floats]:
+    """How long after three quarters of its peers each came, and when the first of them did.
+
+    In a group of under eight this is the last arrival less the second-last. In a larger one, two
+    slow ranks do not hide each other.
+    """
+    peers = np.where(np.isfinite(time_s), peers, _UNRELATED)
+    order = np.lexsort((time_s, peers), axis=0)
+    group, ordered = (np.take_along_axis(v, order, 0) for v in (peers, time_s))
+    place = np.arange(len(time_s))[:, None]
+    edge = np.diff(group, axis=0, prepend=-2, append=-2) != 0
+    first = np.maximum.accumulate(np.where(edge[:-1], place, 0))
+    last = np.minimum.accumulate(np.where(edge[1:], place, len(time_s))[::-1])[::-1]
+    reference = np.maximum(last - np.maximum((last - first + 1) // 4, 1), first)
+    behind = np.maximum(ordered - np.take_along_axis(ordered, reference, 0), 0)
+    late_s, first_s = np.empty((2, *time_s.shape))
+    np.put_along_axis(late_s, order, np.where(group == _UNRELATED, 0, behind), 0)
+    np.put_along_axis(first_s, order, np.take_along_axis(ordered, first, 0), 0)
+    return late_s, first_s
+
+
+def _carries(
+    time_s: Floats, before_s: Floats, peers: Integers, kinds: Integers
+) -> NDArray[np.bool_]:
+    """Whether a kind of call inherits the lags of the call before it.
+
+    If it does, the lag between two ranks varies more than its change from call to call. If the
+    earlier call made them wait for each other, the change varies more.
+    """
+    upper = np.unique(np.linspace(0, len(time_s) - 2, 24).astype(int))
+    related = (peers[upper] == peers[upper + 1]) & (peers[upper] != _UNRELATED)
+    lag = np.where(related, time_s[upper] - time_s[upper + 1], np.nan)
+    change = lag - (before_s[upper] - before_s[upper + 1])
+    carried = np.zeros(len(kinds), dtype=bool)
+    values, counts = np.unique(kinds, return_counts=True)
+    for value in values[np.argsort(-counts)[:_MAX_KINDS]]:
+        at = np.flatnonzero(kinds == value)
+        apart = min(len(at) // 16 + 1, 61)
+        spreads = [
+            median(np.abs(v[:, at[apart:]] - v[:, at[:-apart]]).reshape(1, -1), 1)[0]
+            for v in (change, lag)
+        ]
+        carried[at] = spreads[0] < spreads[1]
+    return carried
+
+
+def _behind_stage(grid: Grid, time_s: Floats, twins: Integers) -> Floats:
+    behind_s = np.zeros(time_s.shape)
+    firsts = np.flatnonzero(np.diff(twins[grid.ranks], prepend=-1)).tolist()
+    for start, stop in zip(firsts, [*firsts[1:], len(time_s)], strict=True):
+        ordered = np.sort(time_s[start:stop], axis=0)
+        middle = np.maximum(np.isfinite(ordered).sum(axis=0, keepdims=True) - 1, 0) // 2
+        behind_s[start:stop] = np.fmax(
+            time_s[start:stop] - np.take_along_axis(ordered, middle, 0), 0
+        )
+    return behind_s
