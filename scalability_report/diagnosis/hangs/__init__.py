@@ -5,11 +5,20 @@ from __future__ import annotations
 from scalability_report.diagnosis.evidence import MEGATRACE, NCCL_LOG
 from scalability_report.diagnosis.hangs.blocked import judge_blocked
 from scalability_report.diagnosis.hangs.enqueued import judge_enqueued
+from scalability_report.diagnosis.hangs.log_ends import compare_ends
 from scalability_report.diagnosis.hangs.positions import last_operations
 from scalability_report.diagnosis.hangs.result import Cause, Hang, LastOperation, Wait
 from scalability_report.diagnosis.topology import Topology
 
-__all__ = ["Cause", "Hang", "LastOperation", "Wait", "find_hang", "last_operations"]
+__all__ = [
+    "Cause",
+    "Hang",
+    "LastOperation",
+    "Wait",
+    "find_hang",
+    "last_operations",
+    "one_call_behind",
+]
 
 
 def find_hang(topology: Topology) -> Hang | None:
@@ -17,3 +26,14 @@ def find_hang(topology: Topology) -> Hang | None:
     if topology.evidence.format in (MEGATRACE, NCCL_LOG):
         return judge_enqueued(topology)
     return judge_blocked(topology)
+
+
+def one_call_behind(topology: Topology) -> tuple[int, ...]:
+    """The ranks whose logs lack one call, where logs otherwise end together.
+
+    That is no evidence of a hang, but for a job known to be stuck these are the ranks to look at.
+    """
+    if topology.evidence.format not in (MEGATRACE, NCCL_LOG):
+        return ()
+    lacking = +compare_ends(topology).lacking
+    return tuple(sorted(lacking)) if set(lacking.values()) == {1} else ()

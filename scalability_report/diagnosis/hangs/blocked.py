@@ -90,9 +90,10 @@ def _has_gone_quiet(evidence: Evidence, waiters: Collection[int]) -> bool | None
         times_ns = evidence.operations.time_ns[evidence.rows_of_rank(rank)]
         until_ns = evidence.ranks[rank].seen_until_ns
         if until_ns is not None and times_ns[-1] != UNKNOWN:
-            # The first half holds the start-up.
-            usual_ns = int(np.diff(times_ns[len(times_ns) // 2 : -1]).max(initial=0))
-            patience_ns = max(_LEAST_PATIENCE_NS.get(evidence.format, 0), 3 * usual_ns)
+            # The first half holds the start-up, and a pause that came only once is not usual.
+            pauses_ns = np.sort(np.diff(times_ns[len(times_ns) // 2 :]))
+            usual_ns = int(pauses_ns[:-1].max(initial=0))
+            patience_ns = max(_LEAST_PATIENCE_NS.get(evidence.format, 0), 2 * usual_ns)
             verdicts.append(until_ns - int(times_ns[-1]) > patience_ns)
     return statistics.median_high(verdicts) if verdicts else None
 
@@ -135,7 +136,7 @@ def _absent(topology: Topology, standing: Standing) -> Iterator[Finding]:
     """A rank with nothing unfinished waits for no one, so every wait for it ends there."""
     evidence = topology.evidence
     where: dict[int, Block] = {}
-    for block in sorted(standing.blocks, key=lambda block: not block.first_for):
+    for block in sorted(standing.blocks, key=lambda b: (not b.first_for, -len(b.waiters))):
         for rank in block.absent:
             if rank not in standing.oldest or rank in standing.outdated:
                 where.setdefault(rank, block)

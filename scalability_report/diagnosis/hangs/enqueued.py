@@ -6,19 +6,25 @@ on for a short way and then stopped at the same places as their like.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
 
 from scalability_profiling.schema import OPERATIONS
-from scalability_report.diagnosis.evidence import MEGATRACE, UNKNOWN, Evidence
+from scalability_report.diagnosis.evidence import UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.graph import Block, cycles
 from scalability_report.diagnosis.hangs.history import left_the_pattern
-from scalability_report.diagnosis.hangs.mismatch import explain, find_mismatches, has_transfers
-from scalability_report.diagnosis.hangs.positions import MOST_AHEAD, collectives, is_transfer
+from scalability_report.diagnosis.hangs.log_ends import (
+    Ends,
+    compare_ends,
+    ends_in_transfer,
+    one_short,
+    went_on,
+)
+from scalability_report.diagnosis.hangs.mismatch import explain, find_mismatches
+from scalability_report.diagnosis.hangs.positions import is_transfer
 from scalability_report.diagnosis.hangs.result import Hang
 from scalability_report.diagnosis.hangs.schedule import due_times_ns, usual_pause_ns
 from scalability_report.diagnosis.hangs.verdict import (
@@ -28,44 +34,31 @@ from scalability_report.diagnosis.hangs.verdict import (
     never_arrived,
     no_data,
 )
-from scalability_report.diagnosis.topology import TP, Communicator, Topology
+from scalability_report.diagnosis.topology import PP, TP, Topology
 
-# A host can be this far ahead whatever the length of a step.
-_ALWAYS_POSSIBLE: Final = 64
+# How much longer than usual a rank must have been silent.
 _OVERDUE: Final = 1.2
-
-
-@dataclass
-class _Ends:
-    """Where the logs end, compared within each communicator."""
-
-    blocks: list[Block] = field(default_factory=list)
-    #: The groups whose calls could be compared.
-    groups: list[Communicator] = field(default_factory=list)
-    #: The calls that a rank lacks and some peer has, in all and in its tensor-parallel group.
-    lacking: Counter[int] = field(default_factory=Counter)
-    lacking_in_tp: Counter[int] = field(default_factory=Counter)
-    #: A rank's first row that some peer lacks, and how many such calls it has made.
-    first_ahead: dict[int, int] = field(default_factory=dict)
-    #: Members of one group stopped at more places than a hang leaves.
-    scattered: bool = False
+_MOST_ROOTS: Final = 8
 
 
 def judge_enqueued(topology: Topology) -> Hang | None:
     evidence = topology.evidence
-    ends = _compare_ends(topology)
+    ends = compare_ends(topology)
     explained = [
         explain(evidence, mismatch)
         for mismatch in find_mismatches(topology)
-        if not any(_went_on(evidence, rank, row) for rank, row in mismatch.rows.items())
+        if not any(
+            went_on(evidence, *call, strict=mismatch.group.inferred)
+            for call in mismatch.rows.items()
+        )
     ]
     if explained:
         blocks = [block for _, own in explained for block in own]
         return conclude(evidence, [finding for finding, _ in explained], blocks + ends.blocks)
-    if ends.scattered or any(_went_on(evidence, *ahead) for ahead in ends.first_ahead.items()):
+    if ends.scattered or any(went_on(evidence, *ahead) for ahead in ends.first_ahead.items()):
         return None
     free = [rank for rank in evidence.ranks if rank not in ends.first_ahead]
-    in_transfer = {rank for rank in free if _ends_in_transfer(evidence, rank)}
+    in_transfer = {rank for rank in free if ends_in_transfer(evidence, rank)}
     behind = max(ends.lacking.values(), default=0) > 1
     if not behind and not in_transfer:
         return None
@@ -79,79 +72,13 @@ def judge_enqueued(topology: Topology) -> Hang | None:
     return conclude(evidence, findings, ends.blocks + _transfers(topology, in_transfer, blamed))
 
 
-def _compare_ends(topology: Topology) -> _Ends:
-    evidence, table = topology.evidence, topology.evidence.operations
-    ends, heads = _Ends(), []
-    for group in topology.communicators:
-        if len(group.members) < 2 or (
-            evidence.format == MEGATRACE and has_transfers(evidence, group)
-        ):
-            continue
-        views = {rank: collectives(evidence, stream) for rank, stream in group.streams.items()}
-        lasts = {rank: int(table.sequence[rows[-1]]) for rank, rows in views.items() if len(rows)}
-        if not lasts:
-            continue
-        ends.groups.append(group)
-        before_first = min(int(table.sequence[views[rank][0]]) for rank in lasts) - 1
-        lasts = {r: lasts.get(r, before_first) for r in group.members if r in evidence.ranks}
-        low, high = min(lasts.values()), max(lasts.values())
-        if low == high:
-            continue
-        ends.scattered |= _places(lasts.values()) > 2 + (len(lasts) > 8)
-        ahead = {}
-        for rank, last in lasts.items():
-            ends.lacking[rank] += high - last
-            ends.lacking_in_tp[rank] += (high - last) * (group.role == TP)
-            if last > low:
-                ahead[rank] = row = int(views[rank][(table.sequence[views[rank]] > low).argmax()])
-                ends.first_ahead[rank] = min(row, ends.first_ahead.get(rank, row))
-        absent = [rank for rank in lasts if rank not in ahead]
-        silent = [rank for rank in group.members if rank not in evidence.ranks]
-        name = OPERATIONS[table.operation[next(iter(ahead.values()))]]
-        ends.blocks.append(Block(group.name, name, low + 1, list(ahead), absent, silent=silent))
-        heads.append(ahead)
-    ends.blocks = [
-        replace(block, first_for=[r for r, row in ahead.items() if ends.first_ahead[r] == row])
-        for block, ahead in zip(ends.blocks, heads, strict=True)
-    ]
-    return ends
-
-
-def _places(numbers: Collection[int]) -> int:
-    """How many differ, if a file that is one line short is not counted apart."""
-    count, covered = 0, None
-    for number in sorted(set(numbers), reverse=True):
-        if covered is None or number < covered:
-            count, covered = count + 1, number - 1
-    return count
-
-
-def _went_on(evidence: Evidence, rank: int, row: int) -> bool:
-    """It got further beyond that call than a host can with its device held there."""
-    own = evidence.rows_of_rank(rank)
-    beyond = evidence.operations.stream[row + 1 : own.stop]
-    if len(beyond) > MOST_AHEAD:
-        return True
-    if len(beyond) <= _ALWAYS_POSSIBLE:
-        return False
-    # Whole steps have gone by once every communicator in use has come round several times.
-    in_use = np.unique(evidence.operations.stream[(own.start + own.stop) // 2 : own.stop])
-    streams, counts = np.unique(beyond, return_counts=True)
-    return len(in_use) > 2 and 3 * int((counts >= 3).sum()) > 2 * len(in_use) > len(streams)
-
-
-def _ends_in_transfer(evidence: Evidence, rank: int) -> bool:
-    own = evidence.rows_of_rank(rank)
-    return own.stop > own.start and bool(is_transfer(evidence, slice(own.stop - 1, own.stop))[0])
-
-
 def _roots(
-    topology: Topology, ends: _Ends, free: Sequence[int], in_transfer: set[int]
+    topology: Topology, ends: Ends, free: Sequence[int], in_transfer: set[int]
 ) -> list[Finding] | None:
     """Among the ranks that no collective holds. None if they do not look like a hang."""
     evidence = topology.evidence
     piped = bool(is_transfer(evidence, slice(None)).any())
-    short = _one_short(topology, ends)
+    short = one_short(topology)
     candidates = [rank for rank in free if ends.lacking[rank] > (not piped) or piped]
     # A pipeline holds all of a stage's tensor-parallel peers, so it does not explain these.
     astray = [r for r in candidates if ends.lacking_in_tp[r] > 1 and r not in in_transfer]
@@ -169,33 +96,43 @@ def _roots(
         certain = are_few(len(roots), topology.world_size) and (
             len(roots) == 1 or short.isdisjoint(roots)
         )
-    if not any(_is_overdue(topology, rank, ends.lacking[rank] > 1) for rank in roots[:8]):
+    silent = None if astray else _silent_partner(topology, roots, in_transfer)
+    several = max(ends.lacking.values(), default=0) > 1
+    if not (certain or several or silent):
         return None
-    if not certain and max(ends.lacking.values(), default=0) < 2:
+    if not any(
+        _is_overdue(topology, r, ends.lacking[r] > 1 or bool(silent)) for r in roots[:_MOST_ROOTS]
+    ):
         return None
-    silent = [] if astray else _silent_partners(topology, roots)
-    if silent and not all(ends.lacking_in_tp[rank] for rank in roots):
-        return silent
-    return _describe(topology, ends, roots, certain=certain and not silent) + [
-        replace(finding, certain=False) for finding in silent
-    ]
+    if not _other_replicas_wait(topology, ends, roots):
+        return None
+    if silent is None:
+        return _describe(topology, ends, roots, certain=certain)
+    if all(ends.lacking_in_tp[rank] and rank not in in_transfer for rank in roots):
+        return [*_describe(topology, ends, roots, certain=False), replace(silent, certain=False)]
+    return [silent]
 
 
-def _one_short(topology: Topology, ends: _Ends) -> set[int]:
-    """Ranks whose log would equal that of a rank of the same stage, but for its last call."""
-    evidence, table = topology.evidence, topology.evidence.operations
-    counts: dict[int, dict[int, int]] = {rank: {} for rank in evidence.ranks}
-    for index, stream in enumerate(evidence.streams):
-        if len(rows := evidence.rows_of_stream(index)):
-            counts[stream.rank][index] = int(table.sequence[rows[-1]])
-    totals = {rank: sum(own.values()) for rank, own in counts.items()}
-    stage = topology.layout.stage if topology.layout else lambda _: 0
-    seen = {(stage(rank), total) for rank, total in totals.items()}
-    return {rank for rank, total in totals.items() if (stage(rank), total + 1) in seen}
+def _other_replicas_wait(topology: Topology, ends: Ends, roots: Sequence[int]) -> bool:
+    """Nothing holds another copy of the model until it reaches a call that spans the copies."""
+    layout = topology.layout
+    if layout is None or layout.dp == 1:
+        return True
+
+    def replicas(ranks: Iterable[int]) -> set[int]:
+        return {rank // layout.tp % layout.dp for rank in ranks}
+
+    held = replicas([*roots, *topology.missing_ranks])
+    if layout.tp * layout.pp == 1:  # A short file then hides all that its copy waits in.
+        held |= one_short(topology)
+    for block in ends.blocks:
+        if len(replicas([*block.waiters, *block.absent])) > 1:
+            held |= replicas(block.waiters)
+    return len(held) == layout.dp
 
 
 def _due_first(
-    topology: Topology, ends: _Ends, candidates: Sequence[int], short: set[int]
+    topology: Topology, ends: Ends, candidates: Sequence[int], short: set[int]
 ) -> tuple[list[int], bool]:
     """The candidates whose next call was due first, and whether that singles one out."""
     if len(candidates) == 1:
@@ -213,7 +150,7 @@ def _due_first(
         roots = [rank for rank, rival in zip(candidates, rivals, strict=True) if rival]
         return roots, len(roots) == 1
     behind = [rank for rank in candidates if ends.lacking[rank] > 1]
-    outside = [rank for rank in behind if not _ends_in_transfer(topology.evidence, rank)]
+    outside = [rank for rank in behind if not ends_in_transfer(topology.evidence, rank)]
     whole = [rank for rank in outside if rank not in short] or outside
     return (whole, True) if len(whole) == 1 else (behind or list(candidates), False)
 
@@ -232,28 +169,32 @@ def _is_overdue(topology: Topology, rank: int, lacks_several: bool) -> bool:
     return max(lasts_ns.values()) - lasts_ns[rank] > _OVERDUE * usual_ns
 
 
-def _silent_partners(topology: Topology, roots: Sequence[int]) -> list[Finding]:
-    """Ranks without a log, which these may be waiting for."""
-    evidence, table = topology.evidence, topology.evidence.operations
-    rows = {rank: evidence.rows_of_rank(rank) for rank in roots}
-    last = {
-        int(table.stream[own.stop - 1]): own.stop - 1
-        for own in rows.values()
-        if own.stop > own.start
-    }
-    for group in sorted(topology.communicators, key=lambda group: len(group.members)):
-        silent = [rank for rank in group.members if rank not in evidence.ranks]
-        waiters = [rank for rank in group.streams if rank in rows]
-        ending = [last[stream] for stream in group.streams.values() if stream in last]
-        if silent and waiters and (ending or len(group.members) < topology.world_size):
-            row = ending[0] if ending else evidence.rows_of_stream(group.streams[waiters[0]])[-1:]
-            name = OPERATIONS[int(table.operation[row].max(initial=-1))]
-            return [no_data(topology, silent, Block(group.name, name, None, waiters), certain=True)]
-    return []
+def _silent_partner(
+    topology: Topology, roots: Sequence[int], in_transfer: set[int]
+) -> Finding | None:
+    """The ranks without a log that these may be waiting for."""
+    evidence, table, layout = topology.evidence, topology.evidence.operations, topology.layout
+    missing = topology.missing_ranks
+    groups = {s: group for group in topology.communicators for s in group.streams.values()}
+    for rank in roots[:_MOST_ROOTS] if missing else ():
+        own = evidence.rows_of_rank(rank)
+        if own.start == own.stop:
+            continue
+        stream = int(table.stream[own.stop - 1])
+        partners = set(groups[stream].members if stream in groups else ())
+        if layout:
+            # A transfer is held by a stage that is held by any of its tensor-parallel ranks.
+            for stage in layout.group(PP, rank) if rank in in_transfer else [rank]:
+                partners.update(layout.group(TP, stage))
+        if silent := partners.intersection(missing):
+            name = groups[stream].name if stream in groups else evidence.streams[stream].label
+            call = OPERATIONS[table.operation[own.stop - 1]], int(table.sequence[own.stop - 1])
+            return no_data(topology, silent, Block(name, *call, [rank]), certain=True)
+    return None
 
 
 def _describe(
-    topology: Topology, ends: _Ends, roots: Sequence[int], *, certain: bool
+    topology: Topology, ends: Ends, roots: Sequence[int], *, certain: bool
 ) -> list[Finding]:
     left, findings = set(roots), []
     for block in sorted(ends.blocks, key=lambda block: (len(block.absent), len(block.waiters))):
@@ -266,7 +207,7 @@ def _describe(
     return findings
 
 
-def _deadlock(evidence: Evidence, ends: _Ends, ring: list[int]) -> Finding:
+def _deadlock(evidence: Evidence, ends: Ends, ring: list[int]) -> Finding:
     strayed = left_the_pattern(evidence, {rank: ends.first_ahead[rank] for rank in ring})
     if strayed and are_few(len(strayed), len(evidence.ranks)):
         return Finding(

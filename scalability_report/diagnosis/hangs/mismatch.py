@@ -21,15 +21,18 @@ from scalability_report.diagnosis.evidence import (
 )
 from scalability_report.diagnosis.hangs.graph import Block
 from scalability_report.diagnosis.hangs.history import left_the_pattern
-from scalability_report.diagnosis.hangs.positions import MOST_AHEAD, collectives
+from scalability_report.diagnosis.hangs.positions import (
+    ALWAYS_POSSIBLE,
+    MOST_AHEAD,
+    WELL_MATCHED,
+    collectives,
+)
 from scalability_report.diagnosis.hangs.verdict import Finding, named
 from scalability_report.diagnosis.topology import Communicator, Topology
 
 _EQUAL_SIZES: Final = [
     CODES[name] for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 ]
-# Members that were only inferred must have agreed this often, or they may be no group at all.
-_AGREED_BEFORE: Final = 3
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,14 @@ def find_mismatches(topology: Topology) -> Iterator[Mismatch]:
         differ |= np.maximum.reduceat(size, starts) > np.minimum.reduceat(smallest, starts)
         differ &= np.logical_or.reduceat(table.state[rows] != COMPLETED, starts)
         first = int(differ.argmax())
-        if differ[first] and (first >= _AGREED_BEFORE or not group.inferred):
-            at = rows[table.sequence[rows] == numbers[first]]
-            by_rank = dict(zip(evidence.rank_of_row[at].tolist(), at.tolist(), strict=True))
-            if len(by_rank) == len(at):  # Grouped collectives share a number.
-                yield Mismatch(group, int(numbers[first]), by_rank)
+        at = rows[table.sequence[rows] == numbers[first]]
+        by_rank = dict(zip(evidence.rank_of_row[at].tolist(), at.tolist(), strict=True))
+        # Grouped collectives share a number.
+        if not differ[first] or len(by_rank) < len(at):
+            continue
+        beyond = max(evidence.rows_of_rank(rank).stop - row for rank, row in by_rank.items())
+        if not group.inferred or first >= WELL_MATCHED or (first and beyond <= ALWAYS_POSSIBLE):
+            yield Mismatch(group, int(numbers[first]), by_rank)
 
 
 def has_transfers(evidence: Evidence, group: Communicator) -> bool:

@@ -14,6 +14,10 @@ from scalability_report.diagnosis.topology import Topology
 
 #: CUDA's launch queue holds about this many kernels, so no host is further ahead of its device.
 MOST_AHEAD: Final = 1024
+#: A host can be this many calls ahead, whatever the length of a step.
+ALWAYS_POSSIBLE: Final = 64
+#: Streams that were joined by inference have proved to be one group after this many equal calls.
+WELL_MATCHED: Final = 12
 #: No member finishes one of these before all have begun it.
 SYNCHRONISING: Final = [
     CODES[name] for name in ("all_reduce", "all_gather", "reduce_scatter", "barrier")

@@ -71,4 +71,5 @@ def _written_on_timeout(dump: Dump) -> bool:
     last = dump.calls[-1]
     if dump.written_ns is None or not last.timeout_ns:
         return False
-    return 0.9 * last.timeout_ns <= dump.written_ns - last.time_ns <= last.timeout_ns + _HANDLER_NS
+    late_ns = dump.written_ns - last.time_ns - last.timeout_ns
+    return 0 <= late_ns <= min(_HANDLER_NS, last.timeout_ns // 4)

@@ -1,0 +1,176 @@
+"""Where the logs end, compared within each communicator."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.schema import OPERATIONS
+from scalability_report.diagnosis.evidence import MEGATRACE, UNKNOWN, Evidence
+from scalability_report.diagnosis.hangs.graph import Block
+from scalability_report.diagnosis.hangs.mismatch import has_transfers
+from scalability_report.diagnosis.hangs.positions import (
+    ALWAYS_POSSIBLE,
+    MOST_AHEAD,
+    WELL_MATCHED,
+    collectives,
+    is_transfer,
+)
+from scalability_report.diagnosis.topology import DP, GLOBAL, TP, Communicator, Topology
+
+# A host is seldom ahead of its device for this long.
+_LONGEST_AHEAD_NS: Final = 10_000_000_000
+_SMALL_GROUP: Final = 8
+
+
+@dataclass
+class Ends:
+    blocks: list[Block] = field(default_factory=list)
+    #: The groups whose calls could be compared.
+    groups: list[Communicator] = field(default_factory=list)
+    #: The calls that a rank lacks and some peer has, in all and in its tensor-parallel group.
+    lacking: Counter[int] = field(default_factory=Counter)
+    lacking_in_tp: Counter[int] = field(default_factory=Counter)
+    #: A rank's first row that some peer lacks.
+    first_ahead: dict[int, int] = field(default_factory=dict)
+    #: Members of one group stopped at more places than a hang leaves.
+    scattered: bool = False
+
+
+def compare_ends(topology: Topology) -> Ends:
+    evidence, table = topology.evidence, topology.evidence.operations
+    ends, heads = Ends(), []
+    gaps = _last_gaps(evidence)
+    for group in topology.communicators:
+        mixed = evidence.format == MEGATRACE and has_transfers(evidence, group)
+        views = {rank: collectives(evidence, stream) for rank, stream in group.streams.items()}
+        views = {rank: rows for rank, rows in views.items() if len(rows)}
+        if mixed or not views or len(group.members) < 2:
+            continue
+        ends.groups.append(group)
+        lasts = {rank: int(table.sequence[rows[-1]]) for rank, rows in views.items()}
+        high = max(lasts.values())
+        unused = min(int(table.sequence[rows[0]]) for rows in views.values()) - 1
+        for rank in group.members:
+            behind = rank in evidence.ranks and lasts.setdefault(rank, unused) < high
+            # Its last calls on a seldom used communicator may have fallen into a gap.
+            if behind and rank in gaps and (rank not in views or views[rank][-1] <= gaps[rank]):
+                del lasts[rank]
+        low = min(lasts.values())
+        ahead = {
+            rank: int(views[rank][(table.sequence[views[rank]] > low).argmax()])
+            for rank, last in lasts.items()
+            if last > low
+        }
+        absent = [rank for rank in lasts if rank not in ahead]
+        if not ahead or _is_unrelated(evidence, group, ahead, [views.get(r) for r in absent]):
+            continue
+        ends.scattered |= _is_scattered(lasts.values())
+        ends.scattered |= group.role == GLOBAL and any(
+            _passed_a_meeting(evidence, rank, row, len(views[rank])) for rank, row in ahead.items()
+        )
+        for rank, last in lasts.items():
+            ends.lacking[rank] += high - last
+            ends.lacking_in_tp[rank] += (high - last) * (group.role == TP)
+        for rank, row in ahead.items():
+            ends.first_ahead[rank] = min(row, ends.first_ahead.get(rank, row))
+        silent = [rank for rank in group.members if rank not in evidence.ranks]
+        name = OPERATIONS[table.operation[next(iter(ahead.values()))]]
+        ends.blocks.append(Block(group.name, name, low + 1, list(ahead), absent, silent=silent))
+        heads.append(ahead)
+    if topology.layout and evidence.format == MEGATRACE:
+        totals = _totals(evidence)
+        for twins in (*topology.layout.groups(TP), *topology.layout.groups(DP)):
+            ends.scattered |= _is_scattered([totals[rank] for rank in twins if rank in totals])
+    ends.blocks = [
+        replace(block, first_for=[r for r, row in ahead.items() if ends.first_ahead[r] == row])
+        for block, ahead in zip(ends.blocks, heads, strict=True)
+    ]
+    return ends
+
+
+def _last_gaps(evidence: Evidence) -> dict[int, int]:
+    """For each rank that has lost calls, the row before the last loss."""
+    gaps: dict[int, int] = {}
+    for index, stream in enumerate(evidence.streams):
+        rows = evidence.rows_of_stream(index)
+        before = rows[:-1][np.diff(evidence.operations.sequence[rows]) > 1]
+        if len(before) and (evidence.format == MEGATRACE or not is_transfer(evidence, rows).any()):
+            gaps[stream.rank] = max(int(before[-1]), gaps.get(stream.rank, 0))
+    return gaps
+
+
+def _is_unrelated(
+    evidence: Evidence,
+    group: Communicator,
+    ahead: Mapping[int, int],
+    behind: Sequence[NDArray[np.intp] | None],
+) -> bool:
+    """The two sides were never waiting for each other here."""
+    views = [rows for rows in behind if rows is not None]
+    size = evidence.operations.size
+    # Streams that shared only the start-up's few scalars may belong to different groups.
+    unproven = group.inferred and views and all(len(rows) < WELL_MATCHED for rows in views)
+    if unproven and not np.isin(size[list(ahead.values())], size[np.concatenate(views)]).any():
+        return True
+    return any(went_on(evidence, *first, strict=True) for first in ahead.items()) and all(
+        went_on(evidence, int(evidence.rank_of_row[rows[-1]]), int(rows[-1]), strict=True)
+        for rows in views
+    )
+
+
+def _passed_a_meeting(evidence: Evidence, rank: int, row: int, calls: int) -> bool:
+    """Where all ranks meet only now and then, the host waits for the result."""
+    own = evidence.rows_of_rank(rank)
+    return bool(4 * calls < own.stop - own.start and own.stop - row > ALWAYS_POSSIBLE)
+
+
+def _is_scattered(numbers: Collection[int]) -> bool:
+    """A hang splits a group in two. A file that is one line short is not counted apart."""
+    places, covered = 0, None
+    for number in sorted(set(numbers), reverse=True):
+        if covered is None or number < covered:
+            places, covered = places + 1, number - 1
+    return places > 2 + (len(numbers) > _SMALL_GROUP)
+
+
+def _totals(evidence: Evidence) -> Counter[int]:
+    """How many calls each rank has made, with those in gaps. Fit only to compare a stage's."""
+    totals = Counter(dict.fromkeys(evidence.ranks, 0))
+    for index, stream in enumerate(evidence.streams):
+        if len(rows := evidence.rows_of_stream(index)):
+            totals[stream.rank] += int(evidence.operations.sequence[rows[-1]])
+    return totals
+
+
+def went_on(evidence: Evidence, rank: int, row: int, *, strict: bool = False) -> bool:
+    """It got further beyond that call than a host can, or if `strict` usually does, while held."""
+    own, table = evidence.rows_of_rank(rank), evidence.operations
+    beyond = table.stream[row + 1 : own.stop]
+    if not ALWAYS_POSSIBLE < len(beyond) <= MOST_AHEAD:
+        return len(beyond) > MOST_AHEAD
+    began_ns, ended_ns = table.time_ns[[row, own.stop - 1]].tolist()
+    if strict and began_ns != UNKNOWN and ended_ns - began_ns > _LONGEST_AHEAD_NS:
+        return True
+    # Whole steps have gone by once most communicators in use have come round several times.
+    in_use = len(np.unique(table.stream[(own.start + own.stop) // 2 : own.stop]))
+    recurring = int((np.unique(beyond, return_counts=True)[1] >= 3).sum())
+    return in_use > 2 and 3 * recurring > 2 * in_use
+
+
+def ends_in_transfer(evidence: Evidence, rank: int) -> bool:
+    own = evidence.rows_of_rank(rank)
+    return own.stop > own.start and bool(is_transfer(evidence, slice(own.stop - 1, own.stop))[0])
+
+
+def one_short(topology: Topology) -> set[int]:
+    """Ranks whose log would equal that of a rank of the same stage, but for its last call."""
+    totals = _totals(topology.evidence)
+    stage = topology.layout.stage if topology.layout else lambda _: 0
+    seen = {(stage(rank), total) for rank, total in totals.items()}
+    return {rank for rank, total in totals.items() if (stage(rank), total + 1) in seen}
