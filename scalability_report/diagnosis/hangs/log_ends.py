@@ -116,7 +116,10 @@ def _is_unrelated(
     size = evidence.operations.size
     # Streams that shared only the start-up's few scalars may belong to different groups.
     unproven = group.inferred and views and all(len(rows) < WELL_MATCHED for rows in views)
-    if unproven and not np.isin(size[list(ahead.values())], size[np.concatenate(views)]).any():
+    if unproven and (
+        not np.isin(size[list(ahead.values())], size[np.concatenate(views)]).any()
+        or any(evidence.rows_of_rank(r).stop - row > ALWAYS_POSSIBLE for r, row in ahead.items())
+    ):
         return True
     return any(went_on(evidence, *first, strict=True) for first in ahead.items()) and all(
         went_on(evidence, int(evidence.rank_of_row[rows[-1]]), int(rows[-1]), strict=True)

@@ -82,15 +82,18 @@ def read_dumps(files: Iterable[tuple[Path, bytes]]) -> Evidence | None:
     failed = reopen_failed_calls(dumps, some_are_missing=len(dumps) < least)
     stated = DEFAULT_GROUP in members or any(d.least_world_size == least for d in dumps.values())
     if not stated and len(dumps) == least and _waits_for_an_unseen_rank(dumps, members):
-        least += 1
+        least, stated = least + 1, True
     members.setdefault(DEFAULT_GROUP, range(least))
     streams, operations = _tabulate(dumps, members)
     return Evidence(
         format=FLIGHT_RECORDER,
         operations=operations,
         streams=streams,
-        ranks={rank: _state(dump, timed_out=rank in failed) for rank, dump in dumps.items()},
-        world_size=least if stated else None,
+        ranks={
+            rank: _state(dump, timed_out=rank in failed or _has_timed_out(dump))
+            for rank, dump in dumps.items()
+        },
+        world_size=least if stated or least > max(dumps, default=least) + 1 else None,
         files=len(read) + len(unreadable),
         skipped_lines=sum(dump.skipped for dump in dumps.values()),
         warnings=(*warnings, *_gaps(dumps, least)),
@@ -227,6 +230,14 @@ def _row(call: Call, stream: int, members: Mapping[str, Sequence[int]]) -> tuple
     peer = group[call.ends[1]] if call.ends and call.ends[1] < len(group) else UNKNOWN
     state = COMPLETED if call.completed else PENDING
     return stream, call.sequence, call.operation, call.size_bytes, call.time_ns, peer, state
+
+
+def _has_timed_out(dump: Dump) -> bool:
+    """NCCL's watchdog dumps as the timeout passes. A much later file time may be a copy's."""
+    oldest = next((call for call in dump.calls if not call.completed), None)
+    if dump.gloo or oldest is None or dump.written_ns is None:
+        return False
+    return oldest.timeout_ns <= dump.written_ns - oldest.time_ns < 1.2 * oldest.timeout_ns
 
 
 def _state(dump: Dump, *, timed_out: bool) -> RankState:

@@ -55,6 +55,7 @@ class _View:
     sequence: int | None = None
     operation: int = CODES["unknown"]
     size: int = UNKNOWN
+    batched: bool = False
     status: tuple[int, int] | None = None
 
 
@@ -81,6 +82,7 @@ def read_messages(lines: Iterable[tuple[Path, str]]) -> Evidence | None:
             paths.add(path)
     if not messages:
         return None
+    messages = _without_echoes(messages)
     views = _views(messages)
     ranks = sorted({rank for rank, _ in views})
     unplaced = {message.group for message in messages if message.rank is None}
@@ -123,16 +125,19 @@ def _parse(line: str) -> list[_Message]:
     return messages
 
 
-def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
+def _without_echoes(messages: Sequence[_Message]) -> list[_Message]:
+    """The exception that ends a process repeats its message without the global rank."""
     tagged = {(m.group, m.place) for m in messages if m.rank is not None}
+    return [
+        m
+        for m in messages
+        if m.rank is not None or tagged.isdisjoint([(m.group, m.place), (_UNNAMED, m.place)])
+    ]
+
+
+def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
     views: dict[tuple[int, str], _View] = {}
     for message in messages:
-        # The exception that ends a process repeats the message without the global rank.
-        if (
-            message.rank is None
-            and {(message.group, message.place), (_UNNAMED, message.place)} & tagged
-        ):
-            continue
         rank = message.place if message.rank is None else message.rank
         view = views.setdefault((rank, message.group), _View(message.place))
         view.description = view.description or message.description
@@ -147,7 +152,7 @@ def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
         for view in named if timeout else ():
             if timeout and view.place == timeout.place and _is_about(view, timeout):
                 view.sequence, view.operation = timeout.sequence, timeout.operation
-                view.size = timeout.size
+                view.size, view.batched = timeout.size, timeout.batched
                 del views[rank, _UNNAMED]
                 break
     _adopt_unnamed(views)
@@ -164,6 +169,7 @@ def _update(view: _View, fields: Mapping[str, str | None]) -> None:
         if fields["operation"] and view.sequence == sequence:
             view.operation = operation_code(fields["operation"])
             view.size = int(fields["size"] or UNKNOWN)
+            view.batched = fields["operation"] == "COALESCED"
     if fields["enqueued"] and fields["completed"] and view.status is None:
         # "None yet" is -1, which some versions print unsigned.
         enqueued, completed = (int(fields[name] or 0) for name in ("enqueued", "completed"))
@@ -211,7 +217,8 @@ def _tabulate(
         # Old versions print an id that is local to the rank, so several groups can share it.
         if places.setdefault(group, {}).setdefault(view.place, rank) != rank:
             unusable = unusable | {group}
-        if view.operation in (SEND, RECV):
+        # Each rank counts transfers by itself, so the statuses cannot be compared.
+        if view.operation in (SEND, RECV) or view.batched:
             mixed.add(group)
     members = {group: _members(seen, group, world_size) for group, seen in places.items()}
     streams, rows = [], []
