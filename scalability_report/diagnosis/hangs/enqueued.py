@@ -18,6 +18,7 @@ from scalability_report.diagnosis.hangs.graph import Block, cycles
 from scalability_report.diagnosis.hangs.history import left_the_pattern
 from scalability_report.diagnosis.hangs.log_ends import (
     Ends,
+    behind_in_tp,
     compare_ends,
     ends_in_transfer,
     one_short,
@@ -36,8 +37,8 @@ from scalability_report.diagnosis.hangs.verdict import (
 )
 from scalability_report.diagnosis.topology import PP, TP, Topology
 
-# How much longer than usual a rank must have been silent.
-_OVERDUE: Final = 1.2
+# How much longer than usual a silence must be, where no missing calls confirm it.
+_MARGIN: Final = 1.2
 _MOST_ROOTS: Final = 8
 
 
@@ -123,12 +124,11 @@ def _other_replicas_wait(topology: Topology, ends: Ends, roots: Sequence[int]) -
         return {rank // layout.tp % layout.dp for rank in ranks}
 
     held = replicas([*roots, *topology.missing_ranks])
-    if layout.tp * layout.pp == 1:  # A short file then hides all that its copy waits in.
-        held |= one_short(topology)
     for block in ends.blocks:
         if len(replicas([*block.waiters, *block.absent])) > 1:
             held |= replicas(block.waiters)
-    return len(held) == layout.dp
+    # A short file or a gap can hide a wait.
+    return 3 * len(held) > 2 * layout.dp
 
 
 def _due_first(
@@ -147,8 +147,16 @@ def _due_first(
         first = int(lateness_ns.argmin())
         # A rival is any that has come earlier in some step: no rank that it held up could have.
         rivals = (times_ns <= times_ns[first]).any(axis=1)
+        if ends_in_transfer(topology.evidence, candidates[first]):
+            # Its file may be a line short, with no peer to show it.
+            then_ns = due[candidates[first]][:, 1]
+            outside = [not ends_in_transfer(topology.evidence, rank) for rank in candidates]
+            rivals |= np.array(outside) & (times_ns <= then_ns).any(axis=1)
         roots = [rank for rank, rival in zip(candidates, rivals, strict=True) if rival]
         return roots, len(roots) == 1
+    # Stages that a rank holds up stop with their peers, unless it has fallen behind its own.
+    if len(split := behind_in_tp(topology).intersection(candidates)) == 1:
+        return list(split), True
     behind = [rank for rank in candidates if ends.lacking[rank] > 1]
     outside = [rank for rank in behind if not ends_in_transfer(topology.evidence, rank)]
     whole = [rank for rank in outside if rank not in short] or outside
@@ -166,7 +174,7 @@ def _is_overdue(topology: Topology, rank: int, lacks_several: bool) -> bool:
     usual_ns = usual_pause_ns(evidence, rank, 1 if lacks_several else 2)
     if rank not in lasts_ns or usual_ns is None:
         return lacks_several
-    return max(lasts_ns.values()) - lasts_ns[rank] > _OVERDUE * usual_ns
+    return max(lasts_ns.values()) - lasts_ns[rank] > usual_ns * (1 if lacks_several else _MARGIN)
 
 
 def _silent_partner(

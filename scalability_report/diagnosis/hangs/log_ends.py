@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final
 
@@ -61,6 +61,8 @@ def compare_ends(topology: Topology) -> Ends:
             # Its last calls on a seldom used communicator may have fallen into a gap.
             if behind and rank in gaps and (rank not in views or views[rank][-1] <= gaps[rank]):
                 del lasts[rank]
+        for rank in _strangers(topology, views, lasts) if group.inferred else ():
+            del lasts[rank]
         low = min(lasts.values())
         ahead = {
             rank: int(views[rank][(table.sequence[views[rank]] > low).argmax()])
@@ -103,6 +105,27 @@ def _last_gaps(evidence: Evidence) -> dict[int, int]:
         if len(before) and (evidence.format == MEGATRACE or not is_transfer(evidence, rows).any()):
             gaps[stream.rank] = max(int(before[-1]), gaps.get(stream.rank, 0))
     return gaps
+
+
+def _strangers(
+    topology: Topology, views: Mapping[int, NDArray[np.intp]], lasts: Mapping[int, int]
+) -> Iterator[int]:
+    """Members that worked on long after calls that they lack: their stream is another group's."""
+    evidence, table = topology.evidence, topology.evidence.operations
+    leader = max(lasts, key=lasts.__getitem__)
+    rows, end = views[leader], evidence.rows_of_rank(leader).stop - 1
+    sequence = table.sequence[rows]
+
+    def time_ns(rank: int, row: int) -> int:
+        return int(table.time_ns[row]) - topology.clock_offset_ns.get(rank, 0)
+
+    for rank, last in list(lasts.items()):
+        if last < lasts[leader]:
+            lacked = int(rows[min(sequence.searchsorted(last, side="right"), len(rows) - 1)])
+            halfway_ns = (time_ns(leader, lacked) + time_ns(leader, end)) // 2
+            own_end = evidence.rows_of_rank(rank).stop - 1
+            if end - lacked > ALWAYS_POSSIBLE and time_ns(rank, own_end) > halfway_ns:
+                yield rank
 
 
 def _is_unrelated(
@@ -169,6 +192,15 @@ def went_on(evidence: Evidence, rank: int, row: int, *, strict: bool = False) ->
 def ends_in_transfer(evidence: Evidence, rank: int) -> bool:
     own = evidence.rows_of_rank(rank)
     return own.stop > own.start and bool(is_transfer(evidence, slice(own.stop - 1, own.stop))[0])
+
+
+def behind_in_tp(topology: Topology) -> set[int]:
+    """Ranks that have made several calls fewer than a tensor-parallel peer, transfers included."""
+    totals, behind = _totals(topology.evidence), set[int]()
+    for group in topology.layout.groups(TP) if topology.layout else ():
+        most = max(totals[rank] for rank in group)
+        behind.update(rank for rank in group if rank in totals and totals[rank] < most - 1)
+    return behind
 
 
 def one_short(topology: Topology) -> set[int]:

@@ -167,7 +167,9 @@ def _add_collectives(
                 if queued or standing.oldest[rank] != position.head:
                     held.append(rank)
         unknown = silent
-        if open_ended and not absent and evidence.format == FLIGHT_RECORDER:
+        if any(position.synchronised >= sequence > 0 for position in positions.values()):
+            unknown = []  # It has ended somewhere, so all had arrived.
+        elif open_ended and not absent and evidence.format == FLIGHT_RECORDER:
             # gloo's dumps name no members: one that left no dump, or has yet to call, is unseen.
             unknown = missing
             if sequence == 1 and not missing and len(standing.blocks) < _MOST_CALLS_PER_GROUP:

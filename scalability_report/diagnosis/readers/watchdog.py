@@ -221,7 +221,8 @@ def _tabulate(
         if view.operation in (SEND, RECV) or view.batched:
             mixed.add(group)
     members = {group: _members(seen, group, world_size) for group, seen in places.items()}
-    streams, rows = [], []
+    streams: list[Stream] = []
+    rows = []
     for (rank, group), view in views.items():
         name = view.description or ("an unnamed group" if group == _UNNAMED else f"group {group}")
         status = None if group in mixed else view.status
