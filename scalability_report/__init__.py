@@ -9,11 +9,26 @@ from scalability_profiling.errors import InputError, ScalabilityError
 
 if TYPE_CHECKING:
     from scalability_report.api import Study
+    from scalability_report.diagnosis import Diagnosis, diagnose
     from scalability_report.traces import TraceAnalysis, analyse_traces
 
-__all__ = ["InputError", "ScalabilityError", "Study", "TraceAnalysis", "analyse_traces"]
+__all__ = [
+    "Diagnosis",
+    "InputError",
+    "ScalabilityError",
+    "Study",
+    "TraceAnalysis",
+    "analyse_traces",
+    "diagnose",
+]
 
-_MODULES = {"Study": "api", "TraceAnalysis": "traces", "analyse_traces": "traces"}
+_MODULES = {
+    "Diagnosis": "diagnosis",
+    "diagnose": "diagnosis",
+    "Study": "api",
+    "TraceAnalysis": "traces",
+    "analyse_traces": "traces",
+}
 
 
 def __getattr__(name: str) -> Any:

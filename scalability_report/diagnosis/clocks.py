@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from scalability_report.diagnosis.evidence import RECORDING
 from scalability_report.diagnosis.grid import Floats, Grid, grid_of, median, quantile
+from scalability_report.diagnosis.inference import LARGE_SIZE
 from scalability_report.diagnosis.topology import Topology
 
 _MAX_CALLS = 600
@@ -31,6 +32,9 @@ def clock_offsets(topology: Topology) -> dict[int, int]:
         grids = [grid for grid in grids if len(grid.sequence)]
         if not grids:
             continue
+        # Gradients come when the work is done, and so with any steady lateness. Flags do not.
+        small = [grid for grid in grids if np.median(table.size[grid.any_row]) < LARGE_SIZE]
+        grids = small if sum(len(grid.sequence) for grid in small) >= 16 else grids
         origin_ns = int(table.time_ns[grids[0].any_row[0]])
         found = _of_grids(topology, grids, origin_ns)
         known = [offsets[rank] - value for rank, value in found.items() if rank in offsets]
@@ -49,7 +53,11 @@ def _of_grids(topology: Topology, grids: list[Grid], origin_ns: int) -> dict[int
         return _as_dict(ranks, _lags(ends if np.isfinite(ends).any() else times, 0.5))
     lags = _lags(_tightest(times), 0.25)
     ordered = np.sort(median(times - np.nan_to_num(lags)[:, None], 0))
-    interval = float(np.nanquantile(np.diff(ordered), 0.9)) if len(ordered) > 2 else 0.0
+    interval = (
+        float(np.nanquantile(np.diff(ordered[len(ordered) // 3 :]), 0.98))
+        if len(ordered) > 2
+        else 0.0
+    )
     return _as_dict(ranks, _per_host(topology, ranks, lags, interval))
 
 
@@ -71,7 +79,7 @@ def _lags(times: Floats, share: float) -> Floats:
 
 
 def _tightest(times: Floats) -> Floats:
-    """The calls whose pattern of arrivals recurs most exactly: those that follow another at once."""
+    """The calls whose pattern of arrivals recurs most exactly, as when one follows another."""
     count = times.shape[1]
     if count < 8:
         return times

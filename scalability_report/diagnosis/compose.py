@@ -33,8 +33,8 @@ MAX_ROWS = 16
 Row = tuple[str, ...]
 
 _CAPTIONS = {
-    "wait_graph": "Who waits for whom. An arrow runs from the ranks that wait to those that they lack.",
-    "lateness": "How late each rank's own work made it, as a share of the time. Grey is not logged.",
+    "wait_graph": "An arrow runs from the ranks that wait to those that they wait for.",
+    "lateness": "How late each rank's own work made it. Grey is not logged.",
     "step_times": "The time of each step after start-up.",
 }
 
@@ -143,17 +143,18 @@ def _positions(topology: Topology, hang: Hang | None, most: int | None) -> list[
 def _steps(patterns: Patterns) -> Items:
     known = patterns.step_s[np.isfinite(patterns.step_s)]
     items = [
-        f"{counted(len(known), 'step')} from {number(float(patterns.bounds_s[0]))} s after the first "
-        f"call, numbered from 0. They take {number(patterns.usual_s)} s at the median, and from "
-        f"{number(float(known.min()))} to {number(float(known.max()))} s."
+        f"{counted(len(known), 'step')}, numbered from 0, begin {number(patterns.bounds_s[0])} s "
+        f"after the first call. They take {number(patterns.usual_s)} s at the median, and "
+        f"from {number(float(known.min()))} to {number(float(known.max()))} s."
     ]
     if outliers := patterns.outliers:
-        items.append(f"Far from the median: {format_numbers(outliers)}.")
+        items.append(f"Steps far from the median: {format_numbers(outliers)}.")
     if (drift := patterns.drift) is not None:
         way = "grows" if drift > 0 else "falls"
         items.append(f"Step time {way} steadily, by {percent(abs(drift), 0)} % over the run.")
     items += [
-        f"A {period.operation} on {period.communicator} is missing in {format_numbers(period.missing_in)}."
+        f"Steps that lack a call of {period.operation} on {period.communicator}: "
+        f"{format_numbers(period.missing_in)}."
         for period in patterns.periods
         if period.missing_in
     ][:5]
@@ -205,7 +206,7 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
             lambda column, rank: f"{above[column][rank]:,}",
         )
         yield table(
-            "Times last, as a share of the rank's calls. A small standing bias is enough for a high one.",
+            "Times last, as a share of the rank's calls. A small bias can make it high.",
             "%",
             lambda c, rank: percent(last.times_last[c][rank] / last.participations[c][rank]),
         )
@@ -234,7 +235,10 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
         *(Column(title, "ms") for title in ("Mean", "Deviation", "p95", "Maximum")),
         Column("CV"),
     ]
-    caption = "Intervals between calls. A score of 1 is usual; * marks two of score, rate and CV standing out."
+    caption = (
+        "Intervals between calls. A score of 1 is usual; * marks two of score, rate and CV "
+        "standing out."
+    )
     if rows:
         yield _table(caption, columns, rows, len(timing.rates))
 

@@ -131,9 +131,10 @@ def _values(path: Path) -> dict[str, object]:
             name = (
                 _KEYS.get(re.sub("[^a-z]", "", key.value.lower())) if key.id == "scalar" else None
             )
-            if name and value.id == "scalar" and not value.tag.endswith(":null"):
-                if values.setdefault(name, value.value) != value.value:
-                    raise InputError(
-                        f"{path} gives {name} as {values[name]} and as {value.value}. Keep one."
-                    )
+            if not name or value.id != "scalar" or value.tag.endswith(":null"):
+                continue
+            if values.setdefault(name, value.value) != value.value:
+                raise InputError(
+                    f"{path} gives {name} as {values[name]} and as {value.value}. Keep one."
+                )
     return values

@@ -54,7 +54,11 @@ def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]
 
 def _lateness(timing: Timing) -> Figure:
     lateness, windows = timing.lateness, timing.windows
-    share = 100 * np.maximum(lateness.own_wide_s, lateness.own_tensor_s).clip(0) / windows.length_s
+    share = (
+        100
+        * np.max([lateness.own_wide_s, lateness.own_tensor_s, lateness.own_pipeline_s], axis=0)
+        / windows.length_s
+    )
     share = np.where(lateness.seen, share, np.nan)
     firsts = np.arange(0, len(share), -(-len(share) // _MAX_HEAT_ROWS))
     # Windows differ in length, so each takes its part of an even axis.
@@ -154,6 +158,6 @@ def _wait_graph(hang: Hang) -> Figure:
             (0.5, 1),
             xycoords=texts[awaited],
             textcoords=texts[waiter],
-            arrowprops={"arrowstyle": "-|>", "color": GREY, "shrinkA": 3, "shrinkB": 3},
+            arrowprops={"arrowstyle": "-|>", "color": GREY, "shrinkA": 6, "shrinkB": 6},
         )
     return figure

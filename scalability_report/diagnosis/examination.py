@@ -38,6 +38,10 @@ TESTS = ("all", "hang", "slow", "parallel")
 #: Best first. For a hang, completion counts; for a slowdown, length and true durations.
 _FOR_HANGS = (RECORDING, FLIGHT_RECORDER, MEGATRACE, NCCL_LOG, WATCHDOG)
 _FOR_TIMES = (RECORDING, MEGATRACE, NCCL_LOG, FLIGHT_RECORDER)
+_NCCL_TIMES = (
+    " NCCL 2.26 and later log times with NCCL_DEBUG_TIMESTAMP_LEVELS=ALL and "
+    "NCCL_DEBUG_TIMESTAMP_FORMAT='[%F %T.%6f] '."
+)
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,9 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     if test in ("all", "slow"):
         timed = [t for name in _FOR_TIMES for t in topologies if t.evidence.format == name]
         timing = next(filter(None, map(_timing, timed)), None)
-        warnings += _timing_cautions(timing, quiet=hang is not None)
+        if hang and timing and timing.patterns is None:
+            timing = None  # The few calls around a hang say nothing of speed.
+        warnings += _timing_cautions(timing, [e.format for e in found], quiet=hang is not None)
     layout = next((topology.layout for topology in topologies if topology.layout), None)
     if layout is None and any(t.evidence.format == MEGATRACE for t in topologies):
         warnings.append(
@@ -188,14 +194,17 @@ def _cautions(topology: Topology, several: bool) -> Iterator[str]:
         )
 
 
-def _timing_cautions(timing: Timing | None, *, quiet: bool) -> Iterator[str]:
+def _timing_cautions(
+    timing: Timing | None, formats: Sequence[str], *, quiet: bool
+) -> Iterator[str]:
     if timing is None:
         if not quiet:
             yield (
-                "Slow ranks were not looked for: that needs the times of several steps' collectives "
-                "on at least two ranks. NCCL 2.26 and later log times with "
-                "NCCL_DEBUG_TIMESTAMP_LEVELS=ALL and NCCL_DEBUG_TIMESTAMP_FORMAT='[%F %T.%6f] '."
-            )
+                "Slow ranks were not looked for: that needs the times of several steps' "
+                "collectives on at least two ranks."
+            ) + _NCCL_TIMES * (NCCL_LOG in formats)
+        return
+    if quiet and not timing.slow_ranks:
         return
     if timing.patterns is None:
         yield "No call repeats regularly, so steps and start-up could not be told apart."

@@ -16,7 +16,7 @@ from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicat
 #: In elements or bytes. Norms, losses, flags and timers are smaller.
 LARGE_SIZE = 1024
 _MAX_TP = 64
-#: In standard errors, how clearly the edges of TP groups must show: with other signs of TP, and without.
+#: How clearly TP groups must show, in standard errors: with other signs of TP, and without.
 _LIKELY, _CERTAIN = 2.8, 6.0
 _LEAST_NOISE = 0.07
 _WORDS = {"TENSOR_MODEL_PARALLEL": TP, "MESH_TP": TP, "PIPELINE_MODEL_PARALLEL": PP, "MESH_PP": PP}
@@ -96,7 +96,7 @@ def layout_from_families(
 def _is_gradients(
     family: Sequence[Series], busiest: dict[int, Series], stage: int, pp: int
 ) -> bool:
-    """Large calls that recur beside the busiest stream. Those of a pipeline's ends may be the embedding's."""
+    """Calls that recur beside the busiest stream, unless they may be the embedding's."""
     stages = {one.rank // stage for one in family}
     recurring = len(family) > 1 and len(family[0].sequence) > 4
     return (

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from scalability_report.diagnosis.arrivals import Arrivals
 from scalability_report.diagnosis.grid import Floats, Grid, median
+from scalability_report.diagnosis.pipeline import first_pass_delays
 from scalability_report.diagnosis.series import is_pairwise
-from scalability_report.diagnosis.topology import TP
+from scalability_report.diagnosis.topology import TP, Topology
 
 Integers = NDArray[np.int64]
 
@@ -31,6 +32,8 @@ class Lateness:
     #: a small standing bias adds up over the thousands of calls of a TP group.
     own_tensor_s: Floats
     own_wide_s: Floats
+    #: What it added to the first micro-batch that passed through its pipeline.
+    own_pipeline_s: Floats
     #: The part of `own_wide_s` from work that took it markedly longer than its peers.
     own_marked_s: Floats
     #: The furthest that it was behind its peers, for any reason.
@@ -55,20 +58,24 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
     )
     tensor, wide, marked, peak, logged, made = np.zeros((6, world_size, len(bounds_s) - 1))
     previous, communicator_of_row = _previous_calls(arrivals)
+    circle, across_stages = _circles(arrivals.topology, twins)
     for grid in arrivals.grids:
         time_s = grid.of(arrivals.comparable_s)
-        window = np.searchsorted(bounds_s, np.fmax.reduce(time_s, axis=0)) - 1
+        window = np.searchsorted(bounds_s, np.fmax.reduce(grid.of(arrivals.time_s), axis=0)) - 1
         inside = np.flatnonzero((window >= 0) & (window < len(bounds_s) - 1))
         if not len(inside):
             continue
         inside = inside[np.argsort(window[inside], kind="stable")]
         time_s, rows, window = time_s[:, inside], grid.rows[:, inside], window[inside]
         before = np.where(rows >= 0, previous[rows], -1)
-        stage = twins[grid.ranks][:, None]
         left = np.where(before >= 0, communicator_of_row[before], _UNRELATED)
-        peers = np.where(left >= 0, left * (twins[-1] + 1) + stage, _UNRELATED)
+        peers = np.where(left >= 0, left * world_size + circle[grid.ranks, None], _UNRELATED)
         before_s = np.where(before >= 0, arrivals.comparable_s[before], np.nan)
-        own_s = _own(time_s, before_s, peers, _kinds(arrivals, rows, before))
+        middle_s = _stage_middle(grid, time_s, twins)
+        shift_s = middle_s if across_stages else 0
+        earlier_s = before_s - (_stage_middle(grid, before_s, twins) if across_stages else 0)
+        ahead = _behind_most(time_s, peers)[1] < before_s if across_stages else None
+        own_s = _own(time_s - shift_s, earlier_s, peers, _kinds(arrivals, rows, before), ahead)
         firsts = np.flatnonzero(np.diff(window, prepend=-1))
         cells = np.ix_(grid.ranks, window[firsts])
         (tensor if grid.communicator.role == TP else wide)[cells] += np.add.reduceat(
@@ -79,9 +86,33 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
             marked[cells] += np.add.reduceat(marked_s, firsts, 1)
         logged[cells] += np.add.reduceat(np.isfinite(time_s), firsts, 1, dtype=int)
         made[cells] += np.diff(firsts, append=len(window))
-        behind_s = _behind_stage(grid, time_s, twins)
+        behind_s = np.fmax(time_s - middle_s, 0)
         peak[cells] = np.maximum(peak[cells], np.maximum.reduceat(behind_s, firsts, 1))
-    return Lateness(tensor, wide, marked, peak, logged > 0.9 * made, twins, unlike)
+    return Lateness(
+        tensor.clip(0),
+        wide.clip(0),
+        first_pass_delays(arrivals, bounds_s),
+        marked,
+        peak,
+        logged > 0.9 * made,
+        twins,
+        unlike,
+    )
+
+
+def _circles(topology: Topology, twins: Integers) -> tuple[Integers, bool]:
+    """A number for each rank, equal for those that may be compared; and whether they span stages.
+
+    What looks like a call of all ranks may join only each replica's. Ranks of two replicas then
+    do not leave it together, so where members were inferred, a rank is compared within its own.
+    """
+    layout, ranks = topology.layout, np.arange(topology.world_size)
+    if layout is None or layout.dp in (1, layout.world_size):
+        return twins, False
+    if layout.tp == 1:
+        return ranks % layout.dp, True
+    inferred = any(communicator.inferred for communicator in topology.communicators)
+    return ranks // layout.tp if inferred else twins, False
 
 
 def _previous_calls(arrivals: Arrivals) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -108,12 +139,21 @@ def _kinds(arrivals: Arrivals, rows: NDArray[np.int32], before: NDArray[np.int32
     return kind
 
 
-def _own(time_s: Floats, before_s: Floats, peers: Integers, kinds: Integers) -> Floats:
-    """A host that runs ahead of its device carries its lateness on; it is counted only once."""
+def _own(
+    time_s: Floats,
+    before_s: Floats,
+    peers: Integers,
+    kinds: Integers,
+    ahead: NDArray[np.bool_] | None,
+) -> Floats:
+    """A host that runs ahead of its device carries its lateness on; it is counted only once.
+
+    `ahead` says where a peer made this call before the rank made its last, if the times cannot.
+    """
     late_s, first_s = _behind_most(time_s, peers)
     earlier_s, _ = _behind_most(before_s, peers)
     carried = np.broadcast_to(_carries(time_s, before_s, peers, kinds), late_s.shape)
-    carried = carried | (first_s < before_s)
+    carried = carried | (first_s < before_s if ahead is None else ahead)
     gained_s = np.where(late_s >= earlier_s / 2, late_s - earlier_s, 0)
     return np.where(carried, gained_s, late_s)
 
@@ -164,13 +204,12 @@ def _carries(
     return carried
 
 
-def _behind_stage(grid: Grid, time_s: Floats, twins: Integers) -> Floats:
-    behind_s = np.zeros(time_s.shape)
+def _stage_middle(grid: Grid, time_s: Floats, twins: Integers) -> Floats:
+    """For each member and call, the lower median of the arrivals from its stage."""
+    middle_s = np.empty(time_s.shape)
     firsts = np.flatnonzero(np.diff(twins[grid.ranks], prepend=-1)).tolist()
     for start, stop in zip(firsts, [*firsts[1:], len(time_s)], strict=True):
         ordered = np.sort(time_s[start:stop], axis=0)
         middle = np.maximum(np.isfinite(ordered).sum(axis=0, keepdims=True) - 1, 0) // 2
-        behind_s[start:stop] = np.fmax(
-            time_s[start:stop] - np.take_along_axis(ordered, middle, 0), 0
-        )
-    return behind_s
+        middle_s[start:stop] = np.take_along_axis(ordered, middle, 0)
+    return middle_s

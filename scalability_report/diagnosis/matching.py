@@ -12,7 +12,7 @@ from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis import inference
 from scalability_report.diagnosis.clocks import clock_offsets
 from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
-from scalability_report.diagnosis.grid import grid_of
+from scalability_report.diagnosis.grid import grid_of, median
 from scalability_report.diagnosis.series import Series, families, series_of
 from scalability_report.diagnosis.topology import (
     DP,
@@ -49,16 +49,19 @@ def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
     absent = [rank for rank in range(world_size) if rank not in evidence.ranks]
     communicators = [_with_role(c, layout, absent if by_content else ()) for c in communicators]
     keyless = [[one for one in f if evidence.streams[one.stream].key is None] for f in found]
-    communicators += _recovered([f for f in keyless if f], layout, world_size, absent)
+    communicators += _recovered(
+        [f for f in keyless if f], layout, world_size, absent, trusted=layout == inferred
+    )
     if shared := sorted({one.rank for one in series if one.shared}):
         warnings.append(
-            f"On ranks {format_numbers(shared)}, several communicators share a stream and cannot be "
+            f"On ranks {format_numbers(shared)}, communicators share a stream and cannot be "
             "told apart, so those calls are left out. A Megatrace build that logs groupHash can."
         )
     topology = Topology(evidence, communicators, layout, world_size, {}, tuple(warnings))
     narrowed = [part for one in communicators for part in _narrowed(one, topology)]
     topology = replace(topology, communicators=narrowed)
-    return replace(topology, clock_offset_ns=clock_offsets(topology))
+    topology = replace(topology, clock_offset_ns=clock_offsets(topology))
+    return replace(topology, communicators=[_without_strays(c, topology) for c in narrowed])
 
 
 def _numbered(evidence: Evidence) -> Evidence:
@@ -111,7 +114,12 @@ def _contradiction(given: Layout | None, inferred: Layout | None) -> list[str]:
 
 
 def _recovered(
-    found: Sequence[Sequence[Series]], layout: Layout | None, world_size: int, absent: Sequence[int]
+    found: Sequence[Sequence[Series]],
+    layout: Layout | None,
+    world_size: int,
+    absent: Sequence[int],
+    *,
+    trusted: bool,
 ) -> Iterator[Communicator]:
     """The layout says how a family divides; its calls say along which dimension."""
     if layout is None:
@@ -129,7 +137,11 @@ def _recovered(
             if one.rank not in pipelines or len(one.sequence) > len(pipelines[one.rank].sequence):
                 pipelines[one.rank] = one
     yield from _divided(list(pipelines.values()), PP, PP, lambda r: layout.group(PP, r), absent)
-    for family, role in _roles([f for f in found if not f[0].pairwise], layout, len(absent)):
+    roles = list(_roles([f for f in found if not f[0].pairwise], layout, len(absent)))
+    if trusted:  # A gap or a fault can make a stream look unlike those of its peers.
+        joined = [([one for f, r in roles if r == role for one in f], role) for role in (TP, DP)]
+        roles = [*joined, *(pair for pair in roles if pair[1] not in (TP, DP))]
+    for family, role in roles:
         if role == OTHER:  # The embedding's gradient, between the first and the last stage.
             ends = slice(None, None, layout.pp - 1)
             yield from _divided(
@@ -158,11 +170,13 @@ def _roles(
         elif not inference.is_bulk(family):
             if len(stages) == layout.pp and 2 * (len(family) + absent) > layout.world_size:
                 yield family, GLOBAL
-        elif at_ends and (layout.dp == 1 or has_gradients.intersection(ranks)):
+        elif at_ends and (
+            layout.dp == 1 or 2 * len(has_gradients.intersection(ranks)) > len(ranks)
+        ):
             yield family, OTHER
-        elif layout.dp > 1 and not has_gradients.intersection(ranks):
+        elif layout.dp > 1 and 2 * len(has_gradients.intersection(ranks)) < len(ranks):
+            yield [one for one in family if one.rank not in has_gradients], DP
             has_gradients.update(ranks)
-            yield family, DP
 
 
 def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]:
@@ -184,6 +198,25 @@ def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]
         if streams := {rank: found.streams[rank] for rank in ranks if rank in found.streams}:
             name = f"model-parallel [{format_numbers(ranks, 4)}]"
             yield Communicator(name, ranks, streams, OTHER, inferred=True)
+
+
+def _without_strays(found: Communicator, topology: Topology) -> Communicator:
+    """A stream with few calls left can be taken for a look-alike. It is then whole steps away."""
+    if not found.inferred or found.role in (TP, PP) or len(found.streams) < 3:
+        return found
+    grid = grid_of(topology.evidence, found)
+    if len(grid.sequence) < 8:
+        return found
+    offsets = np.array([topology.clock_offset_ns.get(rank, 0) for rank in grid.ranks.tolist()])
+    time_ns = topology.evidence.operations.time_ns
+    times = np.where(grid.rows >= 0, time_ns[grid.rows] - time_ns[grid.rows.max()], np.nan)
+    times = (times - offsets[:, None])[:, len(grid.sequence) // 2 :]
+    usual = median(times, 0)
+    strays = set(grid.ranks[median(np.abs(times - usual), 1) > np.diff(usual).max()].tolist())
+    if not strays or 4 * len(strays) > len(found.streams):
+        return found
+    streams = {rank: stream for rank, stream in found.streams.items() if rank not in strays}
+    return replace(found, members=[r for r in found.members if r not in strays], streams=streams)
 
 
 def _divided(

@@ -118,14 +118,15 @@ def _distance(one: Series, sample: NDArray[np.intp], model: Series) -> float:
     if len(differing) and not excused and differing[0] < _AGREEING_SHARE * len(here):
         return np.inf
     distance = len(differing) / len(here)
-    if len(here) >= 6:
-        ends = [len(here) // 2, -1]
+    agreeing = len(here) if excused or not len(differing) else int(differing[0])
+    if agreeing >= 6:
+        ends = [agreeing * 2 // 3, agreeing - 1]
         own, other = np.diff(one.time_ns[here[ends]])[0], np.diff(model.time_ns[there[ends]])[0]
         pace = abs(own - other) / max(own, other, 1)
-        if pace > _PACE_TOLERANCE and len(here) >= 12 and not len(differing):
+        if pace > _PACE_TOLERANCE and agreeing >= 12:
             return np.inf
         distance += pace
-    return float(distance + 0.1 * abs(np.log((one.sequence[-1] + 2) / (model.sequence[-1] + 2))))
+    return float(distance + 0.5 * abs(np.log((one.sequence[-1] + 2) / (model.sequence[-1] + 2))))
 
 
 def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.bool_]:
@@ -146,6 +147,7 @@ def _one_per_rank(group: Sequence[Series]) -> list[list[Series]]:
             common = own[0].sequence
             for one in own[1:]:
                 common = np.intersect1d(common, one.sequence, assume_unique=True)
+            own.sort(key=lambda s: -int(s.sequence[-1]))  # The busier reaches each number first.
             if len(common):
                 own.sort(key=lambda s: int(s.time_ns[np.searchsorted(s.sequence, common[-1])]))
         for place, one in enumerate(own):

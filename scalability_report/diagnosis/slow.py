@@ -26,6 +26,10 @@ _MATERIAL_IN_TP = 0.15
 _VISIBLE = 0.01
 _HELD_UP = 0.025
 _LONGER_STEPS = 0.025
+_FAINTER = 0.4
+
+#: Where a rank's own lateness shows, the most telling first.
+_WIDE, _TENSOR, _PIPELINE = range(3)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class _Candidate:
     hits: NDArray[np.bool_]
     seen: NDArray[np.bool_]
     p_value: float
-    in_tp: bool
+    channel: int
     #: Its lateness above that of its peers, and above its own usual level if only a change counts.
     excess_s: Floats
 
@@ -83,22 +87,28 @@ def make_windows(arrivals: Arrivals, patterns: Patterns | None) -> Windows:
     count = len(patterns.step_s)
     firsts = np.arange(0, count, -(-count // MAX_WINDOWS))
     steps = np.add.reduceat(np.where(np.isfinite(patterns.step_s), 1.0, np.nan), firsts)
-    return Windows(patterns.bounds_s[[*firsts, count]], steps)
+    bounds_s = patterns.bounds_s[[*firsts, count]]
+    real = np.diff(bounds_s) > 0
+    return Windows(bounds_s[np.append(True, real)], steps[real])
 
 
 def find_slow_ranks(lateness: Lateness, windows: Windows) -> list[SlowRank]:
     """Costliest first."""
     found: list[_Candidate] = []
-    for in_tp, own_s in ((False, lateness.own_wide_s), (True, lateness.own_tensor_s)):
+    for channel, own_s in enumerate(_channels(lateness)):
         standing_s = own_s - _typical(own_s, lateness.twins)
         share = np.where(lateness.seen, standing_s / windows.length_s, np.nan)
         changed_s = standing_s - np.nan_to_num(quantile(share, 0.15, 1))[:, None] * windows.length_s
         for excess_s in (changed_s,) if lateness.unlike else (standing_s, changed_s):
-            candidates = _candidates(excess_s, lateness.seen, windows, in_tp=in_tp)
+            candidates = _candidates(excess_s, lateness.seen, windows, channel)
             found += [c for c in candidates if _matters(c, lateness, windows)]
     causes = _causes(found, lateness)
     described = [_describe(cause, causes, lateness, windows) for cause in causes]
     return sorted(described, key=lambda slow: -slow.lost_s)
+
+
+def _channels(lateness: Lateness) -> tuple[Floats, ...]:
+    return lateness.own_wide_s, lateness.own_tensor_s, lateness.own_pipeline_s
 
 
 def _typical(values: Floats, twins: NDArray[np.int64]) -> Floats:
@@ -108,7 +118,7 @@ def _typical(values: Floats, twins: NDArray[np.int64]) -> Floats:
 
 
 def _candidates(
-    excess_s: Floats, seen: NDArray[np.bool_], windows: Windows, *, in_tp: bool
+    excess_s: Floats, seen: NDArray[np.bool_], windows: Windows, channel: int
 ) -> Iterator[_Candidate]:
     """Ranks that stand out in more windows, close together, than chance explains."""
     share = excess_s / windows.length_s
@@ -127,7 +137,7 @@ def _candidates(
         tail = _binomial_tail(int(own[during].sum()), int(seen[rank][during].sum()), chance)
         p_value = min(tail * share.size, 1.0)  # Any rank, from any window on, could have.
         if p_value < SIGNIFICANCE:
-            yield _Candidate(rank, during, own, seen[rank], p_value, in_tp, excess_s[rank])
+            yield _Candidate(rank, during, own, seen[rank], p_value, channel, excess_s[rank])
 
 
 def _densest(hits: NDArray[np.bool_], seen: NDArray[np.bool_]) -> slice:
@@ -156,9 +166,11 @@ def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> boo
 
     share = share_of(candidate.excess_s)
     if _longer_steps_s(candidate, windows) is not None:
-        return share >= (_VISIBLE if candidate.in_tp else _FLOOR)
-    if candidate.in_tp:
+        return share >= (_VISIBLE if candidate.channel == _TENSOR else _FLOOR)
+    if candidate.channel == _TENSOR:
         return share >= _MATERIAL_IN_TP
+    if candidate.channel == _PIPELINE:
+        return not lateness.unlike and share_of(lateness.peak_s[rank]) >= _MATERIAL
     if share >= _MATERIAL or lateness.unlike:
         return share >= _MATERIAL
     marked = min(share, share_of(lateness.own_marked_s[rank]))
@@ -191,28 +203,21 @@ def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
     return float(np.sum((longer * windows.length_s)[counted]))
 
 
-def _overlap(first: slice, second: slice) -> bool:
-    return first.start < second.stop and second.start < first.stop
-
-
 def _causes(found: Sequence[_Candidate], lateness: Lateness) -> list[_Candidate]:
     """A delay that is passed on leaves a trace in the ranks that pass it, but a fainter one."""
 
-    def strength(candidate: _Candidate, during: slice, *, in_tp: bool) -> float:
-        own_s = lateness.own_tensor_s if in_tp else lateness.own_wide_s
-        return float(own_s[candidate.rank, during].sum())
+    def explains(cause: _Candidate, other: _Candidate) -> bool:
+        if cause.rank == other.rank:
+            return True
+        if not (cause.during.start < other.during.stop and other.during.start < cause.during.stop):
+            return False
+        both = cause.seen & other.seen & other.hits
+        own_s = _channels(lateness)[cause.channel]
+        return bool(own_s[other.rank, both].sum() <= _FAINTER * own_s[cause.rank, both].sum())
 
     causes: list[_Candidate] = []
-    for one in sorted(found, key=lambda c: (c.in_tp, -float(c.excess_s[c.during].sum()))):
-        if not any(
-            one.rank == cause.rank
-            or (
-                _overlap(one.during, cause.during)
-                and strength(one, one.during, in_tp=cause.in_tp)
-                < 0.4 * strength(cause, one.during, in_tp=cause.in_tp)
-            )
-            for cause in causes
-        ):
+    for one in sorted(found, key=lambda c: (c.channel, -float(np.median(c.excess_s[c.hits])))):
+        if not any(explains(cause, one) for cause in causes):
             causes.append(one)
     return causes
 
@@ -221,7 +226,7 @@ def _describe(
     cause: _Candidate, causes: Sequence[_Candidate], lateness: Lateness, windows: Windows
 ) -> SlowRank:
     during, rank = cause.during, cause.rank
-    own_s = (lateness.own_tensor_s if cause.in_tp else lateness.own_wide_s)[:, during].sum(axis=1)
+    own_s = _channels(lateness)[cause.channel][:, during].sum(axis=1)
     innocent = np.ones(len(own_s), dtype=bool)
     innocent[[other.rank for other in causes]] = False
     peak_s = lateness.peak_s[:, during].sum(axis=1)

@@ -55,19 +55,15 @@ def call_rates(arrivals: Arrivals, from_s: float, twins: NDArray[np.int64]) -> l
         len(evidence.streams) if evidence.format == MEGATRACE or evidence.thinned else 0
     ):
         rows = evidence.rows_of_stream(stream)
-        after_gap[rows[1:]] = np.diff(evidence.operations.sequence[rows]) > 8
+        after_gap[rows[1:]] = np.diff(evidence.operations.sequence[rows]) > 1
     ranks, figures = [], []
     for rank in sorted(evidence.ranks):
         own = evidence.rows_of_rank(rank)
         time_s = arrivals.time_s[own]
         gaps_s = np.diff(time_s)
         usable = (time_s[:-1] >= from_s) & (gaps_s >= 0)
-        # Another stream's call may be the first after a gap.
-        usable &= (
-            ~(np.convolve(after_gap[own], np.ones(9), "full")[4 : 4 + len(time_s)] > 0)[1:]
-            if len(time_s)
-            else False
-        )
+        for row in np.flatnonzero(after_gap[own]):
+            usable[max(row - 5, 0) : row + 4] = False  # Another stream's call may end the gap.
         if len(gaps_s := gaps_s[usable]) > 1 and gaps_s.any():
             ranks.append(rank)
             figures.append((gaps_s.mean(), np.quantile(gaps_s, 0.95), gaps_s.max(), gaps_s.std()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from scalability_report.diagnosis.evidence import RECORDING
 from scalability_report.diagnosis.examination import Examination, Timing
 from scalability_report.diagnosis.hangs.verdict import named
 from scalability_report.diagnosis.slow import SlowRank
@@ -47,7 +48,8 @@ def slow_sentence(slow: SlowRank, timing: Timing) -> str:
         f"healthy rank, and it stood out in {slow.hits} of {counted(slow.windows, unit)} "
         f"({chance}). Its cost is the {number(slow.lost_s)} s {basis}"
     )
-    text += "." if slow.from_step_times else ", and more if hosts ran ahead of their devices."
+    exact = slow.from_step_times or timing.arrivals.topology.evidence.format == RECORDING
+    text += "." if exact else ", and more if hosts ran ahead of their devices."
     if slow.delayed:
         text += f" It delayed {named(slow.delayed)}, which only passed that on."
     return printable(text)
