@@ -94,9 +94,10 @@ def _roots(
     else:
         most = max(ends.lacking[rank] for rank in candidates)
         roots = [r for r in candidates if r not in short or ends.lacking[r] == most]
-        certain = are_few(len(roots), topology.world_size) and (
-            len(roots) == 1 or short.isdisjoint(roots)
-        )
+        # Without a layout, ranks that stopped together may share a group that was not recovered.
+        apart = topology.layout is not None or not any(group.inferred for group in ends.groups)
+        few = are_few(len(roots), topology.world_size)
+        certain = len(roots) == 1 or (few and apart and short.isdisjoint(roots))
     silent = None if astray else _silent_partner(topology, roots, in_transfer)
     several = max(ends.lacking.values(), default=0) > 1
     if not (certain or several or silent):
@@ -147,6 +148,7 @@ def _due_first(
         first = int(lateness_ns.argmin())
         # A rival is any that has come earlier in some step: no rank that it held up could have.
         rivals = (times_ns <= times_ns[first]).any(axis=1)
+        rivals |= np.isnan(times_ns - times_ns[first]).all(axis=1)  # Gaps leave no comparison.
         if ends_in_transfer(topology.evidence, candidates[first]):
             # Its file may be a line short, with no peer to show it.
             then_ns = due[candidates[first]][:, 1]
