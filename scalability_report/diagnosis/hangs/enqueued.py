@@ -152,8 +152,8 @@ def _due_first(
         if ends_in_transfer(topology.evidence, candidates[first]):
             # Its file may be a line short, with no peer to show it.
             then_ns = due[candidates[first]][:, 1]
-            outside = [not ends_in_transfer(topology.evidence, rank) for rank in candidates]
-            rivals |= np.array(outside) & (times_ns <= then_ns).any(axis=1)
+            computing = [not ends_in_transfer(topology.evidence, rank) for rank in candidates]
+            rivals |= np.array(computing) & (times_ns <= then_ns).any(axis=1)
         roots = [rank for rank, rival in zip(candidates, rivals, strict=True) if rival]
         return roots, len(roots) == 1
     # Stages that a rank holds up stop with their peers, unless it has fallen behind its own.

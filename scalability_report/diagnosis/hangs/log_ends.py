@@ -121,7 +121,7 @@ def _strangers(
 
     for rank, last in list(lasts.items()):
         if last < lasts[leader]:
-            lacked = int(rows[min(sequence.searchsorted(last, side="right"), len(rows) - 1)])
+            lacked = int(rows[min(int(sequence.searchsorted(last, "right")), len(rows) - 1)])
             halfway_ns = (time_ns(leader, lacked) + time_ns(leader, end)) // 2
             own_end = evidence.rows_of_rank(rank).stop - 1
             if end - lacked > ALWAYS_POSSIBLE and time_ns(rank, own_end) > halfway_ns:
