@@ -141,7 +141,7 @@ class Study:
         formats: str | Iterable[str] = "png",
         nccl_tests: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
     ) -> Report:
-        """Write report.pdf, report.json, summary.csv, and the figures in png, svg or pdf.
+        """Write report.pdf, .html and .json, summary.csv, and the figures in png, svg or pdf.
 
         `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling.
         """
@@ -155,6 +155,12 @@ class Study:
     def __str__(self) -> str:
         results = self._results
         return "\n\n".join(format_table(summary_table(results, basis)) for basis in results.bases)
+
+    def _repr_html_(self) -> str:
+        from scalability_report.document.compose import overview
+        from scalability_report.document.html import as_html
+
+        return as_html(overview(self._results), None, whole_page=False)
 
 
 def _frame(rows: list[export.Row]) -> pd.DataFrame:

@@ -28,6 +28,7 @@ from scalability_report.figures.charts import (
     Chart,
 )
 from scalability_report.figures.communication import BANDWIDTH, LATENESS, WAITING
+from scalability_report.wording import counted
 
 #: Longer lists go on in report.json.
 MAX_LISTED = 100
@@ -81,6 +82,20 @@ def compose(results: Results, charts: Sequence[Chart]) -> Document:
         subtitle=f"Scalability report · {today.day} {today:%B %Y} · from {results.records.origin}",
         blocks=tuple(block for block in blocks if block is not None),
     )
+
+
+def overview(results: Results) -> Document:
+    """What a notebook shows of a study: no figures, so that it appears at once."""
+    blocks: list[Block] = [
+        prose.headlines(results),
+        *(tables.summary_table(results, basis) for basis in results.bases),
+    ]
+    counts = [
+        f"{counted(len(results.warnings), 'note')} in .warnings" * bool(results.warnings),
+        f"{counted(len(results.excluded), 'run')} in .excluded" * bool(results.excluded),
+    ]
+    subtitle = " · ".join(filter(None, [f"From {results.records.origin}", *counts]))
+    return Document(results.records.title, subtitle, tuple(blocks))
 
 
 def _capped(items: list[Item]) -> Items:

@@ -14,6 +14,7 @@ from scalability_profiling.tracking import describe_error
 from scalability_report.analysis.results import Results
 from scalability_report.document import export
 from scalability_report.document.compose import compose
+from scalability_report.document.html import write_html
 from scalability_report.figures.charts import plan_charts
 from scalability_report.figures.communication import plan_communication_charts
 from scalability_report.figures.fonts import choose_fonts
@@ -28,6 +29,7 @@ class Report:
     """What `Study.report` wrote."""
 
     pdf: Path
+    html: Path
     files: tuple[Path, ...]
     warnings: tuple[str, ...]
 
@@ -55,12 +57,15 @@ def write_report(results: Results, folder: Path, formats: list[str]) -> Report:
             for chart in charts:
                 suffixes = dict.fromkeys([*formats, "svg"])
                 save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
-        write_pdf(compose(results, charts), fonts, stage, stage / "report.pdf")
+        document = compose(results, charts)
+        write_pdf(document, fonts, stage, stage / "report.pdf")
+        write_html(document, stage, stage / "report.html")
         export.write_csv(export.point_rows(results), stage / "summary.csv")
         export.write_json(results, figures, stage / "report.json")
-        names = ["report.pdf", "report.json", "summary.csv", *figures]
+        names = ["report.pdf", "report.html", "report.json", "summary.csv", *figures]
         swap_in(stage, folder, names, _earlier_figures(folder))
-    return Report(folder / "report.pdf", tuple(folder / name for name in names), results.warnings)
+    files = tuple(folder / name for name in names)
+    return Report(folder / "report.pdf", folder / "report.html", files, results.warnings)
 
 
 @contextlib.contextmanager

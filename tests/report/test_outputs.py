@@ -49,7 +49,8 @@ def test_a_report_has_every_file_and_a_pdf_in_order():
     ]
     report = make_study(*runs).report("out", formats="png,.SVG,pdf")
     figures = {f"{name}.{suffix}" for name in FIGURES for suffix in ("png", "svg", "pdf")}
-    assert set(contents("out")) == figures | {"report.pdf", "report.json", "summary.csv"}
+    documents = {"report.pdf", "report.html", "report.json", "summary.csv"}
+    assert set(contents("out")) == figures | documents
     text = pdf_text(report.pdf)
     parts = ["Summary", "speedupof1.98", "Figure7", "Method", "A100", "oom:itsstatusisFAILED"]
     assert [text.rindex(part) for part in parts] == sorted(text.rindex(part) for part in parts)
