@@ -26,6 +26,8 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/itwinai_report.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/collectives.py
+	$(BIN)/python benchmarks/diagnosis_speed.py
+	$(BIN)/python benchmarks/diagnosis_accuracy.py
 
 install: $(READY)
 

@@ -50,10 +50,13 @@ def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool
     if found.hang or found.test == "hang" or (verbose and found.test == "all"):
         blocks += _positions(found.topologies[0], found.hang, most)
     if timing := found.timing:
-        suspects = [*timing.slow_ranks, *timing.inseparable]
+        suspects = timing.slow_ranks
         blocks += [Heading("Slow ranks")] if suspects or shown["lateness"] else []
         if suspects:
             blocks.append(Items(tuple(Item(slow_sentence(s, timing)) for s in suspects[:most])))
+        if timing.inseparable and (suspects or found.hang):
+            late = format_numbers(timing.inseparable)
+            blocks.append(Paragraph(f"Ranks {late} were late together, and cannot be told apart."))
         blocks += shown["lateness"]
         if timing.patterns:
             blocks += [Heading("Steps"), _steps(timing.patterns), *shown["step_times"]]

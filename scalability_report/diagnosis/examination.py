@@ -19,7 +19,7 @@ from scalability_report.diagnosis.evidence import (
     WATCHDOG,
     Evidence,
 )
-from scalability_report.diagnosis.hangs import Hang, find_hang
+from scalability_report.diagnosis.hangs import Hang, find_hang, one_call_behind
 from scalability_report.diagnosis.lateness import Lateness, find_lateness
 from scalability_report.diagnosis.matching import find_topology
 from scalability_report.diagnosis.patterns import Patterns, find_patterns
@@ -30,7 +30,7 @@ from scalability_report.diagnosis.slow import (
     find_slow_ranks,
     make_windows,
 )
-from scalability_report.diagnosis.topology import Layout, Topology
+from scalability_report.diagnosis.topology import TP, Layout, Topology
 from scalability_report.wording import counted, number
 
 TESTS = ("all", "hang", "slow", "parallel")
@@ -52,7 +52,7 @@ class Timing:
     lateness: Lateness
     slow_ranks: Sequence[SlowRank]
     #: Ranks that were late together, so that no one of them can be named.
-    inseparable: Sequence[SlowRank]
+    inseparable: Sequence[int]
     rates: Sequence[statistics.CallRate]
     last_arrivals: statistics.LastArrivals
 
@@ -89,6 +89,11 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     hang = timing = None
     if test in ("all", "hang"):
         hang, topologies = _choose_hang(topologies, warnings)
+        if hang is None and (behind := one_call_behind(topologies[0])):
+            warnings.append(
+                f"The log of rank {format_numbers(behind)} ends one call before its peers'. Healthy "
+                "logs do that too; but if the job did hang, look there first."
+            )
     if test in ("all", "slow"):
         timed = [t for name in _FOR_TIMES for t in topologies if t.evidence.format == name]
         timing = next(filter(None, map(_timing, timed)), None)
@@ -131,31 +136,32 @@ def _timing(topology: Topology) -> Timing | None:
     if not lateness.seen.any():
         return None
     slow = find_slow_ranks(lateness, windows)
-    unsure = _late_together(slow) if any(c.inferred for c in topology.communicators) else []
+    unsure = _late_together(slow, topology)
     from_s = float(windows.bounds_s[0])
     return Timing(
         arrivals,
         patterns,
         windows,
         lateness,
-        [one for one in slow if one not in unsure],
+        [one for one in slow if one.rank not in unsure],
         unsure,
         statistics.call_rates(arrivals, from_s, lateness.twins),
         statistics.last_arrivals(arrivals, from_s),
     )
 
 
-def _late_together(slow: Sequence[SlowRank]) -> list[SlowRank]:
+def _late_together(slow: Sequence[SlowRank], topology: Topology) -> list[int]:
     """Neighbours that are late at once may be a group that was not recognised, with one cause."""
-    by_rank = {one.rank: one for one in slow}
-    return [
-        one
-        for one in slow
-        if any(
-            other and other.from_s < one.until_s and one.from_s < other.until_s
-            for other in (by_rank.get(one.rank - 1), by_rank.get(one.rank + 1))
-        )
-    ]
+    layout, by_rank = topology.layout, {one.rank: one for one in slow}
+    inferred = any(communicator.inferred for communicator in topology.communicators)
+    unsure: set[int] = set()
+    for one in slow:
+        if one.by_pipeline and layout and layout.tp > 1:
+            unsure.update(layout.group(TP, one.rank))
+        other = by_rank.get(one.rank + 1)
+        if inferred and other and other.from_s < one.until_s and one.from_s < other.until_s:
+            unsure.update((one.rank, other.rank))
+    return sorted(unsure)
 
 
 def count_gaps(evidence: Evidence) -> tuple[int, int, list[int]]:

@@ -25,7 +25,7 @@ def as_data(found: Examination) -> dict[str, Any]:
         "verdict": headline(found),
         "hang": hang,
         "slow_ranks": _slow_ranks(timing) if timing else [],
-        "slow_suspects": sorted(one.rank for one in timing.inseparable) if timing else [],
+        "slow_suspects": list(timing.inseparable) if timing else [],
         "layout": layout and asdict(layout),
         "layout_inferred": layout and not found.layout_given,
         "groups": layout and {r.lower(): [list(g) for g in layout.groups(r)] for r in (TP, PP, DP)},

@@ -42,6 +42,8 @@ class Lateness:
     seen: NDArray[np.bool_]
     #: Each rank is compared with those that have the same number here, and so the same work.
     twins: Integers
+    #: The data-parallel replica that each rank belongs to.
+    replicas: Integers
     #: The ranks run different programs, so only a change over time can tell.
     unlike: bool
 
@@ -61,7 +63,8 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
     circle, across_stages = _circles(arrivals.topology, twins)
     for grid in arrivals.grids:
         time_s = grid.of(arrivals.comparable_s)
-        window = np.searchsorted(bounds_s, np.fmax.reduce(grid.of(arrivals.time_s), axis=0)) - 1
+        last_s: Floats = np.fmax.reduce(grid.of(arrivals.time_s), axis=0)
+        window = np.searchsorted(bounds_s, last_s) - 1
         inside = np.flatnonzero((window >= 0) & (window < len(bounds_s) - 1))
         if not len(inside):
             continue
@@ -96,6 +99,7 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
         peak,
         logged > 0.9 * made,
         twins,
+        np.arange(world_size) // layout.tp % layout.dp if layout else twins,
         unlike,
     )
 

@@ -128,7 +128,7 @@ def _recovered(
                 everyone = len(family) + len(absent) == world_size
                 name, role = ("all ranks", GLOBAL) if everyone else ("group", OTHER)
                 yield from _divided(
-                    family, name, role, lambda _: range(world_size), absent * everyone
+                    family, name, role, lambda _: range(world_size), absent if everyone else ()
                 )
         return
     pipelines: dict[int, Series] = {}
@@ -143,9 +143,8 @@ def _recovered(
         roles = [*joined, *(pair for pair in roles if pair[1] not in (TP, DP))]
     for family, role in roles:
         if role == OTHER:  # The embedding's gradient, between the first and the last stage.
-            ends = slice(None, None, layout.pp - 1)
             yield from _divided(
-                family, "embedding", role, lambda r, e=ends: layout.group(PP, r)[e], absent
+                family, "embedding", role, lambda r: layout.group(PP, r)[:: layout.pp - 1], absent
             )
         else:
             name = "all ranks" if role == GLOBAL else role

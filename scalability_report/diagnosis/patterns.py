@@ -115,7 +115,11 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
     }
     for stream in np.flatnonzero(evidence.rank_of_stream == rank).tolist():
         if grid := grids.get(stream):
-            name, members, rows = grid.communicator.name, len(grid.ranks), grid.any_row
+            name, members, rows = (
+                grid.communicator.name,
+                len(grid.ranks),
+                grid.any_row.astype(np.intp),
+            )
             time_s = np.fmax.reduce(grid.of(arrivals.time_s), axis=0)
         else:
             own = evidence.streams[stream]
@@ -138,7 +142,7 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
         for value in tokens[usual[counts[usual] > MIN_STEPS]]:
             at = np.flatnonzero(token == value)
             which = (name, members, int(operation[at[0]]), int(size[at[0]]))
-            yield _Kind(*which, time_s[at], np.cumsum(jumps)[at], gaps_s)
+            yield _Kind(*which, time_s[at], np.cumsum(jumps, dtype=np.int64)[at], gaps_s)
 
 
 def _steps(kind: _Kind, busiest: _Kind) -> tuple[Floats, Floats] | None:

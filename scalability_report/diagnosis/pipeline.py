@@ -25,8 +25,8 @@ def first_pass_delays(arrivals: Arrivals, bounds_s: Floats) -> Floats:
     def lag(time_s: Floats) -> Floats:
         since_s = time_s - start
         if layout.dp > 1:
-            return since_s - quantile(since_s, 0.25, 1)[:, None]
-        return since_s - quantile(since_s, 0.15, 2)[..., None]
+            return np.asarray(since_s - quantile(since_s, 0.25, 1)[:, None])
+        return np.asarray(since_s - quantile(since_s, 0.15, 2)[..., None])
 
     # A host enqueues its send early, and shows a slow device's delay only in the call after it.
     out_s = np.maximum(lag(sent), lag(went_on))

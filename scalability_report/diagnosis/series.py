@@ -55,7 +55,12 @@ def series_of(evidence: Evidence, stream: int) -> Series | None:
     backwards = int(np.count_nonzero(np.diff(sequence) < 0))
     if backwards:
         order = np.argsort(sequence, kind="stable")
-        rows, sequence, operation, size = (v[order] for v in (rows, sequence, operation, size))
+        rows, sequence, operation, size = (
+            rows[order],
+            sequence[order],
+            operation[order],
+            size[order],
+        )
     pairwise = is_pairwise(operation)
     uneven = pairwise | (operation == CODES["all_to_all"])
     token = (np.where(uneven, 0, size) * 16 + operation + 1) ** 2

@@ -61,6 +61,8 @@ class SlowRank:
     p_value: float
     #: The ranks that were late because of it.
     delayed: Sequence[int]
+    #: Only its pipeline showed it, where the ranks of a TP group all look the same.
+    by_pipeline: bool
 
 
 @dataclass(frozen=True)
@@ -206,11 +208,15 @@ def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
 def _causes(found: Sequence[_Candidate], lateness: Lateness) -> list[_Candidate]:
     """A delay that is passed on leaves a trace in the ranks that pass it, but a fainter one."""
 
+    replica = lateness.replicas
+
     def explains(cause: _Candidate, other: _Candidate) -> bool:
         if cause.rank == other.rank:
             return True
         if not (cause.during.start < other.during.stop and other.during.start < cause.during.stop):
             return False
+        if other.channel == _PIPELINE and replica[cause.rank] == replica[other.rank]:
+            return True
         both = cause.seen & other.seen & other.hits
         own_s = _channels(lateness)[cause.channel]
         return bool(own_s[other.rank, both].sum() <= _FAINTER * own_s[cause.rank, both].sum())
@@ -247,4 +253,5 @@ def _describe(
         windows=int(cause.seen[during].sum()),
         p_value=cause.p_value,
         delayed=np.flatnonzero(late & innocent).tolist(),
+        by_pipeline=cause.channel == _PIPELINE,
     )

@@ -23,7 +23,7 @@ def headline(found: Examination) -> str:
         ranks = named([slow.rank for slow in timing.slow_ranks])
         return f"Slow: {ranks}. The costliest, {_who(worst, timing)}, cost {_cost(worst)}."
     if timing and timing.inseparable:
-        ranks = named([slow.rank for slow in timing.inseparable])
+        ranks = named(timing.inseparable)
         return f"Slow, but not enough evidence to name a rank: {ranks} were late together."
     if found.test == "hang":
         return "No hang."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class JobSummary:
     #: Why there is no traffic, or why it was not timed.
     collectives_reason: str | None
     #: By a period's columns.
-    rank_times: dict[tuple[int, int], RankTimes | None]
+    rank_times: dict[tuple[int, int], RankTimes | None] = field(compare=False)
 
     def times_in(self, period: Period) -> RankTimes | None:
         return self.rank_times[period.columns.start, period.columns.stop]
