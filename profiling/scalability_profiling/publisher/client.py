@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +36,27 @@ _PROCESS_SETTINGS = {
 def configure_process() -> None:
     """Set MLflow up for publishing. Only for processes of our own."""
     os.environ.update({**_PROCESS_DEFAULTS, **os.environ, **_PROCESS_SETTINGS})
+
+
+@contextlib.contextmanager
+def configured_briefly() -> Iterator[None]:
+    """The same in a process that may be the user's: for a while, and with telemetry as it is."""
+    settings = {**_PROCESS_DEFAULTS, **_PROCESS_SETTINGS}
+    del settings["MLFLOW_DISABLE_TELEMETRY"]
+    added = {name: value for name, value in settings.items() if name not in os.environ}
+    logger = logging.getLogger("mlflow")
+    os.environ.update(added)
+    try:
+        import mlflow  # noqa: F401  It sets its logger's level, which is the one to restore.
+
+        level = logger.level
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def open_client(tracking_uri: str) -> MlflowClient:

@@ -13,6 +13,7 @@ from scalability_profiling.job.artifacts import MANIFEST, read_artifacts, write_
 from scalability_profiling.job.data import Job, format_numbers
 from scalability_profiling.job.summary import JobSummary, summarise_job
 from scalability_profiling.publisher.client import ensure_experiment
+from scalability_profiling.publisher.description import describe_job, note_tags
 from scalability_profiling.publisher.entries import Point, ended_ms, job_metrics, job_params
 
 if TYPE_CHECKING:
@@ -86,6 +87,11 @@ class Publication:
             missing = format_numbers(job.absent_ranks + lost, most_ranges=300)
             if missing != self._tags.get(schema.TAG_MISSING_RANKS, ""):
                 tags[schema.TAG_MISSING_RANKS] = missing
+        note = describe_job(job, summary)
+        if note_tags(note, self._tags):
+            # The user may have edited it since we last looked.
+            self._tags = dict(self._client.get_run(self.run_id).data.tags)
+            tags.update(note_tags(note, self._tags))
         if params or points or tags:
             self._client.log_batch(
                 self.run_id,

@@ -18,6 +18,8 @@ from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.tracking import describe_error, local_path
 
 PARENT_TAG = "mlflow.parentRunId"
+#: Marks a run that holds a report. Its value is a digest of the files.
+REPORT_TAG = "scalability.report"
 POINT = np.dtype([("step", "<i8"), ("time_ms", "<i8"), ("value", "<f8")])
 
 #: A metric's values, as an array of POINT in no particular order.
@@ -57,7 +59,7 @@ class Store(abc.ABC):
     def experiments(self) -> list[StoredExperiment]: ...
 
     @abc.abstractmethod
-    def runs(self, experiment_id: str) -> list[StoredRun]:
+    def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         """All that are not deleted."""
 
     @abc.abstractmethod
@@ -67,6 +69,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def artifact(self, run: StoredRun, path: str) -> bytes:
         """Raises DamagedRunError if the run has no such file."""
+
+    def runs(self, experiment_id: str) -> list[StoredRun]:
+        """All that are not deleted, but for published reports: to a reader they do not exist."""
+        return [run for run in self._all_runs(experiment_id) if REPORT_TAG not in run.tags]
 
     def experiment(self, name: str) -> StoredExperiment | None:
         named = (experiment for experiment in self.experiments() if experiment.name == name)

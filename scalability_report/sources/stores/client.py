@@ -58,7 +58,7 @@ class ClientStore(Store):
     def experiments(self) -> list[StoredExperiment]:
         return [_experiment(found) for found in self._pages(self._client.search_experiments)]
 
-    def runs(self, experiment_id: str) -> list[StoredRun]:
+    def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         found = self._pages(self._client.search_runs, experiment_ids=[experiment_id])
         # A run that starts while we page shifts the pages, and another then comes twice.
         return list({run.info.run_id: _run(run) for run in found}.values())

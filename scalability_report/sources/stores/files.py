@@ -49,7 +49,7 @@ class FileStore(Store):
                     )
         return found
 
-    def runs(self, experiment_id: str) -> list[StoredRun]:
+    def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         runs = []
         for folder in sorted((self._root / experiment_id).iterdir()):
             if not ((folder / "params").is_dir() or len(folder.name) == 32):

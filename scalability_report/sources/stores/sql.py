@@ -60,7 +60,7 @@ class SqlStore(Store):
         rows = self._query(f"SELECT {_COLUMNS['experiments']} FROM experiments")
         return [StoredExperiment(str(key), name, stage != "active") for key, name, stage in rows]
 
-    def runs(self, experiment_id: str) -> list[StoredRun]:
+    def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         rows = self._query(
             "SELECT run_uuid, name, status, start_time, artifact_uri FROM runs r "
             f"WHERE {_OF_EXPERIMENT}",
