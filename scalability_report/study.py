@@ -11,6 +11,7 @@ from typing import Literal
 from scalability_profiling.errors import InputError
 from scalability_profiling.job.communication import Lateness, Traffic
 from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.machines import Machines
 from scalability_profiling.job.shares import RankTimes
 from scalability_profiling.job.summary import Section
 from scalability_profiling.schema import FINISHED
@@ -90,6 +91,7 @@ class Run:
     traffic: tuple[Traffic, ...] = ()
     lateness: Lateness | None = None
     collectives_reason: str | None = None
+    machines: Machines = field(default_factory=Machines)
     #: Runs that differ in it are never averaged.
     workload: str = ""
     #: What only a table can state. A row may be the mean of several runs.

@@ -89,6 +89,7 @@ TABLES: Final[dict[str, dict[str, type]]] = {
         "throttle_reasons": float,
     },
     "cpu_samples": {"uuid": str, "time_ns": int, "energy_j": float},
+    "cpu_times": {"time_ns": int, "cpu_ns": int},  # of the process, since it began
     "collectives": {
         "group": int,  # position in the rank's `groups`
         "operation": int,  # position in OPERATIONS

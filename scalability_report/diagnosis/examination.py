@@ -91,8 +91,8 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
         hang, topologies = _choose_hang(topologies, warnings)
         if hang is None and (behind := one_call_behind(topologies[0])):
             warnings.append(
-                f"The log of rank {format_numbers(behind)} ends one call before its peers'. Healthy "
-                "logs do that too; but if the job did hang, look there first."
+                f"The log of rank {format_numbers(behind)} ends one call before its peers'. "
+                "Healthy logs do that too; but if the job did hang, look there first."
             )
     if test in ("all", "slow"):
         timed = [t for name in _FOR_TIMES for t in topologies if t.evidence.format == name]

@@ -50,6 +50,7 @@ def _to_run(job: Job, name: str, run_id: str, status: str | None) -> Run:
         traffic=tuple(summary.traffic),
         lateness=summary.lateness,
         collectives_reason=summary.collectives_reason,
+        machines=summary.machines,
     )
 
 

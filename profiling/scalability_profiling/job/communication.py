@@ -61,6 +61,8 @@ class Communication:
     #: Waiting for a peer's section is in neither. None unless nearly all calls were timed.
     held_ns: Floats | None = None
     waiting_ns: Floats | None = None
+    #: From this column on only some calls were kept, so those two hold only in their sums.
+    whole_until: int = 0
 
 
 def analyse_communication(timeline: Timeline) -> Communication:
@@ -76,7 +78,8 @@ def analyse_communication(timeline: Timeline) -> Communication:
         np.maximum(_spread(timeline, calls, columns, counted, ns) - timeline.waited_ns, 0)
         for ns in (np.nan_to_num(calls.rows["duration_ns"]), waits_ns)
     )
-    return Communication(traffic, _lateness(timeline, calls, columns), held, waiting)
+    whole_until = int(columns[counted & (calls.weight > 1)].min(initial=timeline.columns))
+    return Communication(traffic, _lateness(timeline, calls, columns), held, waiting, whole_until)
 
 
 def _columns(timeline: Timeline, calls: Calls) -> Integers:

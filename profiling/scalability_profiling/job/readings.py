@@ -82,7 +82,7 @@ def cpu_power(timeline: Timeline, ranges: Sequence[slice]) -> list[dict[str, flo
     """For each range, `cpu_power_w` of all nodes, scaled up from the `cpu_nodes` that have it."""
     by_host: dict[str, Floats] = {}
     for index, samples in gpu_samples(timeline.ranks, "cpu_samples"):
-        counted = _CountedTime(timeline, index, ranges)
+        counted = CountedTime(timeline, index, ranges)
         power_w, _ = counted.rate_of_counter(samples["time_ns"].astype(float), samples["energy_j"])
         host = timeline.ranks[index].info["host"]
         by_host[host] = by_host.get(host, 0) + np.where(power_w > 0, power_w, np.nan)
@@ -113,7 +113,7 @@ def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> list[tuple[
 def _gpu_averages(
     timeline: Timeline, rank_index: int, samples: Table, ranges: Sequence[slice]
 ) -> dict[str, Floats]:
-    counted = _CountedTime(timeline, rank_index, ranges)
+    counted = CountedTime(timeline, rank_index, ranges)
     reasons = samples["throttle_reasons"]
     throttled = (np.nan_to_num(reasons).astype(np.uint64) & np.uint64(THROTTLE_BITS)) != 0
     samples = {**samples, "throttled_fraction": np.where(np.isnan(reasons), np.nan, throttled)}
@@ -138,7 +138,7 @@ def _gpu_averages(
     return averages
 
 
-class _CountedTime:
+class CountedTime:
     """Integrates over one rank's training time in each range of columns."""
 
     def __init__(self, timeline: Timeline, rank_index: int, ranges: Sequence[slice]) -> None:

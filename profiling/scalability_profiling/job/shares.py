@@ -1,48 +1,142 @@
-"""Each rank's part in a period."""
+"""Each rank's part in a period: its own work, its batches, transfers and waiting."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.job.communication import Communication
+from scalability_profiling.job.delays import Delays, find_delays
 from scalability_profiling.job.periods import Period
 from scalability_profiling.job.stand_ins import UNUSABLE
 from scalability_profiling.job.timeline import Timeline
+from scalability_profiling.schema import STEP_FIRST
 
 Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Profiled:
+    """Each rank's profiled step, in seconds. A rank that took no profile has the others' mean."""
+
+    compute_s: Floats
+    overlap_s: Floats
+    exposed_s: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class RankTimes:
     """Seconds per rank. The greatest `own_s` is the period's time."""
 
+    ranks: NDArray[np.int64]
     own_s: Floats
     data_loading_s: Floats
     #: With any collective under way, and of that the waiting for peers; hidden or not.
     held_s: Floats | None
     waiting_s: Floats | None
+    #: What no computation hid of communication with its waiting, and of the transfers alone.
+    exposed_s: Floats | None
+    exposed_transfer_s: Floats | None
+    #: Where those two come from. A single rank has none to measure.
+    exposed_from: Literal["collectives", "profile"] | None
+    #: By the profile.
+    compute_s: Floats | None
+    between_steps_s: Floats
+    steps: float
+    delays: Delays | None
 
 
 def rank_times(
-    timeline: Timeline, communication: Communication, period: Period
+    timeline: Timeline, communication: Communication, profiled: Profiled | None, period: Period
 ) -> RankTimes | None:
     columns = np.arange(timeline.columns)[period.columns]
     columns = columns[(timeline.flags[columns] & UNUSABLE) == 0]
-    longest_ns = timeline.net_ns[:, columns].sum(axis=1).max(initial=0)
-    if not longest_ns:
+    is_step = np.asarray((timeline.step_row[:, columns] >= 0).any(axis=0))
+    net_s = timeline.net_ns[:, columns] / 1e9
+    if not net_s.any():
         return None
+    weight = _weights(timeline, period, columns, net_s, is_step)
+    stall_s = np.minimum(timeline.stall_ns[:, columns] / 1e9, net_s)
+    own_s, loading_s, steps = net_s @ weight, stall_s @ weight, float(weight @ is_step)
+    profiled = profiled if steps else None
 
-    def scaled_s(matrix: NDArray[Any]) -> Floats:
-        return np.asarray(matrix[:, columns].sum(axis=1) * (period.full_time_s / longest_ns))
+    def cells_s(matrix: NDArray[Any] | None) -> Floats | None:
+        return None if matrix is None else matrix[:, columns] / 1e9
 
-    held, waiting = communication.held_ns, communication.waiting_ns
+    held, waiting = cells_s(communication.held_ns), cells_s(communication.waiting_ns)
+    exposed_s = transfer_s = work_s = None
+    source: Literal["collectives", "profile"] | None = None
+    if timeline.ranks[0].info["world_size"] == 1:
+        exposed_s, transfer_s, work_s = np.zeros(1), np.zeros(1), net_s
+    elif held is not None and waiting is not None:
+        source = "collectives"
+        hidden_s = profiled.overlap_s * steps if profiled else np.zeros(len(own_s))
+        exposed_s = np.clip(held @ weight - hidden_s, 0, own_s - loading_s)
+        # The rank that comes last waits for no one, so all that it hides is transfer.
+        transfer_s = np.clip((held - waiting) @ weight - hidden_s.min(), 0, exposed_s)
+        if columns[-1] < communication.whole_until:
+            work_s = np.maximum(net_s - _exposed_cells(held, weight, exposed_s), stall_s)
+    elif profiled:
+        source = "profile"
+        exposed_s = np.minimum(profiled.exposed_s * steps, own_s - loading_s)
+        transfer_s = np.full(len(own_s), exposed_s.min())
+    if work_s is None and exposed_s is not None and steps:
+        work_s = np.maximum(_work_by_totals(net_s, exposed_s / steps, is_step), stall_s)
+    first = timeline.ranks[0].number == 0
     return RankTimes(
-        own_s=scaled_s(timeline.net_ns),
-        data_loading_s=scaled_s(timeline.stall_ns),
-        held_s=None if held is None else scaled_s(held),
-        waiting_s=None if waiting is None else scaled_s(waiting),
+        ranks=np.array([rank.number for rank in timeline.ranks]),
+        own_s=own_s,
+        data_loading_s=loading_s,
+        held_s=None if held is None else held @ weight,
+        waiting_s=None if waiting is None else waiting @ weight,
+        exposed_s=exposed_s,
+        exposed_transfer_s=transfer_s,
+        exposed_from=source,
+        compute_s=profiled.compute_s * steps if profiled else None,
+        between_steps_s=(net_s if work_s is None else work_s) @ (weight * ~is_step) * bool(steps),
+        steps=steps,
+        delays=None
+        if work_s is None
+        else find_delays(work_s, stall_s, weight, is_step, first=first),
     )
+
+
+def _weights(
+    timeline: Timeline,
+    period: Period,
+    columns: NDArray[np.int64],
+    net_s: Floats,
+    is_step: NDArray[np.bool_],
+) -> Floats:
+    """Ordinary steps stand in for those profiled or not run. The rest counts once."""
+    ordinary = is_step & ((timeline.flags[columns] & STEP_FIRST) == 0)
+    once_s, ordinary_s = net_s @ ~ordinary, net_s @ ordinary
+    if timeline.epochs and ordinary_s.any() and once_s.max() < period.full_time_s:
+        room = (period.full_time_s - once_s)[ordinary_s > 0] / ordinary_s[ordinary_s > 0]
+        return np.where(ordinary, room.min(), 1.0)
+    return np.full(len(columns), period.full_time_s / net_s.sum(axis=1).max())
+
+
+def _exposed_cells(held_s: Floats, weight: Floats, exposed_s: Floats) -> Floats:
+    """Computation hides about as much in every step, so a long wait is exposed almost whole."""
+    hidden_s = held_s @ weight - exposed_s
+    each_s = hidden_s / np.maximum((held_s > 0) @ weight, 1e-9)
+    return np.asarray(np.maximum(held_s - each_s[:, None], 0))
+
+
+def _work_by_totals(net_s: Floats, exposed_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
+    """Where each step's communication is not known, but only each rank's mean.
+
+    A long step is then the work of the rank that fell behind in it. Its peers' long step, which
+    follows, is their waiting.
+    """
+    usual_s = np.where(is_step, np.median(net_s[:, is_step], axis=1)[:, None], net_s.min(axis=0))
+    total_s = np.cumsum(net_s, axis=1)
+    behind_s = np.diff(total_s - total_s.min(axis=0), axis=1, prepend=0).clip(0)
+    waited_s = np.diff(total_s.max(axis=0) - total_s, axis=1, prepend=0).clip(max=0)
+    together = (net_s.min(axis=0) > 1.5 * usual_s.max(axis=0)) & is_step
+    own_s = np.where(together, net_s + waited_s, np.minimum(net_s, usual_s + behind_s))
+    return np.asarray(own_s - exposed_s[:, None] * is_step)

@@ -6,14 +6,16 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scalability_profiling import schema
 from scalability_profiling.job.communication import Lateness, Traffic, analyse_communication
 from scalability_profiling.job.data import Job, format_numbers
 from scalability_profiling.job.facts import JobFacts, gather_facts
+from scalability_profiling.job.machines import Machines, describe_machines
 from scalability_profiling.job.periods import Period, block_periods, epoch_periods, settled_period
 from scalability_profiling.job.readings import average_readings, take_inventory
-from scalability_profiling.job.shares import RankTimes, rank_times
+from scalability_profiling.job.shares import Profiled, RankTimes, rank_times
 from scalability_profiling.job.timeline import Timeline, build_timeline
 
 
@@ -71,6 +73,7 @@ class JobSummary:
     lateness: Lateness | None
     #: Why there is no traffic, or why it was not timed.
     collectives_reason: str | None
+    machines: Machines
     #: By a period's columns.
     rank_times: dict[tuple[int, int], RankTimes | None] = field(compare=False)
 
@@ -95,11 +98,15 @@ def summarise_job(job: Job) -> JobSummary:
     if job.is_from_traces:  # They do not show the loader.
         periods = [replace(p, fetch_s=None, data_loading_s=None) for p in periods]
         settled = settled and replace(settled, fetch_s=None, data_loading_s=None)
-    profile = _merge_profiles(timeline)
+    profile = profiled = None
+    if (parts_s := _profiled_steps(timeline)) is not None:
+        profile = Profile(*parts_s.mean(axis=0).tolist())
+        profiled = Profiled(parts_s[:, 0] + parts_s[:, 1], parts_s[:, 1], parts_s[:, 2])
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
     communication = analyse_communication(timeline)
     counted = [settled] if settled else periods[1:]
+    steady = slice((counted or periods)[0].columns.start if periods else 0, timeline.columns)
     return JobSummary(
         facts=gather_facts(job, timeline, periods, inventory),
         has_epochs=has_epochs,
@@ -117,15 +124,19 @@ def summarise_job(job: Job) -> JobSummary:
         traffic=communication.traffic,
         lateness=communication.lateness,
         collectives_reason=_why_no_timing(job, communication.traffic),
+        machines=describe_machines(timeline, steady) if periods else Machines(),
         rank_times={
-            (period.columns.start, period.columns.stop): rank_times(timeline, communication, period)
+            (period.columns.start, period.columns.stop): rank_times(
+                timeline, communication, profiled, period
+            )
             for period in [*periods, *counted[:1]]
         },
     )
 
 
-def _merge_profiles(timeline: Timeline) -> Profile | None:
-    steps_s = []
+def _profiled_steps(timeline: Timeline) -> NDArray[np.float64] | None:
+    """Ranks × the five parts of a step. A rank without a profile has the others' mean."""
+    steps_s = np.full((len(timeline.ranks), 5), np.nan)
     for index, rank in enumerate(timeline.ranks):
         window = rank.info.get("profile")
         if not window or rank.info.get("gaps"):
@@ -140,8 +151,12 @@ def _merge_profiles(timeline: Timeline) -> Profile | None:
             window["exposed_memory_ns"],
             window["idle_ns"],
         ]
-        steps_s.append(np.array(parts_ns) / window["steps"] / 1e9)
-    return Profile(*np.mean(steps_s, axis=0).tolist()) if steps_s else None
+        steps_s[index] = np.array(parts_ns) / window["steps"] / 1e9
+    lacking = np.isnan(steps_s[:, 0])
+    if lacking.all():
+        return None
+    steps_s[lacking] = steps_s[~lacking].mean(axis=0)
+    return steps_s
 
 
 def _profiles_communication(job: Job) -> bool:

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from scalability_profiling.collectives.calls import encode_members
 from scalability_profiling.launcher import initialised_distributed
 
 
@@ -22,6 +23,8 @@ def describe_environment() -> dict[str, Any]:
         versions["scalability_report"] = metadata.version("scalability-report")
     facts: dict[str, Any] = {"cpu_model": _cpu_model(), "cpu_cores": usable_cores()}
     facts.update(host=socket.gethostname(), versions=versions)
+    if hasattr(os, "sched_getaffinity"):
+        facts["cpu_set"] = encode_members(sorted(os.sched_getaffinity(0)))
     if torch := sys.modules.get("torch"):
         facts["threads"] = torch.get_num_threads()
         builds = {"torch": torch.__version__, "cuda": torch.version.cuda, "rocm": torch.version.hip}

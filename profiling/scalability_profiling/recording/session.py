@@ -18,6 +18,7 @@ from scalability_profiling.launcher import (
 )
 from scalability_profiling.recording import active, publishing
 from scalability_profiling.recording.collective_log import CollectiveLog
+from scalability_profiling.recording.cpu_time import follow_cpu_time
 from scalability_profiling.recording.environment import describe_environment
 from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
@@ -106,6 +107,7 @@ class Session:
             environment = describe_environment()
             self._on_gloo = "gloo" in str(environment.get("backend"))
             self._spool.describe(**environment)
+            follow_cpu_time(self._spool)
         if self.stopwatch.local_rank == 0:
             with guarded(self._spool, "Finding the node's CPUs"):
                 self._sampler.attach_cpus()

@@ -1,0 +1,23 @@
+"""Note how much CPU time the rank has used, which shows whether ranks lack cores."""
+
+from __future__ import annotations
+
+import time
+
+from scalability_profiling.spool.writer import SpoolWriter
+
+#: Readings are a hundredth of the job's age apart, but at most this.
+MAX_INTERVAL_NS = 60 * 10**9
+
+
+def follow_cpu_time(spool: SpoolWriter) -> None:
+    due_ns = 0
+
+    def read() -> None:
+        nonlocal due_ns
+        if (now_ns := spool.now_ns()) >= due_ns:
+            due_ns = now_ns + min(now_ns // 100, MAX_INTERVAL_NS)
+            spool.add(("cpu_times", now_ns, time.process_time_ns()))
+
+    read()
+    spool.before_flush.append(read)

@@ -1,0 +1,118 @@
+"""Where a point's time went, what it lost against the ideal, and the efficiency factors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.study import Measurement
+
+CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
+
+#: Seconds by category. What is None cannot be told apart, and is within "other".
+Parts = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The POP factors. Useful time is all that a rank does outside communication and waiting."""
+
+    load_balance: float | None
+    communication_efficiency: float | None
+    computation_scaling: float | None
+    #: Karp and Flatt's.
+    serial_fraction: float | None
+
+
+def breakdown_of(point: Point) -> Parts | None:
+    """It adds up to the point's time."""
+    runs = [
+        own
+        for steady in point.runs
+        if (own := [parts for m in steady.counted if (parts := _parts(m)) is not None])
+    ]
+    if not runs:
+        return None
+    mean = _mean([_mean(own) for own in runs])
+    scale = point.time_s / _total(mean)
+    return _closed({name: value and value * scale for name, value in mean.items()}, point.time_s)
+
+
+def loss_of(series: Series, point: Point) -> Parts | None:
+    """It adds up to the point's time less its ideal."""
+    own, base = breakdown_of(point), breakdown_of(series.baseline)
+    if own is None or base is None:
+        return None
+    scale, loss = point.ideal_time_s / series.baseline.time_s, Parts()
+    for name in CATEGORIES:
+        now, then = own[name], base[name]
+        loss[name] = None if now is None or then is None else now - then * scale
+    return _closed(loss, point.time_s - point.ideal_time_s)
+
+
+def factors_of(series: Series, point: Point) -> Factors:
+    own, base = _useful(point), _useful(series.baseline)
+    more = point.world_size / series.baseline.world_size
+    serial = None
+    if more > 1 and series.law.scaling == "strong" and series.law.regular:
+        serial = (1 / point.speedup - 1 / more) / (1 - 1 / more)
+    if own is None:
+        return Factors(None, None, None, serial)
+    scaling = base and base[0] * point.ideal_time_s / (own[0] * point.time_s)
+    return Factors(own[0] / own[1], own[1], scaling, serial)
+
+
+def _parts(measurement: Measurement) -> Parts | None:
+    times = measurement.ranks
+    if times is None or not (times.steps or times.exposed_from):
+        return None
+    parts: Parts = dict.fromkeys(CATEGORIES)
+    if measurement.data_loading_s is not None:
+        parts["data_loading"] = float(times.data_loading_s.mean())
+    if times.exposed_s is not None and times.exposed_transfer_s is not None:
+        work_s = times.own_s - times.data_loading_s - times.exposed_s
+        compute_s = work_s - times.between_steps_s if times.compute_s is None else times.compute_s
+        early_s = measurement.time_s - times.own_s
+        parts["compute"] = float(np.minimum(compute_s, work_s).clip(0).mean())
+        parts["communication"] = float(times.exposed_transfer_s.mean())
+        parts["waiting"] = float(
+            (times.exposed_s - times.exposed_transfer_s + early_s).clip(0).mean()
+        )
+    return _closed(parts, measurement.time_s)
+
+
+def _useful(point: Point) -> tuple[float, float] | None:
+    """The mean and the greatest over ranks, as shares of the time."""
+    shares = []
+    for steady in point.runs:
+        known = [m for m in steady.counted if m.ranks and m.ranks.exposed_s is not None]
+        useful = [
+            t.own_s - t.exposed_s for m in known if (t := m.ranks) and t.exposed_s is not None
+        ]
+        if useful and np.any(total := np.sum(useful, axis=0) / sum(m.time_s for m in known)):
+            shares.append((float(total.mean()), float(total.max())))
+    return (fmean(s[0] for s in shares), min(fmean(s[1] for s in shares), 1)) if shares else None
+
+
+def _mean(several: Sequence[Parts]) -> Parts:
+    def of(values: Iterable[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return fmean(known) if len(known) == len(several) else None
+
+    means = {name: of(parts[name] for parts in several) for name in CATEGORIES}
+    return _closed(means, fmean(map(_total, several)))
+
+
+def _total(parts: Parts) -> float:
+    return math.fsum(value or 0 for value in parts.values())
+
+
+def _closed(parts: Parts, total_s: float) -> Parts:
+    """With whatever is left of the total as "other"."""
+    rest_s = total_s - _total({**parts, "other": None})
+    return {**parts, "other": rest_s if abs(rest_s) > 1e-12 * abs(total_s) else 0.0}

@@ -1,0 +1,96 @@
+"""What to fix in a study, costliest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from scalability_report.analysis.cautions import NOISY_SPREAD
+from scalability_report.analysis.findings import hardware, ranks
+from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.wording import counted, number
+
+__all__ = ["Cause", "Finding", "find"]
+
+#: The share of a point's time from which a cause is reported. Every job has some of the later ones.
+THRESHOLDS = {
+    "straggler": 0.08,
+    "serial": 0.10,
+    "data_loading": 0.10,
+    "communication": 0.15,
+    "oversubscribed": 0.20,
+    "changing": 0.20,
+}
+
+
+def find(all_series: Sequence[Series]) -> list[Finding]:
+    found = [
+        Finding(series, point, cause)
+        for series in all_series
+        for point in series.points
+        for cause in _causes(series, point)
+    ]
+    return sorted(found, key=lambda one: (-(one.cause.cost_s or 0), -one.point.world_size))
+
+
+def _causes(series: Series, point: Point) -> Iterator[Cause]:
+    def material(cause: Cause | None) -> Cause | None:
+        if cause is None:
+            return None
+        least = THRESHOLDS.get(cause.detail or "") or THRESHOLDS[cause.kind]
+        return cause if (cause.cost_s or 0) >= least * point.time_s else None
+
+    straggler = ranks.straggler(point)
+    throttling = hardware.throttling(point, straggler)
+    if throttling and straggler and throttling.cost_s == straggler.cost_s:
+        straggler = None
+    crowded = material(hardware.oversubscribed(series, point))
+    causes = [throttling, crowded, material(straggler), _noisy(series, point)]
+    if each_run(point):
+        # Ranks that take turns on a core are uneven and work longer, and that is all one cause.
+        by_growth = not (crowded or throttling or _contends(series, point))
+        measured = [
+            ranks.data_loading(point),
+            hardware.communication(point),
+            ranks.serial(series, point, by_growth=by_growth),
+            None if crowded else ranks.uneven_steps(point),
+        ]
+        causes += map(material, measured)
+    yield from filter(None, causes)
+
+
+def _contends(series: Series, point: Point) -> bool:
+    """CPU ranks with steps as large as before, which are slower when more of them share a host."""
+
+    def steps(at: Point) -> float:
+        return mean_s(at, lambda times, _: times.steps)
+
+    hosts = [host for steady in point.runs for host in steady.run.machines.hosts]
+    busy = any(
+        (host.busy_cores or 0) > 0.5 * min(len(host.ranks), host.cores or 1) for host in hosts
+    )
+    return busy and steps(point) < 0.9 * steps(series.baseline)
+
+
+def _noisy(series: Series, point: Point) -> Cause | None:
+    fastest_s, slowest_s = point.time_range_s
+    if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
+        cost_s = point.time_s - fastest_s
+        span = f"{number(fastest_s)} to {number(slowest_s)} s"
+        if series.basis == "sample":
+            span = f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
+        evidence = f"they range from {span}"
+    elif len(point.runs) == 1 and 2 * (point.time_std_s or 0) > NOISY_SPREAD * point.time_s:
+        cost_s = min(point.time_std_s or 0, point.time_s)
+        evidence = f"their standard deviation is {cost_s / point.time_s:.0%} of the mean"
+    else:
+        return None
+    reach = ", nor about any speedup, as it is the baseline" * (point is series.baseline)
+    return Cause(
+        "noisy",
+        cost_s,
+        f"The {counted(point.repeats, 'run')} disagree too much to conclude anything about this "
+        f"size{reach}: {evidence}.",
+        "Repeat it on nodes and storage that no other job uses, and check that the runs did the "
+        "same work.",
+    )

@@ -1,0 +1,155 @@
+"""Causes that lie in the machines: the network, GPU clocks, and too few cores or GPUs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from statistics import fmean
+
+from scalability_profiling.job.machines import Host
+from scalability_report.analysis.communication import traffic_of
+from scalability_report.analysis.findings.model import Cause, each_run, hosts_of, mean_s, who
+from scalability_report.analysis.findings.ranks import excess_work_s
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.wording import byte_size, counted, listing, number, percent
+
+#: Below these sizes, a collective's time is mostly latency.
+SMALL_BYTES_ON_GPUS, SMALL_BYTES_ON_CPUS = 2**20, 2**17
+_THROTTLED_SHARE = 0.1
+
+
+def communication(point: Point) -> Cause:
+    """Waiting for a slower rank is that rank's cost, and no part of this one."""
+    transfer_s = mean_s(
+        point,
+        lambda t, _: 0 if t.exposed_transfer_s is None else float(t.exposed_transfer_s.mean()),
+    )
+    beyond_work_s = mean_s(
+        point, lambda times, delays: float(times.own_s.max()) - delays.critical_s
+    )
+    cost_s = max(transfer_s, beyond_work_s) if transfer_s else 0
+    what = "Computation does not hide the communication."
+    traffic = [one for one in traffic_of(point) if one.operation != "barrier" or one.calls > 20]
+    if not traffic:
+        remedy = "Overlap it with the backward pass, or accumulate gradients under no_sync()."
+        return Cause("communication", cost_s, what, remedy)
+    limit = SMALL_BYTES_ON_GPUS if point.runs[0].run.facts.gpus else SMALL_BYTES_ON_CPUS
+    # Where calls were not timed, each counts as a latency plus its bytes.
+    timed = all(one.transfer_s for one in traffic)
+    weights = [t.calls * ((t.transfer_s or 0) if timed else limit + t.size_bytes) for t in traffic]
+    small = sum(w for w, t in zip(weights, traffic, strict=True) if t.size_bytes < limit)
+    is_small = small > sum(weights) / 2
+    _, top = max(
+        (
+            pair
+            for pair in zip(weights, traffic, strict=True)
+            if (pair[1].size_bytes < limit) == is_small
+        ),
+        key=lambda pair: pair[0],
+    )
+    calls = (
+        f"{top.operation} of {byte_size(top.size_bytes)}, called {top.calls:,.0f} times in a run"
+    )
+    if is_small:
+        return Cause(
+            "communication",
+            cost_s,
+            f"{what} Most of it is in small messages, which pay latency: above all {calls}.",
+            "Put small tensors together into one call, raise DDP's bucket_cap_mb, and reduce "
+            "metrics less often.",
+            detail="small_messages",
+        )
+    rate = f", at {number(top.busbw_gb_s)} GB/s" if top.busbw_gb_s else ""
+    return Cause(
+        "communication",
+        cost_s,
+        f"{what} Most of it is in large messages, which need bandwidth: above all {calls}{rate}.",
+        "Accumulate gradients under no_sync(), raise the batch per rank or send 16-bit gradients. "
+        "--nccl-tests shows whether the fabric gives what it should.",
+        detail="bandwidth",
+    )
+
+
+def throttling(point: Point, straggler: Cause | None) -> Cause | None:
+    """If it has the straggler's ranks, it is that straggler's explanation."""
+    late = set(straggler.ranks) if straggler and straggler.detail == "compute" else set()
+    runs = [steady.run.machines for steady in point.runs]
+    free_mhz = max((machines.free_clock_mhz or 0 for machines in runs), default=0)
+    found = [
+        [
+            one
+            for one in machines.throttles
+            if one.share >= _THROTTLED_SHARE
+            and (
+                not one.only_power_cap
+                or (one.rank in late and (one.clock_mhz or free_mhz) < 0.9 * free_mhz)
+            )
+        ]
+        for machines in runs
+    ]
+    throttles = [one for run in found for one in run]
+    if not throttles:
+        return None
+    ranks = tuple(sorted({one.rank for one in throttles}))
+    hosts, clocks = hosts_of(point, ranks), [one.clock_mhz for one in throttles if one.clock_mhz]
+    what = (
+        f"{who(ranks, hosts)} had {'its GPU' if len(ranks) == 1 else 'their GPUs'} throttled by "
+        f"{listing(dict.fromkeys(one.reason for one in throttles))} for "
+        f"{percent(fmean(one.share for one in throttles), 0)} % of the time"
+    )
+    what += f", at {min(clocks):,.0f} MHz against {free_mhz:,.0f}." if clocks and free_mhz else "."
+    remedy = "Have the cooling and power supply checked, and until then leave the host out."
+    cause = Cause("throttling", None, what, remedy, ranks, hosts)
+    if straggler and late and late <= set(ranks):
+        return replace(cause, cost_s=straggler.cost_s, what=f"{what} The other ranks waited.")
+    if len(ranks) < point.world_size and each_run(point):
+        return replace(cause, cost_s=0.0, what=f"{what} No other rank was seen to wait for that.")
+    if not (clocks and free_mhz and each_run(point)):
+        return cause
+    compute_s = mean_s(
+        point,
+        lambda t, d: min(
+            d.usual_work_s, d.usual_work_s if t.compute_s is None else t.compute_s.mean()
+        ),
+    )
+    cost_s = compute_s * max(1 - min(clocks) / free_mhz, 0) * fmean(map(bool, found))
+    return replace(cause, cost_s=cost_s, what=f"{what} The cost is estimated from the clocks.")
+
+
+def oversubscribed(series: Series, point: Point) -> Cause | None:
+    facts = point.runs[0].run.facts
+    if facts.gpus and facts.gpus < point.world_size and each_run(point):
+        work_s = mean_s(point, lambda _, delays: delays.usual_work_s)
+        most_s = work_s * (1 - facts.gpus / point.world_size)
+        base = series.baseline.runs[0].run
+        compared = point is not series.baseline and base.facts.gpus == base.world_size
+        return Cause(
+            "oversubscribed",
+            min(most_s, excess_work_s(series, point)) if compared else most_s,
+            f"{point.world_size:,} ranks share {counted(facts.gpus, 'GPU')}.",
+            "Start one rank per GPU, and call torch.cuda.set_device with the local rank.",
+            detail="gpus",
+        )
+    worst = [max(hosts, key=_lacking) for s in point.runs if (hosts := s.run.machines.hosts)]
+    if not worst or not (host := max(worst, key=_lacking)).cores or host.busy_cores is None:
+        return None
+    cost_s = fmean(map(_lacking, worst)) * point.time_s
+    if not cost_s and host.threads > host.cores and host.busy_cores > 0.75 * host.cores:
+        cost_s = excess_work_s(series, point)
+    threads = f" with {host.threads:,} threads" * (host.threads > len(host.ranks))
+    return Cause(
+        "oversubscribed",
+        cost_s,
+        f"On {host.name}, {counted(len(host.ranks), 'rank')}{threads} share "
+        f"{counted(host.cores, 'core')}, and keep {host.busy_cores:.1f} busy.",
+        "Ask for at least a core per rank (--cpus-per-task in SLURM), and set OMP_NUM_THREADS to "
+        "each rank's share.",
+        hosts=tuple(dict.fromkeys(one.name for one in worst)),
+        detail="cores",
+    )
+
+
+def _lacking(host: Host) -> float:
+    """The share of the time that a core each would save, as ranks compute at the same time."""
+    if not host.cores or host.busy_cores is None or len(host.ranks) <= host.cores:
+        return 0.0
+    return min(host.busy_cores / host.cores, 1) * (1 - host.cores / len(host.ranks))

@@ -1,0 +1,65 @@
+"""A finding: what happened, the evidence, what it costs and what to try."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from scalability_profiling.job.data import format_numbers
+from scalability_profiling.job.delays import Delays
+from scalability_profiling.job.shares import RankTimes
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.wording import listing
+
+Kind = Literal[
+    "straggler", "data_loading", "communication", "serial", "throttling", "oversubscribed", "noisy"
+]
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    #: What fixing it alone would recover, per epoch, step or sample. None if nothing measures it.
+    cost_s: float | None
+    #: Whole sentences.
+    what: str
+    remedy: str
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    #: Which form of its kind it is, as one word.
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    series: Series
+    point: Point
+    cause: Cause
+
+
+def each_run(point: Point) -> list[list[tuple[RankTimes, Delays]]]:
+    """The steady epochs of those runs that show each rank's work."""
+    runs = (
+        [(m.ranks, m.ranks.delays) for m in steady.counted if m.ranks and m.ranks.delays]
+        for steady in point.runs
+    )
+    return [epochs for epochs in runs if epochs]
+
+
+def mean_s(point: Point, value: Callable[[RankTimes, Delays], float]) -> float:
+    """As the point's time is: over runs, of each run's mean. 0 without such runs."""
+    return fmean([fmean(value(*epoch) for epoch in run) for run in each_run(point)] or [0])
+
+
+def hosts_of(point: Point, ranks: Collection[int]) -> tuple[str, ...]:
+    wanted = set(ranks)
+    hosts = (host for steady in point.runs for host in steady.run.machines.hosts)
+    return tuple(dict.fromkeys(host.name for host in hosts if not wanted.isdisjoint(host.ranks)))
+
+
+def who(ranks: Collection[int], hosts: Collection[str]) -> str:
+    """Such as `Rank 3 on node7`."""
+    where = f" on {listing(hosts, 3)}" if hosts else ""
+    return f"Rank{'s' * (len(ranks) > 1)} {format_numbers(ranks, 6)}{where}"
