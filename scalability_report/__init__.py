@@ -9,20 +9,25 @@ from scalability_profiling.errors import InputError, ScalabilityError
 
 if TYPE_CHECKING:
     from scalability_report.api import Study
+    from scalability_report.comparison import Comparison, compare
     from scalability_report.diagnosis import Diagnosis, diagnose
     from scalability_report.traces import TraceAnalysis, analyse_traces
 
 __all__ = [
+    "Comparison",
     "Diagnosis",
     "InputError",
     "ScalabilityError",
     "Study",
     "TraceAnalysis",
     "analyse_traces",
+    "compare",
     "diagnose",
 ]
 
 _MODULES = {
+    "Comparison": "comparison",
+    "compare": "comparison",
     "Diagnosis": "diagnosis",
     "diagnose": "diagnosis",
     "Study": "api",

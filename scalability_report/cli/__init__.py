@@ -9,6 +9,7 @@ import click
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.tracking import describe_error
+from scalability_report.cli.compare import compare
 from scalability_report.cli.console import fail
 from scalability_report.cli.demo import demo
 from scalability_report.cli.diagnose import diagnose
@@ -18,6 +19,7 @@ from scalability_report.cli.itwinai import generate_scalability_report
 from scalability_report.cli.report import report
 from scalability_report.cli.sync import sync
 from scalability_report.cli.trace import trace
+from scalability_report.cli.ui import ui
 
 __all__ = ["main"]
 
@@ -37,7 +39,18 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, diagnose, doctor, generate_scalability_report, interfere, report, sync, trace],
+    commands=[
+        compare,
+        demo,
+        diagnose,
+        doctor,
+        generate_scalability_report,
+        interfere,
+        report,
+        sync,
+        trace,
+        ui,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="scalability-report")

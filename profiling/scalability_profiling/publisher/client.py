@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.publisher.view import VIEW_TAG, saved_view
 from scalability_profiling.tracking import local_path, sqlite_path
 
 if TYPE_CHECKING:
@@ -82,7 +83,8 @@ def ensure_experiment(client: MlflowClient, tracking_uri: str, name: str) -> str
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:
-            return str(client.create_experiment(name, _artifact_location(tracking_uri, name)))
+            location = _artifact_location(tracking_uri, name)
+            return str(client.create_experiment(name, location, {VIEW_TAG: saved_view()}))
         except MlflowException:
             experiment = client.get_experiment_by_name(name)  # Another job may have been faster.
             if experiment is None:
@@ -92,6 +94,9 @@ def ensure_experiment(client: MlflowClient, tracking_uri: str, name: str) -> str
             f"the experiment {name!r} is deleted, and MLflow keeps its name reserved; restore it "
             f"with `mlflow experiments restore -x {experiment.experiment_id}`"
         )
+    if VIEW_TAG not in experiment.tags:
+        with contextlib.suppress(MlflowException):  # A server may let us add runs, and no more.
+            client.set_experiment_tag(experiment.experiment_id, VIEW_TAG, saved_view())
     return str(experiment.experiment_id)
 
 

@@ -59,6 +59,9 @@ class Store(abc.ABC):
     def experiments(self) -> list[StoredExperiment]: ...
 
     @abc.abstractmethod
+    def experiment_tags(self, experiment_id: str) -> dict[str, str]: ...
+
+    @abc.abstractmethod
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         """All that are not deleted."""
 

@@ -58,6 +58,10 @@ class ClientStore(Store):
     def experiments(self) -> list[StoredExperiment]:
         return [_experiment(found) for found in self._pages(self._client.search_experiments)]
 
+    def experiment_tags(self, experiment_id: str) -> dict[str, str]:
+        with self._errors():
+            return dict(self._client.get_experiment(experiment_id).tags)
+
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         found = self._pages(self._client.search_runs, experiment_ids=[experiment_id])
         # A run that starts while we page shifts the pages, and another then comes twice.

@@ -49,6 +49,9 @@ class FileStore(Store):
                     )
         return found
 
+    def experiment_tags(self, experiment_id: str) -> dict[str, str]:
+        return _read_pairs(self._root / experiment_id / "tags")
+
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         runs = []
         for folder in sorted((self._root / experiment_id).iterdir()):

@@ -60,6 +60,13 @@ class SqlStore(Store):
         rows = self._query(f"SELECT {_COLUMNS['experiments']} FROM experiments")
         return [StoredExperiment(str(key), name, stage != "active") for key, name, stage in rows]
 
+    def experiment_tags(self, experiment_id: str) -> dict[str, str]:
+        rows = self._query(
+            "SELECT t.key, t.value FROM experiment_tags t WHERE t.experiment_id = :experiment",
+            experiment=int(experiment_id),
+        )
+        return {key: value or "" for key, value in rows}
+
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         rows = self._query(
             "SELECT run_uuid, name, status, start_time, artifact_uri FROM runs r "

@@ -1,0 +1,107 @@
+"""What changed at one size."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from scalability_report.comparison.matching import Pair
+from scalability_report.comparison.noise import Noise
+from scalability_report.comparison.sides import CATEGORIES, Measured
+from scalability_report.study import Basis
+
+Verdict = Literal["slower", "faster", "within_noise"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """From A to B. Times are per `basis`, and fractions are of A's time."""
+
+    strategy: str
+    workload: str
+    world_size: int
+    basis: Basis
+    runs_a: int
+    runs_b: int
+    time_a_s: float
+    time_b_s: float
+    change_s: float
+    change_fraction: float
+    #: The slowdown that chance alone could show.
+    noise_fraction: float
+    #: The standard deviation between runs that was assumed, for want of repeats.
+    assumed_spread: float | None
+    verdict: Verdict
+    #: Adds up to `change_s`. A part that either side lacks is None, and counted in `other`.
+    breakdown_change_s: dict[str, float | None] | None
+    #: The category that accounts for most of a change beyond the noise.
+    category: str | None
+    #: Those that each moved by more than the noise of the whole, even if they cancel out.
+    changed_categories: tuple[str, ...]
+    #: In work or hardware, where they were allowed.
+    differences: tuple[str, ...]
+    remarks: tuple[str, ...]
+
+    def exceeds(self, slowdown_pct: float) -> bool:
+        # Exactly the limit is allowed, however it rounds.
+        return self.change_fraction * 100 > slowdown_pct + 1e-9
+
+
+def measure_change(pair: Pair, noise: Noise) -> Change:
+    a, b = pair.a, pair.b
+    change_s, noise_fraction = b.time_s - a.time_s, math.expm1(noise.margin)
+    verdict: Verdict = "within_noise"
+    if abs(math.log(b.time_s / a.time_s)) > noise.margin:
+        verdict = "slower" if change_s > 0 else "faster"
+    parts, remarks = _breakdown_change(pair)
+    known = {name: value for name, value in (parts or {}).items() if value is not None}
+    main = max(known, key=lambda name: known[name] * change_s, default=None)
+    main = None if verdict == "within_noise" else main
+    noise_s = noise_fraction * a.time_s
+    moved = [name for name in known if name == main or abs(known[name]) > noise_s]
+    return Change(
+        strategy=a.strategy,
+        workload=a.workload,
+        world_size=a.world_size,
+        basis=a.basis,
+        runs_a=a.runs,
+        runs_b=b.runs,
+        time_a_s=a.time_s,
+        time_b_s=b.time_s,
+        change_s=change_s,
+        change_fraction=change_s / a.time_s,
+        noise_fraction=noise_fraction,
+        assumed_spread=noise.assumed_spread,
+        verdict=verdict,
+        breakdown_change_s=parts,
+        category=main,
+        changed_categories=tuple(sorted(moved, key=lambda name: -abs(known[name]))),
+        differences=tuple(pair.differences),
+        remarks=(*pair.remarks, *remarks),
+    )
+
+
+def _breakdown_change(pair: Pair) -> tuple[dict[str, float | None] | None, list[str]]:
+    a, b = pair.a.breakdown_s, pair.b.breakdown_s
+    if a is None or b is None:
+        sides = "neither side has a" if a is b else f"{'A' if a is None else 'B'} has no"
+        return None, [f"{sides} breakdown, so no category is named"]
+    for side, point in (("A", pair.a), ("B", pair.b)):
+        if not _adds_up(point):
+            return None, [f"{side}'s breakdown does not add up to its time, so it is not used"]
+    parts: dict[str, float | None] = {}
+    for name in CATEGORIES[:-1]:
+        before, after = a[name], b[name]
+        parts[name] = None if before is None or after is None else after - before
+    lacking = [name.replace("_", " ") for name, value in parts.items() if value is None]
+    if len(lacking) == len(parts):
+        return None, ["no category was measured on both sides"]
+    parts["other"] = pair.b.time_s - pair.a.time_s - sum(filter(None, parts.values()))
+    remark = f"“other” includes what was not measured on both sides: {', '.join(lacking)}"
+    return parts, [remark] if lacking else []
+
+
+def _adds_up(point: Measured) -> bool:
+    total_s = sum(filter(None, (point.breakdown_s or {}).values()))
+    return math.isclose(total_s, point.time_s, rel_tol=0.005)

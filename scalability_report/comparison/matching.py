@@ -1,0 +1,140 @@
+"""Pair the points of two sides, and say why the others have no partner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scalability_report.analysis.series import group_by
+from scalability_report.comparison.sides import Measured
+from scalability_report.wording import listing
+
+_NAMES = {
+    "workload": "workload",
+    "batch_size": "batch size",
+    "global_batch_size": "global batch size",
+    "dataset_size": "dataset size",
+    "gpu_model": "GPU",
+    "gpus": "number of GPUs",
+    "nodes": "number of nodes",
+    "cpu_model": "CPU",
+    "cpu_cores": "number of CPU cores",
+    "threads": "number of threads",
+}
+_WORK_AND_HARDWARE = (
+    *("workload", "batch_size", "global_batch_size"),
+    *("gpu_model", "gpus", "nodes"),
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Measured
+    b: Measured
+
+    @property
+    def differences(self) -> list[str]:
+        """In work or hardware. With any, the two times are not those of the same thing."""
+        return [self._both(key) for key in self._differing() if key in self._decisive()]
+
+    @property
+    def remarks(self) -> list[str]:
+        """Such as another version of torch, which may be the very change under test."""
+        remarks = [self._both(key) for key in self._differing() if key not in self._decisive()]
+        for side, own, other in (("A", self.a, self.b), ("B", self.b, self.a)):
+            unknown = [_NAMES[k] for k in self._decisive() if k in other.facts.keys() - own.facts]
+            if unknown:
+                remarks.append(f"{side} does not state its {listing(unknown, 10)}")
+            if own.scaled_up:
+                remarks.append(f"{side}'s time is scaled up from epochs that were cut short")
+        return remarks
+
+    def _decisive(self) -> list[str]:
+        on_gpus = any(p.facts.get("gpus") or p.facts.get("gpu_model") for p in (self.a, self.b))
+        return [
+            *_WORK_AND_HARDWARE,
+            *(["dataset_size"] if self.a.basis == "epoch" else []),
+            *([] if on_gpus else ["cpu_model"]),
+        ]
+
+    def _differing(self) -> list[str]:
+        return [key for key, value in self.a.facts.items() if self.b.facts.get(key, value) != value]
+
+    def _both(self, key: str) -> str:
+        first, second = (_shown(point.facts[key]) for point in (self.a, self.b))
+        return f"the {_NAMES.get(key, key)} is {first} in A and {second} in B"
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    #: "A", "B" or "both".
+    side: str
+    strategy: str
+    workload: str
+    world_size: int
+    reason: str
+
+
+def match(
+    a: Sequence[Measured], b: Sequence[Measured], allow_differences: bool
+) -> tuple[list[Pair], list[Unmatched]]:
+    sided = [*(("A", point) for point in a), *(("B", point) for point in b)]
+    pairs, unmatched = [], []
+    for group in group_by(sided, lambda one: (one[1].strategy, one[1].world_size)).values():
+        left, right = ([point for side, point in group if side == name] for name in "AB")
+        found = _alike(left, right)
+        left = [point for point in left if not any(point is pair.a for pair in found)]
+        right = [point for point in right if not any(point is pair.b for pair in found)]
+        if len(left) == len(right) == 1:
+            last = Pair(left[0], right[0])
+            if _other_measure(last) or not allow_differences:
+                reason = _other_measure(last) or "; ".join(last.differences)
+                unmatched.append(_unmatched("both", last.a, reason))
+            else:
+                found.append(last)
+        else:
+            for side, points, others in (("A", left, b), ("B", right, a)):
+                unmatched += [_unmatched(side, p, _why_alone(side, p, others)) for p in points]
+        pairs += found
+    return pairs, unmatched
+
+
+def _alike(left: list[Measured], right: list[Measured]) -> list[Pair]:
+    """A point that fits two of the other side's gets neither: a guess could be the wrong one."""
+    fitting = [Pair(one, other) for one in left for other in right]
+    fitting = [pair for pair in fitting if not (_other_measure(pair) or pair.differences)]
+    exact = _unrivalled([pair for pair in fitting if pair.a.workload == pair.b.workload])
+    return exact + _unrivalled([p for p in fitting if not any(_share(p, one) for one in exact)])
+
+
+def _unrivalled(pairs: list[Pair]) -> list[Pair]:
+    return [pair for pair in pairs if sum(_share(pair, other) for other in pairs) == 1]
+
+
+def _share(one: Pair, other: Pair) -> bool:
+    return one.a is other.a or one.b is other.b
+
+
+def _other_measure(pair: Pair) -> str | None:
+    if pair.a.basis != pair.b.basis:
+        return f"A has a time per {pair.a.basis} and B a time per {pair.b.basis}"
+    if pair.a.size_unit != pair.b.size_unit:
+        return f"A counts {pair.a.size_unit}s and B counts {pair.b.size_unit}s"
+    return None
+
+
+def _why_alone(side: str, point: Measured, others: Sequence[Measured]) -> str:
+    sizes = {other.world_size for other in others if other.strategy == point.strategy}
+    if point.world_size in sizes:
+        other = "B" if side == "A" else "A"
+        workload = f"{side}'s workload ({point.workload or 'unnamed'})"
+        return f"{other} has no single point that matches {workload}"
+    return f"only {side} has this {'size' if sizes else 'strategy'}"
+
+
+def _unmatched(side: str, point: Measured, reason: str) -> Unmatched:
+    return Unmatched(side, point.strategy, point.workload, point.world_size, reason)
+
+
+def _shown(value: str | int) -> str:
+    return f"{value:,}" if isinstance(value, int) else value or "unnamed"

@@ -1,0 +1,95 @@
+"""How far two times can differ by chance. Variances are relative: of the logarithm of a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, median
+
+from scalability_report.comparison.matching import Pair
+from scalability_report.comparison.sides import Measured
+
+#: The chance that any size at all is called changed when none is.
+FALSE_ALARMS = 0.05
+#: The standard deviation between runs, where no repeats show it.
+ASSUMED_SPREAD = 0.02
+#: Repeats are mostly run back to back, and do not show the drift from one day to the next.
+LEAST_MARGIN = 0.01
+#: Two or three repeats say little about their own spread, so the other sizes' counts as this
+#: many degrees of freedom, unless a size's variance is this many times theirs.
+_BORROWED_DEGREES = 4
+_APART = 6
+
+
+@dataclass(frozen=True)
+class Noise:
+    #: The largest change in the logarithm of the time that chance explains.
+    margin: float
+    #: The spread between runs that stands in where there were no repeats.
+    assumed_spread: float | None
+
+
+def estimate_noise(pairs: Sequence[Pair]) -> list[Noise]:
+    """A t-test for each pair, with the chance of a false alarm shared among them."""
+    chance = FALSE_ALARMS / len(pairs)
+    pooled = [_pooled(pair) for pair in pairs]
+    noises = []
+    for index, pair in enumerate(pairs):
+        others = [(v, d) for i, (v, d) in enumerate(pooled) if d and i != index]
+        # The median of a sample variance lies below the true one, by Wilson and Hilferty's factor.
+        typical = median(v / (1 - 2 / (9 * d)) ** 3 for v, d in others) if others else 0.0
+        (variance, degrees), assumed = pooled[index], None
+        if not degrees:
+            share = 1 / pair.a.runs + 1 / pair.b.runs
+            assumed = math.sqrt(max(ASSUMED_SPREAD**2, typical, *map(_variance, (pair.a, pair.b))))
+            margin = NormalDist().inv_cdf(1 - chance / 2) * assumed * math.sqrt(share)
+        else:
+            margin = _margin(pair, variance, degrees, chance / 2 if others else chance)
+            if others and variance <= _APART * typical:
+                borrowed = min(sum(d for _, d in others), _BORROWED_DEGREES)
+                blend = (variance * degrees + typical * borrowed) / (degrees + borrowed)
+                # Two tests, at half the chance each: a noisy size must not hide a quiet one.
+                second = _margin(pair, max(variance, blend), degrees + borrowed, chance / 2)
+                margin = min(margin, second)
+        noises.append(Noise(min(max(margin, math.log1p(LEAST_MARGIN)), 100), assumed))
+    return noises
+
+
+def _margin(pair: Pair, variance: float, degrees: int, chance: float) -> float:
+    pooled = variance * (1 / pair.a.runs + 1 / pair.b.runs)
+    # Welch's error, which is the larger if the side with fewer runs is the noisier.
+    unpooled = sum(_variance(point) / point.runs for point in (pair.a, pair.b))
+    return t_quantile(chance, degrees) * math.sqrt(max(pooled, unpooled))
+
+
+def t_quantile(chance: float, degrees: int) -> float:
+    """The value that Student's t exceeds, in either direction, with this chance."""
+    low, high = 0.0, math.pi / 2
+    degrees = min(degrees, 500)
+    for _ in range(50):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _within(angle, degrees) < 1 - chance else (low, angle)
+    return math.sqrt(degrees) * math.tan(high)
+
+
+def _within(angle: float, degrees: int) -> float:
+    """P(|t| < √degrees × tan(angle)), which is a finite series for whole degrees of freedom."""
+    odd = degrees % 2
+    total, term = 0.0, math.cos(angle) ** odd
+    for power in range(odd, degrees - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    total *= math.sin(angle)
+    return (angle + total) * 2 / math.pi if odd else total
+
+
+def _pooled(pair: Pair) -> tuple[float, int]:
+    repeated = [point for point in (pair.a, pair.b) if point.time_std_s is not None]
+    degrees = sum(point.runs - 1 for point in repeated)
+    squares = sum(_variance(point) * (point.runs - 1) for point in repeated)
+    return squares / max(degrees, 1), degrees
+
+
+def _variance(point: Measured) -> float:
+    return ((point.time_std_s or 0) / point.time_s) ** 2

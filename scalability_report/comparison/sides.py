@@ -1,0 +1,191 @@
+"""One side of a comparison: the points of a report.json, checked."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.tracking import describe_error
+from scalability_report.document.export import SCHEMA_VERSION
+from scalability_report.study import Basis
+
+CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
+
+_REMEDY = "Give a report.json as `scalability report` wrote it."
+_COUNTS = ("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus")
+# A workload's words for its batch and data depend on which other sizes were run.
+_SIZES_IN_WORDS = re.compile(r"(global )?batch [\d,]+|[\d,]+ samples( per worker)?")
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A strategy and workload at one size."""
+
+    strategy: str
+    workload: str
+    world_size: int
+    size_unit: str
+    basis: Basis
+    runs: int
+    time_s: float
+    time_std_s: float | None
+    breakdown_s: Mapping[str, float | None] | None
+    scaled_up: bool
+    #: What it did and ran on, as far as that is known.
+    facts: Mapping[str, str | int]
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    points: tuple[Measured, ...]
+    excluded_runs: int
+    run_ids: frozenset[str]
+
+
+def read_side(path: Path) -> Side:
+    try:
+        with path.open("rb") as file:
+            # A PDF or a database that was named by mistake need not be read to its end.
+            data = file.read(64)
+            if data.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b""):
+                data += file.read()
+            else:
+                raise ValueError("it does not start with {")
+        report = json.loads(data, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({describe_error(error)}). {_REMEDY}") from None
+    except (ValueError, RecursionError) as error:
+        cause = describe_error(error) if data.strip() else "it is empty"
+        raise InputError(f"{path} is not a report in JSON: {cause}. {_REMEDY}") from None
+    return parse_side(report, str(path))
+
+
+def parse_side(report: Mapping[str, Any], name: str) -> Side:
+    rows, version = report.get("points"), report.get("schema_version")
+    if not isinstance(rows, list) or type(version) not in (int, float):
+        raise InputError(
+            f"{name} is not a scalability report: it needs a schema_version and a list of points. "
+            + _REMEDY
+        )
+    if version != SCHEMA_VERSION:
+        raise InputError(
+            f"{name} has schema_version {version}, and this release reads {SCHEMA_VERSION}. "
+            "Upgrade scalability-report."
+        )
+    if not rows:
+        raise InputError(f"{name} has no points. {_REMEDY}")
+    runs, points = _objects(report.get("runs")), []
+    for index, row in enumerate(rows):
+        try:
+            points.append(_point(row, runs))
+        except ValueError as error:
+            raise InputError(f"{name} is damaged at points[{index}]: {error}. {_REMEDY}") from None
+    # A table's rows have ids that only count them.
+    ids = {str(run.get("run_id")) for run in runs}
+    ids = {one for one in ids if len(one) >= 32}
+    return Side(name, tuple(points), len(_objects(report.get("excluded"))), frozenset(ids))
+
+
+def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
+    if not isinstance(row, dict):
+        raise ValueError("it is not an object")
+    strategy, size = _text(row, "strategy"), _count(row, "world_size")
+    if not strategy or not size:
+        raise ValueError("it needs a strategy and a world_size from 1 up")
+    basis, time_s = _time(row)
+    parts = row.get("breakdown_s")
+    if not (parts is None or isinstance(parts, dict)):
+        raise ValueError("breakdown_s is not an object")
+    if _count(row, "runs") == 0:
+        raise ValueError("runs is 0")
+    return Measured(
+        strategy=strategy,
+        workload=_text(row, "workload"),
+        world_size=size,
+        size_unit=_text(row, "size_unit") or "rank",
+        basis=basis,
+        runs=_count(row, "runs") or 1,
+        time_s=time_s,
+        time_std_s=_number(row, f"{basis}_time_std_s"),
+        # Rounding can leave a part that is found by subtraction just below 0.
+        breakdown_s={c: _number(parts, c, -1e-6 * time_s) for c in CATEGORIES} if parts else None,
+        scaled_up=row.get("scaled_up") is True,
+        facts=_facts(row, runs),
+    )
+
+
+def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
+    keys: dict[Basis, str] = {"epoch": "epoch_time_s", "step": "step_time_s"}
+    # A series that rests on throughput has no scaling law, though it may know its step time.
+    if row.get("scaling", "") is None and row.get("samples_per_s") is not None:
+        del keys["step"]
+    keys["sample"] = "samples_per_s"
+    for basis, key in keys.items():
+        if key not in row and basis == "epoch":
+            raise ValueError(f"it lacks {key}")
+        if (value := _number(row, key, 1e-30)) is not None:
+            return basis, 1 / value if basis == "sample" else value
+    raise ValueError("it has no epoch_time_s, step_time_s or samples_per_s")
+
+
+def _facts(row: Mapping[str, Any], runs: list[dict[str, Any]]) -> dict[str, str | int]:
+    facts: dict[str, str | int | None] = {key: _count(row, key) for key in _COUNTS}
+    facts["gpu_model"] = _text(row, "gpu_model") or None
+    name = _text(row, "workload")
+    if "batch_size" in row:
+        words = name.removesuffix(_text(row, "gpu_model")).split(", ")
+        name = ", ".join(word for word in words if word and not _SIZES_IN_WORDS.fullmatch(word))
+    facts["workload"] = name
+    keys = ("strategy", "workload", "world_size")
+    found: dict[str, set[str]] = {}
+    for run in (run for run in runs if all(run.get(key) == row.get(key) for key in keys)):
+        versions = run["versions"] if isinstance(run.get("versions"), dict) else {}
+        told = {key: run.get(key) for key in ("cpu_model", "cpu_cores", "threads", "backend")}
+        for key, value in {**told, **{f"{k} version": v for k, v in versions.items()}}.items():
+            if value is not None:
+                found.setdefault(key, set()).add(str(value))
+    facts.update({key: " + ".join(sorted(values)) for key, values in found.items()})
+    return {key: value for key, value in facts.items() if value is not None}
+
+
+def _number(row: Mapping[str, Any], key: str, least: float = 0) -> float | None:
+    if (value := row.get(key)) is None:
+        return None
+    if type(value) not in (int, float) or not least <= value < 1e30:
+        raise ValueError(f"{key} is {json.dumps(value)[:40]}, and must be a positive number")
+    return float(value)
+
+
+def _count(row: Mapping[str, Any], key: str) -> int | None:
+    value = _number(row, key)
+    if value is not None and value != math.floor(value):
+        raise ValueError(f"{key} is {value}, and must be a whole number")
+    return None if value is None else int(value)
+
+
+def _text(row: Mapping[str, Any], key: str) -> str:
+    value = row.get(key)
+    if not (value is None or isinstance(value, str)):
+        raise ValueError(f"{key} is {json.dumps(value)[:40]}, and must be text")
+    return value or ""
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [one for one in value if isinstance(one, dict)] if isinstance(value, list) else []
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A merge gone wrong leaves a key twice, and JSON readers silently keep the last."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise ValueError(f"it gives {key} twice")
+        found[key] = value
+    return found

@@ -1,0 +1,98 @@
+"""A comparison as people read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from scalability_report.analysis.series import group_by
+from scalability_report.comparison.changes import Change
+from scalability_report.comparison.matching import Unmatched
+from scalability_report.comparison.noise import FALSE_ALARMS
+from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.terminal import format_table
+from scalability_report.study import UNITS, Basis
+from scalability_report.wording import NOT_MEASURED, counted, listing, number
+
+
+def by_place(told: Iterable[tuple[Change | Unmatched, str]]) -> list[str]:
+    """Each text once, after the strategies and sizes that it holds for."""
+    return [
+        f"{places(point for point, _ in some)}: {text}."
+        for text, some in group_by(told, lambda one: one[1]).items()
+    ]
+
+
+def places(points: Iterable[Change | Unmatched]) -> str:
+    return "; ".join(
+        f"{strategy} at {listing(sorted({point.world_size for point in some}), 20)}"
+        for strategy, some in group_by(points, lambda point: point.strategy).items()
+    )
+
+
+def tables(changes: Sequence[Change]) -> list[str]:
+    return [
+        format_table(_table(basis, some))
+        for basis, some in group_by(changes, lambda change: change.basis).items()
+    ]
+
+
+def headline(changes: Sequence[Change]) -> str:
+    sentences = []
+    for verdict in ("slower", "faster"):
+        if some := [change for change in changes if change.verdict == verdict]:
+            most = max(some, key=lambda change: abs(change.change_fraction))
+            cause = f", mostly in {most.category.replace('_', ' ')}" if most.category else ""
+            sentences.append(
+                f"B is {verdict} at {len(some)} of {counted(len(changes), 'point')}"
+                f"{', most for' if len(some) > 1 else ':'} {places([most])} "
+                f"({most.change_fraction * 100:+.1f} % time{cause})."
+            )
+    if not sentences:
+        sentences = [f"No time changed beyond the noise, at {counted(len(changes), 'point')}."]
+    if any(change.differences for change in changes):
+        sentences.append("A and B differ in work or hardware.")
+    return "\n".join(sentences)
+
+
+def _table(basis: Basis, changes: Sequence[Change]) -> Table:
+    scale, unit = UNITS[basis]
+    columns = (
+        Column("Workers"),
+        Column("Runs", "A, B"),
+        Column("A", "s"),
+        Column("B", "s"),
+        Column("Change", "%"),
+        Column("Noise", "%"),
+        Column("Verdict", numeric=False),
+        Column("Where", "s", numeric=False),
+    )
+    groups = tuple(
+        RowGroup(strategy, workload, tuple(_row(change, scale) for change in some))
+        for (strategy, workload), some in group_by(
+            changes, lambda change: (change.strategy, change.workload)
+        ).items()
+    )
+    caption = (
+        f"Time per {unit}. Chance alone takes some point beyond its noise in about one comparison "
+        f"of {1 / FALSE_ALARMS:.0f}."
+    )
+    if any(change.assumed_spread for change in changes):
+        caption += " ~ marks noise that is assumed, not measured."
+    return Table(caption, columns, groups)
+
+
+def _row(change: Change, scale: int) -> tuple[str, ...]:
+    parts = change.breakdown_change_s or {}
+    moved = [(name, (parts[name] or 0) * scale) for name in change.changed_categories]
+    where = [f"{n.replace('_', ' ')} {'+' if s > 0 else '-'}{number(abs(s))}" for n, s in moved]
+    noise = f"{change.noise_fraction * 100:.1f}" if change.noise_fraction < 10 else ">1000"
+    return (
+        f"{change.world_size:,}",
+        f"{change.runs_a}, {change.runs_b}",
+        number(change.time_a_s * scale),
+        number(change.time_b_s * scale),
+        f"{change.change_fraction * 100:+.1f}",
+        f"{'~' if change.assumed_spread else ''}{noise}",
+        change.verdict.replace("_", " "),
+        ", ".join(where) if parts else NOT_MEASURED,
+    )
