@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from scalability_profiling.errors import InputError
 from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_report.analysis.plan import make_plan
+from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
 from scalability_report.analysis.results import Options, analyse
-from scalability_report.document import export
+from scalability_report.document import export, plan_rows
 from scalability_report.document.tables import summary_table
 from scalability_report.document.terminal import format_table
 from scalability_report.sources.metrics import MetricKeys
@@ -28,7 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Study"]
 
-_TEXT_COLUMNS = {"gpu_model", "cpu_model", "backend", "launcher"}
+_TEXT_COLUMNS = {"gpu_model", "cpu_model", "backend", "launcher", "detail"}
 
 
 class Study:
@@ -46,8 +50,16 @@ class Study:
         ScalabilityError: The store could not be read.
     """
 
-    def __init__(self, records: Records, options: Options) -> None:
+    def __init__(
+        self,
+        records: Records,
+        options: Options,
+        experiment: str | None = None,
+        tracking_uri: str | None = None,
+    ) -> None:
         self._results = analyse(records, options)
+        self._experiment = experiment
+        self._tracking_uri = tracking_uri
 
     @classmethod
     def from_mlflow(
@@ -75,7 +87,9 @@ class Study:
         options = Options(warmup_epochs, scaling, include_unfinished, assume_watts)
         keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
         uri = resolve_tracking_uri(tracking_uri)
-        return cls(read_mlflow(experiment, uri, run_names, progress, keys), options)
+        return cls(
+            read_mlflow(experiment, uri, run_names, progress, keys), options, experiment, uri
+        )
 
     @classmethod
     def from_spool(
@@ -91,7 +105,7 @@ class Study:
     ) -> Study:
         """Read jobs from their spool folder. Name the experiment if it holds several."""
         options = Options(warmup_epochs, scaling, include_unfinished, assume_watts)
-        return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options)
+        return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options, experiment)
 
     @classmethod
     def from_csv(
@@ -110,7 +124,9 @@ class Study:
         `sheet` and `decimal` ("." or ",") are needed only where the file is ambiguous.
         """
         options = Options(warmup_epochs, scaling, assume_watts=assume_watts)
-        return cls(read_table(Path(path).expanduser(), experiment, sheet, decimal), options)
+        return cls(
+            read_table(Path(path).expanduser(), experiment, sheet, decimal), options, experiment
+        )
 
     @property
     def excluded(self) -> list[Exclusion]:
@@ -134,23 +150,132 @@ class Study:
         """A row per point, operation and message size, with counts, times and bus bandwidth."""
         return _frame(export.collective_rows(self._results))
 
+    def breakdown(self) -> pd.DataFrame:
+        """A row per point, with the parts of its time, their losses and the efficiency factors."""
+        from scalability_report.document.explanation import breakdown_rows
+
+        return _frame(breakdown_rows(self._results))
+
+    def findings(self) -> pd.DataFrame:
+        """A row per cause of lost time at each point, costliest first."""
+        from scalability_report.document.explanation import finding_rows
+
+        rows = finding_rows(self._results)
+        return _frame(rows, ["kind", "strategy", "world_size", "ranks", "cost_s", "message"])
+
+    def forecast(self, sizes: Sizes = None) -> pd.DataFrame:
+        """A row per series and size that was not run; by default one doubling of each series.
+
+        `low_s` and `high_s` should hold the true time 9 times in 10. A size that is refused or
+        doubtful gives a Python warning.
+        """
+        plan = make_plan(self._results, make_request(forecast=sizes))
+        _warn(plan.forecast_warnings)
+        return _frame(
+            plan_rows.forecast_rows(plan),
+            ["strategy", "world_size", "epoch_time_s", "low_s", "high_s"],
+        )
+
+    def advice(self, min_efficiency: float = DEFAULT_MIN_EFFICIENCY) -> pd.DataFrame:
+        """A row per series, with the size to ask for, the fastest, cheapest and least energy."""
+        request = make_request(forecast=(), min_efficiency=min_efficiency)
+        return _frame(plan_rows.advice_rows(make_plan(self._results, request)))
+
+    def allocation(
+        self,
+        *,
+        epochs: float | None = None,
+        steps: float | None = None,
+        samples: float | None = None,
+        runs: int | None = None,
+        gpus_per_node: int | None = None,
+        price_per_gpu_hour: float | None = None,
+        grid_intensity: float | None = None,
+        forecast: Sizes = (),
+    ) -> pd.DataFrame:
+        """A row per series and size: what `runs` runs of so many epochs, steps or samples take.
+
+        `grid_intensity` is in g/kWh. What the totals leave out gives a Python warning.
+        """
+        request = make_request(
+            forecast=forecast,
+            epochs=epochs,
+            steps=steps,
+            samples=samples,
+            runs=runs,
+            gpus_per_node=gpus_per_node,
+            price_per_gpu_hour=price_per_gpu_hour,
+            grid_intensity=grid_intensity,
+        )
+        if not request.has_work:
+            raise InputError("An allocation needs the planned work: epochs, steps or samples.")
+        plan = make_plan(self._results, request)
+        _warn(plan.warnings)
+        return _frame(plan_rows.allocation_rows(plan))
+
     def report(
         self,
         out: str | os.PathLike[str],
         *,
         formats: str | Iterable[str] = "png",
         nccl_tests: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+        title: str | None = None,
+        authors: str | Iterable[str] | None = None,
+        forecast: Sizes = None,
+        min_efficiency: float = DEFAULT_MIN_EFFICIENCY,
+        epochs: float | None = None,
+        steps: float | None = None,
+        samples: float | None = None,
+        runs: int | None = None,
+        gpus_per_node: int | None = None,
+        price_per_gpu_hour: float | None = None,
+        currency: str | None = None,
+        grid_intensity: float | None = None,
+        publish: bool = False,
+        tracking_uri: str | os.PathLike[str] | None = None,
     ) -> Report:
-        """Write report.pdf, .html and .json, summary.csv, and the figures in png, svg or pdf.
+        """Write report.pdf, .html and .json, the tables, and the figures in png, svg or pdf.
 
-        `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling.
+        `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling. The
+        keywords from `forecast` on are those of `forecast`, `advice` and `allocation`. `publish`
+        also stores the files in a run of the study's experiment, in `tracking_uri` or else the
+        store that it was read from.
         """
         from scalability_report.document.folder import check_formats, write_report
 
+        experiment = self._experiment or ""
+        if publish and not experiment.strip():
+            raise InputError("To publish, make the study with the name of an `experiment`.")
+        request = make_request(
+            forecast=forecast,
+            min_efficiency=min_efficiency,
+            epochs=epochs,
+            steps=steps,
+            samples=samples,
+            runs=runs,
+            gpus_per_node=gpus_per_node,
+            price_per_gpu_hour=price_per_gpu_hour,
+            currency=currency,
+            grid_intensity=grid_intensity,
+        )
         files = [nccl_tests] if isinstance(nccl_tests, str | os.PathLike) else nccl_tests
         ceilings = tuple(c for file in files for c in read_nccl_tests(Path(file).expanduser()))
         results = replace(self._results, ceilings=ceilings)
-        return write_report(results, Path(out).expanduser(), check_formats(formats))
+        names = authors if isinstance(authors, str) else ", ".join(authors or ())
+        written = write_report(
+            results,
+            make_plan(results, request),
+            Path(out).expanduser(),
+            check_formats(formats),
+            (title or "").strip(),
+            names.strip(),
+        )
+        if not publish:
+            return written
+        from scalability_report.publishing import publish_report
+
+        uri = resolve_tracking_uri(tracking_uri or self._tracking_uri)
+        return replace(written, run_id=publish_report(written.files, experiment, uri))
 
     def __str__(self) -> str:
         results = self._results
@@ -160,12 +285,20 @@ class Study:
         from scalability_report.document.compose import overview
         from scalability_report.document.html import as_html
 
-        return as_html(overview(self._results), None, whole_page=False)
+        plan = make_plan(self._results, make_request(forecast=()))
+        return as_html(overview(self._results, plan), None, whole_page=False)
 
 
-def _frame(rows: list[export.Row]) -> pd.DataFrame:
+def _warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=3)
+
+
+def _frame(rows: list[export.Row], if_empty: list[str] | None = None) -> pd.DataFrame:
     import pandas as pd
 
+    if not rows:
+        return pd.DataFrame(columns=if_empty)
     frame = pd.DataFrame(rows)
     unmeasured = [name for name in frame.columns if frame[name].isna().all()]
     return frame.astype({name: float for name in unmeasured if name not in _TEXT_COLUMNS})

@@ -18,6 +18,11 @@ _ONLY_WITH = {
     **dict.fromkeys(["run_names", "include_unfinished"], ("MLflow", "--spool")),
     **dict.fromkeys(["sheet", "decimal"], ("--csv",)),
 }
+_REQUEST = (
+    *("forecast", "min_efficiency", "epochs", "steps", "samples", "runs", "gpus_per_node"),
+    *("price_per_gpu_hour", "currency", "grid_intensity"),
+)
+_OUTPUT = ("formats", "nccl_tests", "title", "authors")
 
 
 @click.command()
@@ -83,6 +88,34 @@ _ONLY_WITH = {
     type=click.Path(path_type=Path),
     help="Draw this output of nccl-tests as the fabric's ceiling.",
 )
+@click.option(
+    "--forecast",
+    metavar="N,N",
+    help="Sizes to forecast, or none.  [default: twice the largest of each series]",
+)
+@click.option(
+    "--min-efficiency",
+    metavar="SHARE",
+    type=float,
+    default=0.7,
+    show_default=True,
+    help="The efficiency that the advised size must hold, as 0.7 or 70.",
+)
+@click.option("--epochs", metavar="N", type=float, help="Allocation: the epochs of a planned run.")
+@click.option("--steps", metavar="N", type=float, help="Its steps, for runs without epochs.")
+@click.option("--samples", metavar="N", type=float, help="Its samples, for throughputs.")
+@click.option("--runs", metavar="N", type=int, help="Allocation: the planned runs.  [default: 1]")
+@click.option(
+    "--gpus-per-node", metavar="N", type=int, help="For node-hours, where the source does not say."
+)
+@click.option("--price-per-gpu-hour", metavar="PRICE", type=float, help="Allocation: adds money.")
+@click.option("--currency", metavar="LABEL", help="The price's label, such as EUR.")
+@click.option(
+    "--grid-intensity", metavar="G", type=float, help="Allocation: adds CO2, at G grams per kWh."
+)
+@click.option("--title", metavar="TEXT", help="The report's title.  [default: the experiment]")
+@click.option("--authors", metavar="TEXT", multiple=True, help="Shown below the title.")
+@click.option("--publish", is_flag=True, help="Also store the report in a run of --experiment.")
 @click.option("--time-metric", metavar="KEY", help="Other MLflow runs: the time of an epoch.")
 @click.option("--step-time-metric", metavar="KEY", help="Other MLflow runs: the time of a step.")
 @click.option("--throughput-metric", metavar="KEY", help="Other MLflow runs: samples per second.")
@@ -103,22 +136,29 @@ def report(
     spool: Path | None,
     csv: Path | None,
     out: Path,
-    formats: str,
     scaling: str,
-    nccl_tests: tuple[Path, ...],
+    publish: bool,
     **options: Any,
 ) -> None:
-    """Summarise an experiment, and write its figures and PDF."""
+    """Summarise an experiment, and say what size to ask for, and write the report."""
     if spool and csv:
         raise click.UsageError("Give --spool or --csv, not both.")
     if not (spool or csv) and experiment is None:
         raise click.UsageError("Name what to report with --experiment, --spool or --csv.")
+    if publish and not (experiment or "").strip():
+        raise click.UsageError("--publish needs --experiment, the experiment to publish in.")
+    request = {name: options.pop(name) for name in _REQUEST}
+    output = {name: options.pop(name) for name in _OUTPUT}
+    if publish and (spool or csv):
+        output["tracking_uri"], options["tracking_uri"] = options["tracking_uri"], None
     source = "--spool" if spool else "--csv" if csv else "MLflow"
     for name, sources in _ONLY_WITH.items():
         if source not in sources and options.pop(name):
             raise click.UsageError(f"--{name.replace('_', '-')} does not go with {source}.")
+    from scalability_report.analysis.request import make_request
     from scalability_report.api import Study
 
+    make_request(**request)  # A mistake shows before a long read.
     options["scaling"] = None if scaling == "auto" else scaling
     if spool is not None:
         study = Study.from_spool(spool, experiment=experiment, **options)
@@ -128,13 +168,15 @@ def report(
         assert experiment is not None
         with progress("Reading runs") as show:
             study = Study.from_mlflow(experiment, progress=show, **options)
-    present(study, out, formats=formats, nccl_tests=nccl_tests)
+    present(study, out, publish=publish, **request, **output)
 
 
 def present(study: Study, out: Path, **options: Any) -> None:
     """Write a study's report, and print its summary."""
     written = study.report(out, **options)
-    result(str(study))
+    result("\n\n".join(filter(None, [str(study), written.verdict])))
     tell_all("Warning", written.warnings, "see report.json")
     tell_all("Excluded", [f"{one.run}: {one.reason}" for one in study.excluded], "see report.json")
     result(f"\nReport: {written.pdf}")
+    if written.run_id:
+        result(f"Published in run {written.run_id}.")

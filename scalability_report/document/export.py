@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from scalability_report.analysis.communication import traffic_of
+from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
+from scalability_report.document import plan_rows
 from scalability_report.wording import guard_formula
 
 SCHEMA_VERSION = 1
@@ -62,13 +64,23 @@ def collective_rows(results: Results) -> list[Row]:
     ]
 
 
-def write_json(results: Results, figures: Sequence[str], target: Path) -> None:
+def write_json(results: Results, plan: Plan, figures: Sequence[str], target: Path) -> None:
+    # Late: it loads Matplotlib, which the rows above do without.
+    from scalability_report.document.explanation import finding_rows, point_fields
+
     report = {
         "schema_version": SCHEMA_VERSION,
         "experiment": results.records.title,
-        "points": [{**row, "breakdown_s": None, "loss_s": None} for row in point_rows(results)],
-        "findings": [],
-        "forecasts": [],
+        "points": [
+            _point_row(series, point) | point_fields(series, point)
+            for series in results.series
+            for point in series.points
+        ],
+        "findings": finding_rows(results),
+        "forecasts": plan_rows.forecast_rows(plan),
+        "advice": plan_rows.advice_rows(plan),
+        "allocation": plan_rows.allocation_rows(plan),
+        "request": asdict(plan.request),
         "excluded": [asdict(exclusion) for exclusion in results.excluded],
         "warnings": results.warnings,
         "collectives": collective_rows(results),

@@ -6,22 +6,27 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.tracking import describe_error
+from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.document import export
-from scalability_report.document.compose import compose
+from scalability_report.document.compose import compose, verdict
 from scalability_report.document.html import write_html
+from scalability_report.document.markup import as_latex, as_markdown
 from scalability_report.figures.charts import plan_charts
 from scalability_report.figures.communication import plan_communication_charts
 from scalability_report.figures.fonts import choose_fonts
+from scalability_report.figures.losses import plan_loss_charts
+from scalability_report.figures.planning import plan_planning_charts
 from scalability_report.figures.style import save, styled
 from scalability_report.wording import printable
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
+_DOCUMENTS = ("report.pdf", "report.html", "report.json", "summary.csv", "tables.md", "tables.tex")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Report:
     html: Path
     files: tuple[Path, ...]
     warnings: tuple[str, ...]
+    #: The recommendation and the costliest findings, as plain text.
+    verdict: str = field(default="", repr=False)
+    #: The MLflow run that holds the files, if they were published.
+    run_id: str | None = None
 
 
 def check_formats(formats: str | Iterable[str]) -> list[str]:
@@ -44,28 +53,40 @@ def check_formats(formats: str | Iterable[str]) -> list[str]:
     return chosen
 
 
-def write_report(results: Results, folder: Path, formats: list[str]) -> Report:
+def write_report(
+    results: Results, plan: Plan, folder: Path, formats: list[str], title: str, authors: str
+) -> Report:
     from scalability_report.document.pdf import write_pdf  # Late: it loads the typesetter.
 
-    charts = [*plan_charts(results), *plan_communication_charts(results)]
-    fonts = choose_fonts(map(printable, compose(results, charts).texts()))
+    results = replace(results, warnings=(*plan.warnings, *results.warnings))
+    charts = [
+        *plan_planning_charts(plan),
+        *plan_charts(results),
+        *plan_loss_charts(results),
+        *plan_communication_charts(results),
+    ]
+    document = compose(results, plan, charts, title, authors)
+    fonts = choose_fonts(map(printable, document.texts()))
     if fonts.warning:
         results = replace(results, warnings=(*results.warnings, fonts.warning))
+        document = compose(results, plan, charts, title, authors)
     figures = [f"{chart.name}.{suffix}" for chart in charts for suffix in formats]
     with staging(folder) as stage:
         with styled(fonts):
             for chart in charts:
                 suffixes = dict.fromkeys([*formats, "svg"])
                 save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
-        document = compose(results, charts)
         write_pdf(document, fonts, stage, stage / "report.pdf")
         write_html(document, stage, stage / "report.html")
         export.write_csv(export.point_rows(results), stage / "summary.csv")
-        export.write_json(results, figures, stage / "report.json")
-        names = ["report.pdf", "report.html", "report.json", "summary.csv", *figures]
+        export.write_json(results, plan, figures, stage / "report.json")
+        (stage / "tables.md").write_text(as_markdown(document), "utf-8")
+        (stage / "tables.tex").write_text(as_latex(document), "utf-8")
+        names = [*_DOCUMENTS, *figures]
         swap_in(stage, folder, names, _earlier_figures(folder))
     files = tuple(folder / name for name in names)
-    return Report(folder / "report.pdf", folder / "report.html", files, results.warnings)
+    pdf, html = folder / "report.pdf", folder / "report.html"
+    return Report(pdf, html, files, results.warnings, verdict(results, plan))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from typing import Any
 @dataclass(frozen=True)
 class Heading:
     text: str
+    #: In a PDF, what comes before it has the first page to itself.
+    ends_first_page: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,13 @@ class Document:
     title: str
     subtitle: str
     blocks: tuple[Block, ...]
+    #: For a file's metadata. The subtitle shows them.
+    authors: str = ""
 
     def as_data(self) -> dict[str, Any]:
         blocks = [{"kind": type(block).__name__, **asdict(block)} for block in self.blocks]
-        return {"title": self.title, "subtitle": self.subtitle, "blocks": blocks}
+        head = {"title": self.title, "subtitle": self.subtitle, "authors": self.authors}
+        return {**head, "blocks": blocks}
 
     def texts(self) -> Iterator[str]:
         pending: list[Any] = [self.as_data()]

@@ -75,7 +75,7 @@ def _headline(series: Series) -> str:
     return text
 
 
-def method(results: Results) -> Items:
+def method(results: Results) -> list[Item]:
     items = [
         Item(_time_method(results), "Time."),
         Item(
@@ -123,7 +123,7 @@ def method(results: Results) -> Items:
                 "Computation.",
             )
         )
-    return Items(tuple(items))
+    return items
 
 
 def _time_method(results: Results) -> str:

@@ -2,11 +2,12 @@
 #let doc = json("document.json")
 #let ink = rgb("#16324f")
 #let faint = luma(95)
+#let (side, above, below) = (2.1cm, 2cm, 2.2cm)
 
-#set document(title: doc.title)
+#set document(title: doc.title, author: if doc.authors == "" { () } else { doc.authors })
 #set page(
   paper: "a4",
-  margin: (x: 2.1cm, top: 2cm, bottom: 2.2cm),
+  margin: (x: side, top: above, bottom: below),
   footer: context text(8pt, faint)[Scalability report #h(1fr) #counter(page).display("1 of 1", both: true)],
 )
 #set text(font: ("Libertinus Serif", ..doc.fonts), size: 10.5pt, lang: "en", region: "gb", ligatures: false, hyphenate: false)
@@ -66,11 +67,13 @@
   )
 }
 
-#block(below: 0.9em, text(21pt, ink, weight: "bold", plain(doc.title)))
-#block(below: 0.7em, text(faint, doc.subtitle))
-#line(length: 100%, stroke: 0.8pt + ink)
+#let head = {
+  block(below: 0.9em, text(21pt, ink, weight: "bold", plain(doc.title)))
+  block(below: 0.7em, text(faint, doc.subtitle))
+  line(length: 100%, stroke: 0.8pt + ink)
+}
 
-#for part in doc.blocks {
+#let render(parts) = for part in parts {
   if part.kind == "Heading" {
     heading(part.text)
   } else if part.kind == "Paragraph" {
@@ -85,4 +88,18 @@
   } else if part.kind == "Picture" {
     figure(image(part.name + ".svg", width: 96%, alt: part.caption), caption: part.caption)
   }
+}
+
+#let cut = doc.blocks.position(part => part.at("ends_first_page", default: false))
+#if cut == none {
+  head + render(doc.blocks)
+} else {
+  let first = head + render(doc.blocks.slice(0, cut))
+  first
+  // What overflows the first page is not left alone on the second. This measures, since asking for
+  // the page's number keeps the numbers of figures from settling.
+  context if measure(first, width: page.width - 2 * side).height <= page.height - above - below {
+    pagebreak(weak: true)
+  }
+  render(doc.blocks.slice(cut))
 }

@@ -46,9 +46,9 @@ def draw_curves(
             axes.scatter(xs * 2, lows + highs, color=look.colour, marker="_", s=40, lw=1)
     if _draw_ideals(axes, [curve for curve in curves if len(curve.sizes) > 1]):
         entries.append((Line2D([], [], color=GREY, ls="--", lw=1), "ideal"))
-    _size_axis(axes, sorted({size for curve in curves for size in curve.sizes}))
+    size_axis(axes, sorted({size for curve in curves for size in curve.sizes}))
     if log:
-        _log_axis(axes)
+        log_axis(axes)
     else:
         axes.set_ylim(0, max(105, axes.get_ylim()[1]))
     axes.set(xlabel=x_label, ylabel=y_label)
@@ -76,7 +76,7 @@ def _draw_ideals(axes: Axes, curves: list[Curve]) -> bool:
     return bool(shared)
 
 
-def _size_axis(axes: Axes, sizes: list[int]) -> None:
+def size_axis(axes: Axes, sizes: list[int]) -> None:
     """A tick at every real size. Labels that would touch move to a second line."""
     axes.set_xscale("log", base=2)
     margin = max(math.log2(sizes[-1] / sizes[0]) * 0.05, 0.08 if len(sizes) > 1 else 1)
@@ -94,7 +94,7 @@ def _size_axis(axes: Axes, sizes: list[int]) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
 
 
-def _log_axis(axes: Axes) -> None:
+def log_axis(axes: Axes) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     if high / low < 1.5:  # Or a flat curve would show its noise as a trend.

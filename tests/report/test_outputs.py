@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from tests.support.studies import make_run, make_study
 
 NAMES = ["_a $b$ #c <d>", "=1+1", "étude", '*x* "y" --z @w \\n ]', "fi-" + "long" * 20]
 FIGURES = {
+    "time_vs_cost_plot",
+    "forecast_plot",
     "absolute_epoch_time",
     "relative_epoch_time_speedup",
     "efficiency_plot",
@@ -50,10 +53,12 @@ def test_a_report_has_every_file_and_a_pdf_in_order():
     report = make_study(*runs).report("out", formats="png,.SVG,pdf")
     figures = {f"{name}.{suffix}" for name in FIGURES for suffix in ("png", "svg", "pdf")}
     documents = {"report.pdf", "report.html", "report.json", "summary.csv"}
+    documents |= {"tables.md", "tables.tex"}
     assert set(contents("out")) == figures | documents
     text = pdf_text(report.pdf)
     parts = ["Summary", "speedupof1.98", "Figure7", "Method", "A100", "oom:itsstatusisFAILED"]
     assert [text.rindex(part) for part in parts] == sorted(text.rindex(part) for part in parts)
+    assert re.findall(r"Figure(\d+)\.", text) == [str(n + 1) for n in range(len(FIGURES))]
     assert not any(page.images for page in PdfReader(report.pdf).pages)
     assert dict(matplotlib.rcParams) == settings
 

@@ -1,0 +1,128 @@
+"""Forecasts, advice and allocation for a whole study, with what to beware of in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from scalability_profiling.errors import InputError
+from scalability_report.analysis.advice import Advice, advise, batch_growth
+from scalability_report.analysis.allocation import Allocation, allocate, footprint, recorded_nodes
+from scalability_report.analysis.forecast import Forecast, forecast_series
+from scalability_report.analysis.request import Request
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Series
+from scalability_report.analysis.series import group_by
+from scalability_report.wording import counted, listing, percent
+
+
+@dataclass(frozen=True)
+class SeriesPlan:
+    series: Series
+    advice: Advice | None
+    forecasts: tuple[Forecast, ...]
+    allocations: tuple[Allocation, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    #: One for each series of the results, in their order.
+    parts: tuple[SeriesPlan, ...]
+    #: What could make the advice or the allocation wrong. The first page shows these.
+    caveats: tuple[str, ...]
+    forecast_warnings: tuple[str, ...]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (*self.caveats, *self.forecast_warnings)
+
+    @property
+    def best(self) -> SeriesPlan | None:
+        """The series with the fastest recommended size, where all of them do the same work."""
+        advised = [part for part in self.parts if part.advice]
+        times_s = [
+            (part.advice.recommended.time_s, index)
+            for index, part in enumerate(advised)
+            if part.advice and part.advice.recommended
+        ]
+        kinds = {(p.series.basis, p.series.workload, p.series.law.scaling) for p in advised}
+        fixed = all(p.series.law.scaling == "strong" and p.series.law.regular for p in advised)
+        return advised[min(times_s)[1]] if len(times_s) > 1 and len(kinds) == 1 and fixed else None
+
+
+def make_plan(results: Results, request: Request) -> Plan:
+    if request.has_work and not any(map(request.amount, results.bases)):
+        basis = results.bases[0]
+        raise InputError(f"These runs are timed by the {basis}. Give the work with --{basis}s.")
+    lent = [series.baseline.runs for series in results.series if series.borrows_baseline]
+    parts, caveats, doubts = [], [], []
+    for series in results.series:
+        only_lends = len(series.points) == 1 and any(series.points[0].runs is r for r in lent)
+        forecasts, texts = forecast_series(series, () if only_lends else request.forecast)
+        advice = advise(series, request.min_efficiency)
+        part = SeriesPlan(series, advice, forecasts, allocate(series, forecasts, request))
+        parts.append(part)
+        caveats += [(series.label, text) for text in _caveats(part, request)]
+        doubts += [(series.label, text) for text in (*texts, *_new_ground(part, request))]
+    return Plan(request, tuple(parts), _merged(caveats), _merged(doubts))
+
+
+def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    alike = group_by(pairs, lambda pair: pair[1])
+    return tuple(f"{listing(label for label, _ in same)}: {text}" for text, same in alike.items())
+
+
+def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
+    series, advice, rows = part.series, part.advice, part.allocations
+    if growth := batch_growth(series):
+        yield (
+            f"the global batch grows with the size, from {growth[0]:,} to {growth[1]:,}, so "
+            "convergence may change. Check that a larger job needs no more "
+            f"{'epochs' if series.basis == 'epoch' else 'samples'} for the same result."
+        )
+    elif series.basis == "step" and series.law.scaling == "weak" and advice:
+        yield "the global batch grows with the size, so convergence may change."
+    if advice and advice.borderline:
+        yield (
+            f"the runs of one size lie on both sides of {percent(request.min_efficiency, 0)} % "
+            "efficiency, so more repeats could change the advice."
+        )
+    if request.has_work and not rows:
+        basis = series.basis
+        yield f"there is no allocation, since it is timed by the {basis}. Add --{basis}s."
+    if not rows:
+        return
+    if series.law.scaling == "weak" or not series.law.regular:
+        yield (
+            f"the allocation plans the same number of {series.basis}s at every size, so the sizes "
+            "do different amounts of work."
+        )
+    sections = [s.name for p in series.points for steady in p.runs for s in steady.run.sections]
+    if sections:
+        yield (
+            f"named sections ({listing(dict.fromkeys(sections), 3)}) are not in the allocation's "
+            "totals. Add their time."
+        )
+    if request.price_per_gpu_hour is not None and all(row.price is None for row in rows):
+        in_nodes = series.points[0].runs[0].run.in_nodes
+        why = "its GPUs are not known. Add --gpus-per-node" if in_nodes else "it used no GPU"
+        yield f"there is no price, since {why}."
+    if request.grid_intensity is not None and all(row.co2_kg is None for row in rows):
+        yield "there is no CO₂ figure, since energy was not measured. --assume-watts estimates it."
+    each = request.gpus_per_node
+    if each and any(r.gpus and r.nodes and r.gpus > each * r.nodes for r in rows):
+        yield f"its jobs had more than {counted(each, 'GPU')} on a node; their own nodes count."
+
+
+def _new_ground(part: SeriesPlan, request: Request) -> Iterator[str]:
+    series, last = part.series, part.series.points[-1]
+    _, nodes = footprint(series, last, request.gpus_per_node)
+    if (nodes or recorded_nodes(last)) != 1:
+        return
+    beyond = [forecast for forecast in part.forecasts if not forecast.interpolated]
+    if any(footprint(series, forecast, request.gpus_per_node)[1] != 1 for forecast in beyond):
+        yield (
+            "every job ran on one node, so the forecast knows nothing of the network. On several "
+            "nodes, expect it to be slower."
+        )

@@ -1,0 +1,119 @@
+"""What the reader plans to run, and on what terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from scalability_profiling.errors import InputError
+from scalability_report.study import MAX_WORLD_SIZE, Basis
+
+Sizes = int | str | Iterable[int] | None
+
+DEFAULT_MIN_EFFICIENCY = 0.7
+
+
+@dataclass(frozen=True)
+class Request:
+    """Make one with `make_request`, which checks it."""
+
+    #: None asks for one doubling of each series.
+    forecast: tuple[int, ...] | None = None
+    min_efficiency: float = DEFAULT_MIN_EFFICIENCY
+    epochs: float | None = None
+    steps: float | None = None
+    samples: float | None = None
+    runs: int = 1
+    gpus_per_node: int | None = None
+    price_per_gpu_hour: float | None = None
+    currency: str = ""
+    #: In grams of CO₂ per kWh.
+    grid_intensity: float | None = None
+
+    def amount(self, basis: Basis) -> float | None:
+        """The epochs, steps or samples of one planned run."""
+        return {"epoch": self.epochs, "step": self.steps, "sample": self.samples}[basis]
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.epochs or self.steps or self.samples)
+
+
+def make_request(
+    *,
+    forecast: Sizes = None,
+    min_efficiency: float = DEFAULT_MIN_EFFICIENCY,
+    epochs: float | None = None,
+    steps: float | None = None,
+    samples: float | None = None,
+    runs: int | None = None,
+    gpus_per_node: int | None = None,
+    price_per_gpu_hour: float | None = None,
+    currency: str | None = None,
+    grid_intensity: float | None = None,
+) -> Request:
+    request = Request(
+        _sizes(forecast),
+        _efficiency(min_efficiency),
+        _amount("--epochs", epochs),
+        _amount("--steps", steps),
+        _amount("--samples", samples),
+        _count("--runs", runs) or 1,
+        _count("--gpus-per-node", gpus_per_node),
+        _amount("--price-per-gpu-hour", price_per_gpu_hour, zero=True),
+        (currency or "").strip(),
+        _amount("--grid-intensity", grid_intensity, zero=True),
+    )
+    for flag, value in (
+        ("--runs", runs),
+        ("--price-per-gpu-hour", price_per_gpu_hour),
+        ("--grid-intensity", grid_intensity),
+    ):
+        if value is not None and not request.has_work:
+            raise InputError(f"{flag} needs the planned work. Add --epochs, --steps or --samples.")
+    if request.currency and price_per_gpu_hour is None:
+        raise InputError("--currency labels a price. Add --price-per-gpu-hour.")
+    return request
+
+
+def _sizes(given: Sizes) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    items: list[object]
+    if isinstance(given, str):
+        parts = [] if given.strip().lower() == "none" else map(str.strip, given.split(","))
+        items = [int(part) if part.isdecimal() else part for part in parts if part]
+    else:
+        items = list(given) if isinstance(given, Iterable) else [given]
+    sizes = [int(n) for n in items if isinstance(n, Integral) and 1 <= int(n) <= MAX_WORLD_SIZE]
+    if len(sizes) < len(items):
+        raise InputError(
+            f"--forecast takes numbers of workers from 1 to {MAX_WORLD_SIZE:,}, such as 64,128, "
+            f"or none; not {given!r}."
+        )
+    return tuple(sorted(set(sizes)))
+
+
+def _efficiency(given: object) -> float:
+    if not (isinstance(given, Real) and 0 < float(given) <= 100):
+        raise InputError(f"--min-efficiency takes a share such as 0.7 or 70, not {given!r}.")
+    return float(given) / 100 if float(given) > 1 else float(given)
+
+
+def _amount(flag: str, given: object, *, zero: bool = False) -> float | None:
+    if given is None:
+        return None
+    value = float(given) if isinstance(given, Real) else math.nan
+    if not (0 <= value < 1e18 and (value or zero)):
+        raise InputError(f"{flag} must be {'0 or more' if zero else 'above 0'}, not {given!r}.")
+    return value
+
+
+def _count(flag: str, given: object) -> int | None:
+    if given is None:
+        return None
+    if not (isinstance(given, Integral) and 1 <= int(given) < 10**9):
+        raise InputError(f"{flag} must be a whole number from 1 up, not {given!r}.")
+    return int(given)

@@ -1,0 +1,73 @@
+"""A plan as rows, for report.json and DataFrames."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from scalability_report.analysis.advice import batch_growth
+from scalability_report.analysis.forecast import Forecast
+from scalability_report.analysis.plan import Plan
+from scalability_report.analysis.scaling import Point, Series
+
+Row = dict[str, Any]
+
+
+def forecast_rows(plan: Plan) -> list[Row]:
+    return [_forecast_row(part.series, one) for part in plan.parts for one in part.forecasts]
+
+
+def advice_rows(plan: Plan) -> list[Row]:
+    def size(point: Point | None) -> int | None:
+        return point.world_size if point else None
+
+    return [
+        {
+            **_names(part.series),
+            "min_efficiency": plan.request.min_efficiency,
+            "recommended": size(advice.recommended),
+            "largest_efficient": size(advice.largest_efficient),
+            "fastest": size(advice.fastest),
+            "cheapest": size(advice.cheapest),
+            "least_energy": size(advice.least_energy),
+            "borderline": advice.borderline,
+            "global_batch_grows": _batch_grows(part.series),
+        }
+        for part in plan.parts
+        if (advice := part.advice)
+    ]
+
+
+def allocation_rows(plan: Plan) -> list[Row]:
+    return [
+        {**_names(part.series), **asdict(row)} for part in plan.parts for row in part.allocations
+    ]
+
+
+def _names(series: Series) -> Row:
+    return {"strategy": series.strategy, "workload": series.workload}
+
+
+def _batch_grows(series: Series) -> bool | None:
+    if batch_growth(series) or (series.basis == "step" and series.law.scaling == "weak"):
+        return True
+    return False if all(p.runs[0].run.facts.global_batch_size for p in series.curve) else None
+
+
+def _forecast_row(series: Series, forecast: Forecast) -> Row:
+    return {
+        **_names(series),
+        "world_size": forecast.world_size,
+        "forecast": True,
+        "basis": series.basis,
+        "epoch_time_s": forecast.time_s if series.basis == "epoch" else None,
+        "step_time_s": forecast.time_s if series.basis == "step" else None,
+        "samples_per_s": 1 / forecast.time_s if series.basis == "sample" else None,
+        "low_s": forecast.low_s,
+        "high_s": forecast.high_s,
+        "speedup": forecast.speedup,
+        "efficiency": forecast.efficiency,
+        "interpolated": forecast.interpolated,
+        "backtest_error": forecast.backtest_error,
+        "backtested_sizes": list(forecast.backtested_sizes),
+    }
