@@ -189,7 +189,7 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
 
     def table(caption: str, unit: str, cell: Callable[[str, int], str]) -> Table:
         rows = [
-            (str(r), *(cell(c, r) if last.participations[c][r] else NOT_MEASURED for c in COLUMNS))
+            (str(r), *(cell(c, r) if last.participations[c][r] else "n/a" for c in COLUMNS))
             for r in ranks
         ]
         return _table(
@@ -199,7 +199,7 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
     if last.participations["Total"].any():
         yield table(
             "Cumulative slow time: the rank's arrival less the second-last, where it came last. "
-            "A rank that was only delayed by another has some too.",
+            "A rank that was only delayed by another has some too. Sends do not count.",
             "s",
             lambda column, rank: f"{last.slow_s[column][rank]:,.3f}",
         )

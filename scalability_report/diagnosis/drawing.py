@@ -54,11 +54,10 @@ def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]
 
 def _lateness(timing: Timing) -> Figure:
     lateness, windows = timing.lateness, timing.windows
-    share = (
-        100
-        * np.max([lateness.own_wide_s, lateness.own_tensor_s, lateness.own_pipeline_s], axis=0)
-        / windows.length_s
-    )
+    own_s = np.maximum(lateness.own_wide_s, lateness.own_tensor_s)
+    if any(slow.by_pipeline for slow in timing.slow_ranks) or timing.inseparable:
+        own_s = np.maximum(own_s, lateness.own_pipeline_s)
+    share = 100 * own_s / windows.length_s
     share = np.where(lateness.seen, share, np.nan)
     firsts = np.arange(0, len(share), -(-len(share) // _MAX_HEAT_ROWS))
     # Windows differ in length, so each takes its part of an even axis.
@@ -76,15 +75,9 @@ def _lateness(timing: Timing) -> Figure:
     axes.set(xlabel=_TIME, xlim=(start_s, end_s))
     for slow in timing.slow_ranks[:4]:
         row = int(np.searchsorted(firsts, slow.rank, side="right")) - 1
-        below = row < len(firsts) / 2
-        axes.annotate(
-            f"rank {slow.rank}",
-            ((slow.from_s + slow.until_s) / 2, row + (0.5 if below else -0.5)),
-            xytext=(0, -2 if below else 2),
-            textcoords="offset points",
-            ha="center",
-            va="top" if below else "bottom",
-        )
+        frame = {"boxstyle": "round,pad=0.15", "fc": "white", "lw": 0}
+        at = ((slow.from_s + slow.until_s) / 2, row)
+        axes.text(*at, f"rank {slow.rank}", ha="center", va="center", size=8, bbox=frame)
     return figure
 
 

@@ -78,6 +78,11 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
         max(sized or 0, highest + 1),
         exact=found[0].world_size is not None and found[0].format != WATCHDOG,
     )
+    if given and not (stated.tp and stated.pp):
+        # What was not stated is inferred, if the logs agree with what was.
+        guess = find_topology(found[0]).layout
+        if guess and all(getattr(guess, name) == value for name, value in stated.known.items()):
+            given = guess
     world_size = stated.world_size or sized
     topologies = [
         find_topology(
@@ -96,7 +101,7 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
             )
     if test in ("all", "slow"):
         timed = [t for name in _FOR_TIMES for t in topologies if t.evidence.format == name]
-        timing = next(filter(None, map(_timing, timed)), None)
+        timing = next(filter(None, (_timing(t, given=given is not None) for t in timed)), None)
         if hang and timing and timing.patterns is None:
             timing = None  # The few calls around a hang say nothing of speed.
         warnings += _timing_cautions(timing, [e.format for e in found], quiet=hang is not None)
@@ -104,7 +109,7 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     if layout is None and any(t.evidence.format == MEGATRACE for t in topologies):
         warnings.append(
             "The layout could not be inferred, so ranks that make the same calls count as one "
-            "group. Give --tp and --pp, or --config-path."
+            "group, and a cost may be far too low. Give --tp and --pp, or --config-path."
         )
     unique = list(dict.fromkeys(warnings))
     return Examination(test, topologies, layout, given is not None, hang, timing, unique)
@@ -124,7 +129,7 @@ def _choose_hang(
     return hang, [source, *(topology for topology in topologies if topology is not source)]
 
 
-def _timing(topology: Topology) -> Timing | None:
+def _timing(topology: Topology, *, given: bool) -> Timing | None:
     arrivals = find_arrivals(topology)
     if arrivals is None or not arrivals.grids:
         return None
@@ -136,7 +141,7 @@ def _timing(topology: Topology) -> Timing | None:
     if not lateness.seen.any():
         return None
     slow = find_slow_ranks(lateness, windows)
-    unsure = _late_together(slow, topology)
+    unsure = _late_together(slow, topology, given=given)
     from_s = float(windows.bounds_s[0])
     return Timing(
         arrivals,
@@ -150,16 +155,22 @@ def _timing(topology: Topology) -> Timing | None:
     )
 
 
-def _late_together(slow: Sequence[SlowRank], topology: Topology) -> list[int]:
+def _late_together(slow: Sequence[SlowRank], topology: Topology, *, given: bool) -> list[int]:
     """Neighbours that are late at once may be a group that was not recognised, with one cause."""
     layout, by_rank = topology.layout, {one.rank: one for one in slow}
-    inferred = any(communicator.inferred for communicator in topology.communicators)
+    inferred = not given and any(one.inferred for one in topology.communicators)
     unsure: set[int] = set()
     for one in slow:
         if one.by_pipeline and layout and layout.tp > 1:
             unsure.update(layout.group(TP, one.rank))
         other = by_rank.get(one.rank + 1)
-        if inferred and other and other.from_s < one.until_s and one.from_s < other.until_s:
+        if (
+            inferred
+            and other
+            and one.rank % 2 == 0
+            and other.from_s < one.until_s
+            and one.from_s < other.until_s
+        ):
             unsure.update((one.rank, other.rank))
     return sorted(unsure)
 

@@ -22,6 +22,7 @@ Integers = NDArray[np.int64]
 _UNRELATED = -1
 _MAX_KINDS = 32
 _MARKED_SHARE = 0.12
+_RESOLUTION_S = 2e-6
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
         shift_s = middle_s if across_stages else 0
         earlier_s = before_s - (_stage_middle(grid, before_s, twins) if across_stages else 0)
         ahead = _behind_most(time_s, peers)[1] < before_s if across_stages else None
-        own_s = _own(time_s - shift_s, earlier_s, peers, _kinds(arrivals, rows, before), ahead)
+        kinds = _kinds(arrivals, rows, before)
+        carried = _carries(time_s - shift_s, earlier_s, peers, kinds, window)
+        own_s = _own(time_s - shift_s, earlier_s, peers, carried, ahead)
         firsts = np.flatnonzero(np.diff(window, prepend=-1))
         cells = np.ix_(grid.ranks, window[firsts])
         (tensor if grid.communicator.role == TP else wide)[cells] += np.add.reduceat(
@@ -147,7 +150,7 @@ def _own(
     time_s: Floats,
     before_s: Floats,
     peers: Integers,
-    kinds: Integers,
+    carried: NDArray[np.bool_],
     ahead: NDArray[np.bool_] | None,
 ) -> Floats:
     """A host that runs ahead of its device carries its lateness on; it is counted only once.
@@ -156,17 +159,16 @@ def _own(
     """
     late_s, first_s = _behind_most(time_s, peers)
     earlier_s, _ = _behind_most(before_s, peers)
-    carried = np.broadcast_to(_carries(time_s, before_s, peers, kinds), late_s.shape)
     carried = carried | (first_s < before_s if ahead is None else ahead)
     gained_s = np.where(late_s >= earlier_s / 2, late_s - earlier_s, 0)
     return np.where(carried, gained_s, late_s)
 
 
 def _behind_most(time_s: Floats, peers: Integers) -> tuple[Floats, Floats]:
-    """How long after three quarters of its peers each came, and when the first of them did.
+    """How long after half of its peers each came, and when the first of them did.
 
-    In a group of under eight this is the last arrival less the second-last. In a larger one, two
-    slow ranks do not hide each other.
+    For a pair this is the last arrival less the second-last. In a larger group, two slow ranks do
+    not hide each other.
     """
     peers = np.where(np.isfinite(time_s), peers, _UNRELATED)
     order = np.lexsort((time_s, peers), axis=0)
@@ -175,7 +177,7 @@ def _behind_most(time_s: Floats, peers: Integers) -> tuple[Floats, Floats]:
     edge = np.diff(group, axis=0, prepend=-2, append=-2) != 0
     first = np.maximum.accumulate(np.where(edge[:-1], place, 0))
     last = np.minimum.accumulate(np.where(edge[1:], place, len(time_s))[::-1])[::-1]
-    reference = np.maximum(last - np.maximum((last - first + 1) // 4, 1), first)
+    reference = (first + last) // 2
     behind = np.maximum(ordered - np.take_along_axis(ordered, reference, 0), 0)
     late_s, first_s = np.empty((2, *time_s.shape))
     np.put_along_axis(late_s, order, np.where(group == _UNRELATED, 0, behind), 0)
@@ -184,12 +186,13 @@ def _behind_most(time_s: Floats, peers: Integers) -> tuple[Floats, Floats]:
 
 
 def _carries(
-    time_s: Floats, before_s: Floats, peers: Integers, kinds: Integers
+    time_s: Floats, before_s: Floats, peers: Integers, kinds: Integers, window: Integers
 ) -> NDArray[np.bool_]:
     """Whether a kind of call inherits the lags of the call before it.
 
     If it does, the lag between two ranks varies more than its change from call to call. If the
-    earlier call made them wait for each other, the change varies more.
+    earlier call made them wait for each other, the change varies more. Each call is compared with
+    the one a window later, so that its place in the step makes no difference.
     """
     upper = np.unique(np.linspace(0, len(time_s) - 2, 24).astype(int))
     related = (peers[upper] == peers[upper + 1]) & (peers[upper] != _UNRELATED)
@@ -199,12 +202,12 @@ def _carries(
     values, counts = np.unique(kinds, return_counts=True)
     for value in values[np.argsort(-counts)[:_MAX_KINDS]]:
         at = np.flatnonzero(kinds == value)
-        apart = min(len(at) // 16 + 1, 61)
+        apart = max(int(np.median(np.unique(window[at], return_counts=True)[1])), 1)
         spreads = [
             median(np.abs(v[:, at[apart:]] - v[:, at[:-apart]]).reshape(1, -1), 1)[0]
             for v in (change, lag)
         ]
-        carried[at] = spreads[0] < spreads[1]
+        carried[at] = spreads[0] + _RESOLUTION_S < spreads[1]
     return carried
 
 

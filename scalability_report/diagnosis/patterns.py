@@ -18,6 +18,7 @@ from scalability_report.diagnosis.series import is_pairwise
 MIN_STEPS = 4
 _MAX_KINDS = 400
 _MAX_REPEATS = 64
+_MAX_PIPELINE_CALLS = 4000
 _OUTLIER_SHARE = 0.2
 _DRIFT_SHARE = 0.05
 
@@ -93,15 +94,39 @@ def find_patterns(arrivals: Arrivals) -> Patterns | None:
     if not counts:
         return None
     # A few kinds come less often than once a step, for logging; most come once or more.
-    per_step = sorted(counts)[(len(counts) - 1) // 3 if len(counts) > 4 else 0]
+    shared = sorted(n for n, kind in zip(counts, kinds, strict=True) if kind.members > 1)
+    whole = shared if len(shared) > 2 else sorted(counts)  # Peers fill each other's gaps.
+    per_step: float = whole[max((len(whole) - 1) // 3, int(len(whole) > 3))]
+    if by_pipeline := _steps_by_pipeline(arrivals, halfway_s):
+        per_step = by_pipeline
     order = sorted(
         range(len(kinds)),
         key=lambda i: (round(2 * abs(math.log(counts[i] / per_step))), -kinds[i].members),
     )
     for index in order[:12]:
-        if found := _steps(kinds[index], kinds[0]):
+        if found := _steps(
+            kinds[index],
+            kinds[0],
+            max(round(counts[index] / per_step), 1),
+            known=bool(by_pipeline),
+        ):
             periods = [period for kind in kinds if (period := _period(kind, *found))]
             return Patterns(*found, periods)
+    return None
+
+
+def _steps_by_pipeline(arrivals: Arrivals, since_s: float) -> float | None:
+    """How many steps there were since then, if the first stage's sends and receives repeat."""
+    evidence = arrivals.topology.evidence
+    table = evidence.operations
+    for rank in sorted(evidence.ranks)[:4]:  # A gap breaks the pattern.
+        rows = evidence.rows_of_rank(rank)
+        chosen = is_pairwise(table.operation[rows]) & (arrivals.time_s[rows] >= since_s)
+        calls = table.operation[rows][chosen]
+        end = calls[-_MAX_PIPELINE_CALLS:]
+        period = next((n for n in range(1, len(end) // 2 + 1) if (end[n:] == end[:-n]).all()), 0)
+        if period > 2:  # Strict turns show no step.
+            return len(calls) / period
     return None
 
 
@@ -113,7 +138,13 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
     grids = {
         g.communicator.streams[rank]: g for g in arrivals.grids if rank in g.communicator.streams
     }
-    for stream in np.flatnonzero(evidence.rank_of_stream == rank).tolist():
+    streams = np.flatnonzero(evidence.rank_of_stream == rank).tolist()
+    # A stream whose count stands still shows no gap, but the rank's other streams do.
+    own_gaps_s = np.empty((0, 2))
+    for rows in map(evidence.rows_of_stream, streams if evidence.format == MEGATRACE else ()):
+        at = np.flatnonzero(np.diff(table.sequence[rows]) > 1)
+        own_gaps_s = np.concatenate([own_gaps_s, arrivals.time_s[rows[np.stack([at, at + 1], 1)]]])
+    for stream in streams:
         if grid := grids.get(stream):
             name, members, rows = (
                 grid.communicator.name,
@@ -123,7 +154,11 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
             time_s = np.fmax.reduce(grid.of(arrivals.time_s), axis=0)
         else:
             own = evidence.streams[stream]
-            name, members, rows = own.description or own.label, 1, evidence.rows_of_stream(stream)
+            name, members, rows = (
+                f"rank {rank}'s {own.description or own.label}",
+                1,
+                evidence.rows_of_stream(stream),
+            )
             rows = rows[np.isfinite(arrivals.time_s[rows])]
             time_s = arrivals.time_s[rows]
         if len(rows) <= MIN_STEPS:
@@ -134,6 +169,8 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
         if evidence.format != MEGATRACE and is_pairwise(operation).any():
             jumps[:] = False  # Each peer has a count of its own.
         gaps_s = np.stack([time_s[np.flatnonzero(jumps) - 1], time_s[jumps]], axis=1)
+        if not grid:
+            gaps_s = np.concatenate([gaps_s, own_gaps_s])
         uneven = is_pairwise(operation) | (operation == CODES["all_to_all"])
         size = np.where(uneven, UNKNOWN, table.size[rows])
         token = size * 16 + operation
@@ -145,9 +182,12 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
             yield _Kind(*which, time_s[at], np.cumsum(jumps, dtype=np.int64)[at], gaps_s)
 
 
-def _steps(kind: _Kind, busiest: _Kind) -> tuple[Floats, Floats] | None:
-    """Takes every nth call as a boundary, for the least n that gives even steps."""
-    for repeats in range(1, min(_MAX_REPEATS, (len(kind.time_s) - 1) // MIN_STEPS) + 1):
+def _steps(
+    kind: _Kind, busiest: _Kind, expected: int, *, known: bool
+) -> tuple[Floats, Floats] | None:
+    """Takes every nth call as a boundary, for the least n near `expected` that gives even steps."""
+    least = expected if known else max(int(expected * 0.7), 1)
+    for repeats in range(least, min(least + _MAX_REPEATS, (len(kind.time_s) - 1) // MIN_STEPS + 1)):
         late = slice(len(kind.time_s) // 3, None)
         if not _is_even(kind.time_s[late], repeats):
             continue
@@ -175,8 +215,13 @@ def _is_even(time_s: Floats, repeats: int) -> bool:
     later = np.abs(lengths[repeats:] - lengths[:-repeats]) / np.maximum(lengths[repeats:], 1e-9)
     covered = np.median(lengths) * (len(time_s) - 1) / repeats / max(time_s[-1] - time_s[0], 1e-9)
     even = np.quantile(change, 0.75) < 0.35 and covered > 0.45
-    with_pauses = np.quantile(change, 0.3) < 0.05 and covered > 0.7
-    return bool((even or with_pauses) and np.median(later) < 0.35)
+    if even and np.median(later) < 0.35:
+        return True
+    # Pauses come at random. The uneven intervals within a step come back in each one.
+    long = lengths > 1.3 * np.quantile(lengths, 0.25)
+    spacing = np.diff(np.flatnonzero(long))
+    regular = len(spacing) > 1 and np.bincount(spacing).max() > 0.7 * len(spacing)
+    return bool(np.quantile(change, 0.2) < 0.05 and covered > (0.7 if regular else 0.55))
 
 
 def _settled(step_s: Floats) -> int:
@@ -195,9 +240,8 @@ def _settled(step_s: Floats) -> int:
 def _period(kind: _Kind, bounds_s: Floats, step_s: Floats) -> Period | None:
     whole = np.isfinite(step_s)
     for began_s, ended_s in kind.gaps_s:
-        whole[
-            max(np.searchsorted(bounds_s, began_s) - 1, 0) : np.searchsorted(bounds_s, ended_s)
-        ] = 0
+        first, last = np.searchsorted(bounds_s, [began_s, ended_s])
+        whole[max(first - 2, 0) : last + 1] = False
     counts = np.diff(np.searchsorted(kind.time_s, bounds_s, side="right"))
     if not counts[whole].any():
         return None

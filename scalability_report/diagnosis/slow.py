@@ -21,12 +21,16 @@ SIGNIFICANCE = 0.001
 _FLOOR = 0.002
 _MATERIAL = 0.05
 _MATERIAL_IN_TP = 0.15
+#: Rank 0 commonly logs a little in every step.
+_MATERIAL_ON_RANK_0 = 0.08
 #: Logs show only the part of a slow device's delay that falls before a call on which hosts wait.
 #: So less is enough from work that took markedly longer, if the rank also trails by the second.
 _VISIBLE = 0.01
 _HELD_UP = 0.025
 _LONGER_STEPS = 0.025
 _FAINTER = 0.4
+_LEAST_CHANCE = 0.002
+_FEW_WINDOWS = 12
 
 #: Where a rank's own lateness shows, the most telling first.
 _WIDE, _TENSOR, _PIPELINE = range(3)
@@ -124,19 +128,24 @@ def _candidates(
 ) -> Iterator[_Candidate]:
     """Ranks that stand out in more windows, close together, than chance explains."""
     share = excess_s / windows.length_s
-    # Up to a quarter of the ranks may be slow. The others show what is normal.
-    normal = np.argsort(-np.sort(share, axis=1)[:, -3])[max(len(share) // 4, 1) :]
+    least = 3 if share.shape[1] > _FEW_WINDOWS else 2
+    # Up to a quarter of the ranks may be slow, or two of four. The others show what is normal.
+    suspected = max(len(share) // 4, min(len(share) // 2, 2))
+    normal = np.argsort(-np.sort(share, axis=1)[:, -least])[suspected:]
     rest = share[normal][seen[normal]]
     if not len(rest):
         return
     level = max(_FLOOR, 3 * float(np.quantile(rest, 0.95)))
-    chance = max((np.count_nonzero(rest > level) + 1) / (rest.size + 2), 0.002)
+    chance = max((np.count_nonzero(rest > level) + 1) / (rest.size + 2), _LEAST_CHANCE)
     hits = seen & (share > level)
-    for rank in np.flatnonzero(hits.sum(axis=1) >= 3).tolist():
+    for rank in np.flatnonzero(hits.sum(axis=1) >= least).tolist():
         # A rank that is somewhat late all along, and very late for a while, is slow for that while.
         own = hits[rank] & (share[rank] > 0.25 * np.quantile(share[rank][hits[rank]], 0.7))
         during = _densest(own, seen[rank])
-        tail = _binomial_tail(int(own[during].sum()), int(seen[rank][during].sum()), chance)
+        # With few windows to count, Chebyshev's bound on so large a value says more.
+        bound = max(float(np.mean(rest**2) / share[rank][own].min() ** 2), _LEAST_CHANCE)
+        count, trials = int(own[during].sum()), int(seen[rank][during].sum())
+        tail = _binomial_tail(count, trials, min(chance, bound)) if count >= least else 1
         p_value = min(tail * share.size, 1.0)  # Any rank, from any window on, could have.
         if p_value < SIGNIFICANCE:
             yield _Candidate(rank, during, own, seen[rank], p_value, channel, excess_s[rank])
@@ -173,6 +182,10 @@ def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> boo
         return share >= _MATERIAL_IN_TP
     if candidate.channel == _PIPELINE:
         return not lateness.unlike and share_of(lateness.peak_s[rank]) >= _MATERIAL
+    in_tp = lateness.own_tensor_s - _typical(lateness.own_tensor_s, lateness.twins)
+    once_a_step = share_of(lateness.peak_s[rank]) < 1.5 * share and share_of(in_tp[rank]) < _FLOOR
+    if rank == 0 and once_a_step:
+        return share >= _MATERIAL_ON_RANK_0
     if share >= _MATERIAL or lateness.unlike:
         return share >= _MATERIAL
     marked = min(share, share_of(lateness.own_marked_s[rank]))
@@ -186,7 +199,7 @@ def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
     inside[during] = True
     known = np.isfinite(step_s)
     slow, others = inside & candidate.hits & known, candidate.seen & ~candidate.hits & known
-    if slow.sum() < 3 or others.sum() < 2:
+    if slow.sum() < 2 or others.sum() < 2:
         return None
     # The window at either edge may be partly slow.
     around[max(during.start - 1, 0) : during.stop + 1] = True

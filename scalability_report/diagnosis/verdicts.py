@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis.evidence import RECORDING
 from scalability_report.diagnosis.examination import Examination, Timing
 from scalability_report.diagnosis.hangs.verdict import named
@@ -29,7 +32,12 @@ def headline(found: Examination) -> str:
         return "No hang."
     if timing is None:
         return "No hang. " * (found.test == "all") + "Not enough evidence to look for slow ranks."
-    return "No hang, and no slow rank." if found.test == "all" else "No slow rank."
+    verdict = "No hang, and no slow rank." if found.test == "all" else "No slow rank."
+    if (patterns := timing.patterns) is not None:
+        long = np.flatnonzero(patterns.step_s > 1.4 * np.nanquantile(patterns.step_s, 0.25))
+        if len(long) >= 3 and np.mean(np.diff(long) == 1) > 0.7:
+            verdict += f" Yet steps {format_numbers(long.tolist(), 3)} took longer than the rest."
+    return verdict
 
 
 def layout_sentence(found: Examination) -> str:
