@@ -104,6 +104,8 @@ class RankState:
     stack: Sequence[str] = ()
     #: The innermost of those lines that is the user's own code.
     line: str | None = None
+    #: The end of its file is lost, so it may have made more calls than it shows.
+    cut_short: bool = False
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def layout_from_families(
     """`world_size` may be too small, if the last ranks left no file."""
     stage = _stage_size([f for f in families if f[0].pairwise], world_size)
     pp = -(-world_size // stage) if stage else 1
+    pp += stage == 1 and _leads_further([one for f in families if f[0].pairwise for one in f])
     stage = stage or world_size
     busiest = busiest_streams(families)
     if not busiest:
@@ -91,6 +92,16 @@ def layout_from_families(
             return None
         tp = stage if carries_activations else 1
     return Layout(tp, pp, -(-stage // tp))
+
+
+def _leads_further(transfers: Sequence[Series]) -> bool:
+    """A pipeline's ends have one neighbour each. A last rank with two is not the last."""
+    calls: dict[int, float] = defaultdict(float)
+    for one in transfers:
+        calls[one.rank] += one.calls * (int(one.sequence[-1]) + 1) / len(one.sequence)
+    # Unless the first rank's log is merely the shorter, all others have about twice its calls.
+    first = calls.pop(0, 0)
+    return first > 30 and all(1.7 < count / first < 2.3 for count in calls.values())
 
 
 def _is_gradients(

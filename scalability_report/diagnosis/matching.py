@@ -176,6 +176,8 @@ def _roles(
         elif layout.dp > 1 and 2 * len(has_gradients.intersection(ranks)) < len(ranks):
             yield [one for one in family if one.rank not in has_gradients], DP
             has_gradients.update(ranks)
+        elif layout.tp == layout.world_size == len(family) + absent:
+            yield family, GLOBAL
 
 
 def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]:

@@ -41,6 +41,7 @@ class Series:
     #: Its count goes back and forth, as when communicators share the stream.
     shared: bool
     largest_size: int
+    calls: int
 
 
 def is_pairwise(operation: NDArray[Any]) -> NDArray[np.bool_]:
@@ -75,6 +76,7 @@ def series_of(evidence: Evidence, stream: int) -> Series | None:
         solitary=len(rows) > 1 and len(firsts) == 1 and not pairwise.any(),
         shared=backwards > max(2, len(rows) // 200),
         largest_size=int(size[len(size) // 2 :].max()),
+        calls=len(rows),
     )
 
 

@@ -71,6 +71,14 @@ def test_a_killed_rank_is_named_although_its_file_ends_early():
     assert culprits(job(["w w w w?", "w w?", "w w w w?"], [BEREFT, KILLED, BEREFT])) == (1,)
 
 
+@pytest.mark.parametrize("timed_out", [False, True])
+def test_a_killed_rank_whose_peers_lost_the_connection_died(timed_out):
+    peer = replace(BEREFT, timed_out=timed_out)
+    hang = find_hang(job(["w w?", "w", "w w?"], [peer, KILLED, peer]))
+    assert hang.culprits == (1,)
+    assert "died" in hang.headline
+
+
 def test_a_job_that_is_killed_as_a_whole_is_no_hang_although_a_rank_notices():
     assert culprits(job(["w w?", "w", "w w?", "w w?"], [BEREFT, KILLED, KILLED, KILLED])) is None
 

@@ -150,7 +150,9 @@ def _absent(topology: Topology, standing: Standing) -> Iterator[Finding]:
         inside = {rank for rank in ranks if own_code and rank not in own_code}
         if rest := [rank for rank in ranks if rank not in inside]:
             finding = never_arrived(rest, block, certain=minority)
-            how = endings.ending(evidence.ranks[rest[0]]) if len(rest) == 1 else ""
+            lost = any(endings.lost_a_peer(evidence.ranks[rank]) for rank in block.waiters)
+            state = evidence.ranks[rest[0]]
+            how = endings.ending(state, peers_lost_it=lost) if len(rest) == 1 else ""
             yield Finding(rest, finding.kind, finding.predicate + how, minority)
         if inside:
             yield never_arrived(inside, block, certain=False)

@@ -21,8 +21,10 @@ def lost_a_peer(state: RankState) -> bool:
     return state.status == FAILED and bool(_PEER_LOST.search(state.error or ""))
 
 
-def ending(state: RankState) -> str:
+def ending(state: RankState, *, peers_lost_it: bool = False) -> str:
     """A clause on how a rank that others wait for has ended, if it did so of itself."""
+    if peers_lost_it and state.status == KILLED and not state.timed_out:
+        return ", having died"
     if state.status == FINISHED:
         return ", having finished"
     if state.status == FAILED and state.error and not lost_a_peer(state):
@@ -51,9 +53,8 @@ def vanished(topology: Topology, standing: Standing) -> list[Finding] | None:
     ranks = abrupt or killed & awaited or killed or gone & awaited or gone
     if not ranks:
         return []
-    verb = "was" if len(ranks) == 1 else "were"
     certain = len(ranks) == 1 or len(gone) == len(abrupt)
-    return [Finding(ranks, "never_arrived", f"{verb} killed, {after}", certain)]
+    return [Finding(ranks, "never_arrived", f"died, {after}", certain)]
 
 
 def in_own_code(evidence: Evidence, ranks: Collection[int]) -> list[int]:

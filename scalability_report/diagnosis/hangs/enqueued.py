@@ -18,7 +18,7 @@ from scalability_report.diagnosis.hangs.graph import Block, cycles
 from scalability_report.diagnosis.hangs.history import left_the_pattern
 from scalability_report.diagnosis.hangs.log_ends import (
     Ends,
-    behind_in_tp,
+    behind_in,
     compare_ends,
     ends_in_transfer,
     one_short,
@@ -28,6 +28,8 @@ from scalability_report.diagnosis.hangs.mismatch import explain, find_mismatches
 from scalability_report.diagnosis.hangs.positions import is_transfer
 from scalability_report.diagnosis.hangs.result import Hang
 from scalability_report.diagnosis.hangs.schedule import due_times_ns, usual_pause_ns
+from scalability_report.diagnosis.hangs.standstill import find_standstill
+from scalability_report.diagnosis.hangs.transfers import are_settled
 from scalability_report.diagnosis.hangs.verdict import (
     Finding,
     are_few,
@@ -35,11 +37,13 @@ from scalability_report.diagnosis.hangs.verdict import (
     never_arrived,
     no_data,
 )
-from scalability_report.diagnosis.topology import PP, TP, Topology
+from scalability_report.diagnosis.topology import DP, PP, TP, Topology
 
 # How much longer than usual a silence must be, where no missing calls confirm it.
 _MARGIN: Final = 1.2
 _MOST_ROOTS: Final = 8
+# How many of a running job's copies may look stuck. A file is short more often than it is missing.
+_CHANCE_IF_SHORT, _CHANCE_IF_MISSING = 0.005, 0.05
 
 
 def judge_enqueued(topology: Topology) -> Hang | None:
@@ -58,7 +62,36 @@ def judge_enqueued(topology: Topology) -> Hang | None:
         return conclude(evidence, [finding for finding, _ in explained], blocks + ends.blocks)
     if ends.scattered or any(went_on(evidence, *ahead) for ahead in ends.first_ahead.items()):
         return None
-    free = [rank for rank in evidence.ranks if rank not in ends.first_ahead]
+    return _left_behind(topology, ends) or _stuck_together(topology, ends)
+
+
+def _unseen(topology: Topology) -> list[int]:
+    """The ranks whose last calls are not known."""
+    cut = [rank for rank, state in topology.evidence.ranks.items() if state.cut_short]
+    return [*topology.missing_ranks, *cut]
+
+
+def _stuck_together(topology: Topology, ends: Ends) -> Hang | None:
+    missing, unseen = topology.missing_ranks, _unseen(topology)
+    if not (missing or +ends.lacking) or not are_few(len(unseen), topology.world_size):
+        return None
+    block = find_standstill(topology, ends, _CHANCE_IF_MISSING if missing else _CHANCE_IF_SHORT)
+    if block is None:
+        return None
+    if missing:
+        finding = no_data(topology, unseen, block, certain=len(unseen) == 1)
+    else:
+        ranks = [*block.absent, *unseen]
+        finding = never_arrived(ranks, block, certain=len(ranks) == 1)
+    return conclude(topology.evidence, [finding], [block])
+
+
+def _left_behind(topology: Topology, ends: Ends) -> Hang | None:
+    evidence, unseen = topology.evidence, set(_unseen(topology))
+    free = [rank for rank in evidence.ranks if rank not in ends.first_ahead and rank not in unseen]
+    # A replica that stopped within a step may lack only one of the calls that span the replicas.
+    for rank in behind_in(topology, DP) - ends.doubtful:
+        ends.lacking[rank] += ends.lacking[rank] == 1
     in_transfer = {rank for rank in free if ends_in_transfer(evidence, rank)}
     behind = max(ends.lacking.values(), default=0) > 1
     if not behind and not in_transfer:
@@ -70,7 +103,36 @@ def judge_enqueued(topology: Topology) -> Hang | None:
     if not findings:
         return None
     blamed = {rank for finding in findings for rank in finding.ranks}
+    if _some_were_under_way(topology, ends, set(free) - blamed - in_transfer, in_transfer, blamed):
+        return None
+    if unseen and topology.layout is None and any(group.inferred for group in ends.groups):
+        # It is not known who shares a group with the ranks that are not seen.
+        several = len(ends.blocks) > 1
+        findings = [replace(f, certain=f.certain and not several) for f in findings]
     return conclude(evidence, findings, ends.blocks + _transfers(topology, in_transfer, blamed))
+
+
+def _some_were_under_way(
+    topology: Topology, ends: Ends, computing: set[int], in_transfer: set[int], blamed: set[int]
+) -> bool:
+    """Logs end where nothing that the blamed ranks did or left undone could have stopped them."""
+    evidence, layout = topology.evidence, topology.layout
+    if layout is None:
+        return False
+    causes = [*blamed, *_unseen(topology)]
+    near = {peer for rank in causes for peer in layout.group(TP, rank)}
+    # A rank can hold up its own pipeline before it holds up those of its tensor-parallel peers.
+    downstream = {peer for rank in causes for peer in layout.group(PP, rank)}
+    if behind_in(topology, TP) - near - downstream - ends.doubtful:
+        return True
+    inner = {s for group in ends.groups if group.role == TP for s in group.streams.values()}
+    working = [
+        rank
+        for rank in computing - near - one_short(topology)
+        if evidence.operations.stream[evidence.rows_of_rank(rank).stop - 1] in inner
+    ]
+    # Where transfers hold hosts, a stage goes on until it reaches one.
+    return 0 < len(working) < len(in_transfer)
 
 
 def _roots(
@@ -98,9 +160,12 @@ def _roots(
         apart = topology.layout is not None or not any(group.inferred for group in ends.groups)
         few = are_few(len(roots), topology.world_size)
         certain = len(roots) == 1 or (few and apart and short.isdisjoint(roots))
-    silent = None if astray else _silent_partner(topology, roots, in_transfer)
+    silent = None if astray else _silent_partner(topology, ends, roots, in_transfer)
     several = max(ends.lacking.values(), default=0) > 1
     if not (certain or several or silent):
+        return None
+    # The stages of a finished job end one after another, so the first to end seems overdue.
+    if piped and not any(ends.lacking.values()) and are_settled(evidence):
         return None
     if not any(
         _is_overdue(topology, r, ends.lacking[r] > 1 or bool(silent)) for r in roots[:_MOST_ROOTS]
@@ -110,7 +175,8 @@ def _roots(
         return None
     if silent is None:
         return _describe(topology, ends, roots, certain=certain)
-    if all(ends.lacking_in_tp[rank] and rank not in in_transfer for rank in roots):
+    computing = all(ends.lacking_in_tp[rank] and rank not in in_transfer for rank in roots)
+    if computing or not silent.certain:
         return [*_describe(topology, ends, roots, certain=False), replace(silent, certain=False)]
     return [silent]
 
@@ -124,7 +190,7 @@ def _other_replicas_wait(topology: Topology, ends: Ends, roots: Sequence[int]) -
     def replicas(ranks: Iterable[int]) -> set[int]:
         return {rank // layout.tp % layout.dp for rank in ranks}
 
-    held = replicas([*roots, *topology.missing_ranks])
+    held = replicas([*roots, *_unseen(topology)])
     for block in ends.blocks:
         if len(replicas([*block.waiters, *block.absent])) > 1:
             held |= replicas(block.waiters)
@@ -157,8 +223,14 @@ def _due_first(
         roots = [rank for rank, rival in zip(candidates, rivals, strict=True) if rival]
         return roots, len(roots) == 1
     # Stages that a rank holds up stop with their peers, unless it has fallen behind its own.
-    if len(split := behind_in_tp(topology).intersection(candidates)) == 1:
+    if len(split := behind_in(topology, TP).intersection(candidates)) == 1:
         return list(split), True
+    # Of the ranks that a tensor-parallel peer waits for, a transfer may hold all but one.
+    awaited = [rank for rank in candidates if ends.lacking_in_tp[rank]]
+    unheld = [rank for rank in awaited if not ends_in_transfer(topology.evidence, rank)]
+    layout = topology.layout
+    if layout and len(unheld) == 1 and all(r in layout.group(PP, unheld[0]) for r in awaited):
+        return unheld, True
     behind = [rank for rank in candidates if ends.lacking[rank] > 1]
     outside = [rank for rank in behind if not ends_in_transfer(topology.evidence, rank)]
     whole = [rank for rank in outside if rank not in short] or outside
@@ -180,26 +252,34 @@ def _is_overdue(topology: Topology, rank: int, lacks_several: bool) -> bool:
 
 
 def _silent_partner(
-    topology: Topology, roots: Sequence[int], in_transfer: set[int]
+    topology: Topology, ends: Ends, roots: Sequence[int], in_transfer: set[int]
 ) -> Finding | None:
     """The ranks without a log that these may be waiting for."""
     evidence, table, layout = topology.evidence, topology.evidence.operations, topology.layout
-    missing = topology.missing_ranks
+    missing = _unseen(topology)
     groups = {s: group for group in topology.communicators for s in group.streams.values()}
     for rank in roots[:_MOST_ROOTS] if missing else ():
         own = evidence.rows_of_rank(rank)
         if own.start == own.stop:
             continue
         stream = int(table.stream[own.stop - 1])
-        partners = set(groups[stream].members if stream in groups else ())
+        group = groups.get(stream)
+        name = group.name if group else evidence.streams[stream].label
+        # A call that its peers got past does not hold it, if they truly are its peers.
+        outrun = any(b.communicator == name and rank in b.absent for b in ends.blocks)
+        members = set(group.members if group and (group.inferred or not outrun) else ())
+        # NCCL states a group's size, but names only the members that left a log.
+        if group and not outrun and (evidence.streams[stream].size or 0) > len(group.members):
+            members.update(missing)
+        partners: set[int] = set()
         if layout:
             # A transfer is held by a stage that is held by any of its tensor-parallel ranks.
             for stage in layout.group(PP, rank) if rank in in_transfer else [rank]:
                 partners.update(layout.group(TP, stage))
-        if silent := partners.intersection(missing):
-            name = groups[stream].name if stream in groups else evidence.streams[stream].label
+        if silent := (partners | members).intersection(missing):
             call = OPERATIONS[table.operation[own.stop - 1]], int(table.sequence[own.stop - 1])
-            return no_data(topology, silent, Block(name, *call, [rank]), certain=True)
+            certain = silent.isdisjoint(evidence.ranks) and (silent <= partners or not outrun)
+            return no_data(topology, silent, Block(name, *call, [rank]), certain=certain)
     return None
 
 

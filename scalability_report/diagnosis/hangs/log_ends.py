@@ -21,11 +21,14 @@ from scalability_report.diagnosis.hangs.positions import (
     collectives,
     is_transfer,
 )
-from scalability_report.diagnosis.topology import DP, GLOBAL, TP, Communicator, Topology
+from scalability_report.diagnosis.hangs.transfers import unanswered
+from scalability_report.diagnosis.inference import LARGE_SIZE
+from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicator, Topology
 
 # A host is seldom ahead of its device for this long.
 _LONGEST_AHEAD_NS: Final = 10_000_000_000
 _SMALL_GROUP: Final = 8
+_ONE_EXCHANGE: Final = 4
 
 
 @dataclass
@@ -40,12 +43,15 @@ class Ends:
     first_ahead: dict[int, int] = field(default_factory=dict)
     #: Members of one group stopped at more places than a hang leaves.
     scattered: bool = False
+    #: Ranks whose last calls on some communicator may be lost, so that they seem to be behind.
+    doubtful: set[int] = field(default_factory=set)
 
 
 def compare_ends(topology: Topology) -> Ends:
     evidence, table = topology.evidence, topology.evidence.operations
     ends, heads = Ends(), []
     gaps = _last_gaps(evidence)
+    at_flags, flags_lacked = set[int](), Counter[int]()
     for group in topology.communicators:
         mixed = evidence.format == MEGATRACE and has_transfers(evidence, group)
         views = {rank: collectives(evidence, stream) for rank, stream in group.streams.items()}
@@ -59,7 +65,9 @@ def compare_ends(topology: Topology) -> Ends:
         for rank in group.members:
             behind = rank in evidence.ranks and lasts.setdefault(rank, unused) < high
             # Its last calls on a seldom used communicator may have fallen into a gap.
-            if behind and rank in gaps and (rank not in views or views[rank][-1] <= gaps[rank]):
+            lost = rank in gaps and (rank not in views or views[rank][-1] <= gaps[rank])
+            if behind and (lost or evidence.ranks[rank].cut_short):
+                ends.doubtful.add(rank)
                 del lasts[rank]
         for rank in _strangers(topology, views, lasts) if group.inferred else ():
             del lasts[rank]
@@ -76,6 +84,11 @@ def compare_ends(topology: Topology) -> Ends:
         ends.scattered |= group.role == GLOBAL and any(
             _passed_a_meeting(evidence, rank, row, len(views[rank])) for rank, row in ahead.items()
         )
+        if group.role == GLOBAL and 0 <= table.size[min(ahead.values())] < LARGE_SIZE:
+            at_flags.update(ahead)
+            flags_lacked.update({rank: high - last for rank, last in lasts.items()})
+            ends.scattered |= _skips_stages(topology, ahead, absent)
+        ends.scattered |= group.role == TP and _is_frayed(list(lasts.values()))
         for rank, last in lasts.items():
             ends.lacking[rank] += high - last
             ends.lacking_in_tp[rank] += (high - last) * (group.role == TP)
@@ -85,8 +98,17 @@ def compare_ends(topology: Topology) -> Ends:
         name = OPERATIONS[table.operation[next(iter(ahead.values()))]]
         ends.blocks.append(Block(group.name, name, low + 1, list(ahead), absent, silent=silent))
         heads.append(ahead)
+    # A flag that holds some hosts holds all, so none gets several flags further.
+    ends.scattered |= _are_unrelated(topology, [r for r in at_flags if flags_lacked[r] > 1])
+    # A lost line shifts the count of transfers for good, so they only add to other evidence.
+    for block, row in unanswered(topology) if ends.blocks else ():
+        (rank,) = block.waiters
+        ends.lacking.update(block.absent)
+        ends.first_ahead[rank] = min(row, ends.first_ahead.get(rank, row))
+        ends.blocks.append(block)
+        heads.append({rank: row})
     if topology.layout and evidence.format == MEGATRACE:
-        totals = _totals(evidence)
+        totals = {r: total for r, total in _totals(evidence).items() if r not in ends.doubtful}
         for twins in (*topology.layout.groups(TP), *topology.layout.groups(DP)):
             ends.scattered |= _is_scattered([totals[rank] for rank in twins if rank in totals])
     ends.blocks = [
@@ -153,7 +175,34 @@ def _is_unrelated(
 def _passed_a_meeting(evidence: Evidence, rank: int, row: int, calls: int) -> bool:
     """Where all ranks meet only now and then, the host waits for the result."""
     own = evidence.rows_of_rank(rank)
-    return bool(4 * calls < own.stop - own.start and own.stop - row > ALWAYS_POSSIBLE)
+    # A flag is read at once, so not even the next step's first micro-batches can follow it.
+    flag = 0 <= evidence.operations.size[row] < LARGE_SIZE
+    piped_on = flag and is_transfer(evidence, slice(row, own.stop)).sum() > _ONE_EXCHANGE
+    return bool(4 * calls < own.stop - own.start and (own.stop - row > ALWAYS_POSSIBLE or piped_on))
+
+
+def _are_unrelated(topology: Topology, ranks: Collection[int]) -> bool:
+    """Several, and not of one replica, whose own flags can be taken for those of all ranks."""
+    layout = topology.layout
+    if layout and layout.dp > 1:
+        return len({rank // layout.tp % layout.dp for rank in ranks}) > 1
+    return len(ranks) > 1
+
+
+def _skips_stages(topology: Topology, arrived: Collection[int], absent: Collection[int]) -> bool:
+    """Stages finish a step in turn, so between two that have, only a short file seems not to."""
+    layout, late = topology.layout, set(absent)
+    for stages in layout.groups(PP) if layout else ():
+        done = [rank for rank in stages if rank in arrived]
+        if done and sum(done[0] < rank < done[-1] for rank in stages if rank in late) > 2:
+            return True
+    return False
+
+
+def _is_frayed(numbers: Sequence[int]) -> bool:
+    """Beside those far behind, more members lack one call than short files explain."""
+    high = max(numbers)
+    return min(numbers) < high - 1 and numbers.count(high - 1) > max(1, len(numbers) // 4)
 
 
 def _is_scattered(numbers: Collection[int]) -> bool:
@@ -167,10 +216,13 @@ def _is_scattered(numbers: Collection[int]) -> bool:
 
 def _totals(evidence: Evidence) -> Counter[int]:
     """How many calls each rank has made, with those in gaps. Fit only to compare a stage's."""
-    totals = Counter(dict.fromkeys(evidence.ranks, 0))
+    totals = Counter({rank: 0 for rank, state in evidence.ranks.items() if not state.cut_short})
     for index, stream in enumerate(evidence.streams):
-        if len(rows := evidence.rows_of_stream(index)):
-            totals[stream.rank] += int(evidence.operations.sequence[rows[-1]])
+        if stream.rank in totals and len(rows := evidence.rows_of_stream(index)):
+            last = int(evidence.operations.sequence[rows[-1]])
+            # NCCL's transfers are numbered for each peer.
+            by_peer = evidence.format != MEGATRACE and is_transfer(evidence, rows).any()
+            totals[stream.rank] += len(rows) if by_peer else last
     return totals
 
 
@@ -194,10 +246,10 @@ def ends_in_transfer(evidence: Evidence, rank: int) -> bool:
     return own.stop > own.start and bool(is_transfer(evidence, slice(own.stop - 1, own.stop))[0])
 
 
-def behind_in_tp(topology: Topology) -> set[int]:
-    """Ranks that have made several calls fewer than a tensor-parallel peer, transfers included."""
+def behind_in(topology: Topology, role: str) -> set[int]:
+    """Ranks that have made several calls fewer than a peer of their stage, transfers included."""
     totals, behind = _totals(topology.evidence), set[int]()
-    for group in topology.layout.groups(TP) if topology.layout else ():
+    for group in topology.layout.groups(role) if topology.layout else ():
         most = max(totals[rank] for rank in group)
         behind.update(rank for rank in group if rank in totals and totals[rank] < most - 1)
     return behind

@@ -28,7 +28,7 @@ from scalability_report.diagnosis.hangs.positions import (
     collectives,
 )
 from scalability_report.diagnosis.hangs.verdict import Finding, named
-from scalability_report.diagnosis.topology import Communicator, Topology
+from scalability_report.diagnosis.topology import GLOBAL, Communicator, Topology
 
 _EQUAL_SIZES: Final = [
     CODES[name] for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
@@ -71,7 +71,13 @@ def find_mismatches(topology: Topology) -> Iterator[Mismatch]:
         if not differ[first] or len(by_rank) < len(at):
             continue
         beyond = max(evidence.rows_of_rank(rank).stop - row for rank, row in by_rank.items())
-        if not group.inferred or first >= WELL_MATCHED or (first and beyond <= ALWAYS_POSSIBLE):
+        # Each stream must have proved itself, and one with a gap has had fewer calls to do so.
+        agreed = np.bincount(
+            evidence.rank_of_row[rows[: starts[first]]], minlength=max(by_rank) + 1
+        )
+        proved = np.sort(agreed[list(by_rank)])[0] >= WELL_MATCHED
+        whole = group.role != GLOBAL or len(by_rank) == len(evidence.ranks)
+        if not group.inferred or proved or (first and whole and beyond <= ALWAYS_POSSIBLE):
             yield Mismatch(group, int(numbers[first]), by_rank)
 
 

@@ -66,8 +66,8 @@ def read_evidence(
     readers: list[tuple[Callable[[], Evidence | None], type[InputError]]] = [
         (lambda: _read_recording(paths, spools), InputError),
         (lambda: flight_recorder.read_dumps(sorter.dumps()), InputError),
-        (sorter.megatrace.finish, UnusableError),
-        (sorter.nccl.finish, UnusableError),
+        (lambda: sorter.megatrace.finish(sorter.cut_short), UnusableError),
+        (lambda: sorter.nccl.finish(sorter.cut_short), UnusableError),
         (lambda: watchdog.read_messages(sorter.messages), InputError),
     ]
     for read, softened in readers:
@@ -107,6 +107,7 @@ class _Sorter:
         self.megatrace = megatrace.MegatraceReader()
         self.nccl = nccl.NcclReader()
         self.messages: list[tuple[Path, str]] = []
+        self.cut_short: set[Path] = set()
         self._message_bytes = 0
         self._problems = problems
         self._used: set[Path] = set()
@@ -125,7 +126,9 @@ class _Sorter:
             elif files.is_archive(path, head):
                 raise FileError("only gzip is unpacked, and no archive; unpack it first")
             else:
-                self._read_text(path, files.blocks_of_lines(whole))
+                self.cut_short.add(path)  # It stays there if reading fails.
+                if self._read_text(path, files.blocks_of_lines(whole)):
+                    self.cut_short.remove(path)
 
     def note_blanks(self, paths: Sequence[Path]) -> None:
         """A rank's file with nothing in it is no foreign file: that rank may be the culprit."""
@@ -150,9 +153,11 @@ class _Sorter:
             self._damaged.add(path)
             self._problems.append(f"{path} was not read in full: {error}.")
 
-    def _read_text(self, path: Path, blocks: Iterable[bytes]) -> None:
+    def _read_text(self, path: Path, blocks: Iterable[bytes]) -> bool:
+        """Whether its end is whole."""
         ours = False
         passed = 0
+        block = b""
         for block in blocks:
             if any(holds(block, marker) for marker in megatrace.MARKERS):
                 self.megatrace.feed(path, block)
@@ -165,9 +170,10 @@ class _Sorter:
                 self._used.add(path)
             passed += len(block)
             if not ours and files.is_binary(block):
-                return
+                break
             if not ours and passed > MAX_FOREIGN_BYTES:
                 raise FileError(f"its first {passed // 2**20:,} MiB hold no line of a known format")
+        return not files.ends_torn(block)
 
     def _keep_messages(self, path: Path, block: bytes) -> bool:
         spans = set()

@@ -27,6 +27,8 @@ TORN: Final = b"\x1a"
 _GZIP: Final = b"\x1f\x8b"
 _UNPACKING_ERROR: Any = isal_zlib.error
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\([A-Z])")
+_BEGUN = re.compile(rb"\[save_count|\] \[Rank \d|:\d+:\d+ \[\d+\]|^\[[a-z_\d.]*$|^[\w.-]+[:\d]*$")
+_ENDED = re.compile(rb"stream \S+\s+\[?opCount \d|opCount .* stream \S")
 _NULS = re.compile(rb"\x00+")
 _NOT_CONTROLS: Final = bytes([0, 8, 9, 10, 12, 13, 27, *TORN, *range(32, 256)])
 _ARCHIVES: Final = (b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
@@ -175,6 +177,14 @@ def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
         yield _plain(rest + TORN + b"\n")
     if problem:
         raise problem
+
+
+def ends_torn(block: bytes) -> bool:
+    """Within a line of a log. A last line that merely lacks its line feed is whole."""
+    if not block.endswith(TORN + b"\n"):
+        return False
+    last = block[:-2].rpartition(b"\n")[2]
+    return not last or (bool(_BEGUN.search(last)) and not _ENDED.search(last))
 
 
 def _plain(text: bytes) -> bytes:

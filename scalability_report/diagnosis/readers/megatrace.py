@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Final
 
@@ -135,7 +135,7 @@ class MegatraceReader:
             torn=records.code & _TORN_COUNT != 0,
         )
 
-    def finish(self) -> Evidence | None:
+    def finish(self, cut_short: Collection[Path] = ()) -> Evidence | None:
         if not self._spellings:
             if not self._skipped:
                 return None
@@ -159,6 +159,7 @@ class MegatraceReader:
         rows, torn = latest_run(table, list(self._files), warnings)
         files = int(np.count_nonzero(np.bincount(table["file"][rows])))
         used = [spellings[i] for i in np.flatnonzero(np.bincount(table["spelling"][rows]))]
+        cut = _cut_ranks(table, rows, [path in cut_short for path in self._files])
         kept = ("stream", "sequence", "operation", "size", "time_ns")
         table = {name: table.pop(name)[rows] for name in kept}
         per_stream = any(spelling.per_stream for spelling in used)
@@ -168,11 +169,22 @@ class MegatraceReader:
             MEGATRACE,
             Operations.of(**table),
             streams,
-            {rank: RankState(host=hosts[rank] or None) for rank in sorted(hosts)},
+            {r: RankState(host=hosts[r] or None, cut_short=r in cut) for r in sorted(hosts)},
             files=files,
             skipped_lines=self._skipped + torn,
             warnings=warnings,
         )
+
+
+def _cut_ranks(table: Table, rows: NDArray[np.intp], damaged: list[bool]) -> set[int]:
+    """A file that holds all ranks is cut at one moment for all of them, and leaves none behind."""
+    lasts = rows[np.flatnonzero(np.diff(table["rank"][rows], append=-1))]
+    file = table["file"][lasts]
+    # A line that is torn within its opCount looks whole, until it is dropped for its low number.
+    after = np.minimum(lasts + 1, len(table["rank"]) - 1)
+    dropped = table["torn"][after] & (table["rank"][after] == table["rank"][lasts])
+    cut = np.array(damaged)[file] | (dropped & (after > lasts) & (table["file"][after] == file))
+    return set(table["rank"][lasts[cut]].tolist()) if file.min() < file.max() else set()
 
 
 def _streams(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Final
 
 import numpy as np
@@ -35,7 +36,7 @@ class NcclReader(Lines):
     #: After `finish`: an earlier job was left out.
     restarted = False
 
-    def finish(self) -> Evidence | None:
+    def finish(self, cut_short: Collection[Path] = ()) -> Evidence | None:
         if not self.files:
             return None
         table = self.columns.take()
@@ -58,11 +59,17 @@ class NcclReader(Lines):
         kept = ("stream", "sequence", "operation", "size", "peer")
         columns = {name: table.pop(name)[rows] for name in kept}
         times = _times(table["time_ns"][rows], [len(member.rows) for member in members], warnings)
+        # A file that holds all ranks is cut at one moment for all of them, and leaves none behind.
+        apart = len({member.paths[-1] for member in members}) > 1
+        states = {
+            ranks[m]: RankState(host=m.host or None, cut_short=apart and m.paths[-1] in cut_short)
+            for m in members
+        }
         return Evidence(
             NCCL_LOG,
             Operations.of(**columns, **({} if times is None else {"time_ns": times})),
             streams,
-            {ranks[member]: RankState(host=member.host or None) for member in members},
+            states,
             world_size,
             files=len({path for member in members for path in member.paths}),
             skipped_lines=skipped,
