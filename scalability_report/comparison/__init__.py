@@ -82,17 +82,26 @@ class Comparison:
                 if self.passed
                 else f"Failed: B is {limit}, for {text.places(self.regressions)}."
             )
+        if self._undecided:
+            lines.append(f"Over the limit, but within the noise: {text.places(self._undecided)}.")
         sides = f"A: {printable(self.a)}\nB: {printable(self.b)}"
         return "\n\n".join([sides, *text.tables(self.points), "\n".join(lines)])
+
+    @property
+    def _undecided(self) -> list[Change]:
+        limit = math.inf if self.max_slowdown_pct is None else self.max_slowdown_pct
+        return [one for one in self.points if one.verdict == "within_noise" and one.exceeds(limit)]
 
     def _cautions(self, change: Change) -> list[str]:
         cautions = [f"compared although {difference}" for difference in change.differences]
         limit = self.max_slowdown_pct
-        if limit is not None and change.verdict == "within_noise" and change.exceeds(limit):
+        if change in self._undecided:
             cautions.append(
                 f"the slowdown is over {limit:g} % but within the noise, so it does not count; "
                 "more repeats would decide it"
             )
+        elif limit and change.verdict == "within_noise" and change.noise_fraction * 100 > limit:
+            cautions.append(f"the noise is over {limit:g} %, so such a slowdown could go unseen")
         if change.assumed_spread:
             cautions.append(
                 "no repeats show the spread, so runs are assumed to vary by "
@@ -169,10 +178,15 @@ def _read(source: Source, tracking_uri: str | os.PathLike[str] | None) -> Side:
 
 
 def _side_of(study: Study) -> Side:
+    from scalability_report.document.explanation import point_fields  # Late: it loads Matplotlib.
+
     results = study._results
+    fields = [point_fields(series, point) for series in results.series for point in series.points]
     report = {
         "schema_version": export.SCHEMA_VERSION,
-        "points": export.point_rows(results),
+        "points": [
+            row | more for row, more in zip(export.point_rows(results), fields, strict=True)
+        ],
         "runs": export.run_rows(results),
         "excluded": [asdict(one) for one in results.excluded],
     }

@@ -122,14 +122,15 @@ def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
 
 
 def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
+    by_epoch = any(row.get(key) is not None for key in ("epoch_time_std_s", "gpu_hours_per_epoch"))
+    if row.get("epoch_time_s") is None and (by_epoch or "epoch_time_s" not in row):
+        raise ValueError("it lacks epoch_time_s")
     keys: dict[Basis, str] = {"epoch": "epoch_time_s", "step": "step_time_s"}
     # A series that rests on throughput has no scaling law, though it may know its step time.
     if row.get("scaling", "") is None and row.get("samples_per_s") is not None:
         del keys["step"]
     keys["sample"] = "samples_per_s"
     for basis, key in keys.items():
-        if key not in row and basis == "epoch":
-            raise ValueError(f"it lacks {key}")
         if (value := _number(row, key, 1e-30)) is not None:
             return basis, 1 / value if basis == "sample" else value
     raise ValueError("it has no epoch_time_s, step_time_s or samples_per_s")
@@ -147,7 +148,8 @@ def _facts(row: Mapping[str, Any], runs: list[dict[str, Any]]) -> dict[str, str 
     found: dict[str, set[str]] = {}
     for run in (run for run in runs if all(run.get(key) == row.get(key) for key in keys)):
         versions = run["versions"] if isinstance(run.get("versions"), dict) else {}
-        told = {key: run.get(key) for key in ("cpu_model", "cpu_cores", "threads", "backend")}
+        told = {key: run.get(key) for key in ("cpu_model", "backend")}
+        told |= {key: _count(run, key) for key in ("cpu_cores", "threads")}
         for key, value in {**told, **{f"{k} version": v for k, v in versions.items()}}.items():
             if value is not None:
                 found.setdefault(key, set()).add(str(value))

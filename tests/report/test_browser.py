@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scalability_profiling.publisher.sync import sync_spool
@@ -10,7 +11,7 @@ from scalability_report.publishing import RUN_NAME, publish_report
 from tests.support.browser import chromium, open_page
 from tests.support.recording import SPOOL, record_job
 from tests.support.studies import make_run, make_study
-from tests.support.ui import running_ui
+from tests.support.ui import is_running, running_ui
 
 pytestmark = pytest.mark.integration
 
@@ -56,7 +57,7 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
         record_job(clock, size, epoch_s, run_name=f"size-{size}", strategy=MARKUP)
     assert not any(outcome.fault for outcome in sync_spool(SPOOL, store))
     publish_report(Study.from_mlflow("synthetic").report("out").files, "synthetic", store)
-    with running_ui("--experiment", "synthetic") as (_, url):
+    with running_ui("--experiment", "synthetic") as (process, url):
         page, _ = open_page(browser, 1920, url.partition("#")[0])
         page.goto(url)
 
@@ -70,8 +71,7 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
         page.screenshot(path="table.png")
         assert shown == [("2", "47"), ("16", "7.5")]
 
-        page.goto(f"{url}&compareRunsMode=CHART")
-        page.reload()
+        page.goto(f"{page.url}&compareRunsMode=CHART")
         chart = page.locator('[data-testid*="runs-card"]', has_text="epoch_time_s").first
         chart.scroll_into_view_if_needed()
         chart.locator(".scatterlayer .trace").nth(2).wait_for(state="attached")
@@ -93,3 +93,5 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
         page.get_by_text("report.pdf", exact=True).click()
         page.locator(".react-pdf__Page canvas").wait_for()
         page.screenshot(path="pdf.png")
+        family = psutil.Process(process.pid).children(recursive=True)
+    assert (process.returncode, list(filter(is_running, family))) == (0, [])

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sqlite3
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,17 @@ def test_a_report_beside_another_loggers_runs_is_not_excluded(store, files):
     client.set_terminated(run)
     publish_report(files, "theirs", store)
     assert Study.from_mlflow("theirs", time_metric="seconds", size_key="gpus").excluded == []
+
+
+def test_a_report_beside_itwinais_runs_changes_no_later_one(shared_data, files):
+    with tarfile.open(shared_data / "itwinai-store.tar.gz") as archive:
+        archive.extractall(filter="data")
+    before = Study.from_mlflow("unnamed-experiment", tracking_uri="mllogs/mlflow")
+    publish_report(files, "unnamed-experiment", "mllogs/mlflow")
+    after = Study.from_mlflow("unnamed-experiment", tracking_uri="mllogs/mlflow")
+    assert (after.excluded, after.warnings) == (before.excluded, before.warnings)
+    assert after.summary().equals(before.summary())
+    assert len(list(Path("mllogs").rglob("report.html"))) == 1
 
 
 def test_only_a_changed_report_gets_a_new_run(store, files):

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import sqlite3
 import urllib.request
@@ -16,7 +15,7 @@ from scalability_report.cli import main
 from scalability_report.ui.pages import find_page
 from tests.support.processes import wait_for
 from tests.support.recording import SPOOL, record_job
-from tests.support.ui import running_ui
+from tests.support.ui import is_running, running_ui
 
 
 def ui(*arguments):
@@ -76,8 +75,7 @@ def test_a_server_has_its_page_printed_without_credentials(clock, server):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_it_listens_on_loopback_and_leaves_nothing_behind(clock, store, ending):
+def test_it_listens_on_loopback_and_leaves_nothing_behind_even_if_killed(clock, store):
     publish_job(clock, store)
     before = set(Path().iterdir()), Path("mlflow.db").read_bytes()
     with running_ui() as (process, url):
@@ -85,14 +83,6 @@ def test_it_listens_on_loopback_and_leaves_nothing_behind(clock, store, ending):
         family = psutil.Process(process.pid).children(recursive=True)
         sockets = [one for child in family for one in child.net_connections()]
         assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
-        process.send_signal(ending)
-        assert process.wait() == (0 if ending == signal.SIGTERM else -ending)
+        process.kill()
     wait_for(lambda: not any(map(is_running, family)))
     assert (set(Path().iterdir()), Path("mlflow.db").read_bytes()) == before
-
-
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

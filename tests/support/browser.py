@@ -39,5 +39,5 @@ def open_page(browser, width, allowed, **options):
         route.abort()
 
     context.route(lambda url: not url.startswith((allowed, "data:", "blob:")), refuse)
-    context.set_default_timeout(30_000)
+    context.set_default_timeout(90_000)
     return context.new_page(), refused

@@ -4,6 +4,8 @@ import contextlib
 import subprocess
 import sys
 
+import psutil
+
 
 @contextlib.contextmanager
 def running_ui(*arguments):
@@ -16,3 +18,10 @@ def running_ui(*arguments):
             yield process, url
         finally:
             process.terminate()
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
