@@ -126,7 +126,9 @@ def _steps_by_pipeline(arrivals: Arrivals, since_s: float) -> float | None:
         end = calls[-_MAX_PIPELINE_CALLS:]
         period = next((n for n in range(1, len(end) // 2 + 1) if (end[n:] == end[:-n]).all()), 0)
         if period > 2:  # Strict turns show no step.
-            return len(calls) / period
+            time_s = arrivals.time_s[rows][chosen]
+            if time_s[0] - since_s < 2 * (time_s[period] - time_s[0]):  # No gap came before.
+                return len(calls) / period
     return None
 
 

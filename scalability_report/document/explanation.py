@@ -191,7 +191,7 @@ def _provenance(results: Results) -> Paragraph | None:
         "all steps. “Other” is the rest: Python, copies, idle gaps and work between steps.": any(
             one.compute_s is not None for one in times
         ),
-        "Communication and waiting come from the collectives' own durations in every step.": any(
+        "Communication and waiting come from the collectives' durations in every step.": any(
             one.exposed_from == "collectives" for one in times
         ),
         "Where collectives were not timed, communication and waiting come from the profiled "

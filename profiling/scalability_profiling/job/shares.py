@@ -73,10 +73,13 @@ def rank_times(
         exposed_s, transfer_s, work_s = np.zeros(1), np.zeros(1), net_s
     elif held is not None and waiting is not None:
         source = "collectives"
-        hidden_s = profiled.overlap_s * steps if profiled else np.zeros(len(own_s))
-        exposed_s = np.clip(held @ weight - hidden_s, 0, own_s - loading_s)
+        held_s = held @ weight
+        hidden = _hidden_share(profiled, held_s, steps)
+        exposed_s = np.minimum(held_s * (1 - hidden), own_s - loading_s)
         # The rank that comes last waits for no one, so all that it hides is transfer.
-        transfer_s = np.clip((held - waiting) @ weight - hidden_s.min(), 0, exposed_s)
+        transfer_s = np.clip(
+            (held - waiting) @ weight * (1 - hidden[held_s.argmin()]), 0, exposed_s
+        )
         if columns[-1] < communication.whole_until:
             work_s = np.maximum(net_s - _exposed_cells(held, weight, exposed_s), stall_s)
     elif profiled:
@@ -84,7 +87,8 @@ def rank_times(
         exposed_s = np.minimum(profiled.exposed_s * steps, own_s - loading_s)
         transfer_s = np.full(len(own_s), exposed_s.min())
     if work_s is None and exposed_s is not None and steps:
-        work_s = np.maximum(_work_by_totals(net_s, exposed_s / steps, is_step), stall_s)
+        before_s = timeline.net_ns[:, max(columns[0] - 2, 0) : columns[0]].sum(axis=1) / 1e9
+        work_s = np.maximum(_work_by_totals(net_s, before_s, exposed_s / steps, is_step), stall_s)
     first = timeline.ranks[0].number == 0
     return RankTimes(
         ranks=np.array([rank.number for rank in timeline.ranks]),
@@ -120,6 +124,14 @@ def _weights(
     return np.full(len(columns), period.full_time_s / net_s.sum(axis=1).max())
 
 
+def _hidden_share(profiled: Profiled | None, held_s: Floats, steps: float) -> Floats:
+    """The profile's share, unless that is more time: a long wait outside it hides no more."""
+    if profiled is None:
+        return np.zeros(len(held_s))
+    share = profiled.overlap_s / np.maximum(profiled.overlap_s + profiled.exposed_s, 1e-12)
+    return np.asarray(np.minimum(share, profiled.overlap_s * steps / np.maximum(held_s, 1e-12)))
+
+
 def _exposed_cells(held_s: Floats, weight: Floats, exposed_s: Floats) -> Floats:
     """Computation hides about as much in every step, so a long wait is exposed almost whole."""
     hidden_s = held_s @ weight - exposed_s
@@ -127,16 +139,18 @@ def _exposed_cells(held_s: Floats, weight: Floats, exposed_s: Floats) -> Floats:
     return np.asarray(np.maximum(held_s - each_s[:, None], 0))
 
 
-def _work_by_totals(net_s: Floats, exposed_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
+def _work_by_totals(
+    net_s: Floats, before_s: Floats, exposed_s: Floats, is_step: NDArray[np.bool_]
+) -> Floats:
     """Where each step's communication is not known, but only each rank's mean.
 
     A long step is then the work of the rank that fell behind in it. Its peers' long step, which
-    follows, is their waiting.
+    follows, is their waiting. `before_s` is the end of the period before, which may be waited for.
     """
     usual_s = np.where(is_step, np.median(net_s[:, is_step], axis=1)[:, None], net_s.min(axis=0))
-    total_s = np.cumsum(net_s, axis=1)
-    behind_s = np.diff(total_s - total_s.min(axis=0), axis=1, prepend=0).clip(0)
-    waited_s = np.diff(total_s.max(axis=0) - total_s, axis=1, prepend=0).clip(max=0)
+    total_s = np.cumsum(np.column_stack([before_s, net_s]), axis=1)
+    behind_s = np.diff(total_s - total_s.min(axis=0), axis=1).clip(0)
+    waited_s = np.diff(total_s.max(axis=0) - total_s, axis=1).clip(max=0)
     together = (net_s.min(axis=0) > 1.5 * usual_s.max(axis=0)) & is_step
     own_s = np.where(together, net_s + waited_s, np.minimum(net_s, usual_s + behind_s))
     return np.asarray(own_s - exposed_s[:, None] * is_step)

@@ -1,0 +1,224 @@
+"""Breakdown, losses and findings, on synthetic jobs whose every second is known."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+
+from scalability_profiling import schema
+from scalability_profiling.job.data import Job, Rank, concatenate, make_table
+from scalability_report.sources.recorded import read_recorded_run
+from tests.support.studies import make_run, make_study
+
+EPOCHS = 3
+
+
+def job(size, work_s=1.0, fetch_s=0.0, transfer_s=0.01, after_s=0.0, **how):
+    """A step is a fetch, work and an all-reduce. 40 steps are shared out among the ranks.
+
+    `work_s` and `fetch_s` are spread over ranks × steps, and `after_s`, which follows an epoch's
+    steps, over ranks. `hidden_s` of each transfer lies under computation.
+    """
+    steps, transfer_s = how.get("steps", 40 // size), transfer_s * (size > 1)
+    work_s, fetch_s = (np.broadcast_to(v, (size, steps)) for v in (work_s, fetch_s))
+    hidden_s, now = how.get("hidden_s", 0.0), np.zeros(size)
+    rows = [{"steps": [], "epochs": [], "collectives": []} for _ in range(size)]
+    for epoch in range(EPOCHS):
+        began = now
+        for step in range(steps):
+            issued = now + fetch_s[:, step] + work_s[:, step] - hidden_s
+            end = issued.max() + transfer_s
+            for r, own in enumerate(rows):
+                start, fetch, at, ended = (
+                    round(s * 1e9) for s in (now[r], fetch_s[r, step], issued[r], end)
+                )
+                own["steps"].append((epoch, start, ended - start, fetch, fetch, int(step == 0)))
+                duration = ended - at if how.get("timed", True) else np.nan
+                own["collectives"].append(
+                    (0, 0, epoch * steps + step + 1, -1, how.get("bytes", 2**24), at, duration)
+                )
+            now = np.full(size, end)
+        now = now + after_s
+        for r, own in enumerate(rows):
+            own["epochs"].append(
+                (epoch, epoch, round(began[r] * 1e9), round(now[r] * 1e9), steps, 400 / size, 0)
+            )
+    usual = np.median(work_s + fetch_s, axis=1)
+    ranks = {}
+    for r, own in enumerate(rows):
+        own["gpu_samples"] = (
+            [
+                (f"GPU-{r}", round(s * 1e9), np.nan, 300, 99, 70, *how["gpus"][r])
+                for s in np.arange(0, now[r] + 2)
+            ]
+            if "gpus" in how
+            else []
+        )
+        own["cpu_times"] = [
+            (s * 10**9, round(s * how.get("cpu", 0.1) * 1e9)) for s in range(int(now[r]) + 2)
+        ]
+        tables = {name: concatenate(name, []) for name in schema.TABLES}
+        for name in filter(own.get, own):
+            tables[name] = make_table(
+                name, dict(zip(schema.TABLES[name], zip(*own[name], strict=True), strict=True))
+            )
+        calls = len(own["collectives"])
+        parts_s = {
+            "compute_only": np.median(work_s[r]) * 0.9 - hidden_s,
+            "overlap": hidden_s,
+            "exposed_comm": usual.max() - usual[r] + transfer_s - hidden_s,
+            "exposed_memory": 0,
+            "idle": 0.1,
+        }
+        profile = {"first_step": 0, "steps": 1, **{f"{k}_ns": s * 1e9 for k, s in parts_s.items()}}
+        info = {
+            "rank": r,
+            "world_size": size,
+            "status": "FINISHED",
+            "strategy": "ddp",
+            "params": {},
+            "started_ms": 0,
+            "host": f"node{r // 2}",
+            "launcher": "torchrun",
+            "samples_per_epoch": None,
+            "threads": 1,
+            "cpu_set": how.get("cores", "0,1"),
+            "profile": profile if how.get("profile", True) else None,
+            "groups": [{"name": "0", "members": f"0:{size}:1", "size": size}],
+            "collective_totals": [
+                [0, 0, (size_bytes := how.get("bytes", 2**24)), calls, calls * size_bytes, 0, 0]
+            ],
+        }
+        ranks[r] = Rank(info, tables)
+    return read_recorded_run(lambda: Job(ranks), f"synthetic-{size}", str(id(ranks)))
+
+
+def parts(*runs, prefix=""):
+    row = make_study(*runs).breakdown().iloc[-1]
+    names = ("compute", "communication", "waiting", "data_loading", "other")
+    return [row[f"{prefix}{name}_s"] for name in names]
+
+
+def findings(*runs):
+    return [
+        (f["kind"], f["ranks"], f["cost_s"])
+        for f in make_study(*runs).findings().to_dict("records")
+    ]
+
+
+ONE_SLOW = np.array([[1], [1], [1.6], [1]])
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_waiting_for_a_straggler_is_its_cost_and_not_communication(timed):
+    runs = job(1), job(4, ONE_SLOW, fetch_s=0.05, transfer_s=0.1, timed=timed)
+    assert parts(*runs) == approx([0.9 * 11.5, 1, 4.5, 0.5, 0.1 * 11.5])
+    assert parts(*runs, prefix="loss_") == approx([1.35, 1, 4.5, 0.5, 0.15])
+    assert findings(*runs) == [("straggler", [2], approx(6))]
+    found = make_study(*runs).findings().iloc[0]
+    assert (found.hosts, found.detail) == (["node1"], "compute")
+
+
+def test_the_pop_factors_and_the_serial_fraction():
+    row = make_study(job(1), job(4, ONE_SLOW, transfer_s=0.4)).breakdown().iloc[-1]
+    factors = [row.load_balance, row.communication_efficiency, row.computation_scaling]
+    assert factors == approx([1.15 / 1.6, 1.6 / 2, 1 / 1.15])
+    assert (np.prod(factors), row.serial_fraction) == approx((0.5, 1 / 3))
+
+
+def test_communication_that_computation_hides_costs_nothing():
+    hidden = job(4, transfer_s=0.5, hidden_s=0.45)
+    assert (parts(hidden)[:3], findings(hidden)) == (approx([9, 0.5, 0]), [])
+
+
+@pytest.mark.parametrize(("size_bytes", "detail"), [(64, "small_messages"), (2**26, "bandwidth")])
+def test_exposed_communication_is_told_by_its_sizes(size_bytes, detail):
+    (found,) = make_study(job(4, transfer_s=0.5, bytes=size_bytes)).findings().to_dict("records")
+    assert (found["kind"], found["detail"], found["cost_s"]) == ("communication", detail, approx(5))
+
+
+def test_one_ranks_slow_input_is_apart_from_everyones():
+    found = make_study(job(4, fetch_s=ONE_SLOW - 0.7)).findings()
+    assert list(zip(found.kind, found.cost_s, strict=True)) == [
+        ("straggler", approx(6)),
+        ("data_loading", approx(3)),
+    ]
+    assert found.detail[0] == "input"
+
+
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_checkpoint_on_rank_0_is_serial_work(timed, size):
+    after_s, work_s = np.zeros(size), np.ones((size, 40 // size))
+    after_s[0], work_s[0, 3] = 5, 6
+    assert findings(job(size, after_s=after_s, timed=timed)) == [("serial", [0], approx(5))]
+    # Before the step's collective, only its durations can tell whose work it was.
+    assert findings(job(size, work_s, timed=timed)) == [("serial", [0] * timed, approx(5))]
+
+
+def test_work_that_does_not_shrink_is_found_across_sizes():
+    runs = [job(size, 0.5 + 4 / size, steps=10) for size in (1, 4)]
+    assert findings(*runs) == [("serial", [], approx(5))]
+
+
+def test_a_throttled_gpu_explains_its_straggler_but_a_power_limit_alone_is_no_fault():
+    free, hot, capped = (1400, 0, 0), (900, 0, 0x40), (1350, 0, 0x4)
+    assert findings(job(4, ONE_SLOW, gpus=[free, free, hot, free])) == [
+        ("throttling", [2], approx(6))
+    ]
+    assert findings(job(4, gpus=[capped] * 4)) == []
+
+
+def test_ranks_that_share_a_core_are_oversubscribed_only_if_they_keep_it_busy():
+    busy, idle = (job(2, 2, cores="0", cpu=cpu) for cpu in (0.5, 0.01))
+    assert findings(job(1, cpu=1), busy) == [("oversubscribed", [], approx(20, rel=0.01))]
+    assert findings(idle) == []
+
+
+def test_a_healthy_job_with_jitter_gets_no_alarm():
+    draw = np.random.default_rng(0)
+    assert findings(*(job(n, draw.normal(1, 0.04, (n, 40 // n)), 0.02) for n in (1, 2, 4, 8))) == []
+
+
+def test_repeats_that_disagree_are_noisy():
+    assert findings(make_run(1, 100), make_run(2, 50), make_run(2, 80)) == [("noisy", [], 15)]
+
+
+def test_what_the_source_cannot_support_is_null():
+    make_study(
+        job(1), job(2, fetch_s=0.2, timed=False, profile=False), make_run(4, 9, "table")
+    ).report("out", formats="")
+    points = json.loads(Path("out/report.json").read_text())["points"]
+    unknown = dict.fromkeys(("compute", "communication", "waiting"))
+    assert points[1]["breakdown_s"] == {**unknown, "data_loading": approx(4), "other": approx(20.2)}
+    assert points[1]["loss_s"] == {**unknown, "data_loading": approx(4), "other": approx(0.2)}
+    assert (points[2]["breakdown_s"], points[2]["loss_s"]) == (None, None)
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.integers(0, 2**32), st.sampled_from([2, 4, 5]), st.booleans(), st.booleans())
+def test_the_parts_add_up_and_none_is_negative(seed, size, timed, profile):
+    draw, shape = np.random.default_rng(seed), (size, 40 // size)
+    runs = [job(1)] + [
+        job(
+            size,
+            draw.lognormal(0, 0.7, shape),
+            draw.exponential(0.3, shape),
+            draw.random(),
+            draw.random(size),
+            timed=timed,
+            profile=profile,
+        )
+        for _ in range(2)
+    ]
+    row = make_study(*runs).breakdown().iloc[-1]
+    assert np.nansum(parts(*runs)) == approx(row.time_s, rel=1e-12)
+    assert np.nansum(parts(*runs, prefix="loss_")) == approx(
+        row.time_s - row.ideal_time_s, rel=1e-9
+    )
+    assert np.nanmin(parts(*runs)) >= 0
+    assert all(0 <= cost_s < row.time_s for _, _, cost_s in findings(*runs))
