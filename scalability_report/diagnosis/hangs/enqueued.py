@@ -171,6 +171,11 @@ def _roots(
         _is_overdue(topology, r, ends.lacking[r] > 1 or bool(silent)) for r in roots[:_MOST_ROOTS]
     ):
         return None
+    # In a running pipeline one rank may be a call behind, and its file a line short as well.
+    timed = evidence.operations.time_ns[-1] != UNKNOWN
+    barely = piped and timed and not silent and all(ends.lacking[r] == 2 for r in roots)
+    if barely and not any(_is_overdue(topology, r, False) for r in roots[:_MOST_ROOTS]):
+        return None
     if not _other_replicas_wait(topology, ends, roots):
         return None
     if silent is None:
