@@ -77,7 +77,7 @@ def _parts(measurement: Measurement) -> Parts | None:
     if times.exposed_s is not None and times.exposed_transfer_s is not None:
         work_s = times.own_s - times.data_loading_s - times.exposed_s
         compute_s = work_s - times.between_steps_s if times.compute_s is None else times.compute_s
-        early_s = measurement.time_s - times.own_s
+        early_s = times.own_s.max() - times.own_s
         parts["compute"] = float(np.minimum(compute_s, work_s).clip(0).mean())
         parts["communication"] = float(times.exposed_transfer_s.mean())
         parts["waiting"] = float(

@@ -188,7 +188,7 @@ def _provenance(results: Results) -> Paragraph | None:
             m.ranks and m.data_loading_s is not None for s in results.runs for m in s.counted
         ),
         "Compute, and the communication that it hides, come from the profiled window, scaled to "
-        "all steps. “Other” is the rest: Python, copies, idle gaps and work between steps.": any(
+        "all steps. “Other” is Python, copies, idle gaps and work between steps.": any(
             one.compute_s is not None for one in times
         ),
         "Communication and waiting come from the collectives' durations in every step.": any(

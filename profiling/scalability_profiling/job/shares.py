@@ -17,6 +17,9 @@ from scalability_profiling.schema import STEP_FIRST
 
 Floats = NDArray[np.float64]
 
+#: Steps that are longer than the profiled ones by more than this hold other work.
+_MOST_SLOWER = 1.5
+
 
 @dataclass(frozen=True, eq=False)
 class Profiled:
@@ -25,6 +28,8 @@ class Profiled:
     compute_s: Floats
     overlap_s: Floats
     exposed_s: Floats
+    #: Copies and idle time, the wait for a batch included.
+    rest_s: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +95,13 @@ def rank_times(
         before_s = timeline.net_ns[:, max(columns[0] - 2, 0) : columns[0]].sum(axis=1) / 1e9
         work_s = np.maximum(_work_by_totals(net_s, before_s, exposed_s / steps, is_step), stall_s)
     first = timeline.ranks[0].number == 0
+    compute_s = profiled.compute_s * steps if profiled else None
+    if profiled and work_s is not None and not timeline.ranks[0].info.get("cuda_gpus"):
+        # A CPU's speed varies with its load, so a few steps give its share better than its time.
+        rest_s = np.maximum(profiled.rest_s - loading_s / steps, 0)
+        share = profiled.compute_s / np.maximum(profiled.compute_s + rest_s, 1e-12)
+        usual_s = share * ((work_s - stall_s) @ (weight * is_step))
+        compute_s = np.minimum(usual_s, _MOST_SLOWER * profiled.compute_s * steps)
     return RankTimes(
         ranks=np.array([rank.number for rank in timeline.ranks]),
         own_s=own_s,
@@ -99,7 +111,7 @@ def rank_times(
         exposed_s=exposed_s,
         exposed_transfer_s=transfer_s,
         exposed_from=source,
-        compute_s=profiled.compute_s * steps if profiled else None,
+        compute_s=compute_s,
         between_steps_s=(net_s if work_s is None else work_s) @ (weight * ~is_step) * bool(steps),
         steps=steps,
         delays=None

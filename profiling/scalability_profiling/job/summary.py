@@ -101,7 +101,9 @@ def summarise_job(job: Job) -> JobSummary:
     profile = profiled = None
     if (parts_s := _profiled_steps(timeline)) is not None:
         profile = Profile(*parts_s.mean(axis=0).tolist())
-        profiled = Profiled(parts_s[:, 0] + parts_s[:, 1], parts_s[:, 1], parts_s[:, 2])
+        profiled = Profiled(
+            parts_s[:, 0] + parts_s[:, 1], parts_s[:, 1], parts_s[:, 2], parts_s[:, 3:].sum(axis=1)
+        )
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
     communication = analyse_communication(timeline)

@@ -67,7 +67,7 @@ def _contends(series: Series, point: Point) -> bool:
 
     hosts = [host for steady in point.runs for host in steady.run.machines.hosts]
     busy = any(
-        (host.busy_cores or 0) > 0.5 * min(len(host.ranks), host.cores or 1) for host in hosts
+        (host.busy_cores or 0) > 0.25 * min(len(host.ranks), host.cores or 1) for host in hosts
     )
     return busy and steps(point) < 0.9 * steps(series.baseline)
 
