@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
 from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.grid import Grid, median, quantile
 from scalability_report.diagnosis.series import Series, is_pairwise
+from scalability_report.diagnosis.tensor_groups import tensor_size
 from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicator, Layout
 
 #: In elements or bytes. Norms, losses, flags and timers are smaller.
 LARGE_SIZE = 1024
-_MAX_TP = 64
 #: How clearly TP groups must show, in standard errors: with other signs of TP, and without.
 _LIKELY, _CERTAIN = 2.8, 6.0
-_LEAST_NOISE = 0.07
 _WORDS = {"TENSOR_MODEL_PARALLEL": TP, "MESH_TP": TP, "PIPELINE_MODEL_PARALLEL": PP, "MESH_PP": PP}
 
 
@@ -70,9 +68,12 @@ def layout_from_families(
     world_size: int,
 ) -> Layout | None:
     """`world_size` may be too small, if the last ranks left no file."""
-    stage = _stage_size([f for f in families if f[0].pairwise], world_size)
+    transfers = [family for family in families if family[0].pairwise]
+    stage = _stage_size(transfers, world_size)
+    if stage is None and len(transfers) > 1 and all(4 * len(f) < 3 * world_size for f in transfers):
+        return None  # There is a pipeline, but its stages do not show.
     pp = -(-world_size // stage) if stage else 1
-    pp += stage == 1 and _leads_further([one for f in families if f[0].pairwise for one in f])
+    pp += stage == 1 and _leads_further([one for family in transfers for one in family])
     stage = stage or world_size
     busiest = busiest_streams(families)
     if not busiest:
@@ -80,7 +81,7 @@ def layout_from_families(
     some = sorted(busiest.values(), key=lambda one: one.rank)[len(busiest) // 4]
     if any(one.rank == some.rank and 4 * one.largest_size >= some.largest_size for one in solitary):
         return Layout(stage, pp, 1)  # The gradients are reduced among one rank.
-    tp, score = _tensor_size(busiest, stage, exact=pp > 1)
+    tp, score = tensor_size(busiest, stage, exact=pp > 1)
     carries_activations = _is_tensor_parallel(evidence, some.stream, pp)
     if score < (_LIKELY if carries_activations else _CERTAIN):
         has_replicas = any(
@@ -107,13 +108,13 @@ def _leads_further(transfers: Sequence[Series]) -> bool:
 def _is_gradients(
     family: Sequence[Series], busiest: dict[int, Series], stage: int, pp: int
 ) -> bool:
-    """Calls that recur beside the busiest stream, unless they may be the embedding's."""
+    """Calls that recur beside the busiest stream, unless they must be the embedding's."""
     stages = {one.rank // stage for one in family}
     recurring = len(family) > 1 and len(family[0].sequence) > 4
     return (
         recurring
         and busiest.get(family[0].rank) is not family[0]
-        and (pp == 1 or stages != {0, pp - 1})
+        and (pp <= 2 or stages != {0, pp - 1})
     )
 
 
@@ -180,49 +181,6 @@ def _stage_size(families: Sequence[Sequence[Series]], world_size: int) -> int | 
         return None
     largest = -min(fit[2] for fit in fits)
     return -min(fit for fit in fits if -fit[2] > 0.6 * largest)[2]
-
-
-def _tensor_size(busiest: dict[int, Series], stage: int, *, exact: bool) -> tuple[int, float]:
-    """The likeliest size below the stage's, and by how many standard errors it shows.
-
-    Neighbours in a TP group keep in step. Neighbours in two replicas drift apart within a step.
-    """
-    pairs = [
-        (second.rank, _looseness(first, second))
-        for first, second in pairwise(busiest[rank] for rank in sorted(busiest))
-        if second.rank == first.rank + 1 and second.rank % stage
-    ]
-    measured = np.array([pair for pair in pairs if np.isfinite(pair[1])]).reshape(-1, 2)
-    rank, looseness = measured[:, 0].astype(int), measured[:, 1]
-    for first in np.unique(rank // stage):
-        looseness[rank // stage == first] -= np.quantile(looseness[rank // stage == first], 0.4)
-    if len(rank) > 6:  # A slow rank's pairs are far looser than any other.
-        looseness = looseness.clip(max=max(np.quantile(looseness, 0.7) + 0.5, 0.5))
-    best = (1, 0.0)
-    for size in range(2, min(stage // 2 + 1, _MAX_TP) + 1):
-        edge = rank % size == 0
-        if -stage % size > (0 if exact else 1) or edge.all() or not edge.any():
-            continue
-        contrast = looseness[edge].mean() - looseness[~edge].mean()
-        left = np.where(edge, looseness - contrast, looseness)
-        noise = max(left.std() * (len(left) / max(len(left) - 2, 1)) ** 0.5, _LEAST_NOISE)
-        score = float(contrast / noise / (1 / edge.sum() + 1 / (~edge).sum()) ** 0.5)
-        if score > best[1]:
-            best = (size, score)
-    return best
-
-
-def _looseness(first: Series, second: Series) -> float:
-    """How widely the lag between two streams varies, as a logarithm. No offset affects it."""
-    _, here, there = np.intersect1d(first.sequence, second.sequence, True, return_indices=True)
-    if len(here) < 20:
-        return np.nan
-    lag = (first.time_ns[here] - second.time_ns[there])[len(here) // 10 :]
-    ordered, half = np.sort(lag), len(lag) // 2
-    spreads = [(ordered[half:] - ordered[:-half]).min()]
-    for apart in (len(lag) // 7, len(lag) // 11 + 1):
-        spreads.append(np.median(np.abs(lag[apart:] - lag[:-apart])))
-    return float(np.log(1000 + np.array(spreads)).mean())
 
 
 def _is_tensor_parallel(evidence: Evidence, stream: int, pp: int) -> bool:

@@ -195,7 +195,7 @@ def _provenance(results: Results) -> Paragraph | None:
             one.exposed_from == "collectives" for one in times
         ),
         "Where collectives were not timed, communication and waiting come from the profiled "
-        "window: the least exposed time of any rank is communication, and the rest is waiting.": any(
+        "window: any rank's least exposed time is communication, and the rest is waiting.": any(
             one.exposed_from == "profile" for one in times
         ),
         "Without a profile, compute is all of a step's own time, and no communication counts as "
