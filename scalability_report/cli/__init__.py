@@ -16,7 +16,9 @@ from scalability_report.cli.diagnose import diagnose
 from scalability_report.cli.doctor import doctor
 from scalability_report.cli.interfere import interfere
 from scalability_report.cli.itwinai import generate_scalability_report
+from scalability_report.cli.record import record
 from scalability_report.cli.report import report
+from scalability_report.cli.study import study
 from scalability_report.cli.sync import sync
 from scalability_report.cli.trace import trace
 from scalability_report.cli.ui import ui
@@ -46,7 +48,9 @@ class _Commands(click.Group):
         doctor,
         generate_scalability_report,
         interfere,
+        record,
         report,
+        study,
         sync,
         trace,
         ui,

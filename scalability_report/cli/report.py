@@ -18,11 +18,11 @@ _ONLY_WITH = {
     **dict.fromkeys(["run_names", "include_unfinished"], ("MLflow", "--spool")),
     **dict.fromkeys(["sheet", "decimal"], ("--csv",)),
 }
-_REQUEST = (
+REQUEST_OPTIONS = (
     *("forecast", "min_efficiency", "epochs", "steps", "samples", "runs", "gpus_per_node"),
     *("price_per_gpu_hour", "currency", "grid_intensity"),
 )
-_OUTPUT = ("formats", "nccl_tests", "title", "authors")
+OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 
 
 @click.command()
@@ -147,8 +147,8 @@ def report(
         raise click.UsageError("Name what to report with --experiment, --spool or --csv.")
     if publish and not (experiment or "").strip():
         raise click.UsageError("--publish needs --experiment, the experiment to publish in.")
-    request = {name: options.pop(name) for name in _REQUEST}
-    output = {name: options.pop(name) for name in _OUTPUT}
+    request = {name: options.pop(name) for name in REQUEST_OPTIONS}
+    output = {name: options.pop(name) for name in OUTPUT_OPTIONS}
     if publish and (spool or csv):
         output["tracking_uri"], options["tracking_uri"] = options["tracking_uri"], None
     source = "--spool" if spool else "--csv" if csv else "MLflow"

@@ -1,0 +1,82 @@
+"""The options of `report`, for a command that ends with one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from scalability_profiling.errors import InputError
+from scalability_report.cli.report import OUTPUT_OPTIONS, REQUEST_OPTIONS, report
+
+if TYPE_CHECKING:
+    from scalability_report.launch.table import Table
+
+_READING = ("warmup_epochs", "scaling", "assume_watts")
+_NAMES = (*_READING, *REQUEST_OPTIONS, *OUTPUT_OPTIONS, "publish")
+
+SHARED = {option.name: option for option in report.params if option.name in _NAMES}
+
+
+def choose(context: click.Context, table: Table) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords for reading and for writing, from the flags and else a file's [report]."""
+    table.allow(_NAMES)
+    chosen = {name: context.params[name] for name in _NAMES}
+    keyed = []
+    for name in table.values:
+        value = _convert(context, table, SHARED[name], name)
+        if context.get_parameter_source(name) is ParameterSource.DEFAULT:
+            chosen[name] = value
+            keyed.append(name)
+    chosen["scaling"] = None if chosen["scaling"] == "auto" else chosen["scaling"]
+    chosen["nccl_tests"] = [path.expanduser().resolve() for path in chosen["nccl_tests"]]
+    reading = {name: chosen.pop(name) for name in _READING}
+    try:
+        _check(reading, chosen)
+    except InputError as error:
+        for name in keyed:
+            if str(error).startswith((name, SHARED[name].opts[0])):
+                table.fail(name, str(error))
+        raise
+    return reading, chosen
+
+
+def _convert(context: click.Context, table: Table, option: click.Parameter, name: str) -> Any:
+    if name == "publish":
+        return table.switch(name)
+    given = table.get(name)
+    if isinstance(given, bool | dict) or (
+        isinstance(given, list) and not (option.multiple or name in ("forecast", "formats"))
+    ):
+        table.expected(name, "a text or a number")
+    words = table.words(name) if isinstance(given, list) else (str(given),)
+    if name == "nccl_tests" and table.file:
+        words = tuple(os.fspath(table.file.parent / Path(word).expanduser()) for word in words)
+    try:
+        return option.type_cast_value(context, words if option.multiple else ",".join(words))
+    except click.BadParameter as error:
+        table.fail(name, error.message)
+
+
+def _check(reading: Mapping[str, Any], writing: Mapping[str, Any]) -> None:
+    """Now, and not after the jobs have run."""
+    from scalability_report.analysis.request import make_request
+    from scalability_report.analysis.results import Options
+    from scalability_report.document.folder import check_formats
+    from scalability_report.sources.nccl_tests import read_nccl_tests
+
+    Options(**reading)
+    make_request(**{name: writing[name] for name in REQUEST_OPTIONS})
+    try:
+        check_formats(writing["formats"])
+    except InputError as error:
+        raise InputError(f"--formats: {error}") from None
+    for path in writing["nccl_tests"]:
+        try:
+            read_nccl_tests(path)
+        except InputError as error:
+            raise InputError(f"--nccl-tests: {error}") from None

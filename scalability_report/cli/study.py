@@ -1,0 +1,238 @@
+"""`scalability study`."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from scalability_report.cli import report_options
+from scalability_report.cli.console import fail, result, tell
+from scalability_report.cli.report import present
+from scalability_report.wording import counted, listing
+
+if TYPE_CHECKING:
+    from scalability_report.launch.results import ReportOrder
+    from scalability_report.launch.runner import Runner
+    from scalability_report.launch.spec import Spec
+    from scalability_report.launch.table import Flag
+
+_TRAINING = "scalability.training"
+
+
+class _StudyCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Without a firm border, the script's --epochs would be taken for ours.
+        border = args.index("--") if "--" in args else len(args)
+        ctx.meta[_TRAINING] = args[border + 1 :]
+        return super().parse_args(ctx, args[:border])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "(FILE.toml | -- SCRIPT [ARGS]...)"]
+
+
+@click.command(cls=_StudyCommand)
+@click.argument("files", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--experiment", metavar="NAME", help="The MLflow experiment.")
+@click.option("--workers", metavar="N,N", help="The sizes, such as 1,2,4.")
+@click.option("--repeats", metavar="N", type=int, help="Runs at each size.  [default: 1]")
+@click.option("--strategy", metavar="NAME", help="The series' name.  [default: distributed]")
+@click.option("--launcher", metavar="torchrun|mpirun|slurm", help="[default: torchrun]")
+@click.option(
+    "--launcher-arg",
+    "launcher_args",
+    metavar="WORD",
+    multiple=True,
+    help="A further argument of torchrun, mpirun or srun.",
+)
+@click.option(
+    "--out",
+    metavar="DIR",
+    help="For the jobs' logs and the report.  [default: scalability-study/EXPERIMENT]",
+)
+@click.option(
+    "--tracking-uri", metavar="URI", help="[default: MLFLOW_TRACKING_URI, else mlflow.db]"
+)
+@click.option("--max-epochs", metavar="N", help="End each job after so many epochs.")
+@click.option("--max-steps", metavar="N", help="End each job after so many steps.")
+@click.option("--samples-per-epoch", metavar="N", help="Where the loader does not show it.")
+@click.option("--param", "params", metavar="KEY=VALUE", multiple=True, help="An MLflow param.")
+@click.option("--profile/--no-profile", default=True, help="Profile a few steps of each job.")
+@click.option("--hang-timeout", metavar="SECONDS", type=float, help="Record where a job is stuck.")
+@click.option("--timeout", metavar="SECONDS", type=float, help="End a job that takes longer.")
+@click.option(
+    "--threads", metavar="N", type=int, help="Per worker.  [default: OMP_NUM_THREADS, else 1]"
+)
+@click.option("--account", metavar="NAME", help="SLURM: the account.")
+@click.option("--partition", metavar="NAME", help="SLURM: the partition.")
+@click.option("--time", metavar="HH:MM:SS", help="SLURM: each job's time limit.")
+@click.option(
+    "--workers-per-node", metavar="N", type=int, help="SLURM.  [default: --gpus-per-node]"
+)
+@click.option("--cpus-per-worker", metavar="N", type=int, help="SLURM.  [default: --threads]")
+@click.option("--exclusive/--no-exclusive", default=True, help="SLURM: whole nodes, by default.")
+@click.option("--setup", metavar="LINE", multiple=True, help="SLURM: a shell line before srun.")
+@click.option(
+    "--sbatch-option", "options", metavar="--NAME=VALUE", multiple=True, help="SLURM: any other."
+)
+@click.option("--template", metavar="FILE", help="SLURM: your sbatch script, with {command}.")
+@click.option("--no-wait", is_flag=True, help="SLURM: return once the jobs are queued.")
+@click.option("--dry-run", is_flag=True, help="Show the launches and scripts, and store nothing.")
+@click.option(
+    "--report-only", is_flag=True, help="Launch nothing; publish and report what is done."
+)
+@click.option(
+    "--accept-changes", is_flag=True, help="Go on although the script or its arguments changed."
+)
+@click.pass_context
+def study(
+    context: click.Context,
+    /,
+    files: tuple[Path, ...],
+    no_wait: bool,
+    dry_run: bool,
+    report_only: bool,
+    accept_changes: bool,
+    **options: Any,
+) -> None:
+    """Run a training script at several sizes, and report how it scales.
+
+    The script needs no changes. In its arguments, {workers} stands for the size. Run the same
+    command again to do only what is missing. On SLURM, --gpus-per-node asks for GPUs.
+    """
+    from scalability_profiling.publisher.client import configure_process
+    from scalability_report.launch.attempts import locked
+    from scalability_report.launch.runner import Runner
+
+    if dry_run and report_only:
+        raise click.UsageError("Give --dry-run or --report-only, not both.")
+    spec, order = _read(context, files, options)
+    on_slurm = spec.launcher == "slurm"
+    if no_wait and not on_slurm:
+        raise click.UsageError("--no-wait needs --launcher slurm.")
+    runner = Runner(spec, tell, accept_changes=accept_changes)
+    if dry_run:
+        for text in runner.preview():
+            click.echo(text.encode(errors="surrogateescape"))
+        return
+    if not report_only:
+        runner.check_launcher()
+    elif not spec.folder.is_dir():
+        raise click.UsageError(f"There is no study in {spec.folder}. Name its folder with --out.")
+    with interruptible("Jobs that are queued go on. " * on_slurm + "Run it again to continue."):
+        if on_slurm and not report_only:
+            with locked(spec.folder, tell) as lock:
+                runner.submit(lock, order)
+            if runner.having("active"):
+                if no_wait:
+                    _list_failures(runner)
+                    result(f"Queued. The report will be {spec.folder / 'report.pdf'}")
+                    return
+                tell("Waiting. You can press Ctrl-C or log out; the jobs go on.")
+            runner.wait()
+        with locked(spec.folder, tell) as lock:
+            if on_slurm or report_only:
+                runner.refresh()
+            else:
+                for _, outcome in runner.run_here(lock):
+                    if outcome.state != "done":
+                        tell(f"    It {outcome.reason}.")
+            configure_process()  # Only now: the jobs must not inherit these settings.
+            _conclude(runner, order)
+
+
+study.params += report_options.SHARED.values()
+
+
+@contextlib.contextmanager
+def interruptible(advice: str) -> Iterator[None]:
+    """SIGTERM does what Ctrl-C does, and both end with a message."""
+    received = signal.SIGINT
+
+    def terminate(*_: object) -> None:
+        nonlocal received
+        received = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    except KeyboardInterrupt:
+        fail(f"Interrupted. {advice}".strip(), 128 + received)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _read(
+    context: click.Context, files: tuple[Path, ...], options: dict[str, Any]
+) -> tuple[Spec, ReportOrder]:
+    from scalability_profiling.tracking import redact, resolve_tracking_uri
+    from scalability_report.launch.results import ReportOrder
+    from scalability_report.launch.settings import make_spec, read_study_file
+    from scalability_report.launch.table import Flag, Table
+
+    training = context.meta[_TRAINING]
+    if len(files) + bool(training) != 1 or any(path.suffix == ".py" for path in files):
+        raise click.UsageError(
+            "Give a study file, or -- and then the script with its arguments, as in "
+            "`scalability study --experiment X --workers 1,2 -- train.py --lr 0.1`."
+        )
+    file = files[0] if files else None
+    flags = _flags(context, options)
+    if file is None:
+        for key in {"experiment", "workers"} - flags.keys():
+            raise click.UsageError(f"Missing option '--{key}'.")
+        flags |= {"script": Flag("SCRIPT", training[0]), "args": Flag("ARGS", training[1:])}
+    values = read_study_file(file) if file else {}
+    spec = make_spec(values, flags, file)
+    reading, writing = report_options.choose(context, Table(values, file=file).table("report"))
+    if spec.launcher == "slurm":
+        writing["gpus_per_node"] = writing["gpus_per_node"] or spec.slurm.gpus_per_node
+    uri = redact(resolve_tracking_uri(spec.tracking_uri))
+    jobs = [job.name for job in spec.jobs()]
+    return spec, ReportOrder(spec.experiment, jobs, uri, reading, writing)
+
+
+def _flags(context: click.Context, options: dict[str, Any]) -> dict[str, Flag]:
+    from scalability_report.launch.table import Flag
+
+    return {
+        name: Flag(option.opts[0], options[name])
+        for option in context.command.params
+        if (name := option.name or "") in options
+        and context.get_parameter_source(name) is not ParameterSource.DEFAULT
+    }
+
+
+def _list_failures(runner: Runner) -> None:
+    for job in runner.having("failed"):
+        tell(f"Failed: {job.label} {runner.outcomes[job.name].explain()}")
+
+
+def _conclude(runner: Runner, order: ReportOrder) -> None:
+    from scalability_profiling.tracking import resolve_tracking_uri
+    from scalability_report.launch.results import gather, publish
+
+    spec = runner.spec
+    _list_failures(runner)
+    ended = [job.name for job in runner.jobs if runner.outcomes[job.name].state != "active"]
+    tell(f"Publishing to {order.tracking_uri}")
+    unpublished = publish(spec.folder, ended, spec.tracking_uri)
+    found = gather(order, runner.outcomes, resolve_tracking_uri(spec.tracking_uri))
+    tell("Writing the report")
+    present(found, spec.folder, **order.writing | ({"publish": False} if unpublished else {}))
+    faults = []
+    if lacking := [job.name for job in runner.jobs if runner.outcomes[job.name].is_missing]:
+        faults.append(
+            f"The report lacks {counted(len(lacking), 'job')}: {listing(lacking)}. "
+            "Running the study again launches only what is missing."
+        )
+    if unpublished:
+        faults.append(f"{unpublished}. Nothing is lost: run this again when the store works.")
+    if faults:
+        fail("\n".join(faults), 1)

@@ -1,0 +1,178 @@
+"""A study's folder, which is all its bookkeeping: `jobs/<job>/<attempt>/`.
+
+An attempt's folder exists before anything is launched, and the job writes its own ending there.
+So nothing is lost when the process that launched it dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.tracking import describe_error
+
+#: Endings that are not an exit status.
+TIMED_OUT, INTERRUPTED = "timeout", "interrupted"
+
+LOCK_WAIT_S = 60.0
+_TAIL_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "output.log"
+
+    @property
+    def spool(self) -> Path:
+        return self.folder / "spool"
+
+    @property
+    def rank_script(self) -> Path:
+        return self.folder / "rank.sh"
+
+    @property
+    def batch_script(self) -> Path:
+        return self.folder / "job.sbatch"
+
+    @property
+    def facts_file(self) -> Path:
+        return self.folder / "job.json"
+
+    @property
+    def ending_file(self) -> Path:
+        return self.folder / "exit"
+
+    @property
+    def receipt_file(self) -> Path:
+        """sbatch's standard output."""
+        return self.folder / "slurm-id"
+
+    @property
+    def refusal_file(self) -> Path:
+        return self.folder / "refused"
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.facts_file.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"{self.facts_file} cannot be read ({describe_error(error)}). Once its job has "
+                "ended, remove that folder to run the job again."
+            ) from None
+
+    def ending(self) -> tuple[str, float] | None:
+        """The exit status or another ending, and the seconds that the job ran."""
+        try:
+            status, seconds = self.ending_file.read_text().split()
+            return status, float(seconds)
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def slurm_id(self) -> str | None:
+        try:
+            return parse_receipt(self.receipt_file.read_text(errors="replace"))
+        except FileNotFoundError:
+            return None
+
+    def log_lines(self) -> list[str]:
+        """The last few hundred."""
+        try:
+            with self.log.open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+                return file.read().decode(errors="replace").splitlines()
+        except OSError:
+            return []
+
+
+def parse_receipt(text: str) -> str | None:
+    # A site's wrapper may print more than the id.
+    numbers = [line.strip().partition(";")[0] for line in text.splitlines()]
+    return next(filter(str.isdecimal, reversed(numbers)), None)
+
+
+def job_folder(study: Path, job: str) -> Path:
+    return study / "jobs" / job
+
+
+def attempts_in(folder: Path) -> list[Attempt]:
+    """A job's attempts, oldest first."""
+    numbered = [path for path in folder.glob("[0-9]*") if path.name.isdecimal()]
+    return [Attempt(path) for path in sorted(numbered, key=lambda path: int(path.name))]
+
+
+def following(folder: Path, latest: Attempt | None) -> Attempt:
+    return Attempt(folder / str(int(latest.folder.name) + 1 if latest else 1))
+
+
+def claim(attempt: Attempt, files: Mapping[Path, str]) -> None:
+    """Create the attempt, whole. Of two processes only one can, even where locks do not work."""
+    draft = attempt.folder.with_name(f".{uuid.uuid4().hex}")
+    draft.mkdir(parents=True)
+    try:
+        for path, text in files.items():
+            (draft / path.name).write_bytes(os.fsencode(text))
+        draft.rename(attempt.folder)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        if attempt.folder.exists():
+            raise _busy(attempt.folder.parents[2]) from None
+        raise
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    draft.write_bytes(os.fsencode(text))
+    draft.replace(path)
+
+
+@contextlib.contextmanager
+def locked(study: Path, tell: Callable[[str], None]) -> Iterator[int]:
+    """Gives the lock's descriptor. A child that inherits it holds the lock if we are killed."""
+    try:
+        study.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(study / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise InputError(
+            f"The study cannot go into {study} ({describe_error(error)}). Name another --out."
+        ) from None
+    try:
+        if not _try_lock(descriptor):
+            tell(f"Waiting for another command that is working in {study}")
+            deadline = time.monotonic() + LOCK_WAIT_S
+            while not _try_lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise _busy(study)
+                time.sleep(0.2)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # This file system has no locks, and `claim` decides.
+    return True
+
+
+def _busy(study: Path) -> ScalabilityError:
+    return ScalabilityError(f"Another command is running the study in {study}. Let it end first.")

@@ -1,0 +1,67 @@
+"""The files that decide what a job does, so that an edit between two jobs is noticed."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+#: A digest by path from the working directory. None: the file did not exist, so it is an output.
+Digests = dict[str, str | None]
+
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".conf", ".gin", ".py")
+_MAX_SIZE_BYTES = 2**20  # A larger file with such a name is data.
+
+
+def find_code(script: Path) -> list[Path]:
+    """The script, and the modules beside or below it that it imports."""
+    found = [script]
+    for path in found:
+        imported = dict.fromkeys(_imports(path, script.resolve().parent))
+        found += [module for module in imported if module not in found]
+    return found
+
+
+def find_settings(arguments: Sequence[str], directory: Path) -> list[Path]:
+    named = [text for argument in arguments for text in {argument, argument.partition("=")[2]}]
+    return [directory / text for text in sorted(named) if text.endswith(_SETTINGS_SUFFIXES)]
+
+
+def take_digests(paths: Iterable[Path], directory: Path) -> Digests:
+    return {os.path.relpath(path, directory): _digest(path) for path in paths}
+
+
+def changed_files(digests: Mapping[str, str | None], directory: Path) -> list[str]:
+    return [
+        name for name, digest in digests.items() if digest and _digest(directory / name) != digest
+    ]
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        if not path.is_file() or (path.suffix != ".py" and path.stat().st_size > _MAX_SIZE_BYTES):
+            return None
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+def _imports(path: Path, root: Path) -> Iterator[Path]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return  # The job will say so in Python's own words.
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        base, names = root, [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            base = path.parents[min(node.level, len(path.parents)) - 1] if node.level else root
+            names = [f"{node.module}.{name}" if node.module else name for name in names]
+        for name in names:
+            module = base
+            for part in name.split("."):
+                module /= part
+                yield from filter(Path.is_file, [module.with_suffix(".py"), module / "__init__.py"])

@@ -1,0 +1,88 @@
+"""Launch a job with torchrun or mpirun, and wait for it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import uuid
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.recording.environment import usable_cores
+from scalability_report.launch.attempts import Attempt
+from scalability_report.launch.commands import clean_environment, rank_command
+from scalability_report.launch.spec import Job, Spec
+from scalability_report.wording import counted
+
+
+def check_launcher(spec: Spec) -> None:
+    if spec.launcher == "mpirun" and shutil.which("mpirun") is None:
+        raise InputError("mpirun is not on PATH. Load your MPI, or use --launcher torchrun.")
+    if spec.launcher == "torchrun" and importlib.util.find_spec("torch") is None:
+        raise InputError("torchrun is part of PyTorch, which is missing. Run `pip install torch`.")
+
+
+def crowding(spec: Spec, workers: int) -> str | None:
+    cores, elsewhere = usable_cores(), spec.launcher == "mpirun" and spec.launcher_args
+    if elsewhere or workers * spec.threads <= cores:
+        return None
+    return (
+        f"{counted(workers, 'worker')} with {counted(spec.threads, 'thread')} each will share "
+        f"{counted(cores, 'core')}, which slows that size down."
+    )
+
+
+def launch_command(spec: Spec, job: Job, attempt: Attempt) -> list[str]:
+    if spec.launcher == "mpirun":
+        command = ["mpirun", "-n", str(job.workers), *_mpi_options(spec.launcher_args)]
+        return [*command, *spec.launcher_args, *rank_command(str(attempt.folder))]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1"]
+    command += [f"--nproc-per-node={job.workers}", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [f"--rdzv-id={uuid.uuid4()}", *spec.launcher_args]
+    # torchrun reads its arguments as templates, in which $$ stands for $.
+    return [*command, *rank_command(str(attempt.folder).replace("$", "$$"))[1:]]
+
+
+def run_job(spec: Spec, job: Job, attempt: Attempt, lock: int) -> None:
+    """When this returns or raises, no process of the job is left."""
+    supervisor = [sys.executable, "-m", "scalability_report.launch.supervisor", str(attempt.folder)]
+    with attempt.log.open("ab") as log:
+        process = subprocess.Popen(
+            [*supervisor, *launch_command(spec, job, attempt)],
+            env={**clean_environment(), "OMP_NUM_THREADS": str(spec.threads)},
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,  # Ctrl-C is for us, and closing its input passes it on.
+        )
+    assert process.stdin is not None
+    try:
+        process.wait()
+    finally:
+        process.stdin.close()
+        process.wait()
+
+
+def _mpi_options(given: tuple[str, ...]) -> list[str]:
+    if not _is_open_mpi():
+        return []
+    # Open MPI binds up to two ranks to a core each and more to a socket, so sizes would differ.
+    options = [] if any("bind-to" in word for word in given) else ["--bind-to", "none"]
+    # Its slots are physical cores. With hosts named, their slots decide where ranks go.
+    if not any(re.match(r"--?(H$|host|machinefile|map-by|(no)?oversub)", word) for word in given):
+        options.append("--oversubscribe")
+    return options + ["--allow-run-as-root"] * (os.geteuid() == 0)  # As in most containers.
+
+
+@functools.cache
+def _is_open_mpi() -> bool:
+    if shutil.which("mpirun") is None:
+        return False
+    version = subprocess.run(["mpirun", "--version"], capture_output=True, check=False).stdout
+    return b"Open MPI" in version or b"OpenRTE" in version

@@ -1,0 +1,171 @@
+"""Where each job of a study stands, judged from its folder and SLURM's queue."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from scalability_profiling import processes
+from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.schema import FINISHED
+from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.tracking import describe_error
+from scalability_report.launch import slurm
+from scalability_report.launch.attempts import (
+    INTERRUPTED,
+    TIMED_OUT,
+    Attempt,
+    attempts_in,
+    job_folder,
+)
+from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.study import Exclusion, Run
+from scalability_report.wording import counted
+
+#: A launch from another machine counts as dead when it has shown no life for this long.
+SILENCE_LIMIT_S = 300.0
+#: A shared file system can take this long to show what a node wrote.
+FILE_DELAY_S = 90.0
+
+_LOG_LINES = 25
+# torchrun follows a rank's traceback with some forty lines of its own.
+_LAUNCHER_EPILOGUE = re.compile(r"[EW]\d{4} .*elastic.*(failed \(exitcode|closing signal)")
+
+
+@dataclass(frozen=True)
+class Recording:
+    experiment: str
+    run: Run
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: Literal["new", "active", "done", "failed"]
+    #: The latest.
+    attempt: Attempt | None = None
+    #: Completes "The job ...".
+    reason: str = "has not been run"
+    duration_s: float | None = None
+    recordings: tuple[Recording, ...] = ()
+    queued: slurm.Entry | None = None
+
+    @property
+    def is_missing(self) -> bool:
+        return self.state in ("new", "failed")
+
+    def explain(self) -> str:
+        """The reason, and the end of the log."""
+        lines = self.attempt.log_lines() if self.attempt else []
+        ends = (n for n, line in enumerate(lines) if n and _LAUNCHER_EPILOGUE.match(line))
+        lines = lines[: next(ends, None)][-_LOG_LINES:]
+        if not (lines and self.attempt):
+            return f"{self.reason}."
+        ending = "\n".join(f"    {line[:400]}" for line in lines)
+        return f"{self.reason}. From the end of {self.attempt.log}:\n{ending}"
+
+
+class Survey:
+    """Remembers finished judgements, because reading a large job's recording takes a while."""
+
+    def __init__(self, study: Path) -> None:
+        self._study = study
+        self._judged: dict[Attempt, Outcome] = {}
+
+    def look(
+        self, jobs: Iterable[str], queue: list[slurm.Entry] | None = None
+    ) -> dict[str, Outcome]:
+        """Receipts are read before the queue and endings after it, so no job slips between."""
+        latest = {job: attempts_in(job_folder(self._study, job))[-1:] for job in jobs}
+        open_ends = [one for found in latest.values() for one in found if one.ending() is None]
+        numbers = {one: one.slurm_id() for one in open_ends}
+        if queue is None and any(one.facts["launcher"] == "slurm" for one in open_ends):
+            queue = slurm.read_queue()
+        return {
+            job: self._outcome(found[0], numbers.get(found[0]), queue or [])
+            if found
+            else Outcome("new")
+            for job, found in latest.items()
+        }
+
+    def _outcome(self, attempt: Attempt, number: str | None, queue: list[slurm.Entry]) -> Outcome:
+        # Ids come round again, but a site or its user may rename a job.
+        entries = [entry for entry in queue if entry.name == attempt.facts["name"]]
+        ending = attempt.ending()
+        if not entries and ending is None:
+            entries = [entry for entry in queue if entry.id == number]
+        entry = max(entries, key=lambda one: one.is_active, default=None)
+        if entry and entry.is_active:
+            return Outcome("active", attempt, f"is {entry.state.lower()} in SLURM", queued=entry)
+        if attempt in self._judged:
+            return self._judged[attempt]
+        outcome = _judge(attempt, *ending) if ending else _without_ending(attempt, number, entry)
+        if outcome.state == "done":
+            self._judged[attempt] = outcome
+        elif entry and entry.state == "COMPLETED" and _may_lag(attempt, entry):
+            return Outcome("active", attempt, "has ended, but its files have not all appeared")
+        return outcome
+
+
+def _may_lag(attempt: Attempt, entry: slurm.Entry) -> bool:
+    if time.time() - entry.ended_s > FILE_DELAY_S:
+        return False
+    if attempt.ending() is None:
+        return True
+    try:
+        return any(not JobReader(job).read().has_ended for job in find_jobs(attempt.spool))
+    except (InputError, OSError):
+        return False
+
+
+def _without_ending(attempt: Attempt, number: str | None, entry: slurm.Entry | None) -> Outcome:
+    if entry:
+        late = entry.state == "TIMEOUT"
+        reason = "reached SLURM's time limit" if late else f"ended in SLURM as {entry.state}"
+        return Outcome("failed", attempt, reason)
+    if attempt.refusal_file.exists():
+        return Outcome("failed", attempt, f"was refused ({attempt.refusal_file.read_text()})")
+    if number:
+        return Outcome("failed", attempt, "left SLURM's queue without an exit status")
+    owner = attempt.facts["owner"]
+    alive = processes.is_alive(owner)
+    if alive is None:
+        alive = time.time() - attempt.facts_file.stat().st_mtime < SILENCE_LIMIT_S
+    if alive and owner != processes.identify(os.getpid()):
+        return Outcome("active", attempt, "is in the hands of another command")
+    return Outcome("failed", attempt, "was cut off without an exit status")
+
+
+def _judge(attempt: Attempt, status: str, duration_s: float) -> Outcome:
+    def failed(reason: str) -> Outcome:
+        return Outcome("failed", attempt, reason, duration_s)
+
+    if status == TIMED_OUT:
+        return failed(f"timed out after {attempt.facts['timeout_s']:g} s")
+    if status == INTERRUPTED:
+        return failed("was interrupted")
+    if status != "0":
+        return failed(f"exited with {status}")
+    try:
+        folders = find_jobs(attempt.spool)
+    except InputError:
+        return failed("left no recording; the script must take optimizer steps")
+    recordings, workers = [], attempt.facts["workers"]
+    for reader in map(JobReader, folders):
+        try:
+            job = reader.read()
+        except (DamagedRunError, OSError) as error:
+            return failed(f"left a damaged recording ({describe_error(error)})")
+        if job.status != FINISHED:
+            return failed(f"left a recording whose status is {job.status}")
+        if job.world_size != workers or job.absent_ranks:
+            return failed(f"left a recording of {counted(len(job.ranks), 'rank')}, not {workers}")
+        run = read_recorded_run(reader.read, job.info["run_name"], job.info["job_id"])
+        if isinstance(run, Exclusion):
+            return failed(f"left a recording that cannot be used: {run.reason}")
+        recordings.append(Recording(job.info["experiment"], run))
+    return Outcome("done", attempt, "is done", duration_s, tuple(recordings))

@@ -1,0 +1,76 @@
+"""What a job's figures depend on. Jobs of different recipes are never mixed unasked."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from scalability_profiling.errors import InputError
+from scalability_report.launch import inputs
+from scalability_report.launch.attempts import Attempt, attempts_in
+from scalability_report.launch.commands import training_command
+from scalability_report.launch.spec import Job, Spec, Strategy
+from scalability_report.wording import listing
+
+
+def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
+    """The keys are for people. Limits of time and the account change no figure."""
+    parts: dict[str, Any] = {
+        "the experiment": spec.experiment,
+        "the command": shlex.join(strategy.command),
+        "the recording options": shlex.join(strategy.recording),
+        "the variables": strategy.env,
+        "the threads": spec.threads,
+        "the launcher": shlex.join([spec.launcher, *spec.launcher_args]),
+    }
+    if spec.launcher == "slurm":
+        ignored = ("account", "time", "report_options")
+        parts |= {f"slurm.{k}": v for k, v in vars(spec.slurm).items() if k not in ignored}
+    return dict(json.loads(json.dumps(parts)))
+
+
+def watched_files(spec: Spec, jobs: Sequence[Job]) -> dict[str, inputs.Digests]:
+    """By job. All are read at one moment, so that an edit while the study runs shows too."""
+    earlier = [one for folder in spec.folder.glob("jobs/*") for one in attempts_in(folder)]
+    outputs = {name for one in earlier for name, seen in one.facts["files"].items() if not seen}
+    code = {
+        script: inputs.take_digests(inputs.find_code(spec.directory / script), spec.directory)
+        for script in {strategy.command[0] for strategy in spec.strategies}
+    }
+    watched = {}
+    for job in jobs:
+        script, *arguments = training_command(job)
+        found = inputs.take_digests(inputs.find_settings(arguments, spec.directory), spec.directory)
+        found.update(dict.fromkeys(found.keys() & outputs))
+        watched[job.name] = found | code[script]
+    return watched
+
+
+def check_unchanged(spec: Spec, kept: Iterable[Attempt]) -> None:
+    """`kept` are the attempts that are done or under way."""
+    recipes = {strategy.name: recipe(spec, strategy) for strategy in spec.strategies}
+    changes: dict[str, None] = {}
+    for attempt in kept:
+        before, now = attempt.facts["recipe"], recipes[attempt.facts["strategy"]]
+        for key in (key for key in now if key in before and before[key] != now[key]):
+            changes[f"{key} (before: {before[key]!r:.200})"] = None
+        changes |= dict.fromkeys(inputs.changed_files(attempt.facts["files"], spec.directory))
+    if changes:
+        raise InputError(
+            f"{spec.folder} holds jobs that ran before a change to {listing(changes)}. For a new "
+            "study, name another --experiment and --out. If the change cannot affect the times, "
+            "add --accept-changes."
+        )
+
+
+def differences(attempts: Iterable[Attempt]) -> list[str]:
+    """What is not the same in all of these jobs, as after --accept-changes."""
+    first: dict[tuple[str, str], Any] = {}
+    found: dict[str, None] = {}
+    for facts in (attempt.facts for attempt in attempts):
+        entries = [((facts["strategy"], key), value) for key, value in facts["recipe"].items()]
+        entries += [(("", name), digest) for name, digest in facts["files"].items() if digest]
+        found |= {key[1]: None for key, value in entries if first.setdefault(key, value) != value}
+    return list(found)

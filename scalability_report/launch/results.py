@@ -1,0 +1,106 @@
+"""From a study's folder to MLflow, and to a `Study`."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.spool import RANK_FILES
+from scalability_report.analysis.results import Options
+from scalability_report.api import Study
+from scalability_report.launch.attempts import attempts_in, job_folder, write_whole
+from scalability_report.launch.outcomes import Outcome
+from scalability_report.launch.recipes import differences
+from scalability_report.study import Exclusion, Run, assemble
+from scalability_report.wording import listing
+
+_ORDER = "report-order.json"
+
+
+@dataclass(frozen=True)
+class ReportOrder:
+    """All that a dependent job needs to write the report."""
+
+    experiment: str
+    jobs: list[str]
+    #: Without credentials.
+    tracking_uri: str
+    #: The keywords of `Options` and of `Study.report`.
+    reading: dict[str, Any]
+    writing: dict[str, Any]
+
+    def save(self, study: Path) -> None:
+        write_whole(study / _ORDER, json.dumps(asdict(self), indent=1, default=str))
+
+    @classmethod
+    def load(cls, study: Path) -> ReportOrder:
+        return cls(**json.loads((study / _ORDER).read_bytes()))
+
+
+def publish(study: Path, jobs: Iterable[str], tracking_uri: str | None) -> str | None:
+    """Publish every attempt, failed ones too. Gives the fault if the store refuses."""
+    for job in jobs:
+        for attempt in attempts_in(job_folder(study, job)):
+            if any(attempt.spool.glob(f"*/{RANK_FILES}")):
+                for outcome in sync_spool(attempt.spool, tracking_uri):
+                    if outcome.fault == "store":
+                        return f"{outcome.job} was {outcome.message}"
+    return None
+
+
+def gather(order: ReportOrder, outcomes: Mapping[str, Outcome], tracking_uri: str) -> Study:
+    """From the jobs' own recordings: the experiment may hold other runs, or be out of reach."""
+    done = [(o.attempt, o.recordings) for o in outcomes.values() if o.attempt and o.recordings]
+    if not done:
+        raise ScalabilityError("No job is done, so there is nothing to report.")
+    found = [
+        ((attempt.facts["strategy"], one.experiment, one.run.strategy), attempt, one.run)
+        for attempt, recordings in done
+        for one in recordings
+    ]
+    names = _series_names({key for key, _, _ in found})
+    runs: list[Run | Exclusion] = [
+        _relabel(run, names[key], attempt.facts["launcher"]) for key, attempt, run in found
+    ]
+    runs += [
+        Exclusion(job, f"the job {outcome.reason}")
+        for job, outcome in outcomes.items()
+        if outcome.state != "done"
+    ]
+    notes = []
+    if renamed := sorted({key[2] for key, name in names.items() if name != key[2]}):
+        notes.append(
+            f"The script calls different jobs {listing(renamed)}. This report keeps them apart, "
+            "but in MLflow they share that strategy. Let the script's Recorder name none."
+        )
+    if changed := differences(attempt for attempt, _ in done):
+        notes.append(f"The jobs are not all alike: {listing(changed)} changed during the study.")
+    records = replace(assemble(order.experiment, "a study's jobs", runs), notes=tuple(notes))
+    return Study(records, Options(**order.reading), order.experiment, tracking_uri)
+
+
+def _relabel(run: Run, strategy: str, launcher: str) -> Run:
+    # A rank that is given RANK and WORLD_SIZE takes its launcher for torchrun.
+    return replace(run, strategy=strategy, facts=replace(run.facts, launcher=launcher))
+
+
+def _series_names(keys: set[tuple[str, str, str]]) -> dict[tuple[str, str, str], str]:
+    """A script's own name holds, unless it would average different jobs together.
+
+    A key is the study's strategy, and the recorded experiment and strategy.
+    """
+    recorded = Counter(key[2] for key in keys)
+    planned = Counter(key[0] for key in keys)
+
+    def name(key: tuple[str, str, str]) -> str:
+        if recorded[key[2]] == 1:
+            return key[2]
+        return key[0] if planned[key[0]] == 1 and recorded[key[0]] != 1 else " / ".join(key)
+
+    return {key: name(key) for key in keys}

@@ -1,0 +1,207 @@
+"""Launch what a study still lacks."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shlex
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from scalability_profiling import processes
+from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_report.launch import attempts, local, recipes, sbatch, slurm
+from scalability_report.launch.attempts import Attempt
+from scalability_report.launch.commands import rank_script
+from scalability_report.launch.estimate import expected_times_s, span
+from scalability_report.launch.outcomes import Outcome, Survey
+from scalability_report.launch.results import ReportOrder
+from scalability_report.launch.spec import Job, Spec
+from scalability_report.wording import counted
+
+_MAX_POLL_S = 30.0
+
+
+class Runner:
+    """Methods that launch take the descriptor of the study's lock, which the caller holds."""
+
+    def __init__(
+        self, spec: Spec, tell: Callable[[str], None], *, accept_changes: bool = False
+    ) -> None:
+        self.spec = spec
+        self.jobs = spec.jobs()
+        self.outcomes: dict[str, Outcome] = {}
+        self._tell = tell
+        self._accept_changes = accept_changes
+        self._survey = Survey(spec.folder)
+        self._files = recipes.watched_files(spec, self.jobs)
+        place = hashlib.sha256(os.fsencode(spec.folder)).hexdigest()[:10]
+        self._report_name = f"scalability-report-{place}"
+
+    def check_launcher(self) -> None:
+        if self.spec.launcher == "slurm":
+            slurm.check_slurm()
+        else:
+            local.check_launcher(self.spec)
+
+    def refresh(self, queue: list[slurm.Entry] | None = None) -> None:
+        self.outcomes = self._survey.look((job.name for job in self.jobs), queue)
+
+    def having(self, state: str) -> list[Job]:
+        return [job for job in self.jobs if self.outcomes[job.name].state == state]
+
+    def missing(self) -> list[Job]:
+        """The jobs to launch. Refuses if they would not match those in the folder."""
+        self.refresh()
+        if not self._accept_changes:
+            # Sizes that are not asked for this time count too: a later call may ask for all.
+            names = {strategy.name for strategy in self.spec.strategies}
+            others = {path.name for path in self.spec.folder.glob("jobs/*")} - self.outcomes.keys()
+            known = [*self.outcomes.values(), *self._survey.look(sorted(others)).values()]
+            kept = [one.attempt for one in known if one.attempt and not one.is_missing]
+            recipes.check_unchanged(self.spec, (a for a in kept if a.facts["strategy"] in names))
+        missing = [job for job in self.jobs if self.outcomes[job.name].is_missing]
+        self._tell(
+            f"{counted(len(self.jobs), 'job')}: {len(self.having('done'))} done, "
+            f"{len(self.having('active'))} under way, {len(missing)} to launch."
+        )
+        return missing
+
+    def preview(self) -> Iterator[str]:
+        """The launches and scripts of the missing jobs. Nothing is stored."""
+        spec, missing = self.spec, self.missing()
+        for job in missing:
+            attempt, files = self._draft(job)
+            launch = (
+                ["sbatch", str(attempt.batch_script)]
+                if spec.launcher == "slurm"
+                else local.launch_command(spec, job, attempt)
+            )
+            yield f"### {job.label}\n{shlex.join(launch)}\n"
+            del files[attempt.facts_file]
+            yield from (f"# {path}\n{text}" for path, text in files.items())
+        if missing and spec.launcher == "slurm":
+            script = sbatch.report_script(spec, self._report_name, ["JOB_IDS"])
+            yield f"### The report, after the other jobs\n{script}"
+
+    def run_here(self, lock: int) -> Iterator[tuple[Job, Outcome]]:
+        """Run the missing jobs one after the other, and give each one's outcome."""
+        missing = self.missing()
+        if active := self.having("active"):  # Two jobs at once would slow each other.
+            reason = self.outcomes[active[0].name].reason
+            raise ScalabilityError(f"The job {active[0].name} {reason}. Let it end first.")
+        if missing and (caution := local.crowding(self.spec, max(job.workers for job in missing))):
+            self._tell(f"Warning: {caution}")
+        for index, job in enumerate(missing):
+            left_s = expected_times_s(missing[index:], self.jobs, self.outcomes)
+            left = f" (about {span(sum(left_s))} left)" if left_s else ""
+            self._tell(f"[{index + 1}/{len(missing)}] {job.label} of {self.spec.repeats}{left}")
+            local.run_job(self.spec, job, self._claim(job), lock)
+            self.outcomes |= self._survey.look([job.name])
+            yield job, self.outcomes[job.name]
+
+    def submit(self, lock: int, order: ReportOrder) -> None:
+        """Queue the missing jobs, and one that writes the report after them."""
+        slurm.read_queue()  # If SLURM is down, say so once.
+        missing = self.missing()
+        order.save(self.spec.folder)
+        if missing and self.spec.slurm.layout(1) is None:
+            self._tell("Without --gpus-per-node, the study asks for no GPUs.")
+        for index, job in enumerate(missing, start=1):
+            attempt = self._claim(job)
+            options = sbatch.job_options(self.spec, job, attempt, attempt.facts["name"])
+            refusal = slurm.submit(attempt.batch_script, options, attempt.receipt_file, lock)
+            if refusal:
+                attempts.write_whole(attempt.refusal_file, refusal)
+            news = refusal or f"SLURM job {attempt.slurm_id()}"
+            self._tell(f"[{index}/{len(missing)}] {job.label} of {self.spec.repeats}: {news}")
+        queue = slurm.read_queue()
+        self.refresh(queue)
+        waited_for = [outcome.queued.id for outcome in self.outcomes.values() if outcome.queued]
+        if waited_for and (missing or not self._report_jobs(queue)):
+            slurm.cancel_if_pending(self._report_jobs(queue))
+            self._submit_report(waited_for, lock)
+
+    def wait(self) -> None:
+        """Until no job is under way, and the report job is out of our way."""
+        began, shown = time.monotonic(), ""
+        while True:
+            try:
+                queue = slurm.read_queue()
+            except slurm.QueueError as error:
+                status = f"Still waiting: {error}"
+            else:
+                self.refresh(queue)
+                status = self._status()
+                if not self.having("active"):
+                    if not self._report_jobs(queue):
+                        return
+                    slurm.cancel_if_pending(self._report_jobs(queue))
+            if status != shown:
+                self._tell(shown := status)
+            # Quick at first, for short jobs, and then light on the controller.
+            time.sleep(min(1 + (time.monotonic() - began) / 30, _MAX_POLL_S))
+
+    def _status(self) -> str:
+        active = self.having("active")
+        entries = [self.outcomes[job.name].queued for job in active]
+        pending = [entry for entry in entries if entry and entry.state == "PENDING"]
+        reasons = ", ".join(sorted({entry.reason for entry in pending} - {"None"}))
+        status = (
+            f"{len(self.having('done'))} of {len(self.jobs)} done, "
+            f"{len(self.having('failed'))} failed, {len(active) - len(pending)} running, "
+            f"{len(pending)} queued{f' ({reasons})' if reasons else ''}."
+        )
+        if left_s := expected_times_s(active, self.jobs, self.outcomes):
+            status += f" About {span(sum(left_s))} of jobs left, without the wait in the queue."
+        return status
+
+    def _report_jobs(self, queue: list[slurm.Entry]) -> list[slurm.Entry]:
+        return [entry for entry in queue if entry.name == self._report_name and entry.is_active]
+
+    def _submit_report(self, after: list[str], lock: int) -> None:
+        spec, name = self.spec, self._report_name
+        script = spec.folder / "report.sbatch"
+        attempts.write_whole(script, sbatch.report_script(spec, name, after))
+        options = sbatch.report_options(spec, name, after)
+        # In a variable, so that no file holds its credentials.
+        store = {"MLFLOW_TRACKING_URI": resolve_tracking_uri(spec.tracking_uri)}
+        if refusal := slurm.submit(script, options, spec.folder / "report.slurm-id", lock, store):
+            self._tell(
+                f"Warning: the job that writes the report was refused ({refusal}). Set "
+                "slurm.report_options, or run this again with --report-only when the jobs are done."
+            )
+
+    def _claim(self, job: Job) -> Attempt:
+        attempt, files = self._draft(job)
+        attempts.claim(attempt, files)
+        return attempt
+
+    def _draft(self, job: Job) -> tuple[Attempt, dict[Path, str]]:
+        spec, folder = self.spec, attempts.job_folder(self.spec.folder, job.name)
+        # After the attempt that we judged: if another command has come between, the claim fails.
+        attempt = attempts.following(folder, self.outcomes[job.name].attempt)
+        name = f"{job.name}-{uuid.uuid4().hex[:8]}"
+        layout = spec.slurm.layout(job.workers) if spec.launcher == "slurm" else None
+        facts = {
+            "name": name,
+            "strategy": job.strategy.name,
+            "workers": job.workers,
+            "per_node": layout and layout[1],
+            "launcher": spec.launcher,
+            "directory": str(spec.directory),
+            "timeout_s": spec.timeout_s,
+            "recipe": recipes.recipe(spec, job.strategy),
+            "files": self._files[job.name],
+            "accept_changes": self._accept_changes,
+            "owner": processes.identify(os.getpid()),
+        }
+        files = {attempt.facts_file: json.dumps(facts, indent=1)}
+        if spec.launcher == "slurm":
+            files[attempt.batch_script] = sbatch.job_script(spec, job, attempt, name)
+        files[attempt.rank_script] = rank_script(spec, job, attempt, name)
+        return attempt, files

@@ -1,0 +1,267 @@
+"""From a study file and the command line to a `Spec`, with every mistake found before a launch."""
+
+from __future__ import annotations
+
+import codecs
+import datetime
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.tracking import describe_error, resolve_tracking_uri
+from scalability_report.launch import sbatch
+from scalability_report.launch.placeholders import fill
+from scalability_report.launch.spec import LAUNCHERS, Job, Slurm, Spec, Strategy, slug
+from scalability_report.launch.table import Flag, Table
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SLURM_KEYS = tuple(field.name for field in fields(Slurm))
+
+_LIMITS = ("max_epochs", "max_steps", "samples_per_epoch")
+_STRATEGY_KEYS = ("script", "args", "workers", *_LIMITS, "profile", "params", "env")
+_TOP_KEYS = (
+    *("experiment", "strategy", "repeats", "launcher", "launcher_args", "out", "threads"),
+    *("timeout", "hang_timeout", "tracking_uri", *_STRATEGY_KEYS, "strategies", "slurm", "report"),
+)
+_HOMES = {
+    **dict.fromkeys(_TOP_KEYS, "at the top, before the first heading"),
+    **dict.fromkeys(SLURM_KEYS, "under [slurm]"),
+}
+_SET_BY_US = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPOOL|PUBLISH)")
+_MAX_NAME_LENGTH = 200
+_MAX_WORKERS = 10**6
+_MAX_JOBS = 10_000
+
+
+def read_study_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"The study file cannot be read ({describe_error(error)}).") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def make_spec(
+    values: Mapping[str, Any], flags: Mapping[str, Flag], file: Path | None = None
+) -> Spec:
+    """`values` are the content of `file`, and `flags` replace them."""
+    top = Table(values, flags, file)
+    top.allow(_TOP_KEYS, _HOMES)
+    directory = (file.parent if file else Path()).resolve()
+    experiment = _name(top, "experiment") or top.fail("experiment", "it is missing.")
+    launcher = top.text("launcher") or ("slurm" if "slurm" in values else "torchrun")
+    if launcher not in LAUNCHERS:
+        top.expected("launcher", "torchrun, mpirun or slurm")
+    if launcher != "slurm":
+        # The report has a use for the GPUs per node.
+        for key in flags.keys() & set(SLURM_KEYS) - {"gpus_per_node"}:
+            top.fail(key, "it needs --launcher slurm.")
+    repeats = top.count("repeats", 1000) or 1
+    slurm = _slurm(top.table("slurm", flags))
+    spec = Spec(
+        experiment,
+        _strategies(top, directory, repeats),
+        top.path("out") or directory / "scalability-study" / slug(experiment),
+        directory,
+        repeats,
+        launcher,
+        top.words("launcher_args"),
+        top.count("threads") or (launcher == "slurm" and slurm.cpus_per_worker) or _own_threads(),
+        top.seconds("timeout"),
+        top.seconds("hang_timeout"),
+        _store(top),
+        slurm,
+    )
+    if repeats * sum(len(one.workers) for one in spec.strategies) > _MAX_JOBS:
+        top.fail("workers", f"the study would have more than {_MAX_JOBS:,} jobs.")
+    if launcher == "slurm":
+        sbatch.check_folders(spec)
+    return spec
+
+
+def _own_threads() -> int:
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(text), 1) if text.isdecimal() else 1
+
+
+def _name(table: Table, key: str) -> str | None:
+    name = table.text(key)
+    if name and len(name) > _MAX_NAME_LENGTH:
+        table.expected(key, f"at most {_MAX_NAME_LENGTH} characters")
+    return name
+
+
+def _store(top: Table) -> str | None:
+    uri = top.text("tracking_uri")
+    if uri is None:
+        return None
+    if top.file and "tracking_uri" not in top.flags:
+        scheme = "sqlite:///" if uri.startswith("sqlite:///") else ""
+        if scheme or not (":" in uri or uri.startswith("databricks")):
+            uri = f"{scheme}{top.file.parent / Path(uri.removeprefix(scheme)).expanduser()}"
+    return resolve_tracking_uri(uri)
+
+
+def _strategies(top: Table, directory: Path, repeats: int) -> tuple[Strategy, ...]:
+    listed = top.table("strategies")
+    if not listed.values:
+        name = _name(top, "strategy") or "distributed"
+        return (_strategy(name, [top], directory, repeats),)
+    if top.get("strategy") is not None:
+        top.fail("strategy", "it does not go with [strategies], whose tables have the names.")
+    strategies = []
+    for name in listed.values:
+        if not (name.strip() and name.isprintable() and len(name) <= _MAX_NAME_LENGTH):
+            listed.fail(name, f"a name is one line of 1 to {_MAX_NAME_LENGTH} characters.")
+        own = listed.table(name, {k: v for k, v in top.flags.items() if k != "params"})
+        own.allow(_STRATEGY_KEYS, _HOMES)
+        strategies.append(_strategy(name, [top, own], directory, repeats))
+    return tuple(strategies)
+
+
+def _strategy(name: str, tables: Sequence[Table], directory: Path, repeats: int) -> Strategy:
+    """The later table adds to `args`, `env` and `params`, and replaces the rest."""
+
+    def holder(key: str) -> Table:
+        return next((one for one in reversed(tables) if one.get(key) is not None), tables[0])
+
+    workers = _workers(holder("workers"))
+    bare = Strategy(name, (), workers)
+    jobs = [Job(bare, size, repeat) for size in workers for repeat in range(1, repeats + 1)]
+    command = [_script(holder("script"), directory)]
+    env: dict[str, str] = {}
+    params: dict[str, str] = {}
+    for table in tables:
+        command += table.words("args")
+        _filled(table, "args", table.words("args"), jobs)
+        for key, merged in (("env", env), ("params", params)):
+            pairs = table.pairs(key)
+            merged.update(pairs)
+            for entry, value in pairs.items():
+                _check_entry(table.table(key), entry, is_variable=key == "env")
+                _filled(table.table(key), entry, [value], jobs)
+    for pair in tables[0].flags.get("params", Flag("", ())).value:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            tables[0].fail("params", f"give KEY=VALUE, not {pair!r}.")
+        _filled(tables[0], "params", [value], jobs)
+        params[key] = value
+    recording = ["--no-profile"] if holder("profile").switch("profile") is False else []
+    for key in _LIMITS:
+        table = holder(key)
+        if (value := table.get(key)) is not None:
+            if not all(re.fullmatch(r"[1-9][0-9]*", n) for n in _filled(table, key, [value], jobs)):
+                table.expected(key, 'a whole number from 1 up, or one such as "{workers * 64}"')
+            recording.append(f"--{key.replace('_', '-')}={value}")
+    return Strategy(name, tuple(command), workers, tuple(recording), params, env)
+
+
+def _check_entry(table: Table, name: str, *, is_variable: bool) -> None:
+    if not is_variable:
+        if not name or "=" in name or not name.isprintable():
+            table.fail(name, "a param's name is one line without =.")
+    elif not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        table.fail(name, "a variable's name holds letters, digits and _.")
+    elif _SET_BY_US.fullmatch(name):
+        table.fail(name, "the study sets this variable itself.")
+    elif name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        table.fail(name, "use the key threads, which gives every size the same.")
+
+
+def _filled(table: Table, key: str, texts: Iterable[object], jobs: list[Job]) -> list[str]:
+    strict = key not in table.flags
+    try:
+        return [fill(str(text), job.values, strict=strict) for text in texts for job in jobs]
+    except InputError as error:
+        table.fail(key, str(error))
+
+
+def _workers(table: Table) -> tuple[int, ...]:
+    sizes = table.get("workers")
+    if sizes is None:
+        table.fail("workers", "it is missing. List the sizes, such as [1, 2, 4].")
+    if isinstance(sizes, str):
+        sizes = [int(n) if re.fullmatch(r"\s*[0-9]{1,9}\s*", n) else n for n in sizes.split(",")]
+    sizes = sizes if isinstance(sizes, list) else [sizes]
+    if not sizes or not all(type(n) is int and 1 <= n <= _MAX_WORKERS for n in sizes):
+        example = "1,2,4" if "workers" in table.flags else "[1, 2, 4]"
+        table.expected("workers", f"numbers from 1 to {_MAX_WORKERS:,}, such as {example}")
+    return tuple(sorted(set(sizes)))
+
+
+def _script(table: Table, directory: Path) -> str:
+    text = table.text("script") or table.fail("script", "it is missing. Name the training script.")
+    if re.fullmatch(r"python[\d.]*|torchrun|mpirun|srun", Path(text).name):
+        table.fail("script", f"leave out {text}, and name the script itself.")
+    script = Path(text).expanduser()
+    if not (directory / script).is_file():
+        table.fail("script", f"there is no file {directory / script}.")
+    return f"./{script}" if str(script).startswith("-") else str(script)
+
+
+def _slurm(table: Table) -> Slurm:
+    table.allow(SLURM_KEYS, _HOMES)
+    setup = table.get("setup")
+    slurm = Slurm(
+        str(table.get("account")) if type(table.get("account")) is int else table.text("account"),
+        table.text("partition"),
+        _time(table),
+        table.count("gpus_per_node"),
+        table.count("workers_per_node"),
+        table.count("cpus_per_worker"),
+        table.switch("exclusive") is not False,
+        tuple(setup.strip().splitlines()) if isinstance(setup, str) else table.words("setup"),
+        _options(table, "options"),
+        _options(table, "report_options"),
+        _template(table),
+    )
+    if slurm.gpus_per_node and (slurm.workers_per_node or 0) > slurm.gpus_per_node:
+        table.fail("workers_per_node", f"a node has only {slurm.gpus_per_node} GPUs.")
+    return slurm
+
+
+def _time(table: Table) -> str | None:
+    value = table.get("time")
+    if value is None:
+        return None
+    text = str(value) if type(value) in (str, int, datetime.time) else ""
+    # SLURM takes a limit of 0 for no limit.
+    if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", text) or not text.strip("0:-"):
+        table.expected("time", 'a limit as sbatch takes it, such as "00:30:00" or "1-12:00:00"')
+    return text
+
+
+def _options(table: Table, key: str) -> tuple[str, ...]:
+    options = table.words(key)
+    for option in options:
+        if fault := sbatch.option_fault(option):
+            table.fail(key, fault)
+    return options
+
+
+def _template(table: Table) -> str | None:
+    path = table.path("template")
+    if path is None:
+        return None
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        table.fail("template", f"it cannot be read ({describe_error(error)}).")
+    if fault := sbatch.template_fault(text):
+        table.fail("template", fault)
+    return text

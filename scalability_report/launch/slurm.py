@@ -1,0 +1,124 @@
+"""Ask SLURM to run jobs, and which of them it has."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_report.launch.attempts import parse_receipt
+from scalability_report.launch.commands import clean_environment
+
+_ENDED = (
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+)
+# A filter would hide our jobs, and an allocation that we run in would shape the new ones.
+_HARMFUL = re.compile(
+    r"S(QUEUE|CANCEL)_\w+|SBATCH_(ARRAY_INX|WAIT|REQUEUE|CLUSTERS)"
+    r"|SLURM_(?!CONF|JWT|CLUSTERS$|ACCOUNT$|MPI_TYPE$|HINT$)\w+"
+)
+_VARIABLE_OF = {"TIME": "TIMELIMIT"}
+_ANSWER_WAIT_S = 300
+
+
+class QueueError(ScalabilityError):
+    """SLURM did not answer, so nothing is known about the jobs."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    name: str
+    state: str
+    #: In seconds since 1970.
+    ended_s: int
+    reason: str
+
+    @property
+    def is_active(self) -> bool:
+        return self.state not in _ENDED  # A state that we do not know may still run.
+
+
+def check_slurm() -> None:
+    for program in ("sbatch", "squeue", "scancel"):
+        if shutil.which(program) is None:
+            raise InputError(
+                f"{program} is not on PATH. Run this on the cluster's login node; --dry-run shows "
+                "the scripts anywhere."
+            )
+
+
+def read_queue() -> list[Entry]:
+    """The user's jobs, with those that ended in the last minutes."""
+    check_slurm()
+    command = ["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
+    try:
+        done = subprocess.run(
+            [*command, "--format=%i|%T|%e|%r|%j"],
+            env={**_environment(), "SLURM_TIME_FORMAT": "%s"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ANSWER_WAIT_S,
+            check=False,
+        )
+        fault = (done.stderr.strip() or "no message") if done.returncode else None
+    except subprocess.TimeoutExpired:
+        fault = "no answer"
+    if fault:
+        raise QueueError(
+            f"squeue failed ({fault}), so it is not known which jobs are queued. Run this again "
+            "when SLURM answers."
+        )
+    rows = [line.strip().split("|", 4) for line in done.stdout.splitlines() if line.count("|") > 3]
+    return [
+        Entry(number, name, state, int(ended) if ended.isdecimal() else 0, reason)
+        for number, state, ended, reason, name in rows
+    ]
+
+
+def submit(
+    script: Path,
+    options: Sequence[str],
+    receipt: Path,
+    lock: int,
+    variables: Mapping[str, str] | None = None,
+) -> str | None:
+    """Gives sbatch's complaint, if any. `options` are those of the script's #SBATCH lines.
+
+    sbatch writes the receipt and holds the lock by itself, so it does not matter when we die.
+    """
+    names = [option[2:].partition("=")[0].replace("-", "_").upper() for option in options]
+    # These variables would win over the script's lines.
+    rivals = {f"SBATCH_{_VARIABLE_OF.get(name, name)}" for name in names}
+    env = {name: value for name, value in _environment().items() if name not in rivals}
+    with receipt.open("wb") as output:
+        process = subprocess.Popen(
+            ["sbatch", "--parsable", str(script)],
+            env={**env, **(variables or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+        complaint = process.communicate()[1].decode(errors="replace")
+    if process.returncode == 0 or parse_receipt(receipt.read_text(errors="replace")):
+        return None
+    return " ".join(complaint.split()) or f"sbatch exited with {process.returncode}"
+
+
+def cancel_if_pending(entries: Sequence[Entry]) -> None:
+    if ids := [entry.id for entry in entries if entry.state == "PENDING"]:
+        command = ["scancel", "--state=PENDING", *ids]
+        subprocess.run(command, env=_environment(), capture_output=True, check=False)
+
+
+def _environment() -> dict[str, str]:
+    return {k: v for k, v in clean_environment().items() if not _HARMFUL.fullmatch(k)}

@@ -1,0 +1,106 @@
+"""Typed values from a table of settings. Every complaint names the key or the flag."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from scalability_profiling.errors import InputError
+from scalability_report.wording import suggest
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A value from the command line."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Table:
+    values: Mapping[str, Any]
+    #: These replace the values of the same key.
+    flags: Mapping[str, Flag] = field(default_factory=dict)
+    file: Path | None = None
+    prefix: str = ""
+
+    def get(self, key: str) -> Any:
+        return self.flags[key].value if key in self.flags else self.values.get(key)
+
+    def fail(self, key: str, complaint: str) -> NoReturn:
+        where = self.flags[key].name if key in self.flags else f"{self.file}: {self.prefix}{key}"
+        raise InputError(f"{where}: {complaint}")
+
+    def expected(self, key: str, what: str) -> NoReturn:
+        self.fail(key, f"give {what}, not {self.get(key)!r:.80}.")
+
+    def allow(self, known: Sequence[str], homes: Mapping[str, str] | None = None) -> None:
+        """`homes` says where keys of other tables belong."""
+        for key in self.values:
+            if key not in known:
+                home = (homes or {}).get(key)
+                offer = f"It belongs {home}." if home else suggest(key, known, "keys")
+                self.fail(key, f"there is no such key here. {offer}")
+
+    def table(self, key: str, flags: Mapping[str, Flag] | None = None) -> Table:
+        values = self.values.get(key, {})
+        if not isinstance(values, dict):
+            self.expected(key, f"a table, under the heading [{self.prefix}{key}]")
+        return Table(values, flags or {}, self.file, f"{self.prefix}{key}.")
+
+    def text(self, key: str) -> str | None:
+        value = self.get(key)
+        if value is None:
+            return None
+        if not (isinstance(value, str) and value.strip() and value.isprintable()):
+            self.expected(key, "one line of text")
+        return value
+
+    def path(self, key: str) -> Path | None:
+        """A file's paths start at its folder, so that it means the same from anywhere."""
+        text = self.text(key)
+        base = self.file.parent if self.file and key not in self.flags else Path()
+        return None if text is None else (base / Path(text).expanduser()).resolve()
+
+    def count(self, key: str, most: int = 10**6) -> int | None:
+        value = self.get(key)
+        if value is not None and not (type(value) is int and 1 <= value <= most):
+            self.expected(key, f"a whole number from 1 to {most:,}")
+        return value
+
+    def seconds(self, key: str) -> float | None:
+        value = self.get(key)
+        if value is not None and not (type(value) in (int, float) and 0 < value <= 10**6):
+            self.expected(key, "a number of seconds, above 0 and up to 1,000,000")
+        return None if value is None else float(value)
+
+    def switch(self, key: str) -> bool | None:
+        value = self.get(key)
+        if value is not None and not isinstance(value, bool):
+            self.expected(key, "true or false")
+        return value
+
+    def words(self, key: str) -> tuple[str, ...]:
+        value = self.get(key)
+        if value is None:
+            return ()
+        if not isinstance(value, list | tuple) or not all(map(_is_word, value)):
+            self.expected(key, 'a list with a text or number for each item, such as ["--lr", 0.1]')
+        return tuple(map(str, value))
+
+    def pairs(self, key: str) -> dict[str, str]:
+        table = self.table(key)
+        for name, value in table.values.items():
+            if not _is_word(value):
+                table.expected(name, "a text or a number")
+        return {name: str(value) for name, value in table.values.items()}
+
+
+def _is_word(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return type(value) is int or (isinstance(value, str) and "\0" not in value)
