@@ -12,9 +12,10 @@ from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.recording import supervision
 from scalability_profiling.recording.loops import Timed, timed_epochs, timed_steps
 from scalability_profiling.recording.session import Session
-from scalability_profiling.recording.settings import check_count, check_name, check_settings
+from scalability_profiling.recording.settings import check_count, check_name
 
 __all__ = ["Recorder"]
 
@@ -25,9 +26,11 @@ class Recorder:
     """Records one job's times, GPU readings and profile to MLflow. Make one on every rank.
 
     Bad arguments raise at once. After that a fault in the recording is a warning, never an error.
+    Under `scalability record`, arguments that are left out come from the command's options.
 
     Args:
-        experiment: The MLflow experiment, shared by all the jobs of a study.
+        experiment: The MLflow experiment, shared by all the jobs of a study. By default
+            MLFLOW_EXPERIMENT_NAME, else the script's name.
         strategy: The series that the job belongs to, such as "ddp". By default "distributed", or
             "non-distributed" for one rank, which then serves as the baseline of other strategies.
         tracking_uri: By default MLFLOW_TRACKING_URI, else mlflow.db in the working directory.
@@ -48,7 +51,7 @@ class Recorder:
 
     def __init__(
         self,
-        experiment: str,
+        experiment: str | None = None,
         *,
         strategy: str | None = None,
         tracking_uri: str | os.PathLike[str] | None = None,
@@ -62,7 +65,7 @@ class Recorder:
         gpus: Iterable[int | str] | int | str | None = None,
         hang_timeout_s: float | None = None,
     ) -> None:
-        self._settings = check_settings(
+        self._settings = supervision.settings_for(
             experiment=experiment,
             strategy=strategy,
             tracking_uri=tracking_uri,
@@ -78,6 +81,9 @@ class Recorder:
         )
         self._session: Session | None = None
         self._closed = False
+        self._supervisor = supervision.current
+        self._supervisor.has_recorder = True
+        self._supervisor.claim()
 
     def __enter__(self) -> Recorder:
         if self._closed:
@@ -125,6 +131,7 @@ class Recorder:
         if self._session is None:
             self._session = Session(self._settings)
             atexit.register(self._end_at_exit)
+            self._supervisor.endings.append(self._end)
             self._session.begin()
         return self._session
 
@@ -132,6 +139,8 @@ class Recorder:
         if self._session is not None and not self._closed:
             self._closed = True
             atexit.unregister(self._end_at_exit)
+            if self._end in self._supervisor.endings:
+                self._supervisor.endings.remove(self._end)
             self._session.end(error)
 
     def _end_at_exit(self) -> None:

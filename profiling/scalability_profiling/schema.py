@@ -38,6 +38,7 @@ STEP_CUT: Final = 4  # the loop was left during it, so it may have done any shar
 # Bits of epochs.flags
 EPOCH_CUT: Final = 1  # the loop over epochs was left during it
 EPOCH_CARRIED: Final = 2  # it went on with an iterator that an earlier epoch began
+EPOCH_SHORT: Final = 4  # it ran only some of its planned steps, each of them whole
 
 # Values of pauses.kind
 PAUSE_SECTION: Final = 0

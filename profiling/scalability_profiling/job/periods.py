@@ -107,12 +107,17 @@ def _planned_steps(timeline: Timeline) -> list[NDArray[np.float64] | None]:
     planned: list[NDArray[np.float64] | None] = []
     last_whole = None
     for epoch in epochs:
-        was_cut = (timeline.flags[epoch.steps] & schema.STEP_CUT).any()
+        was_cut = _was_cut(timeline, epoch)
         if not was_cut:  # A loader that ran out did all there was, whatever its length claimed.
             last_whole = (timeline.step_row[:, epoch.steps] >= 0).sum(axis=1).astype(float)
         stated = epoch.rows["planned_steps"]
         planned.append(stated if was_cut and np.isfinite(stated).all() else last_whole)
     return planned
+
+
+def _was_cut(timeline: Timeline, epoch: EpochSpan) -> bool:
+    short = (epoch.rows["flags"] & schema.EPOCH_SHORT).any()
+    return bool(short or (timeline.flags[epoch.steps] & schema.STEP_CUT).any())
 
 
 def _epoch_period(
@@ -156,8 +161,7 @@ def _caution(
     timeline: Timeline, epoch: EpochSpan, planned: NDArray[np.float64] | None, pool: Matrix | None
 ) -> str | None:
     carried = (epoch.rows["flags"] & schema.EPOCH_CARRIED).any()
-    was_cut = (timeline.flags[epoch.steps] & schema.STEP_CUT).any()
-    if was_cut and planned is None and not carried:
+    if _was_cut(timeline, epoch) and planned is None and not carried:
         return (
             "The loop was left before its loader ran out, and the loader has no length, so an "
             "epoch is only the steps that ran."

@@ -95,7 +95,7 @@ def summarise_job(job: Job) -> JobSummary:
     if settled is not None:
         (found,) = average_readings(timeline, [settled.columns], inventory)
         settled = replace(settled, readings=found)
-    if job.is_from_traces:  # They do not show the loader.
+    if job.is_from_traces or job.info.get("no_loader"):  # Traces do not show the loader.
         periods = [replace(p, fetch_s=None, data_loading_s=None) for p in periods]
         settled = settled and replace(settled, fetch_s=None, data_loading_s=None)
     profile = profiled = None

@@ -73,7 +73,9 @@ def build_timeline(job: Job) -> Timeline:
     ranks = [rank for rank in job.ranks.values() if _has_timings(rank)] or [*job.ranks.values()]
     ranks = [_flag_skipped_steps(rank) for rank in ranks]
     warnings: list[str] = []
-    if any(len(rank.tables["epochs"]["epoch"]) or _in_epochs(rank).any() for rank in ranks):
+    if not any(rank.info.get("no_epochs") for rank in ranks) and any(
+        len(rank.tables["epochs"]["epoch"]) or _in_epochs(rank).any() for rank in ranks
+    ):
         epochs = _lay_out_epochs(ranks, job.status, warnings)
         columns = epochs[-1].tail + 1 if epochs else 0
     else:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Generic, TypeVar
 
+from scalability_profiling.recording import supervision
 from scalability_profiling.recording.stopwatch import Loop, Stopwatch
 from scalability_profiling.recording.work import inspect_loader
 
@@ -41,7 +42,11 @@ class Timed(Generic[T]):
 
 
 def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
+    supervisor = supervision.current
     for item in source:
+        if supervisor.stops or (watch.is_idle and _at_limit(watch)):
+            supervisor.stop()
+        steps, updates = watch.steps, supervisor.updates
         epoch = watch.epoch if watch.begin_epoch(_number(item)) else None
         cut = True
         try:
@@ -50,11 +55,18 @@ def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
         finally:
             if epoch is not None and watch.epoch is epoch:
                 watch.end_epoch(cut=cut)
+                # An epoch that a resumed job passes over does not count against the limit.
+                worked = watch.steps > steps or supervisor.updates > updates
+                supervisor.epochs += worked or not supervisor.has_optimizer
 
 
 def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
     loop = Loop(inspect_loader(source), id(source))
     begin, fetched, end = watch.begin_step, watch.fetched, watch.end_step
+    supervisor = supervision.current
+    limit = supervisor.options.max_steps
+    if supervisor.stops or (watch.is_idle and _at_limit(watch)):
+        supervisor.stop()
     try:
         timed = begin(loop)
         for batch in source:
@@ -63,9 +75,20 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
             yield batch
             del batch  # Or it would stay in memory while the next one loads.
             end(loop)
+            if limit and timed and watch.steps >= limit and loop.steps != loop.work.steps:
+                watch.end_loop(loop)
+                watch.end_epoch(cut=True, short=True)
+                supervisor.stop()
             timed = begin(loop)
     finally:
         watch.end_loop(loop)
+        supervisor.epochs += bool(loop.steps) and watch.is_idle  # Without epochs, passes count.
+
+
+def _at_limit(watch: Stopwatch) -> bool:
+    supervisor = supervision.current
+    steps = watch.steps or supervisor.updates
+    return supervisor.out_of_steps(steps) or supervisor.out_of_epochs(supervisor.epochs)
 
 
 def _number(item: object) -> int | None:

@@ -16,15 +16,15 @@ from scalability_profiling.launcher import (
     initialised_distributed,
     require_world_size,
 )
-from scalability_profiling.recording import active, publishing
+from scalability_profiling.recording import active, publishing, supervision
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.cpu_time import follow_cpu_time
 from scalability_profiling.recording.environment import describe_environment
 from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.hindsight import Hindsight
 from scalability_profiling.recording.identity import agree_on_job_id
 from scalability_profiling.recording.settings import Settings
-from scalability_profiling.recording.stopwatch import Stopwatch
 from scalability_profiling.recording.watchdog import Watchdog
 from scalability_profiling.spool import default_spool, rank_file
 from scalability_profiling.spool.writer import SpoolWriter
@@ -32,26 +32,36 @@ from scalability_profiling.tracking import describe_error, redact
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    """Times count from `origin_ns`. A `held` session stays in memory until it is released."""
+
+    def __init__(
+        self, settings: Settings, origin_ns: int | None = None, *, held: bool = False
+    ) -> None:
+        self._held = held
         self._settings = settings
         self._spool_folder = default_spool()
         self._pid = os.getpid()
-        self._started_ms = round(time.time() * 1000)
-        origin_ns = time.perf_counter_ns()
-        self._origin_ns = origin_ns
+        now_ns = time.perf_counter_ns()
+        self._origin_ns = origin_ns = origin_ns or now_ns
+        self._started_ms = round(time.time() * 1000 - (now_ns - origin_ns) / 1e6)
         self._spool = SpoolWriter(origin_ns)
         self._collectives: CollectiveLog | None = None
         self._watchdog: Watchdog | None = None
         self._sampler = Sampler(
-            self._spool, lambda: time.perf_counter_ns() - origin_ns, settings.gpus
+            self._spool, lambda: time.perf_counter_ns() - self._origin_ns, settings.gpus
         )
-        self.stopwatch = Stopwatch(self._spool, origin_ns, self._sampler, settings, self._join)
+        self.stopwatch = Hindsight(self._spool, origin_ns, self._sampler, settings, self._join)
         self._joined = False
         self._rank = 0
         self._on_gloo = False
         self._job_folder: Path | None = None
 
+    @property
+    def spool(self) -> SpoolWriter:
+        return self._spool
+
     def begin(self) -> None:
+        supervision.current.recorded = True
         active.spools.append(self._spool)
         # Without a process group the rank is not certain yet: the script may still make one.
         if initialised_distributed():
@@ -59,9 +69,24 @@ class Session:
         if self._joined or self._settings.gpus:
             self.stopwatch.find_devices()
 
+    def release(self) -> bool:
+        """False if it was not held."""
+        held, self._held = self._held, False
+        if held:
+            self._join()
+        return held
+
+    def discard(self) -> None:
+        """Leave no run or, if there is one already, a run that reports exclude."""
+        if self._held:
+            self._joined = True
+            self._spool.discard()
+        self.end(KeyboardInterrupt("the script began a recording of its own"))
+
     def end(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid:
             return  # A forked worker is on its way out.
+        self._held = False
         self._join()
         active.spools.remove(self._spool)
         status = _status(error)
@@ -84,7 +109,7 @@ class Session:
             time.sleep(0.1)
 
     def _join(self) -> None:
-        if self._joined:
+        if self._joined or self._held:
             return
         self._joined = True
         with guarded(self._spool, "Recording"):

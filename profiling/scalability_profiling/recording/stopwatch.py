@@ -114,14 +114,23 @@ class Stopwatch:
         """Identifies the running epoch."""
         return self._epoch
 
-    def end_epoch(self, *, cut: bool) -> None:
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    @property
+    def is_idle(self) -> bool:
+        """No epoch, step or section is running."""
+        return not (self._epoch or self._open_loop or self._pause_depth)
+
+    def end_epoch(self, *, cut: bool, short: bool = False, at_ns: int | None = None) -> None:
         epoch = self._epoch
         if epoch is None:
             return
         if self._open_loop:
             self.end_loop(self._open_loop)
         self._synchronize()
-        end_ns = self.now_ns()
+        end_ns = self.now_ns() if at_ns is None else at_ns
         self._sampler.mark_edge()
         self._epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
         carried = bool(epoch.flags & schema.EPOCH_CARRIED)
@@ -130,13 +139,15 @@ class Stopwatch:
             work = Work(batch_size=loop.work.batch_size) if carried else loop.work
             planned.append(work.steps)
             samples.append(work.samples(loop.steps - before))
-        flags = epoch.flags | (schema.EPOCH_CUT if cut else 0)
+        flags = (
+            epoch.flags | (schema.EPOCH_CUT if cut else 0) | (schema.EPOCH_SHORT if short else 0)
+        )
         times = (epoch.start_ns, end_ns)
         self._spool.add(
             ("epochs", epoch.position, epoch.number, *times, _sum(planned), _sum(samples), flags)
         )
 
-    def begin_step(self, loop: Loop) -> bool:
+    def begin_step(self, loop: Loop, *, may_profile: bool = True) -> bool:
         """Call before the fetch. False for a loop inside a step or a section: it is not timed."""
         if self._pause_depth or self._closed:
             self._other_edges += 1
@@ -151,9 +162,8 @@ class Stopwatch:
             self._enter_loop(loop)
         elif self._steps < 3 and not self._cuda:
             self.find_devices()  # The first step may be what first touches the GPU.
-        if self._steps >= self._window.next_step and self._window.begin_step(
-            self._steps, loop.steps, loop.work
-        ):
+        due = may_profile and self._steps >= self._window.next_step
+        if due and self._window.begin_step(self._steps, loop.steps, loop.work):
             self._flags |= schema.STEP_PROFILED
         self._open_loop = loop
         self._paused_ns = 0
@@ -170,8 +180,8 @@ class Stopwatch:
         if self._flags & schema.STEP_FIRST and self._open_loop:
             self._describe_work(self._open_loop.work, batch)
 
-    def end_step(self, loop: Loop) -> None:
-        end_ns = perf_counter_ns()
+    def end_step(self, loop: Loop, at_ns: int | None = None) -> None:
+        end_ns = at_ns or perf_counter_ns()
         if self._open_loop is not loop:
             return
         self._open_loop = None
@@ -200,6 +210,9 @@ class Stopwatch:
             loop.work.ran_out_after(loop.steps)
         if loop.timed and loop.steps > 1 and (note := self._loaders.add(loop.work)):
             self._spool.note(note)
+        self.leave_loop(loop)
+
+    def leave_loop(self, loop: Loop) -> None:
         if loop is self._known_loop and not self._open_loop:
             self._window.end_loop(self._steps)
             if self._epoch is None:
@@ -312,7 +325,7 @@ class Stopwatch:
     def _submit(self, fetch_ns: int) -> bool:
         """Leave the step to be timed by the device. False if the host must time it."""
         marks, self._marks = [*self._marks, self._mark()], []
-        if not self._cuda or len(marks) != 3 or None in marks:
+        if not self._cuda or len(marks) < 3 or len(marks) % 2 == 0 or None in marks:
             return False
         self._cuda.submit(marks, (self._epoch_position, fetch_ns, self._flags, self._paused_ns))
         synced_ns, synced_steps = self._synced_at
@@ -340,9 +353,11 @@ class Stopwatch:
 
     def _collect(self) -> None:
         try:
-            for (start_ns, fed_ns, end_ns), step in self._cuda.completed() if self._cuda else ():
+            # The marks are a pair around each fetch, and one at the end.
+            for times_ns, step in self._cuda.completed() if self._cuda else ():
                 epoch, fetch_ns, flags, paused_ns = step
-                duration_ns, stall_ns = max(end_ns - start_ns, 0), max(fed_ns - start_ns, 0)
+                start_ns, duration_ns = times_ns[0], max(times_ns[-1] - times_ns[0], 0)
+                stall_ns = max(sum(times_ns[1::2]) - sum(times_ns[:-1:2]), 0)
                 self._spool.add_step((epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
                 if self._window.watching:
                     self._window.observe(duration_ns - paused_ns, stall_ns, flags)

@@ -70,9 +70,13 @@ def inspect_loader(source: Any) -> Work:
     sampler = _attribute(batcher, "sampler")
     if sampler is None:
         sampler = _attribute(loader, "sampler")
+    batch_size = _count(loader, "batch_size") or _count(batcher, "batch_size")
+    # Accelerate can split each batch among the ranks, and only a batch then shows its size.
+    if any(_attribute(part, "split_batches") is True for part in (loader, batcher)):
+        batch_size = None
     return Work(
         steps=_length(source),
-        batch_size=_count(loader, "batch_size") or _count(batcher, "batch_size"),
+        batch_size=batch_size,
         dataset_size=_length(_attribute(loader, "dataset")),
         drawn=_length(sampler) if batcher is not None else None,
         replicas=_count(sampler, "num_replicas") or _count(batcher, "num_replicas"),

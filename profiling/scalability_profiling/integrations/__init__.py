@@ -1,0 +1,1 @@
+"""Recording of loops that do not call a `Recorder`: frameworks, and unmodified scripts."""

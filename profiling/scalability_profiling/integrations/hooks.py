@@ -1,0 +1,305 @@
+"""Report what torch does to a listener: fetches, backward passes, updates, modes and saves."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scalability_profiling.integrations.imports import when_imported
+from scalability_profiling.recording import supervision
+from scalability_profiling.tracking import describe_error
+
+#: In place of a batch: the fetch only started the loader, found it used up, or raised.
+STARTED, EXHAUSTED, FAILED = object(), object(), object()
+
+_log = logging.getLogger("scalability_profiling")
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iterator over a loader."""
+
+    loader: Any
+    batches: int = 0
+    exhausted: bool = False
+    dropped: bool = False
+
+    @property
+    def alive(self) -> bool:
+        return not (self.exhausted or self.dropped)
+
+
+class Listener:
+    """Called in the training thread. Only the outermost of nested calls is reported."""
+
+    def begin_fetch(self, source: Pass) -> None: ...
+    def end_fetch(self, source: Pass, batch: Any) -> None: ...
+    def dropped(self, source: Pass) -> None: ...
+    def made_optimizer(self) -> None: ...
+    def backward(self) -> None: ...
+    def before_update(self) -> None: ...
+    def updated(self, optimizer: int) -> None: ...
+    def set_mode(self, module: Any, training: bool) -> None: ...
+    def begin_save(self) -> None: ...
+    def end_save(self) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class _State:
+    listener: Listener | None = None
+    thread = 0
+    busy = fetching = updating = switching = in_backward = False
+    deferred: int | None = None
+
+
+def listen(listener: Listener | None) -> Listener | None:
+    """Gives the listener before."""
+    previous, _State.listener = _State.listener, listener
+    _State.thread = threading.get_ident()
+    return previous
+
+
+def is_listening() -> bool:
+    return _State.listener is not None
+
+
+def grad_enabled() -> bool:
+    return bool(sys.modules["torch"].is_grad_enabled())
+
+
+@functools.cache
+def watch_loaders() -> None:
+    when_imported("torch", _patch_loaders)
+    when_imported("accelerate.data_loader", _patch_accelerate)
+    # A forked worker has a copy of the listener, which must stay silent.
+    os.register_at_fork(after_in_child=lambda: listen(None))
+
+
+@functools.cache
+def watch_training() -> None:
+    watch_loaders()
+    when_imported("torch", _patch_training)
+
+
+def _heard() -> bool:
+    return (
+        _State.listener is not None
+        and not (_State.busy or _State.fetching)
+        and threading.get_ident() == _State.thread
+    )
+
+
+def _dispatch(event: str, *arguments: Any) -> None:
+    listener = _State.listener
+    if listener is None or not _heard():
+        return
+    _State.busy = True
+    try:
+        getattr(listener, event)(*arguments)
+    except Exception as error:
+        _State.listener = None
+        _log.warning(
+            "scalability: recording failed, and training goes on without it or its limits: %s",
+            describe_error(error),
+        )
+        listener.fail(error)
+    finally:
+        _State.busy = False
+
+
+_tell: Callable[..., None] = _dispatch
+
+
+class _Batches:
+    """Stands in for a loader's iterator. Its end shows a `break`, also where workers persist."""
+
+    __slots__ = ("__weakref__", "_inner", "_source")
+    _inner: Any
+    _source: Pass
+
+    def __init__(self, inner: Any, source: Pass) -> None:
+        object.__setattr__(self, "_inner", inner)
+        object.__setattr__(self, "_source", source)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        source = self._source
+        if not _heard() or source.exhausted:
+            return next(self._inner)
+        _tell("begin_fetch", source)
+        batch, _State.fetching = FAILED, True
+        try:
+            batch = next(self._inner)
+            source.batches += 1
+        except StopIteration:
+            batch, source.exhausted = EXHAUSTED, True
+            raise
+        finally:
+            _State.fetching = False
+            _tell("end_fetch", source, batch)
+        return batch
+
+    def __del__(self) -> None:
+        if self._source.alive and not sys.is_finalizing():
+            self._source.dropped = True
+            _tell("dropped", self._source)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._inner)
+
+
+class _SizedBatches(_Batches):
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+
+def _patch_loaders(torch: Any) -> None:
+    global _tell
+    # torch.compile must not trace the listener. This form waits with importing the compiler.
+    _tell = getattr(torch, "_disable_dynamo", torch.compiler.disable)(_dispatch)
+    loader = torch.utils.data.DataLoader
+    kinds = [loader]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        _patch_iter(kind)
+
+    def on_subclass(kind: type, **keywords: Any) -> None:
+        super(loader, kind).__init_subclass__(**keywords)
+        _patch_iter(kind)
+
+    loader.__init_subclass__ = classmethod(on_subclass)
+
+
+def _patch_accelerate(module: Any) -> None:
+    # They fetch one batch ahead, so the loader inside them runs out a step early.
+    for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
+        if hasattr(module, name):
+            _patch_iter(getattr(module, name))
+
+
+def _patch_iter(kind: Any) -> None:
+    original = vars(kind).get("__iter__")
+    if original is None or hasattr(original, "_scalability"):
+        return
+
+    @functools.wraps(original)
+    def watched(loader: Any) -> Any:
+        if not _heard():
+            return original(loader)
+        source = Pass(loader)
+        _tell("begin_fetch", source)
+        _State.fetching = True
+        try:
+            inner = original(loader)
+        finally:
+            _State.fetching = False
+            _tell("end_fetch", source, STARTED)
+        return (_SizedBatches if hasattr(inner, "__len__") else _Batches)(inner, source)
+
+    watched._scalability = True  # type: ignore[attr-defined]
+    kind.__iter__ = watched
+
+
+def _patch_training(torch: Any) -> None:
+    make, backward = torch.optim.Optimizer.__init__, torch.autograd.backward
+    train, save = torch.nn.Module.train, torch.save
+
+    @functools.wraps(make)
+    def watched_make(optimizer: Any, *arguments: Any, **keywords: Any) -> None:
+        make(optimizer, *arguments, **keywords)
+        # Not torch's step hooks: they run inside its profiler mark, and twice in a subclass.
+        _patch_step(type(optimizer), position=0)
+        supervision.current.has_optimizer = True
+        _tell("made_optimizer")
+
+    @functools.wraps(backward)
+    def watched_backward(*arguments: Any, **keywords: Any) -> Any:
+        if _State.in_backward:
+            return backward(*arguments, **keywords)
+        _State.thread = threading.get_ident()
+        _tell("backward")
+        _State.in_backward = True
+        try:
+            result = backward(*arguments, **keywords)
+        finally:
+            _State.in_backward = False
+        if _State.deferred is not None:
+            optimizer, _State.deferred = _State.deferred, None
+            _tell("updated", optimizer)
+        return result
+
+    @functools.wraps(train)
+    def watched_train(module: Any, mode: bool = True) -> Any:
+        if torch.compiler.is_compiling() or _State.switching:
+            return train(module, mode)
+        _tell("set_mode", module, mode)
+        _State.switching = True
+        try:
+            return train(module, mode)
+        finally:
+            _State.switching = False
+
+    @functools.wraps(save)
+    def watched_save(*arguments: Any, **keywords: Any) -> Any:
+        target = arguments[1] if len(arguments) > 1 else keywords.get("f")
+        # Pickling a tensor saves it to a buffer, which is no checkpoint.
+        if not isinstance(target, str | os.PathLike) and not hasattr(target, "name"):
+            return save(*arguments, **keywords)
+        _tell("begin_save")
+        try:
+            return save(*arguments, **keywords)
+        finally:
+            _tell("end_save")
+
+    torch.optim.Optimizer.__init__, torch.autograd.backward = watched_make, watched_backward
+    torch.nn.Module.train = watched_train
+    torch.save = torch.serialization.save = watched_save
+    _patch_step(torch.amp.GradScaler, position=1)  # A step that it skips took its time too.
+
+
+def _patch_step(kind: Any, *, position: int) -> None:
+    """`position` is that of the optimizer among the arguments."""
+    original = kind.step
+    if hasattr(original, "_scalability"):
+        return
+
+    @functools.wraps(original)
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        if _State.updating:
+            return original(*arguments, **keywords)
+        if not _State.in_backward:
+            _tell("before_update")
+        _State.updating = True
+        try:
+            result = original(*arguments, **keywords)
+        finally:
+            _State.updating = False
+        _after_step(arguments[position] if len(arguments) > position else keywords["optimizer"])
+        return result
+
+    watched._scalability = True  # type: ignore[attr-defined]
+    kind.step = watched
+
+
+def _after_step(optimizer: Any) -> None:
+    if _State.in_backward:  # One optimizer for each parameter, run by autograd's threads.
+        _State.deferred = 0
+    else:
+        _tell("updated", id(optimizer))

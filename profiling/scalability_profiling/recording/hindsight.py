@@ -1,0 +1,82 @@
+"""A stopwatch for loops that we do not drive, whose edges are often known only afterwards."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict
+
+from scalability_profiling import schema
+from scalability_profiling.recording.stopwatch import Loop, Stopwatch
+from scalability_profiling.recording.work import Work
+
+
+class Hindsight(Stopwatch):
+    """Times passed in are `perf_counter_ns` readings, best taken with `settle`.
+
+    A step with an edge in the past has no CUDA event there, so the host times it.
+    """
+
+    _asked_ns = 0
+
+    def settle(self) -> int:
+        """The time, once the device has done what is queued."""
+        self._settle_device()
+        return time.perf_counter_ns()
+
+    def step_aside(self) -> None:
+        """Something may follow that is not training, and too long to profile."""
+        self._window.before_section("")
+
+    def progress(self) -> None:
+        self._other_edges += 1
+
+    def open_epoch(self, number: int | None, start_ns: int | None) -> None:
+        if self.begin_epoch(number) and self._epoch and start_ns is not None:
+            self._epoch.start_ns = start_ns - self._origin_ns
+
+    def close_epoch(self, end_ns: int, *, short: bool) -> None:
+        self.end_epoch(cut=False, short=short, at_ns=end_ns - self._origin_ns)
+
+    def forget_epoch(self) -> None:
+        """Readers pass over the steps of an epoch that has no row."""
+        self._epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
+
+    def open_step(self, loop: Loop, start_ns: int | None) -> None:
+        if not self.begin_step(loop, may_profile=start_ns is None):
+            return
+        if start_ns is not None:
+            self._start_ns, self._marks = start_ns, []
+        elif self._marks:
+            self._marks.append(self._mark())  # Fetches come as further pairs of marks.
+        self._fetched_ns = self._start_ns
+
+    def close_step(self, loop: Loop, end_ns: int | None) -> None:
+        if self._cuda and (end_ns is not None or not self._marks):
+            self._synchronize()
+            self._marks = []
+        self.end_step(loop, end_ns)
+
+    def forget_step(self) -> None:
+        self._open_loop = None
+
+    def begin_fetch(self) -> None:
+        if self._marks:
+            self._marks.append(self._mark())
+        self._asked_ns = time.perf_counter_ns()
+
+    def end_fetch(self) -> None:
+        self.add_fetch(time.perf_counter_ns() - self._asked_ns)
+        if self._marks:
+            self._marks.append(self._mark())
+
+    def add_fetch(self, duration_ns: int) -> None:
+        self._fetched_ns += duration_ns
+
+    def add_pause(self, name: str, kind: int, start_ns: int, end_ns: int) -> None:
+        if self._open_loop and start_ns >= self._start_ns:
+            self._paused_ns += end_ns - start_ns
+        origin_ns = self._origin_ns
+        self._spool.add(("pauses", name, kind, start_ns - origin_ns, end_ns - origin_ns))
+
+    def describe_work(self, work: Work) -> None:
+        self._spool.describe(work=asdict(work))

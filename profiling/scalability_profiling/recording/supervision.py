@@ -1,0 +1,125 @@
+"""What `scalability record` asks of whatever records in its process: names, and limits."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from scalability_profiling.recording.settings import Settings, check_settings
+
+#: A script that catches the stop this often is ended without unwinding.
+MAX_STOPS = 5
+
+_log = logging.getLogger("scalability_profiling")
+
+
+class LimitReached(SystemExit):
+    """Ends the script with status 0. `except Exception` does not catch it."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `scalability record`."""
+
+    experiment: str | None = None
+    strategy: str | None = None
+    run_name: str | None = None
+    tracking_uri: str | None = None
+    max_epochs: int | None = None
+    max_steps: int | None = None
+    samples_per_epoch: int | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    profile: bool = True
+    hang_timeout_s: float | None = None
+
+
+@dataclass
+class Supervisor:
+    options: Options = field(default_factory=Options)
+    #: Each ends a recording that is running, given the error at hand.
+    endings: list[Callable[[BaseException | None], None]] = field(default_factory=list)
+    #: Tells the automatic recording that the script records itself.
+    on_claim: Callable[[], None] | None = None
+    has_recorder: bool = False
+    recorded: bool = False
+    has_optimizer: bool = False
+    #: What a script's own `Recorder` has been through. Updates stand in where it times no steps.
+    epochs: int = 0
+    updates: int = 0
+    stops: int = 0
+
+    def claim(self) -> None:
+        on_claim, self.on_claim = self.on_claim, None
+        if on_claim:
+            on_claim()
+
+    def out_of_steps(self, steps: int) -> bool:
+        return self.options.max_steps is not None and steps >= self.options.max_steps
+
+    def out_of_epochs(self, epochs: float) -> bool:
+        return self.options.max_epochs is not None and epochs >= self.options.max_epochs
+
+    def end_recordings(self, error: BaseException | None) -> None:
+        while self.endings:
+            self.endings.pop()(error)
+
+    def stop(self) -> NoReturn:
+        """Ranks count alike, so all come here at the same point without a word between them."""
+        self.stops += 1
+        self.end_recordings(None)  # First, so that no handler in the script changes the status.
+        if self.stops > MAX_STOPS:
+            exit_at_once()
+        raise LimitReached(0)
+
+
+#: Outside `scalability record` it has no options, and so asks nothing.
+current = Supervisor()
+
+
+def exit_at_once() -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(0)
+
+
+def settings_for(experiment: str | None = None, **given: Any) -> Settings:
+    """Check a `Recorder`'s arguments. Those that it leaves out come from the command."""
+    options = current.options
+    for name, own in (("experiment", experiment), ("strategy", given.get("strategy"))):
+        if own is not None and getattr(options, name) not in (None, own):
+            _log.warning(
+                "scalability: the script names its %s %r, so --%s is not used.", name, own, name
+            )
+    if experiment is None:
+        experiment = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or _script()
+    for name in ("strategy", "run_name", "tracking_uri", "samples_per_epoch", "hang_timeout_s"):
+        if given.get(name) is None:
+            given[name] = getattr(options, name)
+    if not options.profile:
+        given.update(profile=False, keep_traces=False)
+    defaults: dict[str, Any] = {
+        "params": None,
+        "samples_per_step": None,
+        "profile": True,
+        "keep_traces": False,
+        "collectives": True,
+        "gpus": None,
+    }
+    settings = check_settings(experiment=experiment, **{**defaults, **given})
+    if options.params:
+        given["params"] = {**options.params, **settings.params}
+        settings = check_settings(experiment=experiment, **{**defaults, **given})
+    return settings
+
+
+def _script() -> str:
+    path = Path(sys.argv[0] if sys.argv else "")
+    name = path.parent.name if path.stem == "__main__" else path.stem
+    return name if name.strip() and not name.startswith("-") else "training"
