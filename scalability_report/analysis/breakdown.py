@@ -43,6 +43,20 @@ def breakdown_of(point: Point) -> Parts | None:
     return _closed({name: value and value * scale for name, value in mean.items()}, point.time_s)
 
 
+def sources_of(point: Point) -> dict[str, str | None] | None:
+    """What compute and communication rest on, in the run that tells least."""
+    times = [m.ranks for steady in point.runs for m in steady.counted if m.ranks]
+    if not times:
+        return None
+    if any(one.exposed_s is None for one in times):
+        return {"compute": None, "communication": None}
+    exposed = {one.exposed_from for one in times}
+    return {
+        "compute": "steps" if any(one.compute_s is None for one in times) else "profile",
+        "communication": next((n for n in ("profile", "collectives") if n in exposed), None),
+    }
+
+
 def loss_of(series: Series, point: Point) -> Parts | None:
     """It adds up to the point's time less its ideal."""
     own, base = breakdown_of(point), breakdown_of(series.baseline)

@@ -12,6 +12,7 @@ from scalability_report.analysis.breakdown import (
     breakdown_of,
     factors_of,
     loss_of,
+    sources_of,
 )
 from scalability_report.analysis.findings import THRESHOLDS, Finding, find
 from scalability_report.analysis.findings.model import each_run
@@ -43,6 +44,7 @@ def point_fields(series: Series, point: Point) -> Row:
     return {
         "breakdown_s": breakdown_of(point),
         "loss_s": loss_of(series, point),
+        "breakdown_from": sources_of(point),
         **asdict(factors_of(series, point)),
     }
 
@@ -59,6 +61,7 @@ def breakdown_rows(results: Results) -> list[Row]:
             }
             for prefix, parts in (("", fields.pop("breakdown_s")), ("loss_", fields.pop("loss_s"))):
                 row |= {f"{prefix}{name}_s": parts and parts[name] for name in CATEGORIES}
+            del fields["breakdown_from"]
             rows.append(row | fields)
     return rows
 
@@ -152,7 +155,8 @@ def _merged(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
 
 def _findings(results: Results) -> Iterator[Block]:
     merged = _merged(find(results.series))
-    examined = any(each_run(point) for series in results.series for point in series.points)
+    points = [(series, point) for series in results.series for point in series.points]
+    unexamined = [f"{s.label} at {p.world_size:,}" for s, p in points if not each_run(p)]
     items = []
     for one, others in merged[:MAX_FINDINGS]:
         amount = UNITS[one.series.basis][0]
@@ -169,10 +173,11 @@ def _findings(results: Results) -> Iterator[Block]:
         )
         yield Paragraph(f"Costliest first. Each cost is that of fixing one cause alone.{more}")
         yield Items(tuple(items))
-    if not examined:
+    if unexamined:
+        where = f" in {listing(unexamined)}" * (len(unexamined) < len(points))
         yield Paragraph(
-            "Causes of lost time were not looked for, since that needs runs of Recorder with a "
-            "profile or with timed collectives."
+            f"Causes of lost time were not looked for{where}, since that needs runs of Recorder "
+            "with a profile or with timed collectives."
         )
     elif not items:
         low, high = (percent(limit(THRESHOLDS.values()), 0) for limit in (min, max))

@@ -160,6 +160,18 @@ def test_a_checkpoint_on_rank_0_is_serial_work(timed, size):
     assert findings(job(size, work_s, timed=timed)) == [("serial", [0] * timed, approx(5))]
 
 
+def test_a_wait_outside_the_profiled_window_is_still_waiting():
+    assert parts(job(2, after_s=np.array([6, 0]), timed=False))[2] == approx(3)
+
+
+def test_ranks_that_are_slow_by_turns_are_not_named():
+    assert findings(job(4, 1 + np.tile(np.eye(4), 2), steps=8)) == [("straggler", [], approx(6))]
+
+
+def test_most_ranks_can_be_the_slow_ones():
+    assert findings(job(1), job(4, 2.6 - ONE_SLOW)) == [("straggler", [0, 1, 3], approx(6))]
+
+
 def test_work_that_does_not_shrink_is_found_across_sizes():
     runs = [job(size, 0.5 + 4 / size, steps=10) for size in (1, 4)]
     assert findings(*runs) == [("serial", [], approx(5))]

@@ -56,6 +56,8 @@ class Lateness:
 @dataclass(frozen=True, eq=False)
 class Communication:
     traffic: list[Traffic]
+    #: The columns in which ranks are known not to meet, as under DDP's no_sync.
+    apart: NDArray[np.bool_]
     lateness: Lateness | None = None
     #: On the timeline: the time with any collective under way, and of that the waiting for peers.
     #: Waiting for a peer's section is in neither. None unless nearly all calls were timed.
@@ -71,15 +73,18 @@ def analyse_communication(timeline: Timeline) -> Communication:
     profiled = np.append((timeline.flags & schema.STEP_PROFILED) != 0, False)
     traffic = _traffic(timeline, calls, ~profiled[columns])
     counted = (columns >= 0) & (calls.group_size > 1)
+    whole_until = int(columns[counted & (calls.weight > 1)].min(initial=timeline.columns))
+    apart = np.bincount(columns[counted], minlength=timeline.columns) == 0
+    apart[whole_until if counted.any() else 0 :] = False
     if not counted.any() or np.isfinite(calls.rows["duration_ns"][counted]).mean() < 0.9:
-        return Communication(traffic)
+        return Communication(traffic, apart)
     waits_ns = np.nan_to_num(calls.rows["duration_ns"] - calls.shortest_ns)
     held, waiting = (
         np.maximum(_spread(timeline, calls, columns, counted, ns) - timeline.waited_ns, 0)
         for ns in (np.nan_to_num(calls.rows["duration_ns"]), waits_ns)
     )
-    whole_until = int(columns[counted & (calls.weight > 1)].min(initial=timeline.columns))
-    return Communication(traffic, _lateness(timeline, calls, columns), held, waiting, whole_until)
+    lateness = _lateness(timeline, calls, columns)
+    return Communication(traffic, apart, lateness, held, waiting, whole_until)
 
 
 def _columns(timeline: Timeline, calls: Calls) -> Integers:

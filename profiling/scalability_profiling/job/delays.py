@@ -16,6 +16,7 @@ Mask = NDArray[np.bool_]
 
 #: A rank is looked at if its work exceeds its peers' by this share of the period.
 _SUSPECT_SHARE = 0.025
+_APART_SHARE = 0.12
 #: Work in more of the steps than this is no occasional job, such as a checkpoint.
 _OCCASIONAL_SHARE = 0.34
 
@@ -44,15 +45,17 @@ class Delays:
 
 
 def find_delays(
-    work_s: Floats, stall_s: Floats, weight: Floats, is_step: Mask, *, first: bool
+    work_s: Floats, stall_s: Floats, weight: Floats, is_step: Mask, apart: Mask, *, first: bool
 ) -> Delays:
     """`work_s` is ranks × columns, with the stalls and without communication.
 
-    A column counts `weight` times. `first` says whether row 0 is rank 0.
+    A column counts `weight` times, and ranks do not meet in one that is `apart`. `first` says
+    whether row 0 is rank 0.
     """
+    stretches = np.flatnonzero(np.append(True, ~(apart & is_step)[:-1]))
 
     def path_s(matrix: Floats) -> float:
-        return float(matrix.max(axis=0) @ weight)
+        return float(np.add.reduceat(matrix * weight, stretches, axis=1).max(axis=0).sum())
 
     critical_s = path_s(work_s)
     busy_s = work_s - stall_s
@@ -60,11 +63,11 @@ def find_delays(
     step_s = float(np.median(usual_s[is_step])) if is_step.any() else 0.0
     alone_s = _alone(busy_s - usual_s, weight, is_step, step_s, critical_s, first=first)
     work_s, busy_s = work_s - alone_s, busy_s - alone_s
-    excess_s = (work_s - _middle(work_s)) @ weight
+    excess_s = _above_usual(work_s @ weight, critical_s)
     slow = _stand_out(excess_s, critical_s)
     rest_s, rest_busy_s = work_s[~slow], busy_s[~slow]
     worst = int(excess_s.argmax())
-    extra_stall_s = (stall_s[worst] - _middle(stall_s[~slow])) @ weight
+    extra_stall_s = stall_s[worst] @ weight - _middle(stall_s[~slow] @ weight)
     long_steps = is_step & (usual_s > 2 * step_s)
     once = usual_s * ~is_step + (usual_s - step_s) * long_steps * (
         long_steps.sum() <= 2 < is_step.sum() / 2
@@ -79,7 +82,7 @@ def find_delays(
         stragglers=tuple(np.flatnonzero(slow).tolist()),
         straggler_s=path_s(work_s) - path_s(rest_s),
         straggler_input=float(np.clip(extra_stall_s / excess_s[worst], 0, 1)) if slow.any() else 0,
-        straggler_excess=float(excess_s[worst] / max(_middle(rest_s) @ weight, 1e-9)),
+        straggler_excess=float(excess_s[worst] / max(float(_middle(rest_s @ weight)), 1e-9)),
         loading_s=path_s(rest_s) - path_s(rest_busy_s),
         uneven_s=path_s(rest_busy_s) - float(totals_s.mean()),
         usual_work_s=max(float(_middle(totals_s)) - once_s, 0),
@@ -92,15 +95,18 @@ def _middle(values: Floats) -> Floats:
     return np.asarray(np.partition(values, at, axis=0)[at])
 
 
+def _above_usual(totals_s: Floats, period_s: float) -> Floats:
+    """Usual is the middle rank or, where most are slow, the fastest quarter."""
+    middle_s, low_s = _middle(totals_s), np.sort(totals_s)[(len(totals_s) - 1) // 4]
+    return np.asarray(
+        totals_s - (low_s if middle_s - low_s > _APART_SHARE * period_s else middle_s)
+    )
+
+
 def _stand_out(excess_s: Floats, period_s: float) -> Mask:
     """Ranks well above the others, and near the worst."""
-    deviation_s = 1.5 * float(_middle(np.abs(excess_s))) if len(excess_s) > 4 else 0
-    slow = excess_s > max(_SUSPECT_SHARE * period_s, 4 * deviation_s, 0.3 * excess_s.max())
-    return (
-        slow
-        if 2 * slow.sum() <= len(slow)
-        else slow & (excess_s >= np.sort(excess_s)[(len(slow) + 1) // 2])
-    )
+    deviation_s = 1.5 * float(_middle(np.abs(excess_s - _middle(excess_s)))) * (len(excess_s) > 4)
+    return excess_s > max(_SUSPECT_SHARE * period_s, 4 * deviation_s, 0.3 * excess_s.max())
 
 
 def _alone(
@@ -111,6 +117,8 @@ def _alone(
     own = bursts_s[0, is_step] > 0
     in_a_row = np.count_nonzero(own[1:] & own[:-1]) > own.sum() / 2
     occasional = first and own.sum() <= max(_OCCASIONAL_SHARE * len(own), 1) and not in_a_row
+    in_steps_s = bursts_s @ (weight * is_step)
+    occasional = occasional and in_steps_s[0] > 2 * _middle(in_steps_s)
     bursts_s[int(occasional) :, is_step] = 0
     if not is_step.any():
         return np.zeros(bursts_s.shape)

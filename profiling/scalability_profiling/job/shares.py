@@ -19,6 +19,7 @@ Floats = NDArray[np.float64]
 
 #: Steps that are longer than the profiled ones by more than this hold other work.
 _MOST_SLOWER = 1.5
+_LONG_SHARE = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,8 @@ class Profiled:
     exposed_s: Floats
     #: Copies and idle time, the wait for a batch included.
     rest_s: Floats
+    #: How much longer than the window's shortest step its mean one was.
+    extra_s: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,13 +90,16 @@ def rank_times(
         )
         if columns[-1] < communication.whole_until:
             work_s = np.maximum(net_s - _exposed_cells(held, weight, exposed_s), stall_s)
+        elif steps:
+            steady_s = np.outer(exposed_s / steps, is_step)
+            work_s = net_s - _with_long_waits(timeline, columns, steady_s, stall_s, is_step)
     elif profiled:
         source = "profile"
-        exposed_s = np.minimum(profiled.exposed_s * steps, own_s - loading_s)
+        usual_s = _as_profiled(profiled, net_s, is_step)
+        work_s = net_s - _with_long_waits(timeline, columns, usual_s, stall_s, is_step)
+        exposed_s = own_s - work_s @ weight
         transfer_s = np.full(len(own_s), exposed_s.min())
-    if work_s is None and exposed_s is not None and steps:
-        before_s = timeline.net_ns[:, max(columns[0] - 2, 0) : columns[0]].sum(axis=1) / 1e9
-        work_s = np.maximum(_work_by_totals(net_s, before_s, exposed_s / steps, is_step), stall_s)
+    apart = communication.apart[columns]
     first = timeline.ranks[0].number == 0
     compute_s = profiled.compute_s * steps if profiled else None
     if profiled and work_s is not None and not timeline.ranks[0].info.get("cuda_gpus"):
@@ -116,7 +122,7 @@ def rank_times(
         steps=steps,
         delays=None
         if work_s is None
-        else find_delays(work_s, stall_s, weight, is_step, first=first),
+        else find_delays(work_s, stall_s, weight, is_step, apart, first=first),
     )
 
 
@@ -151,18 +157,45 @@ def _exposed_cells(held_s: Floats, weight: Floats, exposed_s: Floats) -> Floats:
     return np.asarray(np.maximum(held_s - each_s[:, None], 0))
 
 
-def _work_by_totals(
-    net_s: Floats, before_s: Floats, exposed_s: Floats, is_step: NDArray[np.bool_]
-) -> Floats:
-    """Where each step's communication is not known, but only each rank's mean.
+def _beyond_usual(values_s: Floats, is_step: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+    """Each rank's short step, and how far each cell exceeds it."""
+    short_s = np.quantile(values_s[:, is_step], 0.15, axis=1, keepdims=True)
+    return short_s, np.maximum(values_s - short_s * is_step, 0)
 
-    A long step is then the work of the rank that fell behind in it. Its peers' long step, which
-    follows, is their waiting. `before_s` is the end of the period before, which may be waited for.
+
+def _as_profiled(profiled: Profiled, net_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
+    """The window's exposed time, laid over all steps.
+
+    Where some of its steps were long, as with a checkpoint or gradient accumulation, their part of
+    it goes to the long steps, however many the window happened to hold.
     """
-    usual_s = np.where(is_step, np.median(net_s[:, is_step], axis=1)[:, None], net_s.min(axis=0))
-    total_s = np.cumsum(np.column_stack([before_s, net_s]), axis=1)
-    behind_s = np.diff(total_s - total_s.min(axis=0), axis=1).clip(0)
-    waited_s = np.diff(total_s.max(axis=0) - total_s, axis=1).clip(max=0)
-    together = (net_s.min(axis=0) > 1.5 * usual_s.max(axis=0)) & is_step
-    own_s = np.where(together, net_s + waited_s, np.minimum(net_s, usual_s + behind_s))
-    return np.asarray(own_s - exposed_s[:, None] * is_step)
+    short_s, extra_s = _beyond_usual(net_s, is_step)
+    uneven = profiled.extra_s > _LONG_SHARE * short_s[:, 0]
+    in_long_s = np.minimum(profiled.exposed_s, profiled.extra_s) * uneven
+    share = in_long_s / np.maximum(profiled.extra_s, 1e-12)
+    return np.asarray(
+        ((profiled.exposed_s - in_long_s)[:, None] + share[:, None] * extra_s) * is_step
+    )
+
+
+def _with_long_waits(
+    timeline: Timeline,
+    columns: NDArray[np.int64],
+    exposed_s: Floats,
+    stall_s: Floats,
+    is_step: NDArray[np.bool_],
+) -> Floats:
+    """Add the waits that the steps' lengths show: for a peer's batch, or one that fell behind."""
+    net_s = timeline.net_ns[:, columns] / 1e9
+    first, stop = int(columns[0]), int(columns[-1]) + 1
+    # Ranks last met at the end of one of the columns before: the one after which they meet again.
+    starts = [start for start in (first, first - 1, first - 2) if start >= 0]
+    totals = [np.cumsum(timeline.net_ns[:, start:stop], axis=1) / 1e9 for start in starts]
+    total_s = min(totals, key=lambda one: np.quantile(np.ptp(one, axis=0), 0.2))
+    caught_up_s = -np.diff(total_s.max(axis=0) - total_s, axis=1, prepend=0)[:, columns - stop]
+    _, stalled_s = _beyond_usual(stall_s, is_step)
+    short_s, extra_s = _beyond_usual(net_s, is_step)
+    waited_s = np.minimum(np.maximum(caught_up_s, stalled_s.max(axis=0) - stalled_s), extra_s)
+    usual_s, _ = _beyond_usual(exposed_s, is_step)
+    waited_s = np.where(waited_s > _LONG_SHARE * short_s, waited_s + usual_s * is_step, 0)
+    return np.asarray(np.minimum(np.maximum(exposed_s, waited_s), net_s - stall_s))

@@ -100,9 +100,13 @@ def summarise_job(job: Job) -> JobSummary:
         settled = settled and replace(settled, fetch_s=None, data_loading_s=None)
     profile = profiled = None
     if (parts_s := _profiled_steps(timeline)) is not None:
-        profile = Profile(*parts_s.mean(axis=0).tolist())
+        profile = Profile(*parts_s[:, :5].mean(axis=0).tolist())
         profiled = Profiled(
-            parts_s[:, 0] + parts_s[:, 1], parts_s[:, 1], parts_s[:, 2], parts_s[:, 3:].sum(axis=1)
+            parts_s[:, 0] + parts_s[:, 1],
+            parts_s[:, 1],
+            parts_s[:, 2],
+            parts_s[:, 3:5].sum(axis=1),
+            parts_s[:, 5],
         )
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
@@ -137,14 +141,18 @@ def summarise_job(job: Job) -> JobSummary:
 
 
 def _profiled_steps(timeline: Timeline) -> NDArray[np.float64] | None:
-    """Ranks × the five parts of a step. A rank without a profile has the others' mean."""
-    steps_s = np.full((len(timeline.ranks), 5), np.nan)
+    """Ranks × a step's five parts and its excess over the shortest. Gaps get the mean."""
+    steps_s = np.full((len(timeline.ranks), 6), np.nan)
     for index, rank in enumerate(timeline.ranks):
         window = rank.info.get("profile")
         if not window or rank.info.get("gaps"):
             continue
         offsets = timeline.step_row[index] - window["first_step"]
-        waited_ns = timeline.waited_ns[index, (offsets >= 0) & (offsets < window["steps"])].sum()
+        inside = (offsets >= 0) & (offsets < window["steps"])
+        waited_ns, lengths_ns = (
+            timeline.waited_ns[index, inside].sum(),
+            timeline.net_ns[index, inside],
+        )
         parts_ns = [
             window["compute_only_ns"],
             window["overlap_ns"],
@@ -152,6 +160,7 @@ def _profiled_steps(timeline: Timeline) -> NDArray[np.float64] | None:
             max(window["exposed_comm_ns"] - waited_ns, 0),
             window["exposed_memory_ns"],
             window["idle_ns"],
+            (lengths_ns - lengths_ns.min()).sum() if len(lengths_ns) else 0,
         ]
         steps_s[index] = np.array(parts_ns) / window["steps"] / 1e9
     lacking = np.isnan(steps_s[:, 0])

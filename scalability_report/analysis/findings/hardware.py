@@ -30,7 +30,7 @@ def communication(point: Point) -> Cause:
     what = "Computation does not hide the communication."
     traffic = [one for one in traffic_of(point) if one.operation != "barrier" or one.calls > 20]
     if not traffic:
-        remedy = "Overlap it with the backward pass, or accumulate gradients under no_sync()."
+        remedy = "Raise the batch per rank, or accumulate gradients under no_sync()."
         return Cause("communication", cost_s, what, remedy)
     limit = SMALL_BYTES_ON_GPUS if point.runs[0].run.facts.gpus else SMALL_BYTES_ON_CPUS
     # Where calls were not timed, each counts as a latency plus its bytes.

@@ -35,8 +35,8 @@ def straggler(point: Point) -> Cause | None:
     part = f"{its} input is slow" if from_input >= 0.5 else f"{its} compute is slow"
     what = (
         f"{who(ranks, hosts)} held the others up{runs}: {part}. It took "
-        f"{percent(weighted(lambda d: d.straggler_excess), 0)} % longer over its steps than the "
-        f"middle rank, and {percent(from_input, 0)} % of that was waiting for batches."
+        f"{percent(weighted(lambda d: d.straggler_excess), 0)} % longer over its steps than a "
+        f"usual rank, and {percent(from_input, 0)} % of that was waiting for batches."
     ).replace("It took", "It took" if len(ranks) == 1 else "The worst took")
     remedy, detail = (_SLOW_INPUT, "input") if from_input >= 0.5 else (_SLOW_COMPUTE, "compute")
     return Cause("straggler", cost_s, what, remedy, ranks, hosts, detail)
@@ -79,6 +79,7 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     once_s = mean_s(point, lambda _, delays: delays.once_s) if strong else 0
     fixed_s = _fixed_work_s(series, point) if strong and by_growth else 0
     hosts, unit = hosts_of(point, ranks), series.basis
+    untimed = any(t.exposed_from == "profile" for run in each_run(point) for t, _ in run)
     texts = {
         "alone": (
             f"{who(ranks, hosts)} now and then works alone while the others wait{runs}.",
@@ -87,7 +88,7 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
         ),
         "once": (
             f"Every rank spends {number(once_s)} s of each {unit} on work that comes once, between "
-            "the steps or in a single one.",
+            f"the steps or in a single one{', or on waiting for a peer to do it' * untimed}.",
             "Share it out among the ranks or do it less often. If it is validation or a "
             "checkpoint, put it inside recorder.section().",
         ),
