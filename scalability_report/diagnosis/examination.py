@@ -38,6 +38,7 @@ TESTS = ("all", "hang", "slow", "parallel")
 #: Best first. For a hang, completion counts; for a slowdown, length and true durations.
 _FOR_HANGS = (RECORDING, FLIGHT_RECORDER, MEGATRACE, NCCL_LOG, WATCHDOG)
 _FOR_TIMES = (RECORDING, MEGATRACE, NCCL_LOG, FLIGHT_RECORDER)
+_CLEARLY_LATER = 1.7
 _NCCL_TIMES = (
     " NCCL 2.26 and later log times with NCCL_DEBUG_TIMESTAMP_LEVELS=ALL and "
     "NCCL_DEBUG_TIMESTAMP_FORMAT='[%F %T.%6f] '."
@@ -142,6 +143,11 @@ def _timing(topology: Topology, *, given: bool) -> Timing | None:
         return None
     slow = find_slow_ranks(lateness, windows)
     unsure = _late_together(slow, topology, given=given)
+    late = sorted(
+        (s for s in slow if s.rank in unsure and not s.by_pipeline), key=lambda s: s.late_s
+    )
+    if len(late) > 1 and late[-1].late_s > _CLEARLY_LATER * late[-2].late_s:
+        slow, unsure = [s for s in slow if s is late[-1] or s.rank not in unsure], []
     from_s = float(windows.bounds_s[0])
     return Timing(
         arrivals,

@@ -189,7 +189,10 @@ def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> boo
     if share >= _MATERIAL or lateness.unlike:
         return share >= _MATERIAL
     marked = min(share, share_of(lateness.own_marked_s[rank]))
-    return marked >= _VISIBLE and share_of(lateness.peak_s[rank]) >= _HELD_UP
+    trails = share_of(lateness.peak_s[rank])
+    return (marked >= _VISIBLE and trails >= _HELD_UP) or (
+        marked >= _FLOOR and trails >= 2 * _MATERIAL
+    )
 
 
 def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
@@ -231,6 +234,9 @@ def _causes(found: Sequence[_Candidate], lateness: Lateness) -> list[_Candidate]
         if other.channel == _PIPELINE and replica[cause.rank] == replica[other.rank]:
             return True
         both = cause.seen & other.seen & other.hits
+        peak_s = lateness.peak_s[[other.rank, cause.rank]][:, both].sum(axis=1)
+        if peak_s[0] < _FAINTER / 2 * peak_s[1]:
+            return True  # Steps were longer while it stood out, but not because of it.
         own_s = _channels(lateness)[cause.channel]
         return bool(own_s[other.rank, both].sum() <= _FAINTER * own_s[cause.rank, both].sum())
 

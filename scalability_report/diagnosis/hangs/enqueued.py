@@ -109,6 +109,18 @@ def _left_behind(topology: Topology, ends: Ends) -> Hang | None:
         # It is not known who shares a group with the ranks that are not seen.
         several = len(ends.blocks) > 1
         findings = [replace(f, certain=f.certain and not several) for f in findings]
+    elif (layout := topology.layout) and (missing := set(topology.missing_ranks) - blamed):
+        # A rank without a file may be what holds up the rest of its replica.
+        replicas = {rank // layout.tp % layout.dp for rank in blamed}
+        near = {rank for rank in missing if rank // layout.tp % layout.dp in replicas}
+        if (
+            near
+            and layout.pp > 1
+            and ends.blocks
+            and all(ends.lacking_in_tp[r] < 2 for r in blamed)
+        ):
+            findings = [replace(finding, certain=False) for finding in findings]
+            findings.append(no_data(topology, near, ends.blocks[0], certain=False))
     return conclude(evidence, findings, ends.blocks + _transfers(topology, in_transfer, blamed))
 
 
