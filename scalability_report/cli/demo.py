@@ -8,6 +8,7 @@ import click
 
 from scalability_report.cli.console import tell
 from scalability_report.cli.report import present
+from scalability_report.cli.study import interruptible
 
 
 def _parse_sizes(_context: click.Context, _option: object, text: str | None) -> list[int] | None:
@@ -46,4 +47,5 @@ def demo(out: Path, workers: list[int] | None, repeats: int | None) -> None:
     from scalability_report.demo import run_demo
 
     configure_process()
-    present(run_demo(out, workers, repeats, tell), out)
+    with interruptible("No job is left running."):
+        present(run_demo(out, workers, repeats, tell), out)

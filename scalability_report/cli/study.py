@@ -210,7 +210,7 @@ def _flags(context: click.Context, options: dict[str, Any]) -> dict[str, Flag]:
 
 
 def _list_failures(runner: Runner) -> None:
-    for job in runner.having("failed"):
+    for job in runner.having("failed", "stuck"):
         tell(f"Failed: {job.label} {runner.outcomes[job.name].explain()}")
 
 
@@ -227,7 +227,7 @@ def _conclude(runner: Runner, order: ReportOrder) -> None:
     tell("Writing the report")
     present(found, spec.folder, **order.writing | ({"publish": False} if unpublished else {}))
     faults = []
-    if lacking := [job.name for job in runner.jobs if runner.outcomes[job.name].is_missing]:
+    if lacking := [job.name for job in runner.having("new", "failed", "stuck")]:
         faults.append(
             f"The report lacks {counted(len(lacking), 'job')}: {listing(lacking)}. "
             "Running the study again launches only what is missing."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import subprocess
 import sys
 import time
@@ -12,9 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.publisher.sync import sync_spool
 from scalability_profiling.recording.environment import usable_cores
 from scalability_report.api import Study
+from scalability_report.launch.attempts import locked
+from scalability_report.launch.results import publish
+from scalability_report.launch.runner import Runner
+from scalability_report.launch.spec import Spec, Strategy
 from scalability_report.wording import counted, listing
 
 EXPERIMENT = "demo"
@@ -36,18 +38,27 @@ def run_demo(
     repeats = repeats or (2 if len(sizes) <= 2 else 1)
     out = out.resolve()
     batch = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    spool, store = out / "spool" / batch, f"sqlite:///{out / 'mlflow.db'}"
-    (out / "logs").mkdir(parents=True, exist_ok=True)
+    store = f"sqlite:///{out / 'mlflow.db'}"
+    command = (str(Path(__file__).with_name("train.py")), "cuda" if gpus else "cpu")
+    spec = Spec(
+        EXPERIMENT,
+        (Strategy("ddp", command, tuple(sizes)),),
+        folder=out / "logs" / batch,  # A new one, so that each demo measures afresh.
+        directory=Path.cwd(),
+        repeats=repeats,
+        timeout_s=JOB_TIMEOUT_S,
+        tracking_uri=store,
+    )
     tell(f"Training with DDP on {listing(sizes)} {'GPUs' if gpus else 'CPU ranks (gloo)'}.")
-    jobs = [(size, repeat) for repeat in range(1, repeats + 1) for size in sizes]
-    names = [f"ddp-{size}-run{repeat}-{batch}" for size, repeat in jobs]
-    for index, ((size, repeat), name) in enumerate(zip(jobs, names, strict=True), start=1):
-        tell(f"[{index}/{len(jobs)}] {counted(size, 'worker')}, run {repeat} of {repeats}")
-        _train(size, name, "cuda" if gpus else "cpu", spool, store, out / "logs" / f"{name}.log")
+    names = []
+    with locked(spec.folder, tell) as lock:
+        for job, outcome in Runner(spec, tell).run_here(lock):
+            if outcome.state != "done":
+                raise ScalabilityError(f"The job of size {job.workers} {outcome.explain()}")
+            names += [recording.run.name for recording in outcome.recordings]
     tell(f"Publishing to {store}")
-    for outcome in sync_spool(spool, store):
-        if outcome.fault:
-            raise ScalabilityError(f"{outcome.job} was {outcome.message}.")
+    if fault := publish(spec.folder, (job.name for job in spec.jobs()), store):
+        raise ScalabilityError(f"{fault}.")
     tell("Writing the report")
     return Study.from_mlflow(EXPERIMENT, tracking_uri=store, run_names=names)
 
@@ -64,32 +75,3 @@ def _count_gpus() -> int:
         cause = probe.stderr.strip().rpartition("\n")[2]
         raise ScalabilityError(f"PyTorch cannot be imported ({cause}). Install it again.")
     return int(probe.stdout.split()[-1])
-
-
-def _train(size: int, name: str, device: str, spool: Path, store: str, log: Path) -> None:
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [f"--rdzv-id={uuid.uuid4()}", str(Path(__file__).with_name("train.py"))]
-    command += [EXPERIMENT, name, device]
-    environment = {
-        **os.environ,
-        "MLFLOW_TRACKING_URI": store,
-        "SCALABILITY_SPOOL": str(spool),
-        # Ranks may fill every core, and these jobs are short: a publisher would slow them.
-        "SCALABILITY_PUBLISH": "0",
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as job,
-    ):
-        try:
-            failure = f"exited with {job.returncode}" if job.wait(JOB_TIMEOUT_S) else None
-        except subprocess.TimeoutExpired:
-            failure = f"took more than {JOB_TIMEOUT_S} s"
-        finally:
-            job.terminate()  # torchrun then ends its workers.
-    if failure:
-        ending = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
-        raise ScalabilityError(f"The job of size {size} {failure}. {log} ends with:\n{ending}")

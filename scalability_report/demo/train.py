@@ -1,4 +1,4 @@
-"""The demo's training: a small convolutional network on synthetic images, under torchrun."""
+"""The demo's training: a small convolutional network on synthetic images. Plain PyTorch."""
 
 import os
 import sys
@@ -9,10 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from scalability_profiling import Recorder
 
-
-def train(experiment: str, run_name: str, on_gpu: bool) -> None:
+def train(on_gpu: bool) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
@@ -36,19 +34,18 @@ def train(experiment: str, run_name: str, on_gpu: bool) -> None:
     model = DistributedDataParallel(network.to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
-    with Recorder(experiment, strategy="ddp", run_name=run_name) as recorder:
-        for epoch in recorder.epochs(3):
-            sampler.set_epoch(epoch)
-            for inputs, labels in recorder.steps(loader):
-                optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
-                loss.backward()
-                optimizer.step()
-            print(f"rank {dist.get_rank()}, epoch {epoch}: loss {loss.item():.3f}", flush=True)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
+            loss.backward()
+            optimizer.step()
+        print(f"rank {dist.get_rank()}, epoch {epoch}: loss {loss.item():.3f}", flush=True)
 
 
 if __name__ == "__main__":
-    experiment, run_name, kind = sys.argv[1:]
+    (kind,) = sys.argv[1:]
     dist.init_process_group("nccl" if kind == "cuda" else "gloo")
-    train(experiment, run_name, on_gpu=kind == "cuda")
+    train(on_gpu=kind == "cuda")
     dist.destroy_process_group()

@@ -15,11 +15,14 @@ _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".conf"
 _MAX_SIZE_BYTES = 2**20  # A larger file with such a name is data.
 
 
-def find_code(script: Path) -> list[Path]:
-    """The script, and the modules beside or below it that it imports."""
-    found = [script]
+def find_code(command: Sequence[str], directory: Path) -> list[Path]:
+    """The script or `-m` module, and the modules beside or below it that it imports."""
+    if command[0] == "-m":
+        root, found = directory, list(_files_of(f"{command[1]}.__main__", directory))
+    else:
+        root, found = (directory / command[0]).resolve().parent, [directory / command[0]]
     for path in found:
-        imported = dict.fromkeys(_imports(path, script.resolve().parent))
+        imported = dict.fromkeys(_imports(path, root))
         found += [module for module in imported if module not in found]
     return found
 
@@ -61,7 +64,10 @@ def _imports(path: Path, root: Path) -> Iterator[Path]:
             base = path.parents[min(node.level, len(path.parents)) - 1] if node.level else root
             names = [f"{node.module}.{name}" if node.module else name for name in names]
         for name in names:
-            module = base
-            for part in name.split("."):
-                module /= part
-                yield from filter(Path.is_file, [module.with_suffix(".py"), module / "__init__.py"])
+            yield from _files_of(name, base)
+
+
+def _files_of(module: str, base: Path) -> Iterator[Path]:
+    for part in module.split("."):
+        yield from filter(os.path.isfile, [base / f"{part}.py", base / part / "__init__.py"])
+        base /= part

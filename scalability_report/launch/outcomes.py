@@ -45,7 +45,8 @@ class Recording:
 
 @dataclass(frozen=True)
 class Outcome:
-    state: Literal["new", "active", "done", "failed"]
+    #: A stuck job is in the queue, so it is neither waited for nor submitted again.
+    state: Literal["new", "active", "stuck", "done", "failed"]
     #: The latest.
     attempt: Attempt | None = None
     #: Completes "The job ...".
@@ -100,6 +101,9 @@ class Survey:
             entries = [entry for entry in queue if entry.id == number]
         entry = max(entries, key=lambda one: one.is_active, default=None)
         if entry and entry.is_active:
+            if entry.is_stuck:
+                reason = f"cannot start ({entry.reason}); `scancel {entry.id}` removes it"
+                return Outcome("stuck", attempt, reason)
             return Outcome("active", attempt, f"is {entry.state.lower()} in SLURM", queued=entry)
         if attempt in self._judged:
             return self._judged[attempt]

@@ -84,7 +84,7 @@ def main(folder: str) -> None:
         env = prepare(attempt)
     except ScalabilityError as error:
         sys.exit(f"scalability: {error}")
-    os.execve("/bin/sh", ["sh", attempt.rank_script], env)
+    os.execve("/bin/sh", ["sh", str(attempt.rank_script)], env)
 
 
 if __name__ == "__main__":

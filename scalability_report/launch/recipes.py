@@ -36,15 +36,15 @@ def watched_files(spec: Spec, jobs: Sequence[Job]) -> dict[str, inputs.Digests]:
     earlier = [one for folder in spec.folder.glob("jobs/*") for one in attempts_in(folder)]
     outputs = {name for one in earlier for name, seen in one.facts["files"].items() if not seen}
     code = {
-        script: inputs.take_digests(inputs.find_code(spec.directory / script), spec.directory)
-        for script in {strategy.command[0] for strategy in spec.strategies}
+        one.name: inputs.take_digests(inputs.find_code(one.command, spec.directory), spec.directory)
+        for one in spec.strategies
     }
     watched = {}
     for job in jobs:
-        script, *arguments = training_command(job)
+        arguments = training_command(job)[1:]
         found = inputs.take_digests(inputs.find_settings(arguments, spec.directory), spec.directory)
         found.update(dict.fromkeys(found.keys() & outputs))
-        watched[job.name] = found | code[script]
+        watched[job.name] = found | code[job.strategy.name]
     return watched
 
 

@@ -51,8 +51,8 @@ class Runner:
     def refresh(self, queue: list[slurm.Entry] | None = None) -> None:
         self.outcomes = self._survey.look((job.name for job in self.jobs), queue)
 
-    def having(self, state: str) -> list[Job]:
-        return [job for job in self.jobs if self.outcomes[job.name].state == state]
+    def having(self, *states: str) -> list[Job]:
+        return [job for job in self.jobs if self.outcomes[job.name].state in states]
 
     def missing(self) -> list[Job]:
         """The jobs to launch. Refuses if they would not match those in the folder."""
@@ -60,14 +60,13 @@ class Runner:
         if not self._accept_changes:
             # Sizes that are not asked for this time count too: a later call may ask for all.
             names = {strategy.name for strategy in self.spec.strategies}
-            others = {path.name for path in self.spec.folder.glob("jobs/*")} - self.outcomes.keys()
-            known = [*self.outcomes.values(), *self._survey.look(sorted(others)).values()]
+            known = [*self.outcomes.values(), *self._other_jobs()]
             kept = [one.attempt for one in known if one.attempt and not one.is_missing]
             recipes.check_unchanged(self.spec, (a for a in kept if a.facts["strategy"] in names))
         missing = [job for job in self.jobs if self.outcomes[job.name].is_missing]
         self._tell(
             f"{counted(len(self.jobs), 'job')}: {len(self.having('done'))} done, "
-            f"{len(self.having('active'))} under way, {len(missing)} to launch."
+            f"{len(self.having('active', 'stuck'))} under way, {len(missing)} to launch."
         )
         return missing
 
@@ -108,7 +107,8 @@ class Runner:
         """Queue the missing jobs, and one that writes the report after them."""
         slurm.read_queue()  # If SLURM is down, say so once.
         missing = self.missing()
-        order.save(self.spec.folder)
+        if missing or self.having("active"):
+            order.save(self.spec.folder)
         if missing and self.spec.slurm.layout(1) is None:
             self._tell("Without --gpus-per-node, the study asks for no GPUs.")
         for index, job in enumerate(missing, start=1):
@@ -138,7 +138,9 @@ class Runner:
                 self.refresh(queue)
                 status = self._status()
                 if not self.having("active"):
-                    if not self._report_jobs(queue):
+                    # The report job is then another command's, with more sizes.
+                    wanted = any(one.state == "active" for one in self._other_jobs(queue))
+                    if wanted or not self._report_jobs(queue):
                         return
                     slurm.cancel_if_pending(self._report_jobs(queue))
             if status != shown:
@@ -153,12 +155,16 @@ class Runner:
         reasons = ", ".join(sorted({entry.reason for entry in pending} - {"None"}))
         status = (
             f"{len(self.having('done'))} of {len(self.jobs)} done, "
-            f"{len(self.having('failed'))} failed, {len(active) - len(pending)} running, "
+            f"{len(self.having('failed', 'stuck'))} failed, {len(active) - len(pending)} running, "
             f"{len(pending)} queued{f' ({reasons})' if reasons else ''}."
         )
         if left_s := expected_times_s(active, self.jobs, self.outcomes):
             status += f" About {span(sum(left_s))} of jobs left, without the wait in the queue."
         return status
+
+    def _other_jobs(self, queue: list[slurm.Entry] | None = None) -> list[Outcome]:
+        names = {path.name for path in self.spec.folder.glob("jobs/*")} - self.outcomes.keys()
+        return list(self._survey.look(sorted(names), queue).values())
 
     def _report_jobs(self, queue: list[slurm.Entry]) -> list[slurm.Entry]:
         return [entry for entry in queue if entry.name == self._report_name and entry.is_active]

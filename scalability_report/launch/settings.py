@@ -206,6 +206,8 @@ def _workers(table: Table) -> tuple[int, ...]:
 
 def _script(table: Table, directory: Path) -> str:
     text = table.text("script") or table.fail("script", "it is missing. Name the training script.")
+    if text == "-m" and table.words("args"):
+        return text
     if re.fullmatch(r"python[\d.]*|torchrun|mpirun|srun", Path(text).name):
         table.fail("script", f"leave out {text}, and name the script itself.")
     script = Path(text).expanduser()

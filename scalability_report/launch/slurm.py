@@ -23,6 +23,7 @@ _HARMFUL = re.compile(
     r"S(QUEUE|CANCEL)_\w+|SBATCH_(ARRAY_INX|WAIT|REQUEUE|CLUSTERS)"
     r"|SLURM_(?!CONF|JWT|CLUSTERS$|ACCOUNT$|MPI_TYPE$|HINT$)\w+"
 )
+_NEVER_STARTS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|.*Max\w*PerJob.*")
 _VARIABLE_OF = {"TIME": "TIMELIMIT"}
 _ANSWER_WAIT_S = 300
 
@@ -43,6 +44,11 @@ class Entry:
     @property
     def is_active(self) -> bool:
         return self.state not in _ENDED  # A state that we do not know may still run.
+
+    @property
+    def is_stuck(self) -> bool:
+        """SLURM may take a job that exceeds a limit, and keep it until the limit is raised."""
+        return self.state == "PENDING" and bool(_NEVER_STARTS.fullmatch(self.reason))
 
 
 def check_slurm() -> None:
