@@ -82,7 +82,7 @@ class Recorder:
         self._session: Session | None = None
         self._closed = False
         self._supervisor = supervision.current
-        self._supervisor.has_recorder = True
+        self._supervisor.attaches = False
         self._supervisor.claim()
 
     def __enter__(self) -> Recorder:

@@ -180,7 +180,7 @@ def _patch_loaders(torch: Any) -> None:
         kinds += kind.__subclasses__()
         _patch_iter(kind)
 
-    def on_subclass(kind: type, **keywords: Any) -> None:
+    def on_subclass(kind: type, /, **keywords: Any) -> None:
         super(loader, kind).__init_subclass__(**keywords)
         _patch_iter(kind)
 

@@ -18,6 +18,7 @@ from scalability_profiling import schema
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.asides import Asides, Verdict, Visit
 from scalability_profiling.integrations.hooks import Listener, Pass
+from scalability_profiling.integrations.onlookers import Stopped
 from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION, Pace
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
@@ -49,7 +50,7 @@ class PlainLoop(Listener):
         self._step_ns = self._update_ns = self._save_ns = 0
         self._updates: Counter[int] = Counter()
         self._lead: int | None = None
-        self._learned = self._other_fed = self._other_ran_out = False
+        self._learned = self._other_fed = self._other_ran_out = self._taking_turns = False
         self._bare_step, self._evaluates_always = -2, False
 
     def begin_fetch(self, source: Pass) -> None:
@@ -65,7 +66,7 @@ class PlainLoop(Listener):
             return
         if self._asides:
             self._asides.training_fetch()
-        if source is self._main and self._updates:
+        if source is self._main and self._updates and not self._taking_turns:
             self._next_step(pace)
         pace.watch.begin_fetch()
 
@@ -87,7 +88,8 @@ class PlainLoop(Listener):
 
     def dropped(self, source: Pass) -> None:
         if self._pace and source is self._main and self._ended_ns is None:
-            self._end_pass(self._pace)
+            # If other things came first, a variable kept the iterator after its loop.
+            self._end_pass(self._pace, self._update_ns if self._asides else None)
         else:
             self._feeders.discard(source)
             self._asides.dropped(source)
@@ -137,7 +139,8 @@ class PlainLoop(Listener):
             self._update_in_pass(pace, verdict.feeders, optimizer)
         elif self._is_lead(optimizer):
             self._update_without_pass(pace, verdict.feeders)
-        self._update_ns = time.perf_counter_ns()
+        last = pace.batches == pace.loader.steps  # No fetch may follow to mark the end.
+        self._update_ns = pace.watch.settle() if last else time.perf_counter_ns()
         if pace.steps == TRIAL_STEPS or pace.epochs == 1:
             pace.release()
 
@@ -245,13 +248,17 @@ class PlainLoop(Listener):
     def _update_in_pass(self, pace: Pace, others: list[Visit], optimizer: int) -> None:
         self._add_fetches(pace, others)
         self._feeders.update(visit.source for visit in others if visit.source.alive)
+        if self._taking_turns:
+            if self._is_lead(optimizer):
+                self._next_step(pace)
+            return
         self._updates[optimizer] += 1
         repeats, other_fed = self._updates[optimizer], self._other_fed or bool(others)
         self._other_fed = False
         if repeats > 1 and other_fed:  # Loaders take turns, so no pass over one is an epoch.
-            pace.irregular = True
+            pace.irregular = self._taking_turns = True
+            self._next_step(pace, self._update_ns)
             self._next_step(pace)
-            self._updates[optimizer] = 1
         elif repeats >= MAX_UPDATES_OF_A_BATCH and not pace.steps and pace.batches == 1:
             pace.end_loop()
             pace.forget_epoch()
@@ -301,8 +308,8 @@ class PlainLoop(Listener):
             pace.begin_step(stray_ns)
             self._next_step(pace)
 
-    def _next_step(self, pace: Pace) -> None:
-        pace.end_step()
+    def _next_step(self, pace: Pace, at_ns: int | None = None) -> None:
+        pace.end_step(at_ns)
         self._updates.clear()
         stop = pace.out_of_steps()
         if self._replaying and (pace.steps_left or 0) <= 0:
@@ -313,7 +320,7 @@ class PlainLoop(Listener):
         self._step_ns = pace.watch.settle() if stop else time.perf_counter_ns()
         if stop:
             self._supervisor.stop()
-        pace.begin_step()
+        pace.begin_step(at_ns)
 
     def _end_pass(self, pace: Pace, at_ns: int | None = None) -> None:
         """The main pass ran out, or was left."""
@@ -364,25 +371,3 @@ class PlainLoop(Listener):
                 "--max-steps.",
                 condition,
             )
-
-
-class Stopped(Listener):
-    """Stops a script again that caught the end of its recording and trains on."""
-
-    def backward(self) -> None:
-        self.before_update()
-
-    def before_update(self) -> None:
-        if supervision.current.stops:
-            supervision.current.stop()
-
-
-class Counting(Stopped):
-    """Counts updates for a script whose own `Recorder` may time no steps."""
-
-    def __init__(self) -> None:
-        self._lead: int | None = None
-
-    def updated(self, optimizer: int) -> None:
-        self._lead = self._lead or optimizer
-        supervision.current.updates += optimizer == self._lead

@@ -23,7 +23,8 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.children import Children
 from scalability_profiling.integrations.imports import when_imported
-from scalability_profiling.integrations.plain import Counting, PlainLoop
+from scalability_profiling.integrations.onlookers import Counting
+from scalability_profiling.integrations.plain import PlainLoop
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.supervision import Options, Supervisor
@@ -74,7 +75,7 @@ def _record(run: Callable[[], None], options: Options, children: Children) -> No
 def supervised(options: Options) -> Iterator[Supervisor]:
     """Record whatever trains within the block. A limit ends the block, and is no error."""
     before = supervision.current
-    supervision.current = supervisor = Supervisor(options)
+    supervision.current = supervisor = Supervisor(options, attaches=True)
     loop = PlainLoop(expects_recorder=_imports_recorder)
 
     def withdraw() -> None:
@@ -135,7 +136,7 @@ def _attach_before(integration: str, method: str, module: Any) -> None:
         supervisor = supervision.current
         if supervisor.stops:
             supervisor.stop()
-        if hooks.is_listening() and not supervisor.has_recorder:
+        if supervisor.attaches:
             try:
                 importlib.import_module(f"{__package__}.{integration}").attach(trainer)
             except Exception as error:

@@ -45,7 +45,8 @@ class Supervisor:
     endings: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     #: Tells the automatic recording that the script records itself.
     on_claim: Callable[[], None] | None = None
-    has_recorder: bool = False
+    #: Whether a framework's trainer is given a callback.
+    attaches: bool = False
     recorded: bool = False
     has_optimizer: bool = False
     #: What a script's own `Recorder` has been through. Updates stand in where it times no steps.

@@ -1,0 +1,123 @@
+"""A callback for PyTorch Lightning, under either of its import names."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from scalability_profiling.integrations.driver import Driver
+from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION
+from scalability_profiling.recording import supervision
+from scalability_profiling.recording.work import Work, inspect_loader
+
+__all__ = ["ScalabilityCallback"]
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Each package accepts only its own `Callback`, so ours derives from all that are there."""
+    found = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with contextlib.suppress(Exception):  # The one that is not used may be broken.
+            found.append(importlib.import_module(package).Callback)
+    if not found:
+        raise ImportError("Install Lightning: pip install 'scalability-report[lightning]'")
+    return tuple(found)
+
+
+_Callback = object if TYPE_CHECKING else type("_Callback", _callback_classes(), {})
+
+
+class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
+    """Records each `Trainer.fit` as one job. The arguments are those of `Recorder`."""
+
+    def __init__(self, experiment: str | None = None, **options: Any) -> None:
+        self._driver = Driver(supervision.settings_for(experiment, **options))
+        self._global_step = 0
+        self._stepped = False
+        self._handles: list[Any] = []
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._driver.prepare()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.begin()
+        if not pl_module.automatic_optimization:  # `global_step` misses bare optimizers.
+            self._handles = [
+                optimizer.register_step_post_hook(self._after_step)
+                for optimizer in trainer.optimizers
+                if hasattr(optimizer, "_optimizer_step_post_hooks")
+            ]
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        loaders = _flatten(trainer.train_dataloader)
+        resumed = trainer.fit_loop.epoch_loop.batch_progress.current.ready > 0
+        work = _work(trainer, loaders)
+        self._driver.begin_epoch(work, loaders, trainer.current_epoch, resumed=resumed)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        pace = self._driver.pace
+        if pace and not pace.in_epoch and not pace.ended:  # Resumed within an epoch.
+            self.on_train_epoch_start(trainer, pl_module)
+        self._global_step, self._stepped = trainer.global_step, False
+        self._driver.begin_batch(batch)
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._driver.end_batch(updated=self._stepped or trainer.global_step != self._global_step)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.begin_section(VALIDATION)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.end_section(lingering=True)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._driver.begin_section(CHECKPOINT)
+        self._driver.end_section(lingering=True)  # No hook follows the writing.
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.end_epoch()
+        self._driver.end_section()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # Lightning turns SIGTERM into a SystemExit without a status.
+        killed = getattr(trainer, "received_sigterm", False)
+        self._end(KeyboardInterrupt("SIGTERM") if killed else exception)
+
+    def _after_step(self, *_: Any) -> None:
+        self._stepped = True
+
+    def _end(self, error: BaseException | None) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._driver.end(error)
+
+
+def attach(trainer: Any) -> None:
+    if not any(isinstance(callback, ScalabilityCallback) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, ScalabilityCallback())
+
+
+def _flatten(loaders: Any) -> list[Any]:
+    parts = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    if isinstance(parts, list | tuple) and parts and all(_holds_loaders(p) for p in parts):
+        return [loader for part in parts for loader in _flatten(part)]
+    return list(getattr(loaders, "flattened", [loaders]))
+
+
+def _holds_loaders(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_holds_loaders, value.values() if isinstance(value, dict) else value))
+    return hasattr(value, "dataset")
+
+
+def _work(trainer: Any, loaders: list[Any]) -> Work:
+    work = max(map(inspect_loader, loaders), key=lambda work: work.steps or 0)
+    if len(loaders) > 1:  # How they are combined decides the length.
+        combined = inspect_loader(getattr(trainer.fit_loop, "_combined_loader", None))
+        work.steps = combined.steps or work.steps
+    return work

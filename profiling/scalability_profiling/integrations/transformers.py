@@ -1,0 +1,85 @@
+"""A callback for the `Trainer` of Hugging Face Transformers."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from scalability_profiling.integrations.driver import Driver
+from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION
+from scalability_profiling.recording import supervision
+from scalability_profiling.recording.work import inspect_loader
+
+__all__ = ["ScalabilityCallback"]
+
+
+def _callback_class() -> Any:
+    try:
+        return importlib.import_module("transformers.trainer_callback").TrainerCallback
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "Install Transformers: pip install 'scalability-report[transformers]'"
+        ) from error
+
+
+_Callback = object if TYPE_CHECKING else _callback_class()
+
+
+class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
+    """Records each `Trainer.train` as one job. The arguments are those of `Recorder`."""
+
+    def __init__(self, experiment: str | None = None, **options: Any) -> None:
+        self._driver = Driver(supervision.settings_for(experiment, **options))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.begin()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        loader = objects.get("train_dataloader")
+        work, epoch = inspect_loader(loader), state.epoch or 0
+        if work.steps is None:  # `epoch` is then a share of `max_steps`.
+            epoch = self._driver.pace.epochs if self._driver.pace else 0
+        self._driver.begin_epoch(work, [loader], int(epoch), resumed=epoch != int(epoch))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.begin_batch()
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.end_batch(updated=False)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.end_batch(updated=True)
+        self._begin_what_follows(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.end_epoch()
+        self._begin_what_follows(control)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.begin_section(VALIDATION)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.end_section()
+        self._begin_what_follows(control)
+
+    def on_predict(self, args: Any, state: Any, control: Any, *_: Any, **__: Any) -> None:
+        self._driver.end_section()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.end_section()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._driver.end(None)
+
+    def _begin_what_follows(self, control: Any) -> None:
+        """No hook comes before an evaluation or a save, but the flags announce them."""
+        if control.should_evaluate:
+            self._driver.begin_section(VALIDATION)
+        elif control.should_save:
+            self._driver.begin_section(CHECKPOINT)
+            self._driver.end_section(lingering=True)
+
+
+def attach(trainer: Any) -> None:
+    if not any(isinstance(c, ScalabilityCallback) for c in trainer.callback_handler.callbacks):
+        trainer.add_callback(ScalabilityCallback())
