@@ -176,7 +176,7 @@ class Study:
             ["strategy", "world_size", "epoch_time_s", "low_s", "high_s"],
         )
 
-    def advice(self, min_efficiency: float = DEFAULT_MIN_EFFICIENCY) -> pd.DataFrame:
+    def advice(self, min_efficiency: float | str = DEFAULT_MIN_EFFICIENCY) -> pd.DataFrame:
         """A row per series, with the size to ask for, the fastest, cheapest and least energy."""
         request = make_request(forecast=(), min_efficiency=min_efficiency)
         return _frame(plan_rows.advice_rows(make_plan(self._results, request)))
@@ -191,10 +191,11 @@ class Study:
         gpus_per_node: int | None = None,
         price_per_gpu_hour: float | None = None,
         grid_intensity: float | None = None,
-        forecast: Sizes = (),
+        forecast: Sizes = None,
     ) -> pd.DataFrame:
         """A row per series and size: what `runs` runs of so many epochs, steps or samples take.
 
+        As in the report, one doubling is forecast; `forecast=()` gives only measured sizes.
         `grid_intensity` is in g/kWh. What the totals leave out gives a Python warning.
         """
         request = make_request(
@@ -222,7 +223,7 @@ class Study:
         title: str | None = None,
         authors: str | Iterable[str] | None = None,
         forecast: Sizes = None,
-        min_efficiency: float = DEFAULT_MIN_EFFICIENCY,
+        min_efficiency: float | str = DEFAULT_MIN_EFFICIENCY,
         epochs: float | None = None,
         steps: float | None = None,
         samples: float | None = None,

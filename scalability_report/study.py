@@ -116,6 +116,22 @@ class Exclusion:
     run: str
     reason: str
     run_id: str = ""
+    #: What was tried, where the source tells. Advice and comparisons heed a size that failed.
+    strategy: str | None = None
+    world_size: int | None = None
+
+    @classmethod
+    def of(cls, run: Run, reason: str) -> Exclusion:
+        return cls(run.name, reason, run.run_id, run.strategy, run.world_size)
+
+    def at(self, strategy: object, world_size: object) -> Exclusion:
+        """With what an unusable run's labels say, as far as they make sense."""
+        size = str(world_size)
+        return replace(
+            self,
+            strategy=strategy if isinstance(strategy, str) else None,
+            world_size=int(size) if size.isdecimal() and len(size) < 9 else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -145,7 +161,7 @@ def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Recor
         if isinstance(item, Exclusion):
             excluded.append(replace(item, run=unique(item.run, item.run_id)))
         elif fault := _fault(item):
-            excluded.append(Exclusion(unique(item.name, item.run_id), fault, item.run_id))
+            excluded.append(replace(Exclusion.of(item, fault), run=unique(item.name, item.run_id)))
         else:
             runs.append(replace(item, name=unique(item.name, item.run_id)))
     return Records(title, origin, tuple(runs), tuple(excluded))

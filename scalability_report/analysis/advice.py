@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.series import WORK_TOLERANCE
 
 _ROUNDING = 1e-9
 
@@ -23,6 +24,17 @@ class Advice:
     least_energy: Point | None
     #: Whether the runs at a size that decides the recommendation lie on both sides of the limit.
     borderline: bool
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A point of another series that does the same work in no more time and at no more cost."""
+
+    series: Series
+    point: Point
+    #: Its time and cost, over those of the point that it beats.
+    time_ratio: float
+    cost_ratio: float
 
 
 def advise(series: Series, min_efficiency: float) -> Advice | None:
@@ -50,6 +62,40 @@ def advise(series: Series, min_efficiency: float) -> Advice | None:
         least_energy=least(metered, lambda p: p.energy_wh or 0) if len(metered) > 1 else None,
         borderline=any(_straddles(p, min_efficiency) for p in deciding if p is not series.baseline),
     )
+
+
+def find_rival(series: Series, point: Point, others: Sequence[Series]) -> Rival | None:
+    """The fastest, if any. Efficiency cannot show it: a slow baseline flatters its series."""
+    rivals = []
+    for other in others:
+        for candidate in () if other is series else other.points:
+            if work := _relative_work(series, point, other, candidate):
+                time = round(candidate.time_s / point.time_s / work, 9)
+                cost = round(billed_hours(candidate) / billed_hours(point) / work, 9)
+                if max(time, cost) <= 1 and min(time, cost) < 1:
+                    rivals.append(Rival(other, candidate, time, cost))
+    return min(rivals, key=lambda rival: (rival.time_ratio, rival.cost_ratio), default=None)
+
+
+def _relative_work(series: Series, point: Point, other: Series, candidate: Point) -> float | None:
+    """The candidate's over the point's. None for other work, or hours of other hardware."""
+
+    def kind(one: Point) -> tuple[object, ...]:
+        run = one.runs[0].run
+        return run.basis, run.workload, run.facts.gpu_model, run.in_nodes, one.gpu_hours is None
+
+    if kind(point) != kind(candidate):
+        return None
+    own, theirs = point.runs[0].work, candidate.runs[0].work
+    weak = [one.law.scaling == "weak" for one in (series, other)]
+    if own and theirs:
+        # A step is only a batch of the same data, whereas another epoch is another dataset.
+        divisible = any(weak) or series.basis == "step"
+        same = abs(theirs / own - 1) <= WORK_TOLERANCE
+        return 1.0 if same else theirs / own if divisible else None
+    if own or theirs or weak[0] != weak[1]:
+        return None
+    return candidate.world_size / point.world_size if weak[0] else 1.0
 
 
 def holds(efficiency: float, min_efficiency: float) -> bool:

@@ -40,12 +40,36 @@ class Allocation:
 def allocate(
     series: Series, forecasts: Sequence[Forecast], request: Request
 ) -> tuple[Allocation, ...]:
-    """Empty unless the request states the work in the series' own unit."""
-    amount = request.amount(series.basis)
-    if amount is None:
-        return ()
-    rows = [_allocation(series, size, amount, request) for size in (*series.points, *forecasts)]
+    """Empty unless the request states the work in a unit that the series knows."""
+    sizes: list[Point | Forecast] = [*series.points, *forecasts]
+    rows = [
+        _allocation(series, size, amount, request)
+        for size in sizes
+        if (amount := planned_amount(series, size, request))
+    ]
     return tuple(sorted(rows, key=lambda row: row.world_size))
+
+
+def counts_samples(series: Series) -> bool:
+    """Whether planned samples can be turned into the series' epochs or steps."""
+    return all(point.runs[0].samples for point in series.curve)
+
+
+def planned_amount(series: Series, size: Point | Forecast, request: Request) -> float | None:
+    """The epochs, steps or samples that one planned run takes at this size."""
+    if amount := request.amount(series.basis):
+        return amount
+    if not (request.samples and counts_samples(series)):
+        return None
+    point = size if isinstance(size, Point) else series.points[-1]
+    growth = size.world_size / point.world_size if series.law.scaling == "weak" else 1
+    return request.samples / ((point.runs[0].samples or 1) * growth)
+
+
+def is_uneven(series: Series, request: Request) -> bool:
+    """Whether the figures shown for its sizes are those of different amounts of work."""
+    by_samples = not request.amount(series.basis) and request.samples and counts_samples(series)
+    return (series.law.scaling == "weak" or not series.law.regular) and not by_samples
 
 
 def footprint(

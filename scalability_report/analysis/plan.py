@@ -6,13 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from scalability_profiling.errors import InputError
-from scalability_report.analysis.advice import Advice, advise, batch_growth
-from scalability_report.analysis.allocation import Allocation, allocate, footprint, recorded_nodes
+from scalability_report.analysis.advice import Advice, Rival, advise, batch_growth, find_rival
+from scalability_report.analysis.allocation import (
+    Allocation,
+    allocate,
+    counts_samples,
+    footprint,
+    is_uneven,
+    planned_amount,
+    recorded_nodes,
+)
 from scalability_report.analysis.forecast import Forecast, forecast_series
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
+from scalability_report.study import Exclusion
 from scalability_report.wording import counted, listing, percent
 
 
@@ -22,6 +31,12 @@ class SeriesPlan:
     advice: Advice | None
     forecasts: tuple[Forecast, ...]
     allocations: tuple[Allocation, ...]
+    #: What beats the recommended size.
+    rival: Rival | None
+    #: By size: why those that were tried have no usable run.
+    failed: dict[int, str]
+    #: Whether it is just the one-worker baseline of other series.
+    only_lends: bool
 
 
 @dataclass(frozen=True)
@@ -52,20 +67,48 @@ class Plan:
 
 
 def make_plan(results: Results, request: Request) -> Plan:
-    if request.has_work and not any(map(request.amount, results.bases)):
-        basis = results.bases[0]
-        raise InputError(f"These runs are timed by the {basis}. Give the work with --{basis}s.")
+    if request.has_work and not any(planned_amount(s, s.baseline, request) for s in results.series):
+        first = results.series[0]
+        raise InputError(f"These runs are {_timed_by(first, request)}.")
     lent = [series.baseline.runs for series in results.series if series.borrows_baseline]
     parts, caveats, doubts = [], [], []
     for series in results.series:
         only_lends = len(series.points) == 1 and any(series.points[0].runs is r for r in lent)
         forecasts, texts = forecast_series(series, () if only_lends else request.forecast)
         advice = advise(series, request.min_efficiency)
-        part = SeriesPlan(series, advice, forecasts, allocate(series, forecasts, request))
+        chosen = advice.recommended if advice else None
+        part = SeriesPlan(
+            series,
+            advice,
+            forecasts,
+            allocate(series, forecasts, request),
+            rival=find_rival(series, chosen, results.series) if chosen else None,
+            failed=_failed_sizes(series, results.excluded),
+            only_lends=only_lends,
+        )
         parts.append(part)
         caveats += [(series.label, text) for text in _caveats(part, request)]
         doubts += [(series.label, text) for text in (*texts, *_new_ground(part, request))]
     return Plan(request, tuple(parts), _merged(caveats), _merged(doubts))
+
+
+def _timed_by(series: Series, request: Request) -> str:
+    basis = series.basis
+    if basis != "sample" and counts_samples(series):
+        return f"timed by the {basis}. Give the work with --{basis}s or --samples"
+    lacking = "global batch" if basis == "step" else "dataset's size"
+    why = f", and the {lacking} is not known" if request.samples else ""
+    return f"timed by the {basis}{why}. Give the work with --{basis}s"
+
+
+def _failed_sizes(series: Series, excluded: Sequence[Exclusion]) -> dict[int, str]:
+    measured = {point.world_size for point in series.points}
+    failed = {
+        one.world_size: one.reason
+        for one in excluded
+        if one.strategy == series.strategy and one.world_size and one.world_size not in measured
+    }
+    return dict(sorted(failed.items()))
 
 
 def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
@@ -75,6 +118,15 @@ def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
 
 def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
     series, advice, rows = part.series, part.advice, part.allocations
+    if part.failed:
+        first = min(part.failed)
+        text = (
+            f"size {listing(f'{size:,}' for size in part.failed)} was tried and gave no usable run "
+            f"({part.failed[first]:.80})."
+        )
+        if first > series.points[-1].world_size:
+            text += " Find out why before you ask for more: no forecast allows for it."
+        yield text
     if growth := batch_growth(series):
         yield (
             f"the global batch grows with the size, from {growth[0]:,} to {growth[1]:,}, so "
@@ -89,15 +141,14 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
             "efficiency, so more repeats could change the advice."
         )
     if request.has_work and not rows:
-        basis = series.basis
-        yield f"there is no allocation, since it is timed by the {basis}. Add --{basis}s."
+        yield f"there is no allocation, since it is {_timed_by(series, request)}."
     if not rows:
         return
-    if series.law.scaling == "weak" or not series.law.regular:
+    if is_uneven(series, request):
         yield (
             f"the allocation plans the same number of {series.basis}s at every size, so the sizes "
             "do different amounts of work."
-        )
+        ) + " For equal work, give --samples instead." * counts_samples(series)
     sections = [s.name for p in series.points for steady in p.runs for s in steady.run.sections]
     if sections:
         yield (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -13,6 +14,8 @@ from scalability_report.study import MAX_WORLD_SIZE, Basis
 Sizes = int | str | Iterable[int] | None
 
 DEFAULT_MIN_EFFICIENCY = 0.7
+
+_MOST = 1e18
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Request:
 def make_request(
     *,
     forecast: Sizes = None,
-    min_efficiency: float = DEFAULT_MIN_EFFICIENCY,
+    min_efficiency: float | str = DEFAULT_MIN_EFFICIENCY,
     epochs: float | None = None,
     steps: float | None = None,
     samples: float | None = None,
@@ -83,6 +86,7 @@ def _sizes(given: Sizes) -> tuple[int, ...] | None:
         return None
     items: list[object]
     if isinstance(given, str):
+        _refuse_thousands(given)
         parts = [] if given.strip().lower() == "none" else map(str.strip, given.split(","))
         items = [int(part) if part.isdecimal() else part for part in parts if part]
     else:
@@ -96,17 +100,41 @@ def _sizes(given: Sizes) -> tuple[int, ...] | None:
     return tuple(sorted(set(sizes)))
 
 
+def _refuse_thousands(text: str) -> None:
+    """64,128 is two sizes, but 1,024 and 8,192 are more likely one."""
+    for first, second in re.findall(r"(?<!\d)(?=(\d{1,3}),(\d{3})(?!\d))", text):
+        joined = int(first + second)
+        is_usual = (joined // 3 if joined % 3 == 0 else joined).bit_count() == 1
+        if first == "1" or second.startswith("0") or is_usual:
+            raise InputError(
+                f"--forecast {first},{second} is ambiguous, since a comma separates sizes. Write "
+                f"{joined} for one size, or “{first}, {int(second)}” for two."
+            )
+
+
 def _efficiency(given: object) -> float:
-    if not (isinstance(given, Real) and 0 < float(given) <= 100):
-        raise InputError(f"--min-efficiency takes a share such as 0.7 or 70, not {given!r}.")
-    return float(given) / 100 if float(given) > 1 else float(given)
+    text = str(given).strip()
+    try:
+        value = float(given) if isinstance(given, Real) else float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 100:
+        raise InputError(f"--min-efficiency takes a share such as 0.7 or 70%, not {given!r}.")
+    if 1 < value < 10 and not text.endswith("%"):
+        raise InputError(
+            f"--min-efficiency {value:g} could be {value:g} % or {100 * value:g} %. Give a share "
+            f"up to 1, or write {value:g}%."
+        )
+    return value / 100 if value > 1 or text.endswith("%") else value
 
 
 def _amount(flag: str, given: object, *, zero: bool = False) -> float | None:
     if given is None:
         return None
     value = float(given) if isinstance(given, Real) else math.nan
-    if not (0 <= value < 1e18 and (value or zero)):
+    if value >= _MOST:
+        raise InputError(f"{flag} is too large: it must be below {_MOST:g}, not {given!r}.")
+    if not (value >= 0 and (value or zero)):
         raise InputError(f"{flag} must be {'0 or more' if zero else 'above 0'}, not {given!r}.")
     return value
 

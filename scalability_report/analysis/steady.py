@@ -54,7 +54,7 @@ class SteadyRun:
 
 def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyRun | Exclusion:
     def exclude(reason: str) -> Exclusion:
-        return Exclusion(run.name, reason, run.run_id)
+        return Exclusion.of(run, reason)
 
     if run.status != FINISHED and not unfinished:
         return exclude(f"its status is {run.status}")

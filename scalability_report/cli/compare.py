@@ -31,7 +31,7 @@ def _parse_percent(_context: click.Context, _option: object, text: str | None) -
     "max_slowdown_pct",
     metavar="PCT",
     callback=_parse_percent,
-    help="Exit with 1 if some size is slower by more than this percentage, beyond the noise.",
+    help="Exit with 1 if some size is slower by more than this percentage, or failed in B.",
 )
 @click.option(
     "--allow-differences",

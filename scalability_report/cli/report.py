@@ -96,14 +96,13 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 @click.option(
     "--min-efficiency",
     metavar="SHARE",
-    type=float,
-    default=0.7,
+    default="0.7",
     show_default=True,
-    help="The efficiency that the advised size must hold, as 0.7 or 70.",
+    help="The efficiency that the advised size must hold, as 0.7 or 70%.",
 )
 @click.option("--epochs", metavar="N", type=float, help="Allocation: the epochs of a planned run.")
 @click.option("--steps", metavar="N", type=float, help="Its steps, for runs without epochs.")
-@click.option("--samples", metavar="N", type=float, help="Its samples, for throughputs.")
+@click.option("--samples", metavar="N", type=float, help="Its samples: equal work at every size.")
 @click.option("--runs", metavar="N", type=int, help="Allocation: the planned runs.  [default: 1]")
 @click.option(
     "--gpus-per-node", metavar="N", type=int, help="For node-hours, where the source does not say."

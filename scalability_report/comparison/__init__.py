@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -47,9 +47,16 @@ class Comparison:
         return [one for one in self.points if one.verdict == "slower" and one.exceeds(limit)]
 
     @property
+    def failed_sizes(self) -> list[Unmatched]:
+        """Those that A has, and whose run in B failed or was excluded."""
+        return [one for one in self.not_compared if one.failed]
+
+    @property
     def passed(self) -> bool | None:
         """None if no limit was given."""
-        return None if self.max_slowdown_pct is None else not self.regressions
+        return (
+            None if self.max_slowdown_pct is None else not (self.regressions or self.failed_sizes)
+        )
 
     @property
     def warnings(self) -> list[str]:
@@ -76,12 +83,13 @@ class Comparison:
         if self.not_compared:
             lines.append(f"Not compared: {text.places(self.not_compared)}.")
         if self.max_slowdown_pct is not None:
-            limit = f"more than {self.max_slowdown_pct:g} % slower, beyond the noise"
-            lines.append(
-                f"Passed: no point that was compared is {limit}."
-                if self.passed
-                else f"Failed: B is {limit}, for {text.places(self.regressions)}."
-            )
+            limit = f"more than {self.max_slowdown_pct:g} % slower"
+            if self.passed:
+                lines.append(f"Passed: no point that was compared is {limit}, beyond the noise.")
+            if self.regressions:
+                lines.append(f"Failed: B is {limit} for {text.places(self.regressions)}.")
+            if self.failed_sizes:
+                lines.append(f"Failed: B has no usable run for {text.places(self.failed_sizes)}.")
         if self._undecided:
             lines.append(f"Over the limit, but within the noise: {text.places(self._undecided)}.")
         sides = f"A: {printable(self.a)}\nB: {printable(self.b)}"
@@ -134,6 +142,9 @@ def compare(
         raise InputError(f"The slowdown must be a percentage from 0 up, such as 5, not {limit!r}.")
     first, second = _read(a, tracking_uri), _read(b, tracking_uri)
     pairs, unmatched = match(first.points, second.points, allow_differences)
+    for index, one in enumerate(unmatched):
+        if one.side == "A" and (why := second.why_lost(one.strategy, one.world_size)):
+            unmatched[index] = replace(one, reason=f"B {why}", failed=True)
     if not pairs:
         lines = [f"Nothing in A ({first.name}) can be compared with B ({second.name}):"]
         lines += [f"  {line}" for line in text.by_place((u, u.reason) for u in unmatched)[:20]]
@@ -142,11 +153,12 @@ def compare(
         else:
             lines.append("Run both with the same strategy name, sizes and workload.")
         raise InputError("\n".join(lines))
-    changes = tuple(map(measure_change, pairs, estimate_noise(pairs)))
+    noises = zip(pairs, estimate_noise(pairs), strict=True)
+    changes = tuple(measure_change(pair, noise, limit) for pair, noise in noises)
     notes = [
-        f"{name} leaves out {counted(side.excluded_runs, 'run')}; its report says why."
+        f"{name} leaves out {counted(len(side.excluded), 'run')}; its report says why."
         for name, side in (("A", first), ("B", second))
-        if side.excluded_runs
+        if side.excluded
     ]
     if shared := first.run_ids & second.run_ids:
         notes.append(f"A and B share {counted(len(shared), 'run')}, which hides part of a change.")

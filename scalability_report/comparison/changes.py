@@ -10,6 +10,7 @@ from scalability_report.comparison.matching import Pair
 from scalability_report.comparison.noise import Noise
 from scalability_report.comparison.sides import CATEGORIES, Measured
 from scalability_report.study import Basis
+from scalability_report.wording import listing
 
 Verdict = Literal["slower", "faster", "within_noise"]
 
@@ -48,13 +49,20 @@ class Change:
         return self.change_fraction * 100 > slowdown_pct + 1e-9
 
 
-def measure_change(pair: Pair, noise: Noise) -> Change:
+def measure_change(pair: Pair, noise: Noise, limit_pct: float | None) -> Change:
     a, b = pair.a, pair.b
     change_s, noise_fraction = b.time_s - a.time_s, math.expm1(noise.margin)
     verdict: Verdict = "within_noise"
     if abs(math.log(b.time_s / a.time_s)) > noise.margin:
         verdict = "slower" if change_s > 0 else "faster"
     parts, remarks = _breakdown_change(pair)
+    # Erratic runs widen the noise, and must not excuse a slowdown that every one of them shows.
+    if verdict == "within_noise" and limit_pct is not None and _always_over(pair, limit_pct):
+        verdict = "slower"
+        remarks.append(
+            f"every run of B is over {limit_pct:g} % slower than every run of A, which counts "
+            "whatever the noise"
+        )
     known = {name: value for name, value in (parts or {}).items() if value is not None}
     main = max(known, key=lambda name: known[name] * change_s, default=None)
     main = None if verdict == "within_noise" else main
@@ -82,6 +90,31 @@ def measure_change(pair: Pair, noise: Noise) -> Change:
     )
 
 
+def _always_over(pair: Pair, limit_pct: float) -> bool:
+    a, b = pair.a.run_times_s, pair.b.run_times_s
+    return min(len(a), len(b)) > 1 and (min(b) / max(a) - 1) * 100 > limit_pct + 1e-9
+
+
+def _measured_differently(pair: Pair) -> tuple[set[str], list[str]]:
+    """The categories that would move with the method alone, and a remark."""
+    a, b = pair.a.breakdown_from, pair.b.breakdown_from
+    differing = [name for name in ("compute", "communication") if a.get(name) != b.get(name)]
+    if not differing:
+        return set(), []
+    # The profile also tells how much communication is hidden, and a CPU's compute is a share of
+    # what communication leaves.
+    affected = {"communication", "waiting"} if pair.a.world_size > 1 else set()
+    if "compute" in differing or not pair.on_gpus:
+        affected.add("compute")
+    how = "; ".join(
+        f"{name} from {a.get(name, 'no stated source')} in A and "
+        f"{b.get(name, 'no stated source')} in B"
+        for name in differing
+    )
+    names = listing(name for name in CATEGORIES if name in affected)
+    return affected, [f"A and B were measured differently ({how}), so “other” includes {names}"]
+
+
 def _breakdown_change(pair: Pair) -> tuple[dict[str, float | None] | None, list[str]]:
     a, b = pair.a.breakdown_s, pair.b.breakdown_s
     if a is None or b is None:
@@ -97,9 +130,13 @@ def _breakdown_change(pair: Pair) -> tuple[dict[str, float | None] | None, list[
     lacking = [name.replace("_", " ") for name, value in parts.items() if value is None]
     if len(lacking) == len(parts):
         return None, ["no category was measured on both sides"]
+    folded, remarks = _measured_differently(pair)
+    if folded <= {name for name, value in parts.items() if value is None}:
+        remarks = []
+    parts |= dict.fromkeys(folded)
     parts["other"] = pair.b.time_s - pair.a.time_s - sum(filter(None, parts.values()))
     remark = f"“other” includes what was not measured on both sides: {', '.join(lacking)}"
-    return parts, [remark] if lacking else []
+    return parts, [remark, *remarks] if lacking else remarks
 
 
 def _adds_up(point: Measured) -> bool:

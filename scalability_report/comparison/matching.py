@@ -49,12 +49,15 @@ class Pair:
                 remarks.append(f"{side}'s time is scaled up from epochs that were cut short")
         return remarks
 
+    @property
+    def on_gpus(self) -> bool:
+        return any(p.facts.get("gpus") or p.facts.get("gpu_model") for p in (self.a, self.b))
+
     def _decisive(self) -> list[str]:
-        on_gpus = any(p.facts.get("gpus") or p.facts.get("gpu_model") for p in (self.a, self.b))
         return [
             *_WORK_AND_HARDWARE,
             *(["dataset_size"] if self.a.basis == "epoch" else []),
-            *([] if on_gpus else ["cpu_model"]),
+            *([] if self.on_gpus else ["cpu_model"]),
         ]
 
     def _differing(self) -> list[str]:
@@ -73,6 +76,8 @@ class Unmatched:
     workload: str
     world_size: int
     reason: str
+    #: A has it, and B's run of it failed or was excluded.
+    failed: bool = False
 
 
 def match(

@@ -13,11 +13,13 @@ from typing import Any
 from scalability_profiling.errors import InputError
 from scalability_profiling.tracking import describe_error
 from scalability_report.document.export import SCHEMA_VERSION
-from scalability_report.study import Basis
+from scalability_report.study import Basis, Exclusion
 
 CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
 
 _REMEDY = "Give a report.json as `scalability report` wrote it."
+# Other exclusions, such as a table's totals or someone else's MLflow run, were never a job.
+_FAILED_JOB = re.compile("its status is |the job |its “")
 _COUNTS = ("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus")
 # A workload's words for its batch and data depend on which other sizes were run.
 _SIZES_IN_WORDS = re.compile(r"(global )?batch [\d,]+|[\d,]+ samples( per worker)?")
@@ -39,14 +41,30 @@ class Measured:
     scaled_up: bool
     #: What it did and ran on, as far as that is known.
     facts: Mapping[str, str | int]
+    #: Empty unless the report gives every run's.
+    run_times_s: tuple[float, ...]
+    #: What compute and communication were measured with.
+    breakdown_from: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Side:
     name: str
     points: tuple[Measured, ...]
-    excluded_runs: int
+    excluded: tuple[Exclusion, ...]
     run_ids: frozenset[str]
+
+    def why_lost(self, strategy: str, world_size: int) -> str | None:
+        """For a size without a point: the exclusion that is, or may be, its run."""
+        if any((p.strategy, p.world_size) == (strategy, world_size) for p in self.points):
+            return None
+        for one in self.excluded:
+            if one.world_size == world_size and one.strategy in (None, strategy):
+                return f"excludes its run ({one.run}: {one.reason})"
+        for one in self.excluded:
+            if one.world_size is None and _FAILED_JOB.match(one.reason):
+                return f"lacks it, and excludes a run of unknown size ({one.run}: {one.reason})"
+        return None
 
 
 def read_side(path: Path) -> Side:
@@ -90,7 +108,13 @@ def parse_side(report: Mapping[str, Any], name: str) -> Side:
     # A table's rows have ids that only count them.
     ids = {str(run.get("run_id")) for run in runs}
     ids = {one for one in ids if len(one) >= 32}
-    return Side(name, tuple(points), len(_objects(report.get("excluded"))), frozenset(ids))
+    excluded = tuple(
+        Exclusion(str(one.get("run")), str(one.get("reason"))).at(
+            one.get("strategy"), one.get("world_size")
+        )
+        for one in _objects(report.get("excluded"))
+    )
+    return Side(name, tuple(points), excluded, frozenset(ids))
 
 
 def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
@@ -105,6 +129,12 @@ def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
         raise ValueError("breakdown_s is not an object")
     if _count(row, "runs") == 0:
         raise ValueError("runs is 0")
+    sources = row.get("breakdown_from") or {}
+    if not isinstance(sources, dict):
+        raise ValueError("breakdown_from is not an object")
+    keys = ("strategy", "workload", "world_size")
+    runs = [run for run in runs if all(run.get(key) == row.get(key) for key in keys)]
+    times_s = _run_times_s(runs, basis)
     return Measured(
         strategy=strategy,
         workload=_text(row, "workload"),
@@ -118,7 +148,15 @@ def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
         breakdown_s={c: _number(parts, c, -1e-6 * time_s) for c in CATEGORIES} if parts else None,
         scaled_up=row.get("scaled_up") is True,
         facts=_facts(row, runs),
+        run_times_s=times_s if len(times_s) == _count(row, "runs") else (),
+        breakdown_from={key: _text(sources, key) for key in sources if sources[key]},
     )
+
+
+def _run_times_s(runs: list[dict[str, Any]], basis: Basis) -> tuple[float, ...]:
+    key = "samples_per_s" if basis == "sample" else f"{basis}_time_s"
+    values = filter(None, (_number(run, key) for run in runs))
+    return tuple(1 / value if basis == "sample" else value for value in values)
 
 
 def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
@@ -144,9 +182,8 @@ def _facts(row: Mapping[str, Any], runs: list[dict[str, Any]]) -> dict[str, str 
         words = name.removesuffix(_text(row, "gpu_model")).split(", ")
         name = ", ".join(word for word in words if word and not _SIZES_IN_WORDS.fullmatch(word))
     facts["workload"] = name
-    keys = ("strategy", "workload", "world_size")
     found: dict[str, set[str]] = {}
-    for run in (run for run in runs if all(run.get(key) == row.get(key) for key in keys)):
+    for run in runs:
         versions = run["versions"] if isinstance(run.get("versions"), dict) else {}
         told = {key: run.get(key) for key in ("cpu_model", "backend")}
         told |= {key: _count(run, key) for key in ("cpu_cores", "threads")}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from scalability_report.analysis.advice import Advice, holds
-from scalability_report.analysis.allocation import footprint
+from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
+from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
-from scalability_report.analysis.scaling import Point
+from scalability_report.analysis.scaling import Point, Series
 from scalability_report.document.model import Item, Items
+from scalability_report.study import UNITS
 from scalability_report.wording import counted, listing, number, percent
 
 
@@ -30,25 +31,36 @@ def lead(plan: Plan) -> str:
     else:
         text = f"The advice is the fastest measured size that holds {limit(request)} efficiency."
     if (best := plan.best) and best.advice and best.advice.recommended:
-        size = _size(best, best.advice.recommended, request)
-        text += f" Of the strategies, {best.series.label} on {size} is then the fastest."
+        choice = _named(best.series, best.advice.recommended, request)
+        if best.rival:
+            text += (
+                " That is against each strategy's own baseline, and hides a better choice: "
+                f"compared with {choice}, {_beats(best.rival, request)}."
+            )
+        else:
+            text += f" Of the strategies, {choice} is then the fastest."
     if request.has_work:
         text += f" Totals are for {planned_work(request)}."
     return text
 
 
 def recommendations(plan: Plan, most: int | None = None) -> Items | None:
-    """The best series comes first, so that a shortened list keeps it."""
+    """The best series come first, so that a shortened list keeps them."""
     best = plan.best
     items = [
         Item(_recommendation(part, part.advice, plan.request), f"{part.series.label}:")
-        for part in sorted(plan.parts, key=lambda part: part is not best)
+        for part in sorted(plan.parts, key=lambda part: (bool(part.rival), part is not best))
         if part.advice
     ]
     if most is not None and len(items) > most:
         items[most:] = [
             Item(f"{len(items) - most:,} more series are under “Allocation” in the report.")
         ]
+    lone = [part.series for part in plan.parts if not (part.advice or part.only_lends)]
+    if items and lone:
+        lone.sort(key=lambda series: series.points[0].time_s)
+        texts = (_measured(series, plan.request) for series in lone)
+        items.append(Item(f"{listing(texts, 2)}.", "Measured at one size only:"))
     return Items(tuple(items)) if items else None
 
 
@@ -58,9 +70,9 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
         nearest = max(series.points, key=lambda p: p.efficiency)
         return (
             f"no size holds {limit(request)} against the non-distributed run. The nearest is "
-            f"{_size(part, nearest, request)}, at {percent(nearest.efficiency)}\u00a0%."
+            f"{_size(series, nearest, request)}, at {percent(nearest.efficiency)}\u00a0%."
         )
-    text = f"ask for {_size(part, point, request)}"
+    text = f"ask for {_size(series, point, request)}"
     if point is series.baseline:
         text += f", the baseline: no larger size is faster and holds {limit(request)}."
     else:
@@ -68,24 +80,61 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
         text += f", {percent(point.efficiency)}\u00a0% as efficient as {base:,}."
     for row in part.allocations:
         if row.world_size == point.world_size:
-            totals = [
-                f"{number(row.gpu_hours)} GPU-hours" if row.gpu_hours else "",
-                f"{number(row.node_hours)} node-hours" if row.node_hours else "",
-            ]
-            total = listing(filter(None, totals)) or f"{number(row.worker_hours)} worker-hours"
-            text += f" It takes {total}."
+            text += f" It takes {_totals(row, point, request)}"
+            if is_uneven(series, request) and point is not series.baseline:
+                text += (
+                    f", for {work_ratio(series, point):,.4g} times the work that "
+                    f"{series.baseline.world_size:,} would do in as many {series.basis}s"
+                )
+            text += "."
+    if part.rival:
+        return f"{text} But {_beats(part.rival, request)}."
     beyond = [f for f in part.forecasts if not f.interpolated]
     if (
         point is series.points[-1]
         and beyond
+        and not any(point.world_size < size <= beyond[0].world_size for size in part.failed)
         and holds(beyond[0].efficiency, request.min_efficiency)
     ):
         text += f" By the forecast, {beyond[0].world_size:,} would hold it too: measure that."
     return text
 
 
-def _size(part: SeriesPlan, point: Point, request: Request) -> str:
-    gpus, nodes = footprint(part.series, point, request.gpus_per_node)
+def _totals(row: Allocation, point: Point, request: Request) -> str:
+    totals = []
+    if row.gpu_hours:
+        totals.append(f"{number(row.gpu_hours)} GPU-hours")
+    elif not point.runs[0].run.in_nodes:
+        totals.append(f"{number(row.worker_hours)} worker-hours")
+    if row.node_hours:
+        totals.append(f"{number(row.node_hours)} node-hours")
+    if row.price is None:
+        return listing(totals)
+    return f"{listing(totals)}, and costs {number(row.price)} {request.currency}".rstrip()
+
+
+def _beats(rival: Rival, request: Request) -> str:
+    gains = {"time": rival.time_ratio, "cost": rival.cost_ratio}
+    time, cost = (
+        f"the same {name}" if ratio == 1 else f"{number(100 * (1 - ratio), 2)}\u00a0% less {name}"
+        for name, ratio in gains.items()
+    )
+    return f"{_named(rival.series, rival.point, request)} does the work in {time} and at {cost}"
+
+
+def _measured(series: Series, request: Request) -> str:
+    point, (amount, unit) = series.points[0], UNITS[series.basis]
+    hours = f"{number(billed_hours(point) * amount)} {'GPU' if point.gpu_hours else 'worker'}-hours"
+    time = number(point.time_s * amount)
+    return f"{_named(series, point, request)}, with {time}\u00a0s and {hours} per {unit}"
+
+
+def _named(series: Series, point: Point, request: Request) -> str:
+    return f"{series.label} on {_size(series, point, request)}"
+
+
+def _size(series: Series, point: Point, request: Request) -> str:
+    gpus, nodes = footprint(series, point, request.gpus_per_node)
     if point.runs[0].run.in_nodes:
         return counted(point.world_size, "node")
     text = counted(point.world_size, "GPU" if gpus == point.world_size else "worker")

@@ -37,6 +37,7 @@ def run_rows(results: Results) -> list[Row]:
             "epochs": len(steady.run.epochs),
             "epoch_time_s": steady.time_s if series.basis == "epoch" else None,
             "step_time_s": steady.time_s if series.basis == "step" else steady.mean("step_time_s"),
+            "samples_per_s": steady.samples and steady.samples / steady.time_s,
             "energy_wh_per_epoch": steady.energy_wh if series.basis == "epoch" else None,
             "energy_estimated": steady.run.energy_estimated,
             "gpu_utilization_pct": steady.mean("utilization_pct"),

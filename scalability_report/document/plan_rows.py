@@ -30,6 +30,8 @@ def advice_rows(plan: Plan) -> list[Row]:
             "fastest": size(advice.fastest),
             "cheapest": size(advice.cheapest),
             "least_energy": size(advice.least_energy),
+            "beaten_by_strategy": part.rival.series.strategy if part.rival else None,
+            "beaten_by_world_size": part.rival.point.world_size if part.rival else None,
             "borderline": advice.borderline,
             "global_batch_grows": _batch_grows(part.series),
         }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from scalability_report.analysis.advice import Advice, billed_hours
-from scalability_report.analysis.allocation import Allocation
+from scalability_report.analysis.advice import Advice, billed_hours, work_ratio
+from scalability_report.analysis.allocation import Allocation, is_uneven
 from scalability_report.analysis.forecast import Forecast
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
@@ -26,28 +26,36 @@ def choices_table(plan: Plan, basis: Basis) -> Table | None:
     """The sizes that are best at something, with their totals if work is planned."""
     request = plan.request
     parts = [part for part in plan.parts if part.series.basis == basis and part.advice]
-    planned = request.amount(basis) is not None
+    planned = all(part.allocations for part in parts)
+    uneven = [is_uneven(part.series, request if planned else Request()) for part in parts]
     on_gpus = any(p.gpu_hours is not None for part in parts for p in part.series.points)
     totals, each = _total_columns(request, parts), _point_columns(basis, on_gpus)
     groups = []
-    for part in parts:
+    for part, per_sample in zip(parts, uneven, strict=True):
         assert part.advice
         allocations = {row.world_size: row for row in part.allocations}
         rows = []
         for point in part.series.points:
-            if merits := _merits(part.advice, point, request):
+            if merits := _merits(part.advice, point, request, per_sample):
                 if planned:
                     cells = [cell(allocations[point.world_size]) for cell in totals.values()]
                 else:
                     cells = [cell(point) for cell in each.values()]
-                rows.append((merits, f"{point.world_size:,}", percent(point.efficiency), *cells))
+                work = f"{work_ratio(part.series, point):,.4g}" if per_sample else NOT_MEASURED
+                size = f"{point.world_size:,}"
+                rows.append((merits, size, percent(point.efficiency), work, *cells))
         groups.append(RowGroup(part.series.label, "", tuple(rows)))
-    columns = (Column("Choice", numeric=False), Column("Workers"), Column("Efficiency", "%"))
+    columns = (
+        Column("Choice", numeric=False),
+        Column("Workers"),
+        Column("Efficiency", "%"),
+        Column("Work", "× baseline"),
+    )
     caption = f"Measured sizes, per {UNITS[basis][1]}."
     if planned:
-        caption = f"Measured sizes, for {planned_work(request)}.{_terms(request)}"
-    if any(part.series.law.scaling == "weak" for part in parts):
-        caption += " Work grows with the size; the choices compare equal work."
+        caption = f"Measured sizes, for {planned_work(request)}.{_terms(request, parts)}"
+    if any(uneven):
+        caption += " The rows do different amounts of work, so the choices are made per sample."
     return _table(caption, (*columns, *(totals if planned else each)), groups)
 
 
@@ -65,7 +73,7 @@ def allocation_table(plan: Plan) -> Table | None:
         ),
     }
     groups = [_group(part, part.allocations, columns) for part in parts]
-    caption = f"The allocation for {planned_work(plan.request)}.{_terms(plan.request)}"
+    caption = f"The allocation for {planned_work(plan.request)}.{_terms(plan.request, parts)}"
     if any(row.forecast for part in parts for row in part.allocations):
         caption += f" {_FORECAST} marks a forecast; its interval applies to hours and price."
     if any(row.node_hours is None and row.gpus for part in parts for row in part.allocations):
@@ -108,14 +116,15 @@ def _backtested(part: SeriesPlan) -> str:
     return f"back-tested at {sizes}" if sizes else "too few sizes for a back-test"
 
 
-def _merits(advice: Advice, point: Point, request: Request) -> str:
+def _merits(advice: Advice, point: Point, request: Request, per_sample: bool) -> str:
+    each = " per sample" * per_sample
     same = advice.largest_efficient is advice.recommended
     merits = {
         "advised": advice.recommended,
         f"largest at {limit(request)}": None if same else advice.largest_efficient,
-        "fastest": advice.fastest,
-        "cheapest": advice.cheapest,
-        "least energy": advice.least_energy,
+        f"fastest{each}": advice.fastest,
+        f"cheapest{each}": advice.cheapest,
+        f"least energy{each}": advice.least_energy,
     }
     return ", ".join(name for name, chosen in merits.items() if chosen is point)
 
@@ -158,11 +167,13 @@ def _total_columns(request: Request, parts: Sequence[SeriesPlan]) -> Columns[All
     return columns
 
 
-def _terms(request: Request) -> str:
+def _terms(request: Request, parts: Sequence[SeriesPlan]) -> str:
+    rows = [row for part in parts for row in part.allocations]
     text = " Steady training only, with no margin."
-    if (price := request.price_per_gpu_hour) is not None:
+    price = request.price_per_gpu_hour
+    if price is not None and any(row.price is not None for row in rows):
         text += f" A GPU-hour costs {f'{price:,g} {request.currency}'.strip()}."
-    if request.grid_intensity is not None:
+    if request.grid_intensity is not None and any(row.co2_kg is not None for row in rows):
         text += (
             f" CO₂ is at {request.grid_intensity:,g} g/kWh, for the GPUs alone: CPUs, network and "
             "cooling are left out."

@@ -14,7 +14,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from matplotlib.transforms import Bbox
 
 from scalability_report.analysis.advice import billed_hours, work_ratio
+from scalability_report.analysis.allocation import is_uneven, planned_amount
 from scalability_report.analysis.plan import Plan, SeriesPlan
+from scalability_report.analysis.request import Request
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.curves import log_axis, plain_number, size_axis
 from scalability_report.figures.style import GREY, Look, add_legend, look_for, new_figure
@@ -64,10 +66,11 @@ def plan_planning_charts(plan: Plan) -> list[Chart]:
 
 
 def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
-    planned = plan.request.amount(basis)
-    amount, unit = (planned, "run") if planned else UNITS[basis]
+    planned = [planned_amount(p.series, p.series.baseline, plan.request) for _, p in drawn]
+    each, unit = (None, "run") if all(planned) else UNITS[basis]
     lines = []
-    for look, part in drawn:
+    for (look, part), own in zip(drawn, planned, strict=True):
+        amount = each or own or 1
         chosen = part.advice and part.advice.recommended
         shares = [(p, amount / work_ratio(part.series, p)) for p in part.series.points]
         spots = [
@@ -76,7 +79,8 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
         lines.append((look, spots))
     on_gpus = {p.gpu_hours is not None for _, part in drawn for p in part.series.points}
     cost = " or ".join("GPU" if gpu else "worker" for gpu in sorted(on_gpus, reverse=True))
-    grows = any(p.series.law.scaling == "weak" or not p.series.law.regular for _, p in drawn)
+    request = plan.request if all(planned) else Request()
+    grows = any(is_uneven(part.series, request) for _, part in drawn)
     caption = (
         "Each measured size, labelled with its workers. Lower is cheaper, and further left is "
         "faster. Both axes are logarithmic."

@@ -138,11 +138,12 @@ def read_recorded(
         if originals[run.tags[schema.TAG_JOB_ID]] is not run:
             return Exclusion(run.name, "it is a second copy of another run's job", run.run_id)
         result = read_recorded_run(lambda: load_job(store, run), run.name, run.run_id, run.status)
-        if isinstance(result, Exclusion):
-            store.forget(run)
-        if isinstance(result, Exclusion) and run.status != schema.FINISHED:
-            return Exclusion(run.name, f"its status is {run.status}; {result.reason}", run.run_id)
-        return result
+        if isinstance(result, Run):
+            return result
+        store.forget(run)
+        if run.status != schema.FINISHED:
+            result = Exclusion(run.name, f"its status is {run.status}; {result.reason}", run.run_id)
+        return result.at(run.params.get("strategy"), run.params.get("world_size"))
 
     found = []
     pool = ThreadPoolExecutor(store.parallel_reads)

@@ -35,9 +35,14 @@ def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Reco
     jobs = [(folder, header) for folder, header in headers.items() if header["experiment"] == title]
     jobs.sort(key=lambda job: job[1]["started_ms"])
     found = [
-        read_recorded_run(JobReader(folder).read, header["run_name"], header["job_id"])
+        _read_job(folder, header)
         for folder, header in select_runs(
             jobs, run_names, lambda job: (job[1]["run_name"], job[1]["job_id"])
         )
     ]
     return assemble(title, "a spool", found + ([] if run_names else damaged))
+
+
+def _read_job(folder: Path, header: dict[str, Any]) -> Run | Exclusion:
+    run = read_recorded_run(JobReader(folder).read, header["run_name"], header["job_id"])
+    return run if isinstance(run, Run) else run.at(header.get("strategy"), header.get("world_size"))

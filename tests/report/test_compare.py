@@ -62,6 +62,43 @@ def test_a_category_that_one_side_lacks_is_not_taken_for_zero():
     assert change.category == "other"
 
 
+@pytest.mark.parametrize(
+    ("sources", "parts", "changes"),
+    [
+        (("steps", "collectives"), [6, 2, 1, 1, 0], [None, None, None, 0, 0]),
+        (("profile", "profile"), [2, 1, 0, 1, 6], [0, None, None, 0, 0]),
+    ],
+)
+def test_another_way_of_measuring_is_no_change(sources, parts, changes):
+    def measured(sources, parts):
+        told = dict(zip(CATEGORIES, sources, strict=False))
+        return [point(2, 10, parts=parts, gpus=2, breakdown_from=told)]
+
+    found = compared(
+        measured(("profile", "collectives"), [2, 1, 2, 1, 4]), measured(sources, parts)
+    )
+    assert list(found.points[0].breakdown_change_s.values()) == changes
+    assert "measured differently" in found.warnings[0]
+
+
+@pytest.mark.parametrize(("times_s", "passed"), [((40, 56, 84), False), ((29, 56, 84), True)])
+def test_erratic_runs_that_are_all_too_slow_fail(times_s, passed):
+    a, b = (
+        make_study(*(make_run(4, time_s) for time_s in side))
+        for side in ((28, 28.2, 27.8), times_s)
+    )
+    assert compare(a, b, max_slowdown_pct=5).passed is passed
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_only_a_size_that_b_lost_fails_the_limit(size):
+    a = make_study(make_run(2, 10), make_run(4, 6))
+    b = make_study(make_run(2, 10), make_run(size, 6, status="FAILED"))
+    found = compare(a, b, max_slowdown_pct=5)
+    assert found.passed is (size != 4)
+    assert ("no usable run for ddp at 4" in str(found)) is (size == 4)
+
+
 def test_changes_that_cancel_out_are_shown():
     (change,) = compared(
         [point(2, 10, parts=[8, 2, 0, 0, 0])], [point(2, 10, parts=[5, 5, 0, 0, 0])]

@@ -11,9 +11,13 @@ from pytest import approx
 
 from scalability_profiling.job.summary import Section
 from scalability_report import InputError, Study
+from scalability_report.analysis.plan import make_plan
+from scalability_report.analysis.request import make_request
 from scalability_report.cli import main
+from scalability_report.document.answer import lead, recommendations
 from scalability_report.document.markup import as_latex, as_markdown
 from scalability_report.document.model import Column, Document, RowGroup, Table
+from scalability_report.document.plan_tables import choices_table
 from tests.support.studies import make_run, make_study
 
 VIRGO = str(Path(__file__).parents[2] / "examples" / "virgo.csv")
@@ -39,7 +43,9 @@ def test_each_choice_has_its_own_size():
     rows = [(1, 100, 30), (2, 48, 29), (4, 30, 20), (8, 20, 40), (16, 25, 90)]
     study = make_study(*(make_run(p, t, energy_wh=e) for p, t, e in rows))
     assert choices(study) == [4, 4, 8, 2, 4]
-    assert choices(study, 62.5) == choices(study, 0.625) == [8, 8, 8, 2, 4]
+    assert (
+        choices(study, 62.5) == choices(study, 0.625) == choices(study, "62.5%") == [8, 8, 8, 2, 4]
+    )
     assert choices(study, 20) == [8, 16, 8, 2, 4]
 
 
@@ -124,6 +130,62 @@ def test_a_growing_global_batch_is_a_warning():
     assert not fixed.advice()["global_batch_grows"].item()
 
 
+def first_page(study, **options):
+    results = study._results
+    plan = make_plan(results, make_request(**options))
+    choices = [choices_table(plan, basis) for basis in results.bases]
+    texts = [lead(plan), recommendations(plan), *choices, *plan.caveats]
+    return " ".join(map(str, texts)).replace("\\xa0", " ").replace("\xa0", " ")
+
+
+def test_a_choice_that_another_strategy_beats_is_not_the_headline():
+    rows = "strategy,gpus,epoch_time_s\nddp,1,100\nddp,4,28\nddp,8,20\nfsdp,8,40\nfsdp,16,25\n"
+    page = first_page(table(rows))
+    assert "is then the fastest" not in page
+    assert "ddp on 8 GPUs does the work in 20 % less time and at 60 % less cost" in page
+    assert table(rows).advice()["beaten_by_world_size"].iloc[1] == 8
+    assert "But hvd on 4 GPUs does the work in the same time" in first_page(
+        table("strategy,gpus,epoch_time_s\nddp,8,20\nddp,16,10\nhvd,4,10\n")
+    )
+    assert "hvd on 2 GPUs, with 90.0 s" in first_page(table(rows + "hvd,2,90\n"))
+
+
+def test_less_work_beats_nothing():
+    runs = [make_run(1, 10, dataset=900), make_run(2, 5, dataset=900)]
+    assert "But" not in first_page(make_study(*runs, make_run(1, 1, "other", dataset=50)))
+
+
+def test_a_size_that_failed_is_named_and_not_suggested():
+    rows = "gpus,epoch_time_s\n1,100\n2,52\n"
+    assert "measure that" in first_page(table(rows))
+    crashed = make_study(make_run(1, 100), make_run(2, 52), make_run(4, 9, status="FAILED"))
+    for study in (table(rows + "4,OOM\n"), crashed):
+        assert "measure that" not in first_page(study)
+        assert "size 4 was tried" in first_page(study)
+
+
+def test_samples_plan_equal_work_in_weak_scaling():
+    study = table("gpus,step_time_s,global_batch_size\n8,1,100\n16,1.2,200\n")
+    frame = study.allocation(samples=360_000)
+    assert frame["world_size"].tolist() == [8, 16, 32]
+    foreseen_s = study.forecast()["step_time_s"].item()
+    assert frame["hours_per_run"].tolist() == approx([1, 0.6, foreseen_s / 4])
+    assert "different amounts" not in first_page(study, samples=360_000)
+    for text in ("fastest per sample", "2 times the work", "give --samples"):
+        assert text in first_page(study, steps=3600)
+    with pytest.raises(InputError, match="global batch is not known"):
+        table("gpus,step_time_s\n2,1\n").allocation(samples=3)
+
+
+def test_the_first_page_gives_the_money_only_where_there_is_some():
+    terms = {"epochs": 1, "price_per_gpu_hour": 2, "currency": "EUR"}
+    rows = ",epoch_time_s\n1,7200\n2,3600\n"
+    assert "2.00 GPU-hours, and costs 4.00 EUR" in first_page(table("gpus" + rows), **terms)
+    assert "EUR" not in first_page(table("nodes" + rows), **terms)
+    cpus = make_study(*(on(make_run(p, 7200 / p), gpus=0, nodes=1) for p in (1, 2)))
+    assert "2.00 worker-hours and 1.00 node-hours" in first_page(cpus, epochs=1)
+
+
 def test_work_in_the_wrong_unit_is_refused():
     with pytest.raises(InputError, match="--steps"):
         table("gpus,step_time_s\n2,1\n").allocation(epochs=3)
@@ -137,6 +199,10 @@ def test_work_in_the_wrong_unit_is_refused():
         ("--epochs nan", "above 0"),
         ("--epochs 1 --currency EUR", "--price-per-gpu-hour"),
         ("--min-efficiency 170", "0.7 or 70"),
+        ("--min-efficiency 1.5", "1.5 % or 150 %"),
+        ("--epochs 1e308", "too large"),
+        ("--forecast 1,024", "Write 1024"),
+        ("--forecast 64,8,192", "Write 8192"),
         ("--forecast many", "64,128"),
         ("--publish", "--experiment"),
     ],

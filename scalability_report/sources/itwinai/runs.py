@@ -34,7 +34,8 @@ def to_runs(jobs: Sequence[LoggedJob]) -> list[Run | Exclusion]:
         except DamagedRunError as error:
             status = job.family.status
             reason = str(error) if status == FINISHED else f"its status is {status}; {error}"
-            found.append(Exclusion(job.family.name, reason, job.family.run_id))
+            tried = job.params.get("strategy"), job.params.get("global_world_size")
+            found.append(Exclusion(job.family.name, reason, job.family.run_id).at(*tried))
     return _doubt_short_runs(found)
 
 
@@ -147,7 +148,7 @@ def _doubt_short_runs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
             f"{counted(len(run.epochs), 'epoch')} where others have {usual}, so it may have crashed"
         )
         if len(run.epochs) == 1:
-            return Exclusion(run.name, f"it has {doubt} after its warm-up", run.run_id)
+            return Exclusion.of(run, f"it has {doubt} after its warm-up")
         return replace(run, warnings=(*run.warnings, f"It has {doubt}; those it finished count."))
 
     return [judge(r) if isinstance(r, Run) and r.status == FINISHED else r for r in found]

@@ -113,11 +113,11 @@ class _Measured(Row):
         speed = next((m for m in SPEEDS if not cells.is_missing(self.cell(m))), None)
         if speed is None:
             header = next(self.columns[meaning] for meaning in SPEEDS if meaning in self.columns)
-            return Exclusion(
-                self.name, f"its “{header.text}” is {self.text(header.meaning) or 'empty'}"
-            )
+            reason = f"its “{header.text}” is {self.text(header.meaning) or 'empty'}"
+            return Exclusion(self.name, reason).at(strategy, size)
         if _FAILURE.search(self.text("status")):
-            return Exclusion(self.name, f"its status is {self.text('status'):.40}")
+            reason = f"its status is {self.text('status'):.40}"
+            return Exclusion(self.name, reason).at(strategy, size)
         by_step = speed == "step_rate" or counts_steps(self.text(speed))
         by_step |= speed != "epoch_time" and bool(re.search(r"s ?/ ?(it|step)", self.text(speed)))
         basis = "step" if by_step else _BASES.get(speed, "sample")
