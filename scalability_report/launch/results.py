@@ -69,9 +69,7 @@ def gather(order: ReportOrder, outcomes: Mapping[str, Outcome], tracking_uri: st
         _relabel(run, names[key], attempt.facts["launcher"]) for key, attempt, run in found
     ]
     runs += [
-        Exclusion(job, f"the job {outcome.reason}")
-        for job, outcome in outcomes.items()
-        if outcome.state != "done"
+        _left_out(job, outcome) for job, outcome in outcomes.items() if outcome.state != "done"
     ]
     notes = []
     if renamed := sorted({key[2] for key, name in names.items() if name != key[2]}):
@@ -83,6 +81,13 @@ def gather(order: ReportOrder, outcomes: Mapping[str, Outcome], tracking_uri: st
         notes.append(f"The jobs are not all alike: {listing(changed)} changed during the study.")
     records = replace(assemble(order.experiment, "a study's jobs", runs), notes=tuple(notes))
     return Study(records, Options(**order.reading), order.experiment, tracking_uri)
+
+
+def _left_out(job: str, outcome: Outcome) -> Exclusion:
+    """With the size of a job that failed, so that the report does not advise it."""
+    exclusion = Exclusion(job, f"the job {outcome.reason}")
+    facts = outcome.attempt.facts if outcome.attempt and outcome.state == "failed" else {}
+    return exclusion.at(facts.get("strategy"), facts.get("workers"))
 
 
 def _relabel(run: Run, strategy: str, launcher: str) -> Run:
