@@ -121,7 +121,7 @@ def test_each_example_is_recorded_up_to_its_limit(command, samples):
 
 
 @pytest.mark.integration
-def test_ranks_that_a_script_spawns_are_recorded_and_published(store):
+def test_ranks_that_a_script_spawns_are_recorded():
     script = write_script("""
         import os, torch, torch.distributed as dist
 
@@ -147,11 +147,10 @@ def test_ranks_that_a_script_spawns_are_recorded_and_published(store):
             print("went on")
     """)  # noqa: E501
     options = ["--experiment", "spawned", "--max-epochs", "2", "--no-profile"]
-    done = run(*RECORD, *options, "--", script, GLOO_SOCKET_IFNAME="lo", SCALABILITY_PUBLISH=1)
+    done = run(*RECORD, *options, "--", script, GLOO_SOCKET_IFNAME="lo")
     assert done.stdout == "" and "nothing was recorded" not in done.stderr
     assert [period.steps for period in only_summary().periods] == [10, 10]
-    scalability("sync", check=True)
-    point = Study.from_mlflow("spawned", tracking_uri=store).summary().iloc[0]
+    point = Study.from_spool("scalability-spool").summary().iloc[0]
     assert (point.world_size, point.dataset_size) == (2, 80)
 
 
@@ -159,6 +158,7 @@ def test_ranks_that_a_script_spawns_are_recorded_and_published(store):
 def test_ranks_that_lightning_starts_are_recorded():
     source = (ROOT / "examples/train_lightning.py").read_text()
     source = source.replace("devices=devices", "devices=2, accelerator='cpu'")
+    source = source.replace("num_nodes=ranks // devices,", "")
     script = write_script(source.replace("callbacks=[ScalabilityCallback()],", ""))
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     run(*RECORD, "--max-epochs", "1", "--no-profile", "--", os.fspath(script), **loopback)

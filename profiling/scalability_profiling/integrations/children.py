@@ -76,13 +76,14 @@ class Children:
 
     def _adopt(self, child: Any) -> None:
         # A loader's or a pool's workers are daemons. A rank is none, as it has workers itself.
-        if child.daemon or os.getpid() != self._pid or not getattr(child, "_target", None):
+        target = getattr(child, "_target", None)
+        if child.daemon or os.getpid() != self._pid or not callable(target):
             return
         try:
             self._folder = self._folder or Path(tempfile.mkdtemp(prefix="scalability-"))
         except OSError:
             return
-        child._target = _Rank(child._target, self._options, self._folder, self._supervise)
+        child._target = _Rank(target, self._options, self._folder, self._supervise)
         self._processes = [*(p for p in self._open() if p.exitcode in (None, 0)), child][-4096:]
 
     def _all_stopped(self) -> bool:

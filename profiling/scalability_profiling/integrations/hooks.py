@@ -97,6 +97,8 @@ def _heard() -> bool:
 
 def _dispatch(event: str, *arguments: Any) -> None:
     listener = _State.listener
+    if event == "backward":  # Whichever thread does this is the one that trains.
+        _State.thread = threading.get_ident()
     if listener is None or not _heard():
         return
     _State.busy = True
@@ -233,7 +235,6 @@ def _patch_training(torch: Any) -> None:
     def watched_backward(*arguments: Any, **keywords: Any) -> Any:
         if _State.in_backward:
             return backward(*arguments, **keywords)
-        _State.thread = threading.get_ident()
         _tell("backward")
         _State.in_backward = True
         try:

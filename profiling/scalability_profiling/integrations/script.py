@@ -9,6 +9,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import logging
+import multiprocessing
 import os
 import runpy
 import sys
@@ -105,8 +106,9 @@ def supervised(options: Options) -> Iterator[Supervisor]:
 
 def _leave_job() -> None:
     """Do what the rest of the script would have done."""
-    if any(not t.daemon and t is not threading.current_thread() for t in threading.enumerate()):
-        timer = threading.Timer(GRACE_S, supervision.exit_at_once)
+    helpers: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    if any(not helper.daemon and helper is not threading.current_thread() for helper in helpers):
+        timer = threading.Timer(GRACE_S, _stop_waiting)
         timer.daemon = True
         timer.start()
     if rank_and_size()[0] == 0:
@@ -114,6 +116,12 @@ def _leave_job() -> None:
     if dist := initialised_distributed():
         with contextlib.suppress(Exception):
             dist.destroy_process_group()
+
+
+def _stop_waiting() -> None:
+    for child in multiprocessing.active_children():
+        child.terminate()
+    supervision.exit_at_once()
 
 
 def _imports_recorder() -> bool:

@@ -33,6 +33,7 @@ class Sampler:
         self._cpus: Meter | None = None
         self._gpus: dict[str, Device] = {}
         self._asked: set[int | str] = set()
+        self._answered: set[str] = set()
         self._last_edge_ns = -EDGE_SPACING_NS
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="scalability-gpu", daemon=True)
@@ -131,7 +132,14 @@ class Sampler:
             for gpu in self._gpus.values():
                 if meter and gpu.handle is not None:
                     read = meter.read_energy if energy_only else meter.read
-                    self._spool.add(("gpu_samples", gpu.uuid, self._now_ns(), *read(gpu)))
+                    time_ns, reading = self._now_ns(), read(gpu)
+                    self._spool.add(("gpu_samples", gpu.uuid, time_ns, *reading))
+                    if reading.energy_j is not None or reading.power_w is not None:
+                        self._answered.add(gpu.uuid)
+                    elif gpu.uuid in self._answered:
+                        self._spool.note(
+                            f"{gpu.uuid} stopped answering, so its readings have gaps."
+                        )
         with guarded(self._spool, "Reading a CPU"):
             for index in range(cpus.count() if cpus else 0):
                 if cpus and (package := cpus.find(index)):

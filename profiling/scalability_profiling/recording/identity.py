@@ -30,7 +30,10 @@ _LAUNCH_IDS = (
     ("FLUX_JOB_ID",),
     ("PALS_APID",),
 )
-_LAUNCH_HINTS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "LSB_JOBID")
+_LAUNCH_HINTS = (
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "LSB_JOBID"),
+    "SLURM_RESTART_COUNT",
+)
 # What torchrun's run id looks like when it is random; one that the user chose may be reused.
 _RANDOM_RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

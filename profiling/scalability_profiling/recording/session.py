@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 from scalability_profiling import processes, schema
-from scalability_profiling.errors import InputError
 from scalability_profiling.launcher import (
     detect_placement,
     initialised_distributed,
@@ -26,7 +25,7 @@ from scalability_profiling.recording.hindsight import Hindsight
 from scalability_profiling.recording.identity import agree_on_job_id
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.watchdog import Watchdog
-from scalability_profiling.spool import default_spool, rank_file
+from scalability_profiling.spool import default_spool, rank_file, spare_spool
 from scalability_profiling.spool.writer import SpoolWriter
 from scalability_profiling.tracking import describe_error, redact
 
@@ -116,14 +115,11 @@ class Session:
             try:
                 self._open_spool(self._spool_folder)
             except OSError as error:
-                spare = Path(tempfile.gettempdir(), f"scalability-spool-{os.getuid()}")
+                spare = spare_spool()
                 self._spool.note(
                     f"The spool could not be written ({describe_error(error)}), so {spare} is "
                     "used. Point SCALABILITY_SPOOL at a folder that all nodes can write."
                 )
-                spare.mkdir(mode=0o700, exist_ok=True)
-                if spare.lstat().st_uid != os.getuid():
-                    raise InputError(f"{spare} belongs to another user") from None
                 self._open_spool(spare)
         if self._job_folder is None:
             self._spool.discard()
@@ -162,7 +158,8 @@ class Session:
         self.stopwatch.local_rank = placement.local_rank
         # First, because agreeing twice would put this rank into a job of its own.
         spool.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=spool).close()
+        with tempfile.TemporaryFile(dir=spool) as probe:
+            probe.write(b"0")  # A full disk still takes an empty file.
         job_id = agree_on_job_id(placement, settings.experiment, spool)
         strategy = settings.strategy or (
             schema.NON_DISTRIBUTED if world_size == 1 else "distributed"
@@ -194,8 +191,15 @@ class Session:
         folder, uri = self._job_folder, self._settings.tracking_uri
         if folder is None:
             return
-        if publishing.publishing_is_on():
-            publishing.await_publisher(folder, uri, status, announce=self._rank == 0)
+        if rescued := self._spool.rescue():
+            where = f"the spool's disk is full, so its end is on {socket.gethostname()}"
+            publishing.announce_sync(rescued, uri, where)
+        elif publishing.publishing_is_on():
+            # Rank 0's publisher cannot see the spool of a node that has its own.
+            apart = self.stopwatch.local_rank == 0 and not rank_file(folder, 0).exists()
+            if apart:
+                publishing.start_publisher(folder, uri)
+            publishing.await_publisher(folder, uri, status, announce=self._rank == 0 or apart)
         elif self._rank == 0:
             publishing.announce_sync(folder, uri, "SCALABILITY_PUBLISH is off")
 

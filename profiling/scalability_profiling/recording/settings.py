@@ -19,7 +19,8 @@ MAX_PARAM_LENGTH = 6000
 MAX_HANG_TIMEOUT_S = 1_000_000
 
 _SECRET_NAME = re.compile(
-    r"passw(or)?d|secret|api[_-]?key|(^|(access|auth|api|hf|hub)[_-]?)token$", re.IGNORECASE
+    r"passw(or)?d|secret|api[_-]?key|(^|(access|auth|api|hf|hub|session|tracking)[_-]?)token$",
+    re.IGNORECASE,
 )
 
 
