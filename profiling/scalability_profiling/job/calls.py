@@ -1,15 +1,16 @@
-"""The recorded collectives of all ranks in one table, each matched with its peers' views of it."""
+"""The recorded collectives of all ranks, each matched with its peers' views of it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
-from scalability_profiling.job.data import Rank, Table, concatenate
+from scalability_profiling.job.data import Rank, Table, batches, concatenate
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -19,8 +20,10 @@ SEND, RECV = (schema.OPERATIONS.index(name) for name in ("send", "recv"))
 
 @dataclass(frozen=True)
 class Calls:
-    """Rows are in the order of ranks. A rank's are `slice(*bounds[i : i + 2])`."""
+    """The calls of some ranks, in their order. The i-th rank's are `slice(*bounds[i : i + 2])`."""
 
+    #: Which of the ranks these are.
+    ranks: slice
     rows: Table
     bounds: Integers
     group_size: Integers
@@ -31,49 +34,99 @@ class Calls:
     longest_ns: Floats
 
 
-def match_calls(ranks: Sequence[Rank]) -> Calls:
-    tables = [rank.tables["collectives"] for rank in ranks]
-    rows = concatenate("collectives", tables)
-    counts = [len(table["group"]) for table in tables]
+class _Views(NamedTuple):
+    """Per call: how many ranks timed it, and the least and the most that they saw."""
+
+    stream: Integers
+    sequence: Integers
+    seen: Integers
+    shortest_ns: Floats
+    longest_ns: Floats
+
+
+def match_calls(ranks: Sequence[Rank]) -> Iterator[Calls]:
+    """In batches, since a copy of a large job's calls would not fit beside them."""
     identities: dict[tuple[str, str], int] = {}
-    groups, sizes = [], []
-    for rank, table in zip(ranks, tables, strict=True):
-        own = [
-            (identities.setdefault((g["name"], g["members"]), len(identities)), g["size"])
-            for g in rank.info.get("groups", [])
-        ]
-        # The record that named a group may have been lost.
-        lost = max(int(table["group"].max(initial=0)) + 1 - len(own), 0)
-        known = np.array(own + [(-1, 0)] * lost, dtype=np.int64)[table["group"]]
-        groups.append(known[:, 0])
-        sizes.append(known[:, 1])
-    group, size = np.concatenate(groups), np.concatenate(sizes)
-    owner = np.repeat([rank.number for rank in ranks], counts)
-    shortest, longest = _match(rows, group, owner)
-    bits = np.frexp(rows["sequence"])[1]
-    weight = 2.0 ** np.maximum(bits - schema.ALL_CALLS_BITS, 0)
-    return Calls(rows, np.cumsum([0, *counts]), size, weight, shortest, longest)
+    groups = [_groups(rank, identities) for rank in ranks]
+    tables = [rank.tables["collectives"] for rank in ranks]
+    parts = list(batches(ranks, "collectives"))
+    # After a receive from anyone, the counts of sends and receives no longer agree.
+    paired = not any(((t["operation"] == RECV) & (t["peer"] < 0)).any() for t in tables)
+    span = 1 + max(
+        max(rank.number, int(table["peer"].max(initial=0)))
+        for rank, table in zip(ranks, tables, strict=True)
+    )
+
+    def gather(part: slice) -> tuple[Table, Integers, Integers]:
+        own = [known[t["group"]] for known, t in zip(groups[part], tables[part], strict=True)]
+        bounds = np.cumsum([0, *map(len, own)])
+        return concatenate("collectives", tables[part]), np.concatenate(own), bounds
+
+    found: list[tuple[NDArray[np.int32], int]] = []
+    partial: list[_Views] = []
+    for part in parts:
+        rows, known, bounds = gather(part)
+        owner = np.repeat([rank.number for rank in ranks[part]], np.diff(bounds))
+        views, at = _views_of(rows, known[:, 0], owner, span, paired=paired)
+        found.append((at, len(views.seen)))
+        partial.append(views)
+    whole, merged_at = _merge(_Views(*map(np.concatenate, zip(*partial, strict=True))))
+    del partial
+    shortest, longest = (
+        np.where(whole.seen > 1, ns, np.nan) for ns in (whole.shortest_ns, whole.longest_ns)
+    )
+    first = 0
+    for part, (at, count) in zip(parts, found, strict=True):
+        rows, known, bounds = gather(part)
+        own, first = merged_at[first : first + count], first + count
+        extremes = (np.append(ns[own], np.nan)[at] for ns in (shortest, longest))
+        bits = np.frexp(rows["sequence"])[1]
+        weight = np.ldexp(1.0, np.maximum(bits - schema.ALL_CALLS_BITS, 0))
+        yield Calls(part, rows, bounds, known[:, 1], weight, *extremes)
 
 
-def _match(rows: Table, group: Integers, owner: Integers) -> tuple[Floats, Floats]:
-    operation, peer, duration = rows["operation"], rows["peer"], rows["duration_ns"]
-    shortest, longest = np.full(len(peer), np.nan), np.full(len(peer), np.nan)
-    sends, receives = operation == SEND, operation == RECV
-    usable = np.isfinite(duration) & (group >= 0)
-    if (receives & (peer < 0)).any():
-        usable &= ~(sends | receives)  # After a receive from anyone, the counts no longer agree.
-    at = np.flatnonzero(usable)
-    if not len(at):
-        return shortest, longest
-    span = int(max(owner.max(), peer.max())) + 1
+def _groups(rank: Rank, identities: dict[tuple[str, str], int]) -> Integers:
+    """The job-wide number and the size of each of the rank's groups."""
+    own = [
+        (identities.setdefault((g["name"], g["members"]), len(identities)), g["size"])
+        for g in rank.info.get("groups", [])
+    ]
+    # The record that named a group may have been lost.
+    lost = max(int(rank.tables["collectives"]["group"].max(initial=0)) + 1 - len(own), 0)
+    return np.array(own + [(-1, 0)] * lost, dtype=np.int64)
+
+
+def _views_of(
+    rows: Table, group: Integers, owner: Integers, span: int, *, paired: bool
+) -> tuple[_Views, NDArray[np.int32]]:
+    """Also each row's position in the views, or -1."""
+    usable = np.isfinite(rows["duration_ns"]) & (group >= 0)
+    if not paired:
+        usable &= (rows["operation"] != SEND) & (rows["operation"] != RECV)
+    operation, peer, sequence, duration = (
+        rows[column][usable] for column in ("operation", "peer", "sequence", "duration_ns")
+    )
+    sends, receives, owner = operation == SEND, operation == RECV, owner[usable]
     pair = np.select([sends, receives], [owner * span + peer, peer * span + owner], -1)
     kind = np.where(receives, SEND, operation)
-    stream = (group * len(schema.OPERATIONS) + kind) * (span * span + 1) + pair + 1
-    at = at[np.lexsort((rows["sequence"][at], stream[at]))]
-    changes = (np.diff(stream[at]) != 0) | (np.diff(rows["sequence"][at]) != 0)
-    firsts = np.flatnonzero(np.concatenate([[True], changes]))
-    seen = np.diff(firsts, append=len(at))
-    for target, reduce in ((shortest, np.minimum), (longest, np.maximum)):
-        values = np.where(seen > 1, reduce.reduceat(duration[at], firsts), np.nan)
-        target[at] = np.repeat(values, seen)
-    return shortest, longest
+    stream = (group[usable] * len(schema.OPERATIONS) + kind) * (span * span + 1) + pair + 1
+    at = np.full(len(usable), -1, dtype=np.int32)
+    views, at[usable] = _merge(_Views(stream, sequence, np.ones_like(stream), duration, duration))
+    return views, at
+
+
+def _merge(views: _Views) -> tuple[_Views, Integers]:
+    """One entry for each call, and where each of the given ones went."""
+    order = np.lexsort((views.sequence, views.stream))
+    stream, sequence = views.stream[order], views.sequence[order]
+    fresh = (np.diff(stream, prepend=-1) != 0) | (np.diff(sequence, prepend=-1) != 0)
+    firsts, at = np.flatnonzero(fresh), np.empty_like(order)
+    at[order] = np.cumsum(fresh) - 1
+    merged = _Views(
+        stream[firsts],
+        sequence[firsts],
+        np.add.reduceat(views.seen[order], firsts),
+        np.minimum.reduceat(views.shortest_ns[order], firsts),
+        np.maximum.reduceat(views.longest_ns[order], firsts),
+    )
+    return merged, at

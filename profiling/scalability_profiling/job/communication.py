@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,6 @@ from scalability_profiling import schema
 from scalability_profiling.bandwidth import SYMMETRIC, bus_factor
 from scalability_profiling.job.calls import Calls, Floats, Integers, match_calls
 from scalability_profiling.job.timeline import Timeline
-from scalability_profiling.trace.intervals import covered_before
 
 #: An operation with more sizes than this is shown by the powers of two that they reach.
 MAX_SIZES = 12
@@ -67,37 +67,65 @@ class Communication:
     whole_until: int = 0
 
 
+class _Transfers(NamedTuple):
+    """One row for each matched call: that of the rank that came last."""
+
+    operation: Integers
+    group_size: Integers
+    size_bytes: Integers
+    transfer_ns: Floats
+
+
+class _Arrivals(NamedTuple):
+    """The undisturbed symmetric calls of a batch of ranks."""
+
+    per_rank: Integers
+    column: NDArray[np.int32]
+    late_s: Floats
+
+
 def analyse_communication(timeline: Timeline) -> Communication:
-    calls = match_calls(timeline.ranks)
-    columns = _columns(timeline, calls)
     profiled = np.append((timeline.flags & schema.STEP_PROFILED) != 0, False)
-    traffic = _traffic(timeline, calls, ~profiled[columns])
-    counted = (columns >= 0) & (calls.group_size > 1)
-    whole_until = int(columns[counted & (calls.weight > 1)].min(initial=timeline.columns))
-    apart = np.bincount(columns[counted], minlength=timeline.columns) == 0
-    apart[whole_until if counted.any() else 0 :] = False
-    if not counted.any() or np.isfinite(calls.rows["duration_ns"][counted]).mean() < 0.9:
+    disturbed = np.append(profiled[:-1] | timeline.waited_ns.any(axis=0), True)
+    held, waiting = np.zeros(timeline.net_ns.shape), np.zeros(timeline.net_ns.shape)
+    apart, whole_until = np.ones(timeline.columns, dtype=bool), timeline.columns
+    count = timed = 0
+    transfers, arrivals = [], []
+    for calls in match_calls(timeline.ranks):
+        columns = _columns(timeline, calls)
+        counted = (columns >= 0) & (calls.group_size > 1)
+        whole_until = int(columns[counted & (calls.weight > 1)].min(initial=whole_until))
+        apart[columns[counted]] = False
+        transfers.append(_transfers(calls, ~profiled[columns]))
+        arrivals.append(_arrivals(calls, columns, disturbed))
+        durations_ns = calls.rows["duration_ns"]
+        count += int(counted.sum())
+        if here := int(np.isfinite(durations_ns[counted]).sum()):
+            timed += here
+            for matrix, ns in ((held, durations_ns), (waiting, durations_ns - calls.shortest_ns)):
+                sums_ns = _spread(timeline, calls, columns, counted, np.nan_to_num(ns))
+                matrix[calls.ranks] = np.maximum(sums_ns - timeline.waited_ns[calls.ranks], 0)
+    traffic = _traffic(timeline, _Transfers(*map(np.concatenate, zip(*transfers, strict=True))))
+    apart[whole_until if count else 0 :] = False
+    if not count or timed / count < 0.9:
         return Communication(traffic, apart)
-    waits_ns = np.nan_to_num(calls.rows["duration_ns"] - calls.shortest_ns)
-    held, waiting = (
-        np.maximum(_spread(timeline, calls, columns, counted, ns) - timeline.waited_ns, 0)
-        for ns in (np.nan_to_num(calls.rows["duration_ns"]), waits_ns)
-    )
-    lateness = _lateness(timeline, calls, columns)
+    lateness = _lateness(timeline, arrivals)
     return Communication(traffic, apart, lateness, held, waiting, whole_until)
 
 
 def _columns(timeline: Timeline, calls: Calls) -> Integers:
     """The column in which each call began; -1 outside the timeline, and in a section."""
     columns = np.full(len(calls.weight), -1)
-    for index in range(len(timeline.ranks) if timeline.columns else 0):
-        own = slice(*calls.bounds[index : index + 2])
-        starts = calls.rows["start_ns"][own]
+    spans = pairwise(calls.bounds) if timeline.columns else ()
+    for index, (first, last) in enumerate(spans, calls.ranks.start):
+        starts = calls.rows["start_ns"][first:last]
         at = timeline.end_ns[index].searchsorted(starts, side="right")
-        inside = starts >= np.append(timeline.begin_ns[index], np.iinfo(np.int64).max)[at]
-        if len(pauses := timeline.pauses[index]):
-            inside &= covered_before(pauses, starts + 1) == covered_before(pauses, starts)
-        columns[own] = np.where(inside, at, -1)
+        inside = (at < timeline.columns) & (
+            starts >= timeline.begin_ns[index].take(at, mode="clip")
+        )
+        # Pauses are disjoint and in order, so an odd number of their edges means inside one.
+        inside &= timeline.pauses[index].ravel().searchsorted(starts, side="right") & 1 == 0
+        columns[first:last] = np.where(inside, at, -1)
     return columns
 
 
@@ -105,9 +133,8 @@ def _spread(
     timeline: Timeline, calls: Calls, columns: Integers, counted: NDArray[np.bool_], ns: Floats
 ) -> Floats:
     """Sum, per rank and column, of the calls' first `ns`. Calls that overlap count once."""
-    matrix = np.zeros(timeline.net_ns.shape)
-    for index in range(len(matrix)):
-        first, last = calls.bounds[index : index + 2]
+    matrix = np.zeros((len(calls.bounds) - 1, timeline.columns))
+    for index, (first, last) in enumerate(pairwise(calls.bounds)):
         at = first + np.flatnonzero(counted[first:last])
         at = at[np.argsort(calls.rows["start_ns"][at], kind="stable")]
         starts = calls.rows["start_ns"][at]
@@ -115,6 +142,16 @@ def _spread(
         fresh = np.maximum(reach - np.maximum(starts, np.append(0, reach)[:-1]), 0)
         matrix[index] = np.bincount(columns[at], fresh * calls.weight[at], timeline.columns)
     return matrix
+
+
+def _transfers(calls: Calls, undisturbed: NDArray[np.bool_]) -> _Transfers:
+    rows = calls.rows
+    came_last = (rows["duration_ns"] == calls.shortest_ns) & undisturbed
+    transfers_ns = _transfers_ns(calls) if came_last.any() else calls.shortest_ns
+    at = np.flatnonzero(came_last & np.isfinite(transfers_ns))
+    return _Transfers(
+        rows["operation"][at], calls.group_size[at], rows["size_bytes"][at], transfers_ns[at]
+    )
 
 
 def _transfers_ns(calls: Calls) -> Floats:
@@ -143,7 +180,7 @@ def _transfers_ns(calls: Calls) -> Floats:
     return transfers_ns
 
 
-def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -> list[Traffic]:
+def _traffic(timeline: Timeline, transfers: _Transfers) -> list[Traffic]:
     exact: dict[_Key, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
     exchanged: set[frozenset[int]] = set()
     for rank in timeline.ranks:
@@ -162,22 +199,15 @@ def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -
         # Where ranks pass different sizes to one call, no size is that of the call.
         uneven = operation == _ALL_TO_ALL and len(exchanged - {frozenset()}) > 1
         merged[operation, members, _ANY_SIZE if uneven else top].append(sums)
-    rows, transfers_ns = calls.rows, _transfers_ns(calls)
+    codes, group_sizes, bytes_each, transfers_ns = transfers
     on_gloo = "gloo" in str(timeline.ranks[0].info.get("backend"))
-    # One row for each matched call: that of the rank that came last.
-    lasts = np.flatnonzero(
-        (rows["duration_ns"] == calls.shortest_ns) & undisturbed & np.isfinite(transfers_ns)
-    )
-    codes, group_sizes, bytes_each = (
-        column[lasts] for column in (rows["operation"], calls.group_size, rows["size_bytes"])
-    )
     traffic = []
     for (operation, members, top), parts in merged.items():
         count, total_bytes, timed, total_ns = map(sum, zip(*parts, strict=True))
         bottom = top // 2 + 1 if top and sizes[operation] > MAX_SIZES else top
         alike = (codes == operation) & (group_sizes == members)
         alike &= (bytes_each >= (0 if top == _ANY_SIZE else bottom)) & (bytes_each <= top)
-        times_ns, name = transfers_ns[lasts[alike]].clip(1), schema.OPERATIONS[operation]
+        times_ns, name = transfers_ns[alike].clip(1), schema.OPERATIONS[operation]
         # A send or a broadcast's root may be done before its data has arrived.
         measurable = len(times_ns) > 0 and name not in ("send", "recv")
         rate = float(np.median(bytes_each[alike] / times_ns)) if measurable else 0
@@ -197,22 +227,29 @@ def _traffic(timeline: Timeline, calls: Calls, undisturbed: NDArray[np.bool_]) -
     return traffic
 
 
-def _lateness(timeline: Timeline, calls: Calls, columns: Integers) -> Lateness | None:
+def _arrivals(calls: Calls, columns: Integers, disturbed: NDArray[np.bool_]) -> _Arrivals:
     symmetric = np.array([name in SYMMETRIC for name in schema.OPERATIONS])
-    disturbed = (timeline.flags & schema.STEP_PROFILED != 0) | timeline.waited_ns.any(axis=0)
     chosen = symmetric[calls.rows["operation"]] & np.isfinite(calls.shortest_ns)
-    chosen &= ~np.append(disturbed, True)[columns]
-    if not chosen.any():
+    at = np.flatnonzero(chosen & ~disturbed[columns])
+    late_s = (calls.longest_ns[at] - calls.rows["duration_ns"][at]) / 1e9
+    return _Arrivals(np.diff(at.searchsorted(calls.bounds)), columns[at].astype(np.int32), late_s)
+
+
+def _lateness(timeline: Timeline, arrivals: list[_Arrivals]) -> Lateness | None:
+    met = np.zeros(timeline.columns, dtype=bool)
+    for batch in arrivals:
+        met[batch.column] = True
+    if not met.any():
         return None
     ranks = len(timeline.ranks)
     elapsed_ns = np.cumsum(timeline.net_ns.max(axis=0))
-    count = int(min(HEAT_COLUMNS, max(len(np.unique(columns[chosen])) // 2, 1)))
+    count = int(min(HEAT_COLUMNS, max(met.sum() // 2, 1)))
     bins = np.minimum(elapsed_ns * count // max(elapsed_ns[-1], 1), count - 1)
-    cells = (
-        np.repeat(np.arange(ranks), np.diff(calls.bounds))[chosen] * count + bins[columns[chosen]]
-    )
-    late_s = (calls.longest_ns - calls.rows["duration_ns"])[chosen] / 1e9
-    sums, counts = (np.bincount(cells, w, ranks * count).reshape(ranks, -1) for w in (late_s, None))
+    means_s = []
+    for per_rank, column, late_s in arrivals:
+        cells = np.repeat(np.arange(len(per_rank)), per_rank) * count + bins[column]
+        sums, counts = (np.bincount(cells, w, len(per_rank) * count) for w in (late_s, None))
+        means_s.append((sums / np.where(counts, counts, np.nan)).reshape(-1, count))
     firsts = np.arange(0, ranks, -(-ranks // HEAT_ROWS))
-    values = np.fmax.reduceat(sums / np.where(counts, counts, np.nan), firsts)
+    values = np.fmax.reduceat(np.concatenate(means_s), firsts)
     return Lateness([timeline.ranks[i].number for i in firsts], elapsed_ns[-1] / 1e9, values)

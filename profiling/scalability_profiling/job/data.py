@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from scalability_profiling import schema
 from scalability_profiling.errors import DamagedRunError
 
 Table = dict[str, NDArray[Any]]
+
+#: Work on all ranks takes about this many rows at a time, to bound its memory.
+BATCH_ROWS = 2**18
 
 _DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, str: object}
 # What a rank raises when a peer vanished. It is then a victim, not the cause.
@@ -77,13 +80,20 @@ class Job:
         return [number for number in range(self.world_size) if number not in self.ranks]
 
     def merged_with(self, other: Job) -> Job:
-        """All ranks of both, each from the copy that goes further; on a tie, from this one."""
+        """All ranks of both, each from the copy that goes further; on a tie, this one's.
+
+        From another host a dead rank looks alive for a while, so an ending outranks RUNNING.
+        """
         ranks = dict(other.ranks)
         for number, rank in self.ranks.items():
             known = ranks.get(number)
-            if known is None or rank.info["last_record_ns"] >= known.info["last_record_ns"]:
+            if known is None or _reach(rank) >= _reach(known):
                 ranks[number] = rank
         return Job(dict(sorted(ranks.items())), self.folder)
+
+
+def _reach(rank: Rank) -> tuple[int, bool]:
+    return rank.info["last_record_ns"], rank.status != schema.RUNNING
 
 
 def check_version(version: object) -> None:
@@ -111,6 +121,20 @@ def concatenate(name: str, tables: Sequence[Table]) -> Table:
         name,
         {c: np.concatenate([t[c] for t in tables]) if tables else [] for c in schema.TABLES[name]},
     )
+
+
+def count_rows(table: Table) -> int:
+    return len(next(iter(table.values())))
+
+
+def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
+    """Consecutive ranks that have about BATCH_ROWS rows of this table between them."""
+    first = rows = 0
+    for end, rank in enumerate(ranks, 1):
+        rows += count_rows(rank.tables[name])
+        if rows >= BATCH_ROWS or end == len(ranks):
+            yield slice(first, end)
+            first, rows = end, 0
 
 
 def select(table: Table, rows: Any) -> Table:

@@ -54,24 +54,19 @@ def describe_machines(timeline: Timeline, columns: slice) -> Machines:
     throttles, free_mhz = [], []
     for index, samples in gpu_samples(timeline.ranks):
         known = np.isfinite(samples["throttle_reasons"])
-        reasons = np.nan_to_num(samples["throttle_reasons"]).astype(np.uint64) & np.uint64(
+        reasons = np.fmax(samples["throttle_reasons"], 0).astype(np.uint64) & np.uint64(
             THROTTLE_BITS
         )
         faulty = (reasons & ~np.uint64(_POWER_CAP)) != 0
         clocks = samples["clock_mhz"][known & (reasons == 0) & ~(samples["utilization_pct"] < 10)]
-        if np.isfinite(clocks).any():
-            free_mhz.append(float(np.nanmedian(clocks)))
+        if len(clocks := np.sort(clocks[np.isfinite(clocks)])):
+            free_mhz.append(float(clocks[len(clocks) // 2] + clocks[(len(clocks) - 1) // 2]) / 2)
         if not reasons.any():
             continue
         counted, times = CountedTime(timeline, index, [columns]), samples["time_ns"].astype(float)
-        faulty_share, any_share, clock_mhz = (
-            float(counted.mean_of_samples(times, values)[0][0])
-            for values in (
-                np.where(known, faulty, np.nan),
-                np.where(known, reasons != 0, np.nan),
-                samples["clock_mhz"],
-            )
-        )
+        flagged = (np.where(known, flag, np.nan) for flag in (faulty, reasons != 0))
+        means, _ = counted.means_of_samples(times, [*flagged, samples["clock_mhz"]])
+        faulty_share, any_share, clock_mhz = means[:, 0].tolist()
         capped = not faulty_share > any_share / 4
         seen = int(np.bitwise_or.reduce(reasons))
         names = (name for bits, name in _REASONS.items() if seen & bits and not capped)

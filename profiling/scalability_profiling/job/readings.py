@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,18 +96,16 @@ def cpu_power(timeline: Timeline, ranges: Sequence[slice]) -> list[dict[str, flo
     return results
 
 
-def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> list[tuple[int, Table]]:
+def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> Iterator[tuple[int, Table]]:
     """Each device once, with the index of the rank that sampled it most."""
     best: dict[str, tuple[int, int]] = {}
     for index, rank in enumerate(ranks):
         for uuid, count in Counter(rank.tables[name]["uuid"].tolist()).items():
             best[uuid] = max(best.get(uuid, (0, 0)), (count, index))
-    chosen = []
     for uuid, (_, index) in best.items():
         table = ranks[index].tables[name]
         rows = np.flatnonzero(table["uuid"] == uuid)
-        chosen.append((index, select(table, rows[np.argsort(table["time_ns"][rows])])))
-    return chosen
+        yield index, select(table, rows[table["time_ns"][rows].argsort()])
 
 
 def _gpu_averages(
@@ -115,11 +113,14 @@ def _gpu_averages(
 ) -> dict[str, Floats]:
     counted = CountedTime(timeline, rank_index, ranges)
     reasons = samples["throttle_reasons"]
-    throttled = (np.nan_to_num(reasons).astype(np.uint64) & np.uint64(THROTTLE_BITS)) != 0
+    throttled = (np.fmax(reasons, 0).astype(np.uint64) & np.uint64(THROTTLE_BITS)) != 0
     samples = {**samples, "throttled_fraction": np.where(np.isnan(reasons), np.nan, throttled)}
     times = samples["time_ns"].astype(float)
-    averages = {key: counted.mean_of_samples(times, samples[key])[0] for key in _AVERAGED}
-    sampled_w, sampled_coverage = counted.mean_of_samples(times, samples["power_w"])
+    means, coverages = counted.means_of_samples(
+        times, [samples[key] for key in ("power_w", *_AVERAGED)]
+    )
+    averages = dict(zip(_AVERAGED, means[1:], strict=True))
+    sampled_w, sampled_coverage = means[0], coverages[0]
     counter_w, counter_coverage = counted.rate_of_counter(times, samples["energy_j"])
     # A counter that did not move was read too briefly, or is not really there.
     by_counter = (counter_w > 0) & (counter_coverage >= 0.5 * sampled_coverage)
@@ -142,51 +143,90 @@ class CountedTime:
     """Integrates over one rank's training time in each range of columns."""
 
     def __init__(self, timeline: Timeline, rank_index: int, ranges: Sequence[slice]) -> None:
-        self._edges = np.stack([timeline.begin_ns[rank_index], timeline.end_ns[rank_index]])
-        self._pauses = timeline.pauses[rank_index]
-        self._pauses_begun = self._pauses[:, 0].searchsorted(self._edges, side="right")
-        self._bounds = np.array([(r.start, r.stop) for r in ranges], dtype=np.int64).reshape(-1, 2)
-        # Where in a column the rank waited is not known, so such a column is left out whole.
-        waiting = timeline.waited_ns[rank_index] > 0.1 * timeline.net_ns[rank_index]
-        self._counts = ~waiting & ((timeline.flags & (schema.STEP_PROFILED | STEP_SKIPPED)) == 0)
-        for columns in ranges:
-            lengths_ns = timeline.net_ns[rank_index, columns]
-            if lengths_ns[self._counts[columns]].sum() < 0.1 * lengths_ns.sum():
-                self._counts[columns] = True
-        whole = np.array([0.0, self._edges.max(initial=0)])
-        self._length_ns = self._integrate(whole, whole[1:])
+        bounds = np.array([(r.start, r.stop) for r in ranges], dtype=np.int64).reshape(-1, 2)
+        counts = _counted_columns(timeline, rank_index, bounds)
+        begin, end = timeline.begin_ns[rank_index], timeline.end_ns[rank_index]
+        # Columns that touch are taken as one span, so that few edges are left to look up.
+        apart = np.ones(len(counts) + 1, dtype=bool)
+        apart[1:-1] = ~(counts[1:] & counts[:-1] & (begin[1:] == end[:-1]))
+        apart[bounds] = True
+        firsts, lasts = (counts & apart[:-1]).nonzero()[0], (counts & apart[1:]).nonzero()[0]
+        edges = np.concatenate([begin[firsts], end[lasts]])
+        self._spans, self._bounds = len(firsts), firsts.searchsorted(bounds).T
+        pauses = timeline.pauses[rank_index].ravel()
+        passed = pauses.searchsorted(edges, side="right")
+        self._pauses_ended = passed >> 1
+        if len(pauses):  # An edge inside a pause is as good as the start of that pause.
+            edges = np.where(passed & 1, pauses[passed - 1], edges)
+        self._instants_ns = np.concatenate([edges, pauses]).astype(float)
+        self._length_ns = np.maximum(self._per_range(self._instants_ns[None])[0], 1)
 
-    def mean_of_samples(self, times_ns: Floats, values: Floats) -> tuple[Floats, Floats]:
-        """The time-weighted mean, and the share of the time that it rests on."""
-        times_ns, values = times_ns[np.isfinite(values)], values[np.isfinite(values)]
-        gaps_ns = np.diff(times_ns)
-        areas = (values[1:] + values[:-1]) / 2 * gaps_ns
-        return self._mean(times_ns, areas, gaps_ns <= MAX_SAMPLE_GAP_NS)
+    def means_of_samples(self, times_ns: Floats, series: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """Series × ranges: the time-weighted mean, and the share of the time that it rests on."""
+        values = np.array(series)
+        finite = np.isfinite(values)
+        means, coverages = np.empty((2, len(values), len(self._length_ns)))
+        alike: dict[bytes, list[int]] = {}
+        for row, known in enumerate(finite):
+            alike.setdefault(known.tobytes(), []).append(row)
+        for rows in alike.values():  # Readings are taken together, so there is usually one set.
+            known = finite[rows[0]]
+            own_ns, own = times_ns[known], values[rows].compress(known, axis=1)
+            gaps_ns = own_ns[1:] - own_ns[:-1]
+            areas = (own[:, 1:] + own[:, :-1]) / 2 * gaps_ns
+            means[rows], coverages[rows] = self._means(own_ns, areas, gaps_ns <= MAX_SAMPLE_GAP_NS)
+        return means, coverages
 
     def rate_of_counter(self, times_ns: Floats, counts: Floats) -> tuple[Floats, Floats]:
         """The same for a counter's rate per second. It starts anew when the driver is reloaded."""
-        times_ns, counts = times_ns[np.isfinite(counts)], counts[np.isfinite(counts)]
-        return self._mean(times_ns, np.diff(counts) * 1e9, np.diff(counts) >= 0)
+        known = np.isfinite(counts)
+        rises = np.diff(counts[known])
+        means, coverage = self._means(times_ns[known], rises[None] * 1e9, rises >= 0)
+        return means[0], coverage
 
-    def _mean(
+    def _means(
         self, times_ns: Floats, areas: Floats, valid: NDArray[np.bool_]
     ) -> tuple[Floats, Floats]:
+        """Each row of `areas` is spread evenly between each two neighbouring times."""
         if len(times_ns) < 2:
-            return np.full(len(self._bounds), np.nan), np.zeros(len(self._bounds))
-        covered_ns = self._integrate(times_ns, np.diff(times_ns) * valid)
-        known = np.where(covered_ns >= 1, covered_ns, np.nan)
-        mean = self._integrate(times_ns, areas * valid) / known
-        return mean, covered_ns / np.maximum(self._length_ns, 1)
+            shape = len(areas), len(self._length_ns)
+            return np.full(shape, np.nan), np.zeros(shape[1])
+        running = np.zeros((len(areas) + 1, len(times_ns)))
+        running[0, 1:], running[1:, 1:] = times_ns[1:] - times_ns[:-1], areas
+        running[:, 1:] *= valid
+        running.cumsum(axis=1, out=running)
+        sums = self._per_range(
+            np.array([np.interp(self._instants_ns, times_ns, row) for row in running])
+        )
+        return sums[1:] / np.where(sums[0] >= 1, sums[0], np.nan), sums[0] / self._length_ns
 
-    def _integrate(self, times_ns: Floats, areas: Floats) -> Floats:
-        """Sum, per range, of what is spread evenly between each two neighbouring times."""
-        running = np.concatenate([[0], np.cumsum(areas)])
-        at_edges = np.interp(self._edges, times_ns, running)
-        if len(self._pauses):
-            at_pauses = np.interp(self._pauses, times_ns, running)
-            paused = np.concatenate([[0], np.cumsum(at_pauses[:, 1] - at_pauses[:, 0])])
-            begun = self._pauses_begun
-            to_come = np.where(begun > 0, np.maximum(at_pauses[begun - 1, 1] - at_edges, 0), 0)
-            at_edges -= paused[begun] - to_come
-        totals = np.concatenate([[0], np.cumsum((at_edges[1] - at_edges[0]) * self._counts)])
-        return np.asarray(totals[self._bounds[:, 1]] - totals[self._bounds[:, 0]])
+    def _per_range(self, at_instants: Floats) -> Floats:
+        """How far each row rose in each range's spans, outside the pauses."""
+        spans = self._spans
+        at_edges, at_pauses = at_instants[:, : 2 * spans], at_instants[:, 2 * spans :]
+        if at_pauses.size:
+            paused = _running(at_pauses[:, 1::2] - at_pauses[:, ::2])
+            at_edges = at_edges - paused.take(self._pauses_ended, axis=1)
+        totals = _running(at_edges[:, spans:] - at_edges[:, :spans])
+        return np.asarray(totals.take(self._bounds[1], 1) - totals.take(self._bounds[0], 1))
+
+
+def _counted_columns(
+    timeline: Timeline, rank_index: int, bounds: NDArray[np.int64]
+) -> NDArray[np.bool_]:
+    net_ns = timeline.net_ns[rank_index]
+    # Where in a column the rank waited is not known, so such a column is left out whole.
+    waiting = timeline.waited_ns[rank_index] > 0.1 * net_ns
+    counts = ~waiting & ((timeline.flags & (schema.STEP_PROFILED | STEP_SKIPPED)) == 0)
+    totals_ns = np.zeros((2, len(net_ns) + 1), dtype=np.int64)
+    np.array([net_ns * counts, net_ns]).cumsum(axis=1, out=totals_ns[:, 1:])
+    counted_ns, whole_ns = totals_ns[:, bounds[:, 1]] - totals_ns[:, bounds[:, 0]]
+    for first, last in bounds[counted_ns < 0.1 * whole_ns]:
+        counts[first:last] = True
+    return np.asarray(counts)
+
+
+def _running(values: Floats) -> Floats:
+    totals = np.zeros((len(values), values.shape[1] + 1))
+    values.cumsum(axis=1, out=totals[:, 1:])
+    return totals

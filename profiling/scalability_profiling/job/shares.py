@@ -60,7 +60,7 @@ class RankTimes:
 def rank_times(
     timeline: Timeline, communication: Communication, profiled: Profiled | None, period: Period
 ) -> RankTimes | None:
-    columns = np.arange(timeline.columns)[period.columns]
+    columns = np.arange(*period.columns.indices(timeline.columns))
     columns = columns[(timeline.flags[columns] & UNUSABLE) == 0]
     is_step = np.asarray((timeline.step_row[:, columns] >= 0).any(axis=0))
     net_s = timeline.net_ns[:, columns] / 1e9

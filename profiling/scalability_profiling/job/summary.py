@@ -18,6 +18,9 @@ from scalability_profiling.job.readings import average_readings, take_inventory
 from scalability_profiling.job.shares import Profiled, RankTimes, rank_times
 from scalability_profiling.job.timeline import Timeline, build_timeline
 
+#: A brief summary has the same times, energy and warnings without these.
+DETAIL_TABLES = ("collectives", "cpu_times", "operators")
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -78,10 +81,11 @@ class JobSummary:
     rank_times: dict[tuple[int, int], RankTimes | None] = field(compare=False)
 
     def times_in(self, period: Period) -> RankTimes | None:
-        return self.rank_times[period.columns.start, period.columns.stop]
+        return self.rank_times.get((period.columns.start, period.columns.stop))
 
 
-def summarise_job(job: Job) -> JobSummary:
+def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
+    """`brief` leaves out what explains lost time: the machines, and each rank's part."""
     timeline = build_timeline(job)
     inventory = take_inventory(job)
     has_epochs = bool(timeline.epochs)
@@ -130,12 +134,12 @@ def summarise_job(job: Job) -> JobSummary:
         traffic=communication.traffic,
         lateness=communication.lateness,
         collectives_reason=_why_no_timing(job, communication.traffic),
-        machines=describe_machines(timeline, steady) if periods else Machines(),
+        machines=describe_machines(timeline, steady) if periods and not brief else Machines(),
         rank_times={
             (period.columns.start, period.columns.stop): rank_times(
                 timeline, communication, profiled, period
             )
-            for period in [*periods, *counted[:1]]
+            for period in ([] if brief else [*periods, *counted[:1]])
         },
     )
 

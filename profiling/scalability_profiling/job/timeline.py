@@ -24,6 +24,8 @@ Mask = NDArray[np.bool_]
 #: A step flag that is inferred here, not stored: a resumed job passed over the batch.
 STEP_SKIPPED = 1 << 16
 
+_LONGEST_SKIP_NS = 1_000_000
+
 
 @dataclass(frozen=True)
 class EpochSpan:
@@ -115,8 +117,10 @@ def _flag_skipped_steps(rank: Rank) -> Rank:
     """Flag the steps at the job's start that did next to nothing with their batch."""
     steps = rank.tables["steps"]
     bodies_ns = steps["duration_ns"] - steps["stall_ns"]
-    real_ns = np.quantile(bodies_ns[-16:], 0.75) if len(bodies_ns) else 0
-    idle = bodies_ns < min(real_ns / 50, 1_000_000)
+    if not (bodies_ns[:3] < _LONGEST_SKIP_NS).any():
+        return rank
+    real_ns = np.quantile(bodies_ns[-16:], 0.75)
+    idle = bodies_ns < min(real_ns / 50, _LONGEST_SKIP_NS)
     if real_ns < 10 * schema.IDLE_STEP_NS or not idle[:3].any():
         return rank
     # A few may have been held up by the system. Steps that are idle by turns are no prefix.
@@ -158,7 +162,7 @@ def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list
             "every rank recorded it whole."
         )
     positions = positions[counts == len(ranks)]
-    tables = [select(table, np.isin(table["epoch"], positions)) for table in tables]
+    tables = [select(table, _among(table["epoch"], positions)) for table in tables]
     rows = {column: np.stack([table[column] for table in tables]) for column in tables[0]}
     steps = np.zeros(len(positions), dtype=np.int64)
     whole_steps = steps.copy()
@@ -197,6 +201,13 @@ def _occurrences(values: Matrix, of: Matrix) -> Matrix:
     return np.asarray(ordered.searchsorted(of, side="right") - ordered.searchsorted(of))
 
 
+def _among(values: Matrix, ordered: Matrix) -> Mask:
+    """`np.isin` without its set-up, which adds up over many ranks."""
+    if not len(ordered):
+        return np.zeros(len(values), dtype=bool)
+    return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)
+
+
 def _skipped(lengths_ns: Matrix) -> Mask:
     """Epochs that a `continue` passed over, as when resuming."""
     real = lengths_ns[lengths_ns >= 1_000_000].tolist()
@@ -214,7 +225,7 @@ def _place_in_epochs(
         for column in ("epoch", "start_ns", "end_ns")
     )
     heads, tails = np.array([(epoch.head, epoch.tail) for epoch in epochs]).T
-    rows = np.flatnonzero(np.isin(steps["epoch"], positions))
+    rows = np.flatnonzero(_among(steps["epoch"], positions))
     rows = rows[np.argsort(steps["epoch"][rows], kind="stable")]
     owner = positions.searchsorted(steps["epoch"][rows])
     order = np.arange(len(rows)) - owner.searchsorted(owner)

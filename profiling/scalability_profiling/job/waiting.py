@@ -28,7 +28,7 @@ def waiting_for_pauses(
         ordinary: The columns that are steps like any other.
         groups: The columns of each epoch's steps, within which a usual step is judged.
     """
-    waited = np.zeros_like(net_ns)
+    waited = np.zeros(net_ns.shape, dtype=np.int64)  # Takes no memory until it is written.
     uneven = np.flatnonzero(np.ptp(paused_ns, axis=0) > _NEGLIGIBLE_NS)
     if not len(uneven):
         return waited

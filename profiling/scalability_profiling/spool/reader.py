@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import os
+import tempfile
 import time
 import zlib
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from scalability_profiling import processes
 from scalability_profiling.errors import DamagedRunError, InputError
-from scalability_profiling.job.data import Job, Rank, Table, check_version, concatenate, make_table
+from scalability_profiling.job.data import Job, Rank, check_version
+from scalability_profiling.job.packing import EMPTY, GrowingTable
 from scalability_profiling.schema import KILLED, RUNNING, TABLES
 from scalability_profiling.spool import RANK_FILES, stacks_file
 from scalability_profiling.spool.stacks import read_frozen
@@ -49,11 +55,26 @@ def read_header(job_folder: Path) -> dict[str, Any]:
 
 def _decode(line: bytes) -> dict[str, Any] | None:
     checksum, _, body = line.rstrip(b"\r\n").partition(b" ")
-    return json.loads(body) if body and checksum == b"%08x" % zlib.crc32(body) else None
+    if not body or checksum != b"%08x" % zlib.crc32(body):
+        return None
+    try:
+        return dict(msgspec.json.decode(body))
+    except ValueError:  # It is much faster, but refuses NaN and lone surrogates.
+        return dict(json.loads(body))
 
 
 def _no_header(job_folder: Path) -> DamagedRunError:
     return DamagedRunError(f"no file in {job_folder} has a readable header")
+
+
+@functools.lru_cache(maxsize=16)
+def _clock_lead_s(folder: Path) -> float:
+    """How far this machine's clock is ahead of the one that stamps the folder's files."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            return time.time() - os.fstat(probe.fileno()).st_mtime
+    except OSError:
+        return 0.0
 
 
 class JobReader:
@@ -65,8 +86,9 @@ class JobReader:
 
     def read(self) -> Job:
         ranks = {}
-        for path in sorted(self.folder.glob(RANK_FILES)):
-            rank = self._files.setdefault(path, _RankFile(path)).read()
+        rank = None
+        for path in sorted(self.folder.glob(RANK_FILES), key=str):
+            rank = self._files.setdefault(path, _RankFile(path)).read(rank)
             if rank is not None:
                 ranks[rank.number] = rank
         if not ranks:
@@ -80,9 +102,9 @@ class _RankFile:
         self._offset = 0
         self._sequence = -1
         self._info: dict[str, Any] = {}
-        self._chunks: dict[str, list[Table]] = {name: [] for name in TABLES}
+        self._tables = {name: GrowingTable(name) for name in TABLES}
 
-    def read(self) -> Rank | None:
+    def read(self, neighbour: Rank | None) -> Rank | None:
         """The rank so far, or None without a header."""
         self._catch_up()
         if "format_version" not in self._info:
@@ -92,10 +114,8 @@ class _RankFile:
             alive = self._is_alive()
             self._catch_up()  # It may have ended properly since we last looked.
             status = self._info.get("status", RUNNING if alive else KILLED)
-        tables = {}
-        for name, chunks in self._chunks.items():
-            tables[name] = concatenate(name, chunks)
-            chunks[:] = [tables[name]]
+        beside = neighbour.tables if neighbour else EMPTY
+        tables = {name: table.whole(beside[name]) for name, table in self._tables.items()}
         info = {**self._info, "status": status}
         if "watchdog" in info and "status" not in self._info:
             info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
@@ -104,13 +124,17 @@ class _RankFile:
     def _is_alive(self) -> bool:
         alive = processes.is_alive(self._info["process"])
         if alive is None:
-            return time.time() - self._path.stat().st_mtime < SILENCE_LIMIT_S
+            silence_s = time.time() - self._path.stat().st_mtime
+            return (
+                silence_s < SILENCE_LIMIT_S
+                or silence_s - _clock_lead_s(self._path.parent) < SILENCE_LIMIT_S
+            )
         return alive
 
     def _catch_up(self) -> None:
         if "status" in self._info:
             return
-        with self._path.open("rb") as file:
+        with self._path.open("rb", buffering=2**16) as file:
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):
@@ -131,4 +155,4 @@ class _RankFile:
         self._sequence = record["sequence"]
         self._info.update(info, last_record_ns=record["time_ns"])
         for name in TABLES.keys() & record.keys():
-            self._chunks[name].append(make_table(name, record[name]))
+            self._tables[name].add(record[name])

@@ -1,0 +1,81 @@
+"""What keeps a large job small and quick must not change what is read or found."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from scalability_profiling.job import artifacts, data
+from scalability_profiling.job.data import Job, Rank, make_table
+from scalability_profiling.job.packing import EMPTY, GrowingTable
+from scalability_profiling.job.summary import DETAIL_TABLES, summarise_job
+from tests.support.recording import only_job, record_job
+
+
+@pytest.fixture
+def job(clock):
+    """Five ranks with a timed all-reduce in each step, and one send from rank 0 to rank 4."""
+    record_job(clock, world_size=5)
+    random, ranks = np.random.default_rng(0), {}
+    for number, rank in only_job().ranks.items():
+        starts = rank.tables["steps"]["start_ns"]
+        calls = [
+            (0, 0, i + 1, -1, 64, at, random.integers(1e6, 1e9)) for i, at in enumerate(starts)
+        ]
+        if number in (0, 4):
+            calls.append((0, 10 if number else 9, 1, 4 - number, 8, starts[5], 1e7 + 1e8 * number))
+        columns = dict(zip(EMPTY["collectives"], zip(*calls, strict=True), strict=True))
+        info = {
+            **rank.info,
+            "groups": [{"name": "0", "members": "0,1,2,3,4", "size": 5}],
+            "collective_totals": [[0, 0, 64, 12, 768, 12, 10**9]],
+        }
+        tables = {**rank.tables, "collectives": make_table("collectives", columns)}
+        ranks[number] = Rank(info, tables)
+    return Job(ranks)
+
+
+def read_back(folder, skip=()):
+    return artifacts.read_artifacts(lambda name: (folder / name).read_bytes(), skip)
+
+
+def tables_of(job):
+    return {number: rank.tables for number, rank in job.ranks.items()}
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_calls_are_matched_across_batches(job, monkeypatch, rows):
+    whole = summarise_job(job)
+    assert whole.lateness and whole.times_in(whole.periods[1]).waiting_s.any()
+    monkeypatch.setattr(data, "BATCH_ROWS", rows)
+    np.testing.assert_equal(asdict(summarise_job(job)), asdict(whole))
+
+
+def test_a_rank_may_span_row_groups(job, monkeypatch, tmp_path):
+    write = pq.ParquetWriter.write_table
+    monkeypatch.setattr(pq.ParquetWriter, "write_table", lambda w, table, **_: write(w, table, 5))
+    artifacts.write_artifacts(job, tmp_path)
+    assert pq.ParquetFile(tmp_path / "steps.parquet").num_row_groups == 12
+    np.testing.assert_equal(tables_of(read_back(tmp_path)), tables_of(job))
+
+
+def test_ranks_share_the_columns_that_are_equal(job, tmp_path):
+    artifacts.write_artifacts(job, tmp_path)
+    for copy in (job, read_back(tmp_path)):
+        assert copy.ranks[0].tables["steps"]["epoch"] is copy.ranks[4].tables["steps"]["epoch"]
+
+
+def test_a_brief_summary_has_the_same_times_and_warnings(job, tmp_path):
+    artifacts.write_artifacts(job, tmp_path)
+    whole, brief = summarise_job(job), summarise_job(read_back(tmp_path, DETAIL_TABLES), brief=True)
+    for name in ("facts", "periods", "profile", "warnings", "collectives_reason"):
+        assert getattr(brief, name) == getattr(whole, name)
+
+
+def test_many_records_keep_their_order_and_what_was_not_measured():
+    table, values = GrowingTable("metrics"), [None if i % 7 else i / 2 for i in range(300)]
+    for step, value in enumerate(values):
+        table.add({"name": ["a"], "step": [step], "time_ns": [2**62], "value": [value]})
+    columns = {"name": ["a"] * 300, "step": range(300), "time_ns": [2**62] * 300, "value": values}
+    np.testing.assert_equal(table.whole(EMPTY["metrics"]), make_table("metrics", columns))
