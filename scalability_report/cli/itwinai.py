@@ -35,6 +35,7 @@ def generate_scalability_report(
     no_warnings: bool,
 ) -> None:
     """Write itwinai's tables and figures. `report` gives more, and a PDF."""
+    from scalability_profiling.recording.environment import usable_cores
     from scalability_profiling.tracking import resolve_tracking_uri
     from scalability_report.analysis.results import Options, analyse
     from scalability_report.document import itwinai
@@ -42,12 +43,13 @@ def generate_scalability_report(
 
     suffix = itwinai.check_suffix(plot_file_suffix)
     with progress("Reading runs") as show:
-        records = read_mlflow(experiment_name, resolve_tracking_uri(tracking_uri), run_names, show)
+        uri = resolve_tracking_uri(tracking_uri)
+        records = read_mlflow(experiment_name, uri, run_names, show, brief=True)
     results = analyse(records, Options())
     parts = [itwinai.EPOCH_TIME, itwinai.GPU_DATA, itwinai.COMPUTATION]
     parts += [itwinai.COMMUNICATION] * include_communication
     footnote = None if no_warnings else _RAY_FOOTNOTE
-    paths = itwinai.write_figures(results, parts, plot_dir, suffix, footnote)
+    paths = itwinai.write_figures(results, parts, plot_dir, suffix, footnote, usable_cores())
     for part in parts:
         result(f"{part.title}\n{itwinai.format_part(results, part) or 'Not measured.'}\n")
     rest = "`scalability report` lists all"

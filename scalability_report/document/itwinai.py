@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from matplotlib.backend_bases import FigureCanvasBase
@@ -13,6 +14,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.steady import mean_of_known
 from scalability_report.document.folder import staging, swap_in
+from scalability_report.document.forking import run_all
 from scalability_report.figures import charts
 from scalability_report.figures.fonts import choose_fonts
 from scalability_report.figures.style import add_footnote, is_ray, save, styled
@@ -83,19 +85,27 @@ def check_suffix(suffix: str) -> str:
 
 
 def write_figures(
-    results: Results, parts: Sequence[Part], folder: Path, suffix: str, ray_footnote: str | None
+    results: Results,
+    parts: Sequence[Part],
+    folder: Path,
+    suffix: str,
+    ray_footnote: str | None,
+    processes: int = 1,
 ) -> list[Path]:
     wanted = tuple(name for part in parts for name in part.figures)
     chosen = [chart for chart in charts.plan_charts(results) if chart.name.startswith(wanted)]
     has_ray = any(is_ray(series.strategy) for series in results.series)
     fonts = choose_fonts([ray_footnote or "", *(series.label for series in results.series)])
     names = [chart.name + suffix for chart in chosen]
+
+    def write(chart: charts.Chart, path: Path) -> None:
+        figure, _ = chart.draw()
+        if ray_footnote and has_ray and chart.name.startswith(charts.ENERGY):
+            add_footnote(figure, ray_footnote)
+        save(figure, [path])
+
     with staging(folder) as stage, styled(fonts):
-        for chart, name in zip(chosen, names, strict=True):
-            figure, _ = chart.draw()
-            if ray_footnote and has_ray and chart.name.startswith(charts.ENERGY):
-                add_footnote(figure, ray_footnote)
-            save(figure, [stage / name])
+        run_all([partial(write, c, stage / (c.name + suffix)) for c in chosen], processes)
         # An earlier figure of something that is not measured now would pass for a new one.
         swap_in(stage, folder, names, [name + suffix for name in wanted])
     return [folder / name for name in names]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from scalability_profiling import schema
 from scalability_profiling.errors import InputError
 from scalability_profiling.job.data import Job, check_version
+from scalability_profiling.job.summary import DETAIL_TABLES
 from scalability_profiling.tracking import redact
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
@@ -43,7 +44,10 @@ def read_mlflow(
     run_names: RunNames,
     progress: Progress | None = None,
     keys: MetricKeys | None = None,
+    *,
+    brief: bool = False,
 ) -> Records:
+    """`brief` is quicker, for a caller that does not ask where the time went."""
     keys = keys or MetricKeys()
     with open_experiment(name, tracking_uri, run_names, keys.metric) as experiment:
         store, others = experiment.store, experiment.others
@@ -57,7 +61,7 @@ def read_mlflow(
         usable = [run for run in others if keys.metric in run.metric_keys]
         workers = sum(len(family.workers) for family in experiment.itwinai)
         advance = _counter(len(experiment.recorded) + workers + len(usable), progress)
-        found = read_recorded(store, experiment.recorded, advance)
+        found = read_recorded(store, experiment.recorded, advance, brief=brief)
         found += to_runs(fetch_jobs(store, experiment.itwinai, advance))
         found += read_metric_runs(store, usable, experiment.by_id, keys, advance) if usable else []
     reason = (
@@ -127,17 +131,20 @@ def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
 
 
 def read_recorded(
-    store: Store, runs: list[StoredRun], advance: Callable[[float], None]
+    store: Store, runs: list[StoredRun], advance: Callable[[float], None], *, brief: bool = False
 ) -> list[Run | Exclusion]:
     # Publishers on two nodes can each create a run for one job. It is still one job.
     originals: dict[str, StoredRun] = {}
     for run in sorted(runs, key=lambda run: (run.status != schema.FINISHED, run.run_id)):
         originals.setdefault(run.tags[schema.TAG_JOB_ID], run)
+    skip = DETAIL_TABLES if brief else ()
 
     def read(run: StoredRun) -> Run | Exclusion:
         if originals[run.tags[schema.TAG_JOB_ID]] is not run:
             return Exclusion(run.name, "it is a second copy of another run's job", run.run_id)
-        result = read_recorded_run(lambda: load_job(store, run), run.name, run.run_id, run.status)
+        result = read_recorded_run(
+            lambda: load_job(store, run, skip), run.name, run.run_id, run.status, brief=brief
+        )
         if isinstance(result, Run):
             return result
         store.forget(run)
@@ -156,11 +163,13 @@ def read_recorded(
     return found
 
 
-def load_job(store: Store, run: StoredRun) -> Job:
+def load_job(store: Store, run: StoredRun, skip: Collection[str] = ()) -> Job:
     from scalability_profiling.job.artifacts import read_artifacts  # Late: it imports pyarrow.
 
     check_version(run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
-    return read_artifacts(lambda name: store.artifact(run, f"{schema.ARTIFACT_FOLDER}/{name}"))
+    return read_artifacts(
+        lambda name: store.artifact(run, f"{schema.ARTIFACT_FOLDER}/{name}"), skip
+    )
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[float], None]:

@@ -12,11 +12,17 @@ from scalability_report.study import Exclusion, Measurement, Run
 
 
 def read_recorded_run(
-    load: Callable[[], Job], name: str, run_id: str, status: str | None = None
+    load: Callable[[], Job],
+    name: str,
+    run_id: str,
+    status: str | None = None,
+    *,
+    brief: bool = False,
 ) -> Run | Exclusion:
     """A job whose data cannot be used becomes an exclusion. `status` overrides the job's own."""
     try:
-        return _to_run(load(), name, run_id, status)
+        job = load()
+        return _to_run(job, summarise_job(job, brief=brief), name, run_id, status)
     except DamagedRunError as error:
         return Exclusion(name, str(error), run_id)
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError) as error:
@@ -24,8 +30,7 @@ def read_recorded_run(
         return Exclusion(name, reason[:300], run_id)
 
 
-def _to_run(job: Job, name: str, run_id: str, status: str | None) -> Run:
-    summary = summarise_job(job)
+def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str | None) -> Run:
     profile = summary.profile
     return Run(
         name=name,
