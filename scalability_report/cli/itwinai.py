@@ -35,7 +35,7 @@ def generate_scalability_report(
     no_warnings: bool,
 ) -> None:
     """Write itwinai's tables and figures. `report` gives more, and a PDF."""
-    from scalability_profiling.recording.environment import usable_cores
+    from scalability_profiling.forking import forkable_cores
     from scalability_profiling.tracking import resolve_tracking_uri
     from scalability_report.analysis.results import Options, analyse
     from scalability_report.document import itwinai
@@ -49,7 +49,7 @@ def generate_scalability_report(
     parts = [itwinai.EPOCH_TIME, itwinai.GPU_DATA, itwinai.COMPUTATION]
     parts += [itwinai.COMMUNICATION] * include_communication
     footnote = None if no_warnings else _RAY_FOOTNOTE
-    paths = itwinai.write_figures(results, parts, plot_dir, suffix, footnote, usable_cores())
+    paths = itwinai.write_figures(results, parts, plot_dir, suffix, footnote, forkable_cores())
     for part in parts:
         result(f"{part.title}\n{itwinai.format_part(results, part) or 'Not measured.'}\n")
     rest = "`scalability report` lists all"

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
-import threading
 from collections.abc import Callable, Sequence
 
 
 def run_all(tasks: Sequence[Callable[[], None]], processes: int) -> None:
     """A share whose process failed is done again here, so that its error is raised as usual."""
-    # A fork is unsafe on macOS and beside other threads; a new interpreter would cost too much.
-    can_fork = sys.platform == "linux" and threading.active_count() == 1
-    count = max(min(processes, len(tasks)), 1) if can_fork else 1
+    count = max(min(processes, len(tasks)), 1)
     own, *shares = (tasks[first::count] for first in range(count))
     children = [
         multiprocessing.get_context("fork").Process(target=_run_quietly, args=(share,))

@@ -1,5 +1,7 @@
 """What keeps a large job small and quick must not change what is read or found."""
 
+import subprocess
+import sys
 from dataclasses import asdict
 
 import numpy as np
@@ -10,7 +12,7 @@ from scalability_profiling.job import artifacts, data
 from scalability_profiling.job.data import Job, Rank, make_table
 from scalability_profiling.job.packing import EMPTY, GrowingTable
 from scalability_profiling.job.summary import DETAIL_TABLES, summarise_job
-from tests.support.recording import only_job, record_job
+from tests.support.recording import SPOOL, only_job, record_job
 
 
 @pytest.fixture
@@ -79,3 +81,21 @@ def test_many_records_keep_their_order_and_what_was_not_measured():
         table.add({"name": ["a"], "step": [step], "time_ns": [2**62], "value": [value]})
     columns = {"name": ["a"] * 300, "step": range(300), "time_ns": [2**62] * 300, "value": values}
     np.testing.assert_equal(table.whole(EMPTY["metrics"]), make_table("metrics", columns))
+
+
+def test_files_read_side_by_side_give_the_same_job(job):
+    script = """
+import sys
+import numpy as np
+from pathlib import Path
+from scalability_profiling.spool import reader
+
+(folder,) = reader.find_jobs(Path(sys.argv[1]))
+one_by_one = reader.JobReader(folder).read()
+reader._FILES_PER_TASK, reader.forkable_cores = 2, lambda: 2
+assert len(reader._read_side_by_side(sorted(folder.glob("*.spool")))) == 5
+for number, rank in reader.JobReader(folder).read().ranks.items():
+    np.testing.assert_equal(vars(rank), vars(one_by_one.ranks[number]))
+"""
+    # In a process of its own, since a fork is unsafe beside other threads.
+    subprocess.run([sys.executable, "-c", script, SPOOL], check=True)

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-# In a process of its own, since nothing is forked beside other threads.
+# In a process of its own, since a fork is unsafe beside other threads.
 SCRIPT = """
 import os
 from pathlib import Path
@@ -21,4 +21,4 @@ def test_tasks_are_shared_and_a_childs_error_is_raised_once(tmp_path):
     )
     assert (done.stdout, done.stderr) == ("raised\n", "")
     pids = [path.read_text() for path in tmp_path.glob("*.pid")]
-    assert (len(pids), len(set(pids))) == (5, 2 if sys.platform == "linux" else 1)
+    assert (len(pids), len(set(pids))) == (5, 2)

@@ -58,7 +58,10 @@ def match_calls(ranks: Sequence[Rank]) -> Iterator[Calls]:
     )
 
     def gather(part: slice) -> tuple[Table, Integers, Integers]:
-        own = [known[t["group"]] for known, t in zip(groups[part], tables[part], strict=True)]
+        own = [
+            known.take(t["group"], axis=0)
+            for known, t in zip(groups[part], tables[part], strict=True)
+        ]
         bounds = np.cumsum([0, *map(len, own)])
         return concatenate("collectives", tables[part]), np.concatenate(own), bounds
 

@@ -85,7 +85,7 @@ class JobSummary:
 
 
 def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
-    """`brief` leaves out what explains lost time: the machines, and each rank's part."""
+    """`brief` leaves out the machines and, unless collectives were timed, each rank's part."""
     timeline = build_timeline(job)
     inventory = take_inventory(job)
     has_epochs = bool(timeline.epochs)
@@ -117,6 +117,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
     communication = analyse_communication(timeline)
     counted = [settled] if settled else periods[1:]
     steady = slice((counted or periods)[0].columns.start if periods else 0, timeline.columns)
+    by_rank = not brief or communication.held_ns is not None
     return JobSummary(
         facts=gather_facts(job, timeline, periods, inventory),
         has_epochs=has_epochs,
@@ -139,7 +140,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
             (period.columns.start, period.columns.stop): rank_times(
                 timeline, communication, profiled, period
             )
-            for period in ([] if brief else [*periods, *counted[:1]])
+            for period in ([*periods, *counted[:1]] if by_rank else [])
         },
     )
 

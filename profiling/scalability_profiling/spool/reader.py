@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import multiprocessing
 import os
 import tempfile
 import time
 import zlib
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ import msgspec
 
 from scalability_profiling import processes
 from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.forking import forkable_cores
 from scalability_profiling.job.data import Job, Rank, check_version
 from scalability_profiling.job.packing import EMPTY, GrowingTable
 from scalability_profiling.schema import KILLED, RUNNING, TABLES
@@ -23,6 +27,8 @@ from scalability_profiling.spool.stacks import read_frozen
 
 #: A rank on another machine counts as dead once its file has not grown for this long.
 SILENCE_LIMIT_S = 600.0
+
+_FILES_PER_TASK = 128
 
 
 def find_jobs(spool: Path) -> list[Path]:
@@ -86,14 +92,38 @@ class JobReader:
 
     def read(self) -> Job:
         ranks = {}
-        rank = None
-        for path in sorted(self.folder.glob(RANK_FILES), key=str):
+        rank, paths = None, sorted(self.folder.glob(RANK_FILES), key=str)
+        self._files = self._files or _read_side_by_side(paths)
+        for path in paths:
             rank = self._files.setdefault(path, _RankFile(path)).read(rank)
             if rank is not None:
                 ranks[rank.number] = rank
         if not ranks:
             raise _no_header(self.folder)
         return Job(dict(sorted(ranks.items())), self.folder)
+
+
+def _read_side_by_side(paths: list[Path]) -> dict[Path, _RankFile]:
+    """A head start for a large job. What is not read here is read as usual."""
+    files: dict[Path, _RankFile] = {}
+    if len(paths) < 2 * _FILES_PER_TASK or (cores := forkable_cores()) < 2:
+        return files
+    tasks = [paths[at : at + _FILES_PER_TASK] for at in range(0, len(paths), _FILES_PER_TASK)]
+    # A login node may limit processes, and a file's own error comes again in the usual reading.
+    with (
+        contextlib.suppress(OSError, BrokenProcessPool),
+        ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool,
+    ):
+        for some in pool.map(_read_files, tasks):
+            files.update(some)
+    return files
+
+
+def _read_files(paths: list[Path]) -> dict[Path, _RankFile]:
+    files, rank = {path: _RankFile(path) for path in paths}, None
+    for file in files.values():
+        rank = file.read(rank)
+    return files
 
 
 class _RankFile:
