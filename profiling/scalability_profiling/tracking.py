@@ -8,8 +8,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 _SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)")
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY_SECRET = re.compile(r"(?i)([?&;](?:password|pwd|token|secret|sig)=)[^&;\s]*")
+# A database's password may hold a slash. Digits before one are a web server's port.
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)\S*@|[^/\s]*@)")
+_QUERY_SECRET = re.compile(
+    r"(?i)([?&;][\w-]*(?:password|pwd|token|secret|sig|signature|api[_-]?key)=)[^&;\s]*"
+)
+_SECRET_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS|AWS|AZURE|PG).*(PASSWORD|TOKEN|SECRET|_KEY)$")
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
@@ -53,12 +57,25 @@ def redact(text: str) -> str:
 
 def describe_error(error: BaseException) -> str:
     """One line about another library's error, fit to print or store."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(_without_secrets(str(error)).split()) or type(error).__name__
     # HTTP clients wrap the cause in several lines about pools and retries.
     if cause := re.search(r"\[Errno -?\d+\] ([\w ]+)|(Read timed out|timed out)", text):
         path = getattr(error, "filename", None)
         text = (cause[1] or cause[2]).strip() + (f": {path}" if path else "")
+    elif status := re.search(r"too many (\d{3}) error|with error code (401|403) ", text):
+        code = status[1] or status[2]
+        # The body of a refusal may quote the credentials, in any encoding.
+        text = f"the server answered {code}" + ", refusing the credentials" * bool(status[2])
     return redact(text)[:300]
+
+
+def _without_secrets(text: str) -> str:
+    """Libraries quote a header or a setting that they cannot use."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.match(name):
+            for word in value.split():
+                text = text.replace(word, "***") if len(word) >= 6 else text
+    return text
 
 
 def _absolute(path: str) -> Path:

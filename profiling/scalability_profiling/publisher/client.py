@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import glob
 import hashlib
 import logging
 import os
 import re
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,14 +23,15 @@ from scalability_profiling.tracking import local_path, sqlite_path
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+CREATION_WAIT_S = 120.0
+
 _PROCESS_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-# By default one call to a dead server blocks for minutes. We retry by ourselves, after looking at
-# what arrived, since a blind retry of create_run makes a second run.
+# By default one call to a dead server blocks for minutes. We retry by ourselves.
 _PROCESS_SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
@@ -66,7 +71,10 @@ def open_client(tracking_uri: str) -> MlflowClient:
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     database = sqlite_path(tracking_uri)
     if database is not None and not database.exists():
-        _create_database(database)
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with _turn_to_create(database):
+            if not database.exists():
+                _create_database(database)
     elif (folder := local_path(tracking_uri)) is not None:
         folder.parent.mkdir(parents=True, exist_ok=True)
     return MlflowClient(tracking_uri)
@@ -100,12 +108,36 @@ def ensure_experiment(client: MlflowClient, tracking_uri: str, name: str) -> str
     return str(experiment.experiment_id)
 
 
+@contextlib.contextmanager
+def _turn_to_create(path: Path) -> Iterator[None]:
+    """Creation takes seconds of a core, so let one process do it. It is safe without, too."""
+    deadline_s = time.monotonic() + CREATION_WAIT_S
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The file system has no such locks.
+            folder = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            while not path.exists() and time.monotonic() < deadline_s:
+                try:
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    time.sleep(0.1)
+                    continue
+                for abandoned in path.parent.glob(f"{glob.escape(_draft_prefix(path))}*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+                break
+        yield
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".{path.name}-draft-{hashlib.sha256(os.uname().nodename.encode()).hexdigest()[:8]}-"
+
+
 def _create_database(path: Path) -> None:
     """Build it under another name: a creation that is shared or interrupted ruins a database."""
     from mlflow import MlflowClient
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
+    # Named by host, because a lock on a folder holds only among the processes of one.
+    with tempfile.TemporaryDirectory(prefix=_draft_prefix(path), dir=path.parent) as folder:
         draft = Path(folder, "draft.db")
         # MLflow roots the default experiment's artifacts in the working directory, for good.
         previous = Path.cwd()

@@ -38,6 +38,8 @@ def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
         params[_key(f"user.{key}" if own else key)] = value
     if summary.periods or job.has_ended:
         facts = asdict(summary.facts)
+        if job.absent_ranks:  # The count is an estimate, and other nodes may yet publish.
+            del facts["gpus"]
         params.update({f"version.{name}": text for name, text in facts.pop("versions").items()})
         params.update({key: value for key, value in facts.items() if value is not None})
     return {key: str(value) for key, value in params.items()}
@@ -84,10 +86,10 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
                 once[f"collective_time_s/{operation}"] = sum(one.time_s or 0 for one in own)
             largest = max(own, key=lambda one: one.size_bytes)
             once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
-    return points + [Point(k, v, ended_ms(job), 0) for k, v in once.items() if v is not None]
+    return points + [Point(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
 
 
-def ended_ms(job: Job) -> int:
+def _ended_ms(job: Job) -> int:
     """By the lowest rank's clock, since the clocks of nodes can differ."""
     return int(job.info["started_ms"] + job.info["last_record_ns"] // 10**6)
 

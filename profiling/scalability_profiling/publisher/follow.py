@@ -39,6 +39,7 @@ class _Follower:
         self._uri = tracking_uri
         self._publication: Publication | None = None
         self._started_s = self._uploaded_s = time.monotonic()
+        self._has_uploaded = False
         self._due_s = 0.0
         self._failures = 0
         self._uploaded_stuck: set[int] = set()
@@ -54,7 +55,9 @@ class _Follower:
             now_s = time.monotonic()
             ended_s = (ended_s or now_s) if job.has_ended else None
             if ended_s is not None:
-                grace_s = ABSENT_AT_END_S if job.absent_ranks else 0
+                # Ranks that have not come for so long, or rank 0, write to another spool.
+                may_come = 0 in job.ranks and ended_s - self._started_s < ABSENT_AT_START_S
+                grace_s = ABSENT_AT_END_S if job.absent_ranks and may_come else 0
                 if now_s >= ended_s + grace_s and (
                     self._publish(job, final=True) or now_s > ended_s + grace_s + FINAL_RETRY_S
                 ):
@@ -75,6 +78,8 @@ class _Follower:
             cpu_s = time.process_time()
             upload = (
                 final
+                # So that a node with another spool knows that these ranks still run.
+                or (bool(job.absent_ranks) and not self._has_uploaded)
                 or stuck != self._uploaded_stuck
                 or job.status != self._publication.status
                 or now_s - self._uploaded_s > ARTIFACT_INTERVAL_S
@@ -89,7 +94,7 @@ class _Follower:
             return False
         self._failures = 0
         if upload:
-            self._uploaded_s, self._uploaded_stuck = now_s, stuck
+            self._uploaded_s, self._uploaded_stuck, self._has_uploaded = now_s, stuck, True
         self._due_s = time.monotonic() + max(1.0, (time.process_time() - cpu_s) / DUTY)
         self._tell(status=job.status, run_id=self._publication.run_id, complete=final)
         return True

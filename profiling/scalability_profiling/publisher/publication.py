@@ -2,87 +2,154 @@
 
 from __future__ import annotations
 
+import math
 import re
-import tempfile
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from scalability_profiling import schema
-from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.job.artifacts import MANIFEST, read_artifacts, write_artifacts
-from scalability_profiling.job.data import Job, format_numbers
+from scalability_profiling.errors import DamagedRunError, ScalabilityError
+from scalability_profiling.job.data import Job, check_version, format_numbers
 from scalability_profiling.job.summary import JobSummary, summarise_job
 from scalability_profiling.publisher.client import ensure_experiment
 from scalability_profiling.publisher.description import describe_job, note_tags
-from scalability_profiling.publisher.entries import Point, ended_ms, job_metrics, job_params
+from scalability_profiling.publisher.entries import Point, job_metrics, job_params
+from scalability_profiling.publisher.retrying import Retrying, pause
+from scalability_profiling.publisher.uploads import Uploads
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+
+#: How often to start over because another node wrote to the run meanwhile.
+MAX_ROUNDS = 10
 
 
 class Publication:
     """Starts from what the store holds. After an error, make a new one: a write may have landed."""
 
     def __init__(self, client: MlflowClient, tracking_uri: str, job: Job) -> None:
-        self._client = client
-        self.changed = False
-        run = self._find_or_create_run(tracking_uri, job)
-        self.run_id: str = run.info.run_id
-        #: The user deleted the run, so it is left alone.
-        self.deleted: bool = run.info.lifecycle_stage != "active"
-        self.status: str = run.info.status
-        self._params = set(run.data.params)
-        self._tags = dict(run.data.tags)
-        self._logged = {
-            (key, point.step): point.value
-            for key in run.data.metrics
-            for point in sorted(client.get_metric_history(self.run_id, key), key=_timestamp)
-        }
+        self._client = client = cast("MlflowClient", Retrying(client))
+        info = job.info
+        if not re.fullmatch(r"[\w-]+", info["job_id"]):
+            raise DamagedRunError(f"its job id {info['job_id']!r} is not one that we write")
+        self._job_id = info["job_id"]
+        self._experiment_id = ensure_experiment(client, tracking_uri, info["experiment"])
+        self._writes = 0
+        self.status: str = schema.RUNNING
+        #: Further runs of the job, made by a request whose reply was lost or by two nodes at once.
+        self._copies: list[str] = []
+        runs = self._search()
+        if not runs:
+            tags = {schema.TAG_JOB_ID: self._job_id, schema.TAG_FORMAT: str(schema.FORMAT_VERSION)}
+            run = client.create_run(self._experiment_id, info["started_ms"], tags, info["run_name"])
+            self._writes += 1
+            runs = self._search() or [run]
+        self._adopt(runs)
+
+    @property
+    def changed(self) -> bool:
+        return self._writes > 0
 
     def update(self, job: Job, *, with_metrics: bool = True, with_artifacts: bool) -> None:
-        """Artifacts come before the status, so that a run that has ended is whole."""
-        if self.deleted:
+        """Without artifacts, only params and metrics are added."""
+        if not with_artifacts:
+            if with_metrics and not self.deleted:
+                self._log(job, summarise_job(job, brief=True))
             return
-        if with_artifacts:
-            job = self._upload(job)
-            self._upload_traces(job)
+        # Nothing locks a run, so whoever writes looks again. The last writer then sees everything.
+        for round_number in range(MAX_ROUNDS):
+            if self.deleted:
+                return
+            run_id, writes = self.run_id, self._writes
+            try:
+                self._write(job, with_metrics)
+            except Exception:
+                if all(run.info.run_id == run_id for run in self._search()[:1]):
+                    raise
+                self._writes += 1  # Another node deleted this run, as a copy of its own.
+            if self._writes == writes:
+                return
+            if round_number:
+                pause(0.2 * round_number)
+            runs = self._search()
+            active = [run.info.run_id for run in runs if run.info.lifecycle_stage == "active"]
+            if not runs or (active == [run_id] and not job.absent_ranks):
+                return
+            self._adopt(runs)
+        raise ScalabilityError("other nodes kept changing its run")
+
+    def _write(self, job: Job, with_metrics: bool) -> None:
+        """Artifacts come before the status, so that a run that has ended is whole."""
+        for copy in self._copies:
+            job = Uploads(self._client, copy).with_stored(job)
+        uploads = Uploads(self._client, self.run_id)
+        job = uploads.store(job)
+        self._writes += uploads.changed
+        while self._copies:
+            self._delete(self._copies.pop())
         if with_metrics:
-            self._log(job, summarise_job(job))
-        if with_artifacts and job.status != self.status:
+            complete = uploads.has_parts and job.has_ended and not job.absent_ranks
+            self._log(job, summarise_job(job, brief=True), correct=complete)
+        if job.status != self.status:
             if job.status == schema.RUNNING:
                 self._client.update_run(self.run_id, status=job.status)
             else:
-                self._client.set_terminated(self.run_id, job.status, ended_ms(job))
-            self.status, self.changed = job.status, True
+                # From the run's own start, which a node with another clock may have set.
+                ended_ms = self._started_ms + job.info["last_record_ns"] // 10**6
+                self._client.set_terminated(self.run_id, job.status, ended_ms)
+            self.status = job.status
+            self._writes += 1
 
-    def _find_or_create_run(self, tracking_uri: str, job: Job) -> Any:
+    def _search(self) -> list[Any]:
+        """The job's runs. Every process takes the same one for the first."""
         from mlflow.entities import ViewType
 
-        client, info = self._client, job.info
-        if not re.fullmatch(r"[\w-]+", info["job_id"]):
-            raise DamagedRunError(f"its job id {info['job_id']!r} is not one that we write")
-        experiment_id = ensure_experiment(client, tracking_uri, info["experiment"])
-        query = f"tags.`{schema.TAG_JOB_ID}` = '{info['job_id']}'"
-        runs = client.search_runs([experiment_id], query, run_view_type=ViewType.ALL)
-        if runs:
-            return min(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))
-        self.changed = True
-        tags = {schema.TAG_JOB_ID: info["job_id"], schema.TAG_FORMAT: str(schema.FORMAT_VERSION)}
-        return client.create_run(experiment_id, info["started_ms"], tags, info["run_name"])
+        query = f"tags.`{schema.TAG_JOB_ID}` = '{self._job_id}'"
+        runs = self._client.search_runs([self._experiment_id], query, run_view_type=ViewType.ALL)
+        return sorted(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))
 
-    def _log(self, job: Job, summary: JobSummary) -> None:
+    def _adopt(self, runs: list[Any]) -> None:
+        run, *others = runs
+        check_version(run.data.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
+        self.run_id: str = run.info.run_id
+        #: The user deleted the run, so it is left alone.
+        self.deleted: bool = run.info.lifecycle_stage != "active"
+        self.status = run.info.status
+        self._copies = [r.info.run_id for r in others if r.info.lifecycle_stage == "active"]
+        self._started_ms: int = run.info.start_time
+        self._params = set(run.data.params)
+        self._tags = dict(run.data.tags)
+        self._logged = {
+            (key, point.step): Point(key, point.value, point.timestamp, point.step)
+            for key in run.data.metrics
+            for point in sorted(self._client.get_metric_history(self.run_id, key), key=_recency)
+        }
+
+    def _delete(self, run_id: str) -> None:
+        try:
+            self._client.delete_run(run_id)
+        except Exception as error:
+            # A server may let us add runs and not delete them. Readers skip a copy.
+            if not re.search(r"PERMISSION_DENIED|error code 403|'active' state", str(error)):
+                raise
+
+    def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
+        """`correct` supersedes the figures that were logged from only some nodes."""
         from mlflow.entities import Metric, Param, RunTag
 
         params = {k: v for k, v in job_params(job, summary).items() if k not in self._params}
         points: dict[tuple[str, int], Point] = {}
-        for point in job_metrics(job, summary):
+        # Of several values for one step, the first counts.
+        for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
             known = self._logged.get((point.key, point.step))
-            # A metric cannot be taken back, so each step gets one value. Only the fractions can
-            # be superseded, by a later profile.
-            if known is None or (point.key.startswith("computation_") and known != point.value):
-                points.setdefault((point.key, point.step), point)
+            # A metric cannot be taken back, so as a rule each step gets one value. The fractions
+            # can be superseded, by a later profile.
+            if known is None:
+                points[point.key, point.step] = point
+            elif (correct or point.key.startswith("computation_")) and _differ(known, point):
+                later_ms = max(point.timestamp_ms, known.timestamp_ms + 1)
+                points[point.key, point.step] = point._replace(timestamp_ms=later_ms)
         tags = {}
-        if job.has_ended:
+        if job.status != schema.RUNNING:
             lost = [n for n, r in job.ranks.items() if r.status == schema.KILLED]
             missing = format_numbers(job.absent_ranks + lost, most_ranges=300)
             if missing != self._tags.get(schema.TAG_MISSING_RANKS, ""):
@@ -101,47 +168,14 @@ class Publication:
             )
             self._params.update(params)
             self._tags.update(tags)
-            self._logged.update({at: point.value for at, point in points.items()})
-            self.changed = True
-
-    def _upload(self, job: Job) -> Job:
-        """Upload the job together with any ranks that were published from another node."""
-        with tempfile.TemporaryDirectory(prefix="scalability-") as scratch:
-            stored, manifest = self._download(Path(scratch))
-            job = job.merged_with(stored) if stored else job
-            paths = write_artifacts(job, Path(scratch))
-            if paths[-1].read_bytes() != manifest:
-                for path in paths:
-                    self._client.log_artifact(self.run_id, str(path), schema.ARTIFACT_FOLDER)
-                self.changed = True
-        return job
-
-    def _upload_traces(self, job: Job) -> None:
-        paths = sorted((job.folder / schema.TRACES_FOLDER).glob("*.json.gz")) if job.folder else []
-        listed = self._client.list_artifacts(self.run_id, schema.TRACES_FOLDER) if paths else []
-        sizes = {Path(entry.path).name: entry.file_size for entry in listed}
-        for path in paths:
-            if sizes.get(path.name) != path.stat().st_size:
-                self._client.log_artifact(self.run_id, str(path), schema.TRACES_FOLDER)
-                self.changed = True
-
-    def _download(self, folder: Path) -> tuple[Job | None, bytes | None]:
-        listed = self._client.list_artifacts(self.run_id, schema.ARTIFACT_FOLDER)
-        paths = {Path(entry.path).name: entry.path for entry in listed}
-        fetched = {}
-
-        def fetch(name: str) -> bytes:
-            if name not in paths:
-                raise DamagedRunError(f"its artifact {name} is missing")
-            path = self._client.download_artifacts(self.run_id, paths[name], str(folder))
-            fetched[name] = Path(path).read_bytes()
-            return fetched[name]
-
-        try:
-            return read_artifacts(fetch), fetched[MANIFEST]
-        except DamagedRunError:
-            return None, None
+            self._logged.update(points)
+            self._writes += 1
 
 
-def _timestamp(metric: Any) -> int:
-    return int(metric.timestamp)
+def _recency(metric: Any) -> tuple[int, float]:
+    """The order by which MLflow picks the value that it shows."""
+    return metric.timestamp, metric.value
+
+
+def _differ(known: Point, point: Point) -> bool:
+    return math.isfinite(point.value) and not math.isclose(known.value, point.value, rel_tol=1e-6)

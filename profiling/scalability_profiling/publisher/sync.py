@@ -51,8 +51,10 @@ def sync_spool(spool: Path, tracking_uri: str | None = None) -> Iterator[Outcome
 
 
 def _publish(reader: JobReader, uri: str) -> str:
-    with publishing_lock(reader.folder, LOCK_WAIT_S if reader.read().has_ended else 0) as acquired:
-        if not acquired:
+    has_ended = reader.read().has_ended
+    with publishing_lock(reader.folder, LOCK_WAIT_S if has_ended else 0) as acquired:
+        # Whoever holds on to a job that has ended may be stuck, or write to another store.
+        if not acquired and not has_ended:
             return "another process is publishing it"
         job = reader.read()
         publication = Publication(open_client(uri), uri, job)

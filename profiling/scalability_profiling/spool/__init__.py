@@ -6,6 +6,7 @@ A file is a series of lines, each a CRC-32 in hexadecimal, a space and a JSON re
 from __future__ import annotations
 
 import os
+import tempfile
 from pathlib import Path
 
 RANK_FILES = "rank-*.spool"
@@ -13,6 +14,15 @@ RANK_FILES = "rank-*.spool"
 
 def default_spool() -> Path:
     return Path(os.environ.get("SCALABILITY_SPOOL") or "scalability-spool").expanduser().resolve()
+
+
+def spare_spool() -> Path:
+    """This user's folder on the node, for when the spool cannot be written."""
+    spare = Path(tempfile.gettempdir(), f"scalability-spool-{os.getuid()}")
+    spare.mkdir(mode=0o700, exist_ok=True)
+    if spare.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{spare} belongs to another user")
+    return spare
 
 
 def rank_file(job_folder: Path, rank: int) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import json
 import logging
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.schema import TABLES, TRACES_FOLDER
+from scalability_profiling.spool import spare_spool
 
 FLUSH_INTERVAL_S = 1.0
 HEARTBEAT_INTERVAL_S = 30.0
@@ -110,6 +112,19 @@ class SpoolWriter:
         if descriptor is not None:
             os.close(descriptor)
 
+    def rescue(self) -> Path | None:
+        """After `close`: if the disk did not take everything, the job folder of a whole copy."""
+        if self._path is None or not self._unwritten:
+            return None
+        target = spare_spool() / self._path.parent.name / self._path.name
+        target.parent.mkdir(exist_ok=True)
+        if target != self._path:
+            shutil.copyfile(self._path, target)
+        with target.open("ab") as file:
+            file.write(self._unwritten)
+        self._unwritten.clear()
+        return target.parent
+
     def _keep_flushing(self) -> None:
         while not self._closed.wait(FLUSH_INTERVAL_S):
             self.flush()
@@ -148,6 +163,8 @@ class SpoolWriter:
             while self._unwritten:
                 del self._unwritten[: os.write(descriptor, self._unwritten)]
         except OSError as error:
+            with contextlib.suppress(OSError):
+                os.utime(descriptor)  # Other hosts take a silent file for a dead rank.
             if not self._warned:
                 self._warned = True
                 _log.warning(

@@ -1,0 +1,44 @@
+"""Repeat the calls that a busy store refused, or whose reply was lost."""
+
+from __future__ import annotations
+
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+PAUSES_S = (0.1, 0.3, 0.8, 1.5)
+
+# MLflow wraps each cause in text. A server that is down or hangs is not worth a second wait.
+_PASSING = re.compile(
+    r"too many (408|429|5\d\d) error|\b(429|5\d\d) (Client|Server) Error|error code (429|5\d\d)"
+    r"|Connection (aborted|broken|reset)|RemoteDisconnected|database is locked"
+)
+
+
+def pause(seconds: float) -> None:
+    """About so long, so that processes that collided do not collide again."""
+    time.sleep(seconds * random.SystemRandom().uniform(0.5, 1.5))
+
+
+class Retrying:
+    """Stands in for an MLflow client. A repeated `create_run` can leave a second run."""
+
+    def __init__(self, client: object) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._client, name)
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            for pause_s in PAUSES_S:
+                try:
+                    return method(*arguments, **keywords)
+                except Exception as error:
+                    if not _PASSING.search(str(error)):
+                        raise
+                pause(pause_s)
+            return method(*arguments, **keywords)
+
+        return call
