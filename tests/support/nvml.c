@@ -2,6 +2,7 @@
  *
  * STANDIN_LACKS lists readings that are not supported: "counter", "power", "temperature".
  * While the file STANDIN_IDLE_FILE exists, power (but not the counter) falls to 10 W.
+ * While the file STANDIN_LOST_FILE exists, GPU 1 has fallen off the bus.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, COUNT = 4, MIG = 100 };
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, LOST = 15, COUNT = 4, MIG = 100 };
 typedef unsigned long long u64;
 
 static long number(void *device) { return (long)device - 1; }
@@ -20,6 +21,11 @@ static void uuid_of(long i, char *text) {
 static int lacks(void *device, const char *reading) {
   const char *list = getenv("STANDIN_LACKS");
   return number(device) == MIG || (list && strstr(list, reading));
+}
+static int answer(void *device, const char *reading) {
+  const char *lost = getenv("STANDIN_LOST_FILE");
+  if (number(device) == 1 && lost && !access(lost, F_OK)) return LOST;
+  return lacks(device, reading) ? UNSUPPORTED : OK;
 }
 
 int nvmlInitWithFlags(unsigned flags) { return OK; }
@@ -47,21 +53,21 @@ int nvmlDeviceGetTotalEnergyConsumption(void *d, u64 *millijoules) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   *millijoules = watts(d) * (now.tv_sec * 1000ULL + now.tv_nsec / 1000000);
-  return lacks(d, "counter") ? UNSUPPORTED : OK;
+  return answer(d, "counter");
 }
 int nvmlDeviceGetPowerUsage(void *d, unsigned *milliwatts) {
   const char *idle = getenv("STANDIN_IDLE_FILE");
   *milliwatts = 1000 * (idle && !access(idle, F_OK) ? 10 : watts(d));
-  return lacks(d, "power") ? UNSUPPORTED : OK;
+  return answer(d, "power");
 }
 int nvmlDeviceGetUtilizationRates(void *d, unsigned *rates) {
   rates[0] = 50 + 10 * number(d);
   rates[1] = 5;
-  return lacks(d, "utilization") ? UNSUPPORTED : OK;
+  return answer(d, "utilization");
 }
 int nvmlDeviceGetTemperature(void *d, unsigned sensor, unsigned *celsius) {
   *celsius = 61;
-  return lacks(d, "temperature") ? UNSUPPORTED : OK;
+  return answer(d, "temperature");
 }
 int nvmlDeviceGetClockInfo(void *d, unsigned kind, unsigned *mhz) { *mhz = 1410; return OK; }
 int nvmlDeviceGetMemoryInfo(void *d, u64 *bytes) {

@@ -15,11 +15,12 @@ def free_port():
 
 
 @contextlib.contextmanager
-def mlflow_server(folder):
+def mlflow_server(folder, backend=None):
     """A real server on loopback, with proxied artifacts."""
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
-    command += ["--workers=1", f"--backend-store-uri=sqlite:///{folder}/mlflow.db"]
+    backend = backend or f"sqlite:///{folder}/mlflow.db"
+    command += ["--workers=1", f"--backend-store-uri={backend}"]
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     environment["PATH"] = os.pathsep.join([sys.prefix + "/bin", environment["PATH"]])
     with (folder / "server.log").open("w") as log:

@@ -1,0 +1,14 @@
+artifact_uri: file:///mnt/store/576392646428077652/80fc7ed277e440bda3f46e0bb1bc687d/artifacts
+end_time: 1798192044081
+entry_point_name: ''
+experiment_id: '576392646428077652'
+lifecycle_stage: active
+run_id: 80fc7ed277e440bda3f46e0bb1bc687d
+run_name: sample
+source_name: ''
+source_type: 4
+source_version: ''
+start_time: 1798192041227
+status: 3
+tags: []
+user_id: unknown

@@ -1,0 +1,9 @@
+artifact_location: file:///mnt/store/576392646428077652
+creation_time: 1798192058692
+effective_trace_archival_retention: null
+experiment_id: '576392646428077652'
+last_update_time: 1798192058692
+lifecycle_stage: active
+name: sample
+trace_location: null
+workspace: default
