@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -25,6 +26,7 @@ class Cost:
     wall_s: float
     peak_mib: float
     output: str
+    cpu_s: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.wall_s:6.2f} s  {self.peak_mib:6.0f} MiB"
@@ -43,6 +45,18 @@ def peer_python(name: str, *installs: Sequence[str]) -> str:
     return python
 
 
+def kept(name: str, write: Callable[[Path], object]) -> Path:
+    """A folder of generated input, written only if an earlier run did not leave it."""
+    folder = WORK / name
+    if not (folder / ".ready").exists():
+        print(f"Writing {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        write(folder)
+        (folder / ".ready").touch()
+    return folder
+
+
 def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
     """The peak is that of the largest process."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
@@ -55,7 +69,7 @@ def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{command[:4]} failed:\n{errors.read()[-3000:]}")
-        return Cost(wall_s, usage.ru_maxrss / 1024, output.read())
+        return Cost(wall_s, usage.ru_maxrss / 1024, output.read(), usage.ru_utime + usage.ru_stime)
 
 
 def torchrun(size: int) -> list[str]:
@@ -65,7 +79,14 @@ def torchrun(size: int) -> list[str]:
 
 
 def typical(costs: Sequence[Cost]) -> Cost:
-    return Cost(median(c.wall_s for c in costs), max(c.peak_mib for c in costs), costs[0].output)
+    wall_s, cpu_s = median(c.wall_s for c in costs), median(c.cpu_s for c in costs)
+    return Cost(wall_s, max(c.peak_mib for c in costs), costs[0].output, cpu_s)
+
+
+def together(costs: Sequence[Cost]) -> Cost:
+    """Of commands that ran one after another."""
+    wall_s, cpu_s = sum(c.wall_s for c in costs), sum(c.cpu_s for c in costs)
+    return Cost(wall_s, max(c.peak_mib for c in costs), costs[-1].output, cpu_s)
 
 
 def judge(

@@ -1,13 +1,17 @@
-"""Our report beside itwinai 0.4.2's, as whole processes, on a synthetic store in its layout."""
+"""Our report beside itwinai 0.4.2's, as whole processes, on synthetic stores in both layouts."""
 
 from __future__ import annotations
 
-import shutil
+import csv
 import sys
 import tempfile
 from pathlib import Path
 
-from common import SCALABILITY, SHARED, WORK, judge, measure, peer_python, typical
+from common import SCALABILITY, SHARED, judge, kept, measure, peer_python, typical
+from synthetic import SyntheticJob, spool_of
+
+#: In an epoch, over all ranks.
+BATCHES = 2048
 
 # What its command does by default. The command itself imports much that a report does not need.
 PEER = """
@@ -24,16 +28,34 @@ for part in (reports.epoch_time_report, reports.gpu_data_report, reports.computa
 
 def store(repeats: int) -> str:
     """36 jobs in 576 runs at three repeats."""
-    folder = WORK / f"itwinai-store-{repeats}"
-    uri = f"sqlite:///{folder / 'mlflow.db'}"
-    if not (folder / ".ready").exists():
-        print(f"Writing {folder}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        tool = SHARED / "tools" / "make_itwinai_store.py"
-        measure([sys.executable, tool, uri, "--repeats", repeats], folder)
-        (folder / ".ready").touch()
-    return uri
+    tool = SHARED / "tools" / "make_itwinai_store.py"
+
+    def write(folder: Path) -> None:
+        measure([sys.executable, tool, _uri(folder), "--repeats", repeats], folder)
+
+    return _uri(kept(f"itwinai-store-{repeats}", write))
+
+
+def own_store() -> tuple[str, str]:
+    """The same 36 jobs as Recorder writes them, with steps of about 0.1 s; and their experiment."""
+    with (SHARED / "data" / "tables" / "virgo.csv").open(newline="") as table:
+        rows = list(csv.DictReader(table))
+    jobs = []
+    for seed, row in enumerate(rows * 3):
+        ranks = int(row["world_size"])
+        steps = BATCHES // ranks
+        step_s = float(row["epoch_time_s"]) / steps
+        jobs.append(SyntheticJob(ranks, 10 * steps, 10, step_s, row["strategy"], seed=seed))
+    spool = spool_of(*jobs)
+
+    def publish(folder: Path) -> None:
+        measure([*SCALABILITY, "sync", spool, "--tracking-uri", _uri(folder)], folder)
+
+    return _uri(kept("own-store", publish)), spool.name
+
+
+def _uri(folder: Path) -> str:
+    return f"sqlite:///{folder / 'mlflow.db'}"
 
 
 def itwinai_command() -> list[str]:
@@ -42,8 +64,8 @@ def itwinai_command() -> list[str]:
 
 
 def main() -> bool:
-    def generate(uri: str) -> list[str]:
-        options = ["--tracking-uri", uri, "--experiment-name", "virgo"]
+    def generate(uri: str, experiment: str = "virgo") -> list[str]:
+        options = ["--tracking-uri", uri, "--experiment-name", experiment]
         return [*SCALABILITY, "generate-scalability-report", *options]
 
     commands = {
@@ -51,6 +73,7 @@ def main() -> bool:
         "generate-scalability-report": generate(store(3)),
         "report": [*SCALABILITY, "report", "--tracking-uri", store(3), "--experiment", "virgo"],
         "ten times the runs": generate(store(30)),
+        "the jobs in our own layout": generate(*own_store()),
     }
     costs: dict[str, list] = {name: [] for name in commands}
     for _ in range(3):
@@ -58,7 +81,7 @@ def main() -> bool:
             with tempfile.TemporaryDirectory() as folder:
                 costs[name].append(measure(command, Path(folder)))
                 assert len(list(Path(folder).glob("*/*.png"))) >= 5, name
-    peer, ours, full, large = (typical(some) for some in costs.values())
+    peer, ours, full, large, own = (typical(some) for some in costs.values())
     for name, some in costs.items():
         print(f"{name:28} {typical(some)}")
     return all(
@@ -67,6 +90,7 @@ def main() -> bool:
             judge("Memory, as a share of itwinai's", ours.peak_mib / peer.peak_mib, most=1),
             judge("The full report, times faster", peer.wall_s / full.wall_s, least=5),
             judge("Ten times the runs, times the time", large.wall_s / ours.wall_s, most=10),
+            judge("In our own layout, times faster", peer.wall_s / own.wall_s, least=15),
         ]
     )
 

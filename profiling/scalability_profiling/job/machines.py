@@ -46,9 +46,6 @@ class Machines:
     #: The clock of the job's GPUs at work when nothing held them back.
     free_clock_mhz: float | None = None
 
-    def host_of(self, rank: int) -> str | None:
-        return next((host.name for host in self.hosts if rank in host.ranks), None)
-
 
 def describe_machines(timeline: Timeline, columns: slice) -> Machines:
     throttles, free_mhz = [], []
