@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.job.data import row_blocks
+
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
@@ -54,37 +56,54 @@ def find_delays(
     """
     stretches = np.flatnonzero(np.append(True, ~(apart & is_step)[:-1]))
 
-    def path_s(matrix: Floats) -> float:
-        return float(np.add.reduceat(matrix * weight, stretches, axis=1).max(axis=0).sum())
+    def path_s(matrix: Floats, among: Mask) -> float:
+        sums_s = (
+            np.add.reduceat(matrix[rows][among[rows]] * weight, stretches, axis=1)
+            for rows in row_blocks(matrix)
+        )
+        return float(np.max([s.max(axis=0, initial=-np.inf) for s in sums_s], axis=0).sum())
 
-    critical_s = path_s(work_s)
+    everyone = np.ones(len(work_s), dtype=bool)
+    critical_s = path_s(work_s, everyone)
     busy_s = work_s - stall_s
     usual_s = _middle(busy_s)
     step_s = float(np.median(usual_s[is_step])) if is_step.any() else 0.0
-    alone_s = _alone(busy_s - usual_s, weight, is_step, step_s, critical_s, first=first)
-    work_s, busy_s = work_s - alone_s, busy_s - alone_s
+    # A large job has room for few such matrices, so these two are reused.
+    alone_s = _alone(
+        np.subtract(busy_s, usual_s, out=busy_s), weight, is_step, step_s, critical_s, first=first
+    )
+    serial_ranks = tuple(np.flatnonzero(alone_s.any(axis=1)).tolist())
+    np.subtract(work_s, stall_s, out=busy_s)
+    busy_s -= alone_s
+    work_s = np.subtract(work_s, alone_s, out=alone_s)
     excess_s = _above_usual(work_s @ weight, critical_s)
     slow = _stand_out(excess_s, critical_s)
-    rest_s, rest_busy_s = work_s[~slow], busy_s[~slow]
+    all_s, rest_s, rest_busy_s = (
+        path_s(work_s, everyone),
+        path_s(work_s, ~slow),
+        path_s(busy_s, ~slow),
+    )
     worst = int(excess_s.argmax())
-    extra_stall_s = stall_s[worst] @ weight - _middle(stall_s[~slow] @ weight)
+    extra_stall_s = stall_s[worst] @ weight - _middle((stall_s @ weight)[~slow])
     long_steps = is_step & (usual_s > 2 * step_s)
     once = usual_s * ~is_step + (usual_s - step_s) * long_steps * (
         long_steps.sum() <= 2 < is_step.sum() / 2
     )
     once_s = float(once @ weight) if is_step.any() else 0.0
-    totals_s = rest_busy_s @ weight
+    totals_s = (busy_s @ weight)[~slow]
     return Delays(
         critical_s=critical_s,
-        serial_ranks=tuple(np.flatnonzero(alone_s.any(axis=1)).tolist()),
-        serial_s=critical_s - path_s(work_s),
+        serial_ranks=serial_ranks,
+        serial_s=critical_s - all_s,
         once_s=once_s,
         stragglers=tuple(np.flatnonzero(slow).tolist()),
-        straggler_s=path_s(work_s) - path_s(rest_s),
+        straggler_s=all_s - rest_s,
         straggler_input=float(np.clip(extra_stall_s / excess_s[worst], 0, 1)) if slow.any() else 0,
-        straggler_excess=float(excess_s[worst] / max(float(_middle(rest_s @ weight)), 1e-9)),
-        loading_s=path_s(rest_s) - path_s(rest_busy_s),
-        uneven_s=path_s(rest_busy_s) - float(totals_s.mean()),
+        straggler_excess=float(
+            excess_s[worst] / max(float(_middle((work_s @ weight)[~slow])), 1e-9)
+        ),
+        loading_s=rest_s - rest_busy_s,
+        uneven_s=rest_busy_s - float(totals_s.mean()),
         usual_work_s=max(float(_middle(totals_s)) - once_s, 0),
     )
 
@@ -92,7 +111,7 @@ def find_delays(
 def _middle(values: Floats) -> Floats:
     """The lower median over ranks, so that of two ranks the faster is the usual one."""
     at = (len(values) - 1) // 2
-    return np.asarray(np.partition(values, at, axis=0)[at])
+    return np.array(np.partition(values, at, axis=0)[at])
 
 
 def _above_usual(totals_s: Floats, period_s: float) -> Floats:
@@ -123,7 +142,8 @@ def _alone(
     if not is_step.any():
         return np.zeros(bursts_s.shape)
     # A rank that is slow anyway has long steps too, and they are part of that.
-    steady_s = (excess_s * is_step - bursts_s * is_step) @ weight
-    within_s = (bursts_s * is_step) @ weight
+    within_s = bursts_s @ (weight * is_step)
+    steady_s = excess_s @ (weight * is_step) - within_s
     bursts_s[np.ix_(within_s < steady_s, is_step)] = 0
-    return np.asarray(bursts_s * (bursts_s @ weight > _SUSPECT_SHARE * period_s)[:, None])
+    bursts_s[bursts_s @ weight <= _SUSPECT_SHARE * period_s] = 0
+    return bursts_s

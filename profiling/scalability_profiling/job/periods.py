@@ -149,12 +149,21 @@ def _epoch_period(
         full_time_s=float(total_s(timeline.net_ns, not_run).max()),
         steps=int(done.max()),
         full_steps=int((done + not_run).max()),
-        step_time_s=float(_means_s(timeline, timeline.net_ns, pool).max()) if has_steps else None,
+        step_time_s=_step_time_s(timeline, epoch, pool) if has_steps else None,
         fetch_s=float(total_s(timeline.fetch_ns, not_run).mean()) if has_steps else None,
         data_loading_s=float(total_s(timeline.stall_ns, not_run).mean()) if has_steps else None,
         replaced_steps=int(((timeline.flags[epoch.steps] & schema.STEP_PROFILED) != 0).sum()),
         caution=_caution(timeline, epoch, planned, pool if (stood_in + not_run).any() else None),
     )
+
+
+def _step_time_s(timeline: Timeline, epoch: EpochSpan, pool: Matrix) -> float:
+    """Of a step with the whole batch, where there is one."""
+    whole = pool[(timeline.flags[pool] & schema.STEP_SHORT) == 0]
+    if len(pool) and not len(whole):
+        own = np.arange(epoch.head + 1, epoch.tail)
+        whole = own[(timeline.flags[own] & (UNUSABLE | schema.STEP_SHORT)) == 0]
+    return float(_means_s(timeline, timeline.net_ns, whole if len(whole) else pool).max())
 
 
 def _caution(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.job.communication import Communication
+from scalability_profiling.job.data import row_blocks
 from scalability_profiling.job.delays import Delays, find_delays
 from scalability_profiling.job.periods import Period
 from scalability_profiling.job.stand_ins import UNUSABLE
@@ -92,11 +93,11 @@ def rank_times(
             work_s = np.maximum(net_s - _exposed_cells(held, weight, exposed_s), stall_s)
         elif steps:
             steady_s = np.outer(exposed_s / steps, is_step)
-            work_s = net_s - _with_long_waits(timeline, columns, steady_s, stall_s, is_step)
+            work_s = _work(timeline, columns, net_s, steady_s, stall_s, is_step)
     elif profiled:
         source = "profile"
         usual_s = _as_profiled(profiled, net_s, is_step)
-        work_s = net_s - _with_long_waits(timeline, columns, usual_s, stall_s, is_step)
+        work_s = _work(timeline, columns, net_s, usual_s, stall_s, is_step)
         exposed_s = own_s - work_s @ weight
         transfer_s = np.full(len(own_s), exposed_s.min())
     apart = communication.apart[columns]
@@ -108,6 +109,8 @@ def rank_times(
         share = profiled.compute_s / np.maximum(profiled.compute_s + rest_s, 1e-12)
         usual_s = share * ((work_s - stall_s) @ (weight * is_step))
         compute_s = np.minimum(usual_s, _MOST_SLOWER * profiled.compute_s * steps)
+    between_s = (net_s if work_s is None else work_s) @ (weight * ~is_step) * bool(steps)
+    del net_s  # Room for finding the delays of a large job.
     return RankTimes(
         ranks=np.array([rank.number for rank in timeline.ranks]),
         own_s=own_s,
@@ -118,7 +121,7 @@ def rank_times(
         exposed_transfer_s=transfer_s,
         exposed_from=source,
         compute_s=compute_s,
-        between_steps_s=(net_s if work_s is None else work_s) @ (weight * ~is_step) * bool(steps),
+        between_steps_s=between_s,
         steps=steps,
         delays=None
         if work_s is None
@@ -157,10 +160,15 @@ def _exposed_cells(held_s: Floats, weight: Floats, exposed_s: Floats) -> Floats:
     return np.asarray(np.maximum(held_s - each_s[:, None], 0))
 
 
-def _beyond_usual(values_s: Floats, is_step: NDArray[np.bool_]) -> tuple[Floats, Floats]:
-    """Each rank's short step, and how far each cell exceeds it."""
-    short_s = np.quantile(values_s[:, is_step], 0.15, axis=1, keepdims=True)
-    return short_s, np.maximum(values_s - short_s * is_step, 0)
+def _short(values_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
+    """Each rank's short step, as a column."""
+    steps_s = values_s.compress(is_step, axis=1)
+    return np.asarray(np.quantile(steps_s, 0.15, axis=1, keepdims=True, overwrite_input=True))
+
+
+def _beyond(values_s: Floats, short_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
+    extra_s = short_s * is_step
+    return np.asarray(np.maximum(np.subtract(values_s, extra_s, out=extra_s), 0, out=extra_s))
 
 
 def _as_profiled(profiled: Profiled, net_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
@@ -169,33 +177,57 @@ def _as_profiled(profiled: Profiled, net_s: Floats, is_step: NDArray[np.bool_]) 
     Where some of its steps were long, as with a checkpoint or gradient accumulation, their part of
     it goes to the long steps, however many the window happened to hold.
     """
-    short_s, extra_s = _beyond_usual(net_s, is_step)
+    short_s = _short(net_s, is_step)
     uneven = profiled.extra_s > _LONG_SHARE * short_s[:, 0]
     in_long_s = np.minimum(profiled.exposed_s, profiled.extra_s) * uneven
     share = in_long_s / np.maximum(profiled.extra_s, 1e-12)
-    return np.asarray(
-        ((profiled.exposed_s - in_long_s)[:, None] + share[:, None] * extra_s) * is_step
-    )
+    exposed_s = _beyond(net_s, short_s, is_step)
+    exposed_s *= share[:, None]
+    exposed_s += (profiled.exposed_s - in_long_s)[:, None]
+    exposed_s *= is_step
+    return exposed_s
 
 
-def _with_long_waits(
+def _work(
     timeline: Timeline,
     columns: NDArray[np.int64],
+    net_s: Floats,
     exposed_s: Floats,
     stall_s: Floats,
     is_step: NDArray[np.bool_],
 ) -> Floats:
-    """Add the waits that the steps' lengths show: for a peer's batch, or one that fell behind."""
-    net_s = timeline.net_ns[:, columns] / 1e9
+    """What is left without the exposed time, whose matrix it takes over.
+
+    Nor are the waits in it that the steps' lengths show: for a peer's batch, or one that is behind.
+    """
+    blocks = row_blocks(net_s)
+    short_s, short_stall_s, usual_s = (_short(m, is_step) for m in (net_s, stall_s, exposed_s))
     first, stop = int(columns[0]), int(columns[-1]) + 1
+
+    def total_s(rows: slice, start: int) -> Floats:
+        return np.asarray(np.cumsum(timeline.net_ns[rows, start:stop], axis=1) / 1e9)
+
+    def extremes_s(start: int) -> Floats:
+        each = np.array([(t.min(0), t.max(0)) for t in (total_s(rows, start) for rows in blocks)])
+        return np.array([each[:, 0].min(axis=0), each[:, 1].max(axis=0)])
+
+    def stalled_s(rows: slice) -> Floats:
+        return _beyond(stall_s[rows], short_stall_s[rows], is_step)
+
     # Ranks last met at the end of one of the columns before: the one after which they meet again.
-    starts = [start for start in (first, first - 1, first - 2) if start >= 0]
-    totals = [np.cumsum(timeline.net_ns[:, start:stop], axis=1) / 1e9 for start in starts]
-    total_s = min(totals, key=lambda one: np.quantile(np.ptp(one, axis=0), 0.2))
-    caught_up_s = -np.diff(total_s.max(axis=0) - total_s, axis=1, prepend=0)[:, columns - stop]
-    _, stalled_s = _beyond_usual(stall_s, is_step)
-    short_s, extra_s = _beyond_usual(net_s, is_step)
-    waited_s = np.minimum(np.maximum(caught_up_s, stalled_s.max(axis=0) - stalled_s), extra_s)
-    usual_s, _ = _beyond_usual(exposed_s, is_step)
-    waited_s = np.where(waited_s > _LONG_SHARE * short_s, waited_s + usual_s * is_step, 0)
-    return np.asarray(np.minimum(np.maximum(exposed_s, waited_s), net_s - stall_s))
+    ranges_s = {start: extremes_s(start) for start in (first, first - 1, first - 2) if start >= 0}
+    met = min(ranges_s, key=lambda start: np.quantile(np.ptp(ranges_s[start], axis=0), 0.2))
+    most_stalled_s = np.max([stalled_s(rows).max(axis=0) for rows in blocks], axis=0)
+    for rows in blocks:
+        lead_s = ranges_s[met][1] - total_s(rows, met)
+        caught_up_s = -np.diff(lead_s, axis=1, prepend=0)[:, columns - stop]
+        waited_s = np.minimum(
+            np.maximum(caught_up_s, most_stalled_s - stalled_s(rows)),
+            _beyond(net_s[rows], short_s[rows], is_step),
+        )
+        long = waited_s > _LONG_SHARE * short_s[rows]
+        waited_s = np.maximum(
+            exposed_s[rows], np.where(long, waited_s + usual_s[rows] * is_step, 0)
+        )
+        exposed_s[rows] = net_s[rows] - np.minimum(waited_s, net_s[rows] - stall_s[rows])
+    return exposed_s

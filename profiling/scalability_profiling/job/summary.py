@@ -127,7 +127,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
         ],
         settled=settled,
         warmup_steps=warmup_steps,
-        sections=_sections(job),
+        sections=_sections(job, timeline),
         profile=profile,
         profile_reason=None if profile else _commonest(job, "profile_reason"),
         energy_reason=None if has_energy else _commonest(job, "energy_reason"),
@@ -180,8 +180,14 @@ def _profiles_communication(job: Job) -> bool:
     return any(window and window["overlap_ns"] + window["exposed_comm_ns"] for window in windows)
 
 
-def _sections(job: Job) -> list[Section]:
+def _sections(job: Job, timeline: Timeline) -> list[Section]:
     longest: dict[str, Section] = {}
+    if timeline.between_ns and not job.is_from_traces:
+        gaps_ns = max(timeline.between_ns, key=np.sum)
+        # Every loop leaves a small gap, which is not worth a row in the report.
+        if gaps_ns.sum() > max(timeline.net_ns.sum(axis=1).max() / 100, 10**7):
+            name = "between epochs" if timeline.epochs else "between loops"
+            longest[name] = Section(name, len(gaps_ns), float(gaps_ns.sum() / 1e9))
     for rank in job.ranks.values():
         table = rank.tables["pauses"]
         named = table["kind"] != schema.PAUSE_RECORDER
@@ -227,8 +233,8 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
     if profile and job.world_size > 1 and not _profiles_communication(job):
         warnings.append(
             "The profiled steps held no communication, so the computation fraction is 1."
-            + " With gradient accumulation, pass profile=N with twice the cycle's length."
-            * (not job.is_from_traces)
+            + " With gradient accumulation, pass --profile-steps N or profile=N, with twice the "
+            "cycle's length." * (not job.is_from_traces)
         )
     timed = {rank.number for rank in timeline.ranks}
     if silent := [number for number in range(job.world_size) if number not in timed]:

@@ -8,6 +8,7 @@ steps and its tail. A job without epochs has only step columns.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import median_low
 
 import numpy as np
@@ -40,6 +41,10 @@ class EpochSpan:
         return slice(self.head + 1, self.tail)
 
     @property
+    def position(self) -> int:
+        return int(self.rows["epoch"][0])
+
+    @property
     def number(self) -> int:
         return int(self.rows["number"][0])
 
@@ -60,6 +65,8 @@ class Timeline:
     #: Per column, the step flags of all ranks together.
     flags: Matrix
     pauses: list[Intervals]
+    #: Per rank, the gaps between its epochs or loops, less the pauses in them.
+    between_ns: list[Matrix]
     warnings: list[str]
 
     @property
@@ -87,6 +94,8 @@ def build_timeline(job: Job) -> Timeline:
     step_row = np.full(shape, -1, dtype=np.int32)
     flags = np.zeros(columns, dtype=np.int64)
     pauses = [_pauses(rank) for rank in ranks]
+    between = []
+    heads = [b.head for a, b in pairwise(epochs) if b.position == a.position + 1]
     for r, rank in enumerate(ranks if columns else []):
         steps = rank.tables["steps"]
         if epochs:
@@ -100,12 +109,18 @@ def build_timeline(job: Job) -> Timeline:
         paused_by_begin, paused_by_end = covered_before(pauses[r], [begin[r], end[r]])
         net[r] = end[r] - begin[r] - (paused_by_end - paused_by_begin)
         paused[r] = np.diff(paused_by_end, prepend=0)
+        # Time that is in no column holds peers up just as a section does.
+        gaps = np.zeros(columns, dtype=np.int64)
+        gaps[1:] = (begin[r] - paused_by_begin)[1:] - (end[r] - paused_by_end)[:-1]
+        paused[r] += np.maximum(gaps, 0)
+        between.append(gaps[heads] if epochs else gaps[gaps > 0])
     groups = [epoch.steps for epoch in epochs] or [slice(0, columns)]
     ordinary = (flags == 0) & (step_row >= 0).all(axis=0)
     waited = waiting_for_pauses(net, paused, ordinary, groups)
     net -= waited
     return Timeline(
-        ranks, epochs, begin, end, net, waited, fetch, stall, step_row, flags, pauses, warnings
+        *(ranks, epochs, begin, end, net, waited, fetch, stall),
+        *(step_row, flags, pauses, between, warnings),
     )
 
 
