@@ -30,6 +30,8 @@ def main(
     from scalability_profiling.recording import supervision
     from scalability_profiling.tracking import resolve_tracking_uri
 
+    steps = given.pop("profile_steps")
+    given["profile"] = given["profile"] and (steps or True)
     try:
         options = supervision.Options(**{**given, "params": dict(given["params"])})
         supervision.settings_for(
@@ -104,6 +106,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         help="a further MLflow param; repeatable",
     )
     add("--no-profile", dest="profile", action="store_false", help="do not profile any steps")
+    add("--profile-steps", metavar="N", type=_positive, help="profile N steps; by default up to 8")
     add(
         "--hang-timeout",
         metavar="SECONDS",

@@ -34,6 +34,7 @@ IDLE_STEP_NS: Final = 50_000
 STEP_FIRST: Final = 1  # first of its loop, so it includes starting the loader
 STEP_PROFILED: Final = 2
 STEP_CUT: Final = 4  # the loop was left during it, so it may have done any share of its work
+STEP_SHORT: Final = 8  # it held only the batches that gradient accumulation left over
 
 # Bits of epochs.flags
 EPOCH_CUT: Final = 1  # the loop over epochs was left during it

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from scalability_profiling.integrations import hooks
@@ -14,6 +15,8 @@ from scalability_profiling.recording.work import batch_length
 Span = tuple[int, int]
 
 _MAX_VISITS = 1000
+#: Evaluation mode that recurs within so many steps is training, or is at least doubtful.
+_TRAINING_GAP, _DOUBTFUL_GAP = 8, 32
 
 
 @dataclass(eq=False)
@@ -40,6 +43,38 @@ class Verdict:
     validations: list[Span]
     #: Stretches in evaluation mode in which no loader was read.
     bare: list[Span]
+
+
+class Spells:
+    """Judges stretches in evaluation mode that read no loader by how often they come."""
+
+    def __init__(self) -> None:
+        self.are_training = False
+        self._doubted = False
+        self._latest: list[tuple[int, int]] = []
+
+    def add(self, epoch: int, step: int) -> str | None:
+        """Gives a warning, once for each verdict."""
+        self._latest = latest = [*self._latest[-2:], (epoch, step)]
+        gaps = [after - before for (_, before), (_, after) in pairwise(latest)]
+        # Two may be close by chance, and one in each epoch is validation however short epochs are.
+        recurs = len(latest) == 3 and len({number for number, _ in latest}) < 3
+        every_step = bool(gaps) and gaps[-1] <= 1
+        if every_step or (recurs and max(gaps) <= _TRAINING_GAP):
+            self.are_training = True
+            return (
+                f"The script switches to evaluation mode "
+                f"{'in every step' if every_step else 'every few steps'}, so that time counts as "
+                "training. If it is validation, put it into a Recorder's section."
+            )
+        if recurs and max(gaps) <= _DOUBTFUL_GAP and not self._doubted:
+            self._doubted = True
+            return (
+                f"The script switches to evaluation mode every {max(gaps)} steps without reading a "
+                "loader, and that time is left out as validation. If it is training, mark the "
+                "steps with a Recorder."
+            )
+        return None
 
 
 class Asides:
@@ -123,14 +158,13 @@ class Asides:
         visits = [visit for visit in self._visits.values() if visit.batches]
         feeders = _feeders(visits, fed) if updated else []
         others = [_span(visit) for visit in visits if visit not in feeders and _is_loop(visit)]
-        bare = []
+        if not updated and self._eval_until_ns is not None:
+            self.end_evaluation()  # No `train()` follows the last validation.
+        bare: list[Span] = []
         for start_ns, end_ns in self._evaluations:
-            inside = [until for since, until in others if start_ns <= since < end_ns]
-            if inside:
-                others.append((start_ns, max(inside)))
-                continue
             later = [visit.start_ns for visit in feeders if visit.start_ns > start_ns]
-            bare.append((start_ns, min([end_ns, *later])))
+            reads = any(start_ns <= since < end_ns for since, _ in others)
+            (others if reads else bare).append((start_ns, min([end_ns, *later])))
         # An iterator that has not been read yet keeps the cost of starting its workers.
         self._visits = {s: v for s, v in self._visits.items() if s.alive and not s.batches}
         self._evaluations, self._eval_from_ns = [], None

@@ -99,7 +99,9 @@ class Pace:
     def end_step(self, end_ns: int | None = None, *, updated: bool = True) -> None:
         assert self.loop is not None
         self.in_step = False
-        self.watch.close_step(self.loop, end_ns)
+        last = not updated or self.batches == self.loader.steps
+        short = last and 0 < self.step_batches < self.batches_per_step
+        self.watch.close_step(self.loop, end_ns, short=short)
         self.steps += updated
         if updated and self.step_batches:
             self._step_sizes[self.step_batches] += 1

@@ -16,7 +16,7 @@ from typing import Any
 
 from scalability_profiling import schema
 from scalability_profiling.integrations import hooks
-from scalability_profiling.integrations.asides import Asides, Verdict, Visit
+from scalability_profiling.integrations.asides import Asides, Spells, Verdict, Visit
 from scalability_profiling.integrations.hooks import Listener, Pass
 from scalability_profiling.integrations.onlookers import Stopped
 from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION, Pace
@@ -51,7 +51,7 @@ class PlainLoop(Listener):
         self._updates: Counter[int] = Counter()
         self._lead: int | None = None
         self._learned = self._other_fed = self._other_ran_out = self._taking_turns = False
-        self._bare_step, self._evaluates_always = -2, False
+        self._spells = Spells()
 
     def begin_fetch(self, source: Pass) -> None:
         pace = self._pace
@@ -102,7 +102,7 @@ class PlainLoop(Listener):
         if training:
             self._asides.leave_visits()
             self._asides.end_evaluation()
-        elif not self._evaluates_always and any(p.requires_grad for p in module.parameters()):
+        elif not self._spells.are_training and any(p.requires_grad for p in module.parameters()):
             self._asides.begin_evaluation()
 
     def begin_save(self) -> None:
@@ -193,15 +193,13 @@ class PlainLoop(Listener):
         if pace.loop is None:  # Before training, evaluation mode may have covered any set-up.
             self._ready_ns = max(self._ready_ns, verdict.bare[-1][1])
             return
-        if self._ended_ns is None:
-            if pace.steps - self._bare_step <= 1:
-                self._evaluates_always = True
-                pace.note(
-                    "The script switches to evaluation mode in every step, so that time counts as "
-                    "training. If it is validation, put it into a Recorder's section."
-                )
+        ended = self._ended_ns is not None
+        # In an epoch's first step, the pass before it still counts as the main one.
+        if not ended or any(visit.start_ns < verdict.bare[-1][0] for visit in verdict.feeders):
+            if note := self._spells.add(pace.epochs + ended, pace.steps):
+                pace.note(note)
+            if self._spells.are_training:
                 return
-            self._bare_step = pace.steps
         for span in verdict.bare:
             self._add_section(VALIDATION, *span)
 

@@ -50,7 +50,9 @@ class Hindsight(Stopwatch):
             self._marks.append(self._mark())  # Fetches come as further pairs of marks.
         self._fetched_ns = self._start_ns
 
-    def close_step(self, loop: Loop, end_ns: int | None) -> None:
+    def close_step(self, loop: Loop, end_ns: int | None, *, short: bool = False) -> None:
+        if short:
+            self._flags |= schema.STEP_SHORT
         if self._cuda and (end_ns is not None or not self._marks):
             self._synchronize()
             self._marks = []

@@ -147,7 +147,7 @@ class Capture:
             spool.note(
                 f"The {len(steps)} profiled steps held {len(updating)} optimizer step(s), so they "
                 "may not be a whole cycle of gradient accumulation, and the computation fraction "
-                "may be off. Pass profile=N with twice the cycle's length."
+                "may be off. Pass --profile-steps N or profile=N, with twice the cycle's length."
             )
         edges = step_edges(trace, steps)
         windows = subtract(union([edges[0], edges[-1]]), union(marks(_SECTION)))

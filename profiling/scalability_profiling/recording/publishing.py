@@ -22,7 +22,16 @@ _log = logging.getLogger("scalability_profiling")
 
 
 def publishing_is_on() -> bool:
-    return os.environ.get("SCALABILITY_PUBLISH", "").lower() not in ("0", "false", "no", "off")
+    return _setting() not in ("0", "false", "no", "off", "later")
+
+
+def is_published_later() -> bool:
+    """Whatever started the job publishes it, as a study does, so the user need not."""
+    return _setting() == "later"
+
+
+def _setting() -> str:
+    return os.environ.get("SCALABILITY_PUBLISH", "").lower()
 
 
 def start_publisher(job_folder: Path, tracking_uri: str) -> None:

@@ -200,7 +200,7 @@ class Session:
             if apart:
                 publishing.start_publisher(folder, uri)
             publishing.await_publisher(folder, uri, status, announce=self._rank == 0 or apart)
-        elif self._rank == 0:
+        elif self._rank == 0 and not publishing.is_published_later():
             publishing.announce_sync(folder, uri, "SCALABILITY_PUBLISH is off")
 
 

@@ -15,7 +15,7 @@ from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.window import ProfilerWindow
-from scalability_profiling.recording.work import Loaders, Work, batch_length
+from scalability_profiling.recording.work import BatchSizes, Loaders, Work, batch_length
 from scalability_profiling.spool.writer import SpoolWriter
 
 # Without epochs, the device is synchronised once both have passed.
@@ -72,6 +72,7 @@ class Stopwatch:
         self._closed = False
         self._work_described = False
         self._loaders = Loaders()
+        self._batch_sizes = BatchSizes()
 
         self._epoch: _Epoch | None = None
         self._epoch_position = schema.NO_EPOCH
@@ -139,6 +140,11 @@ class Stopwatch:
             work = Work(batch_size=loop.work.batch_size) if carried else loop.work
             planned.append(work.steps)
             samples.append(work.samples(loop.steps - before))
+        if first := next((loop for loop in epoch.loops if loop.steps), None):
+            if note := self._batch_sizes.add(first.work.batch_size):
+                self._spool.note(note)
+            if self._batch_sizes.changed_after_warm_up:
+                self._spool.describe(work=asdict(first.work))
         flags = (
             epoch.flags | (schema.EPOCH_CUT if cut else 0) | (schema.EPOCH_SHORT if short else 0)
         )

@@ -34,7 +34,7 @@ class Options:
     max_steps: int | None = None
     samples_per_epoch: int | None = None
     params: dict[str, str] = field(default_factory=dict)
-    profile: bool = True
+    profile: bool | int = True
     hang_timeout_s: float | None = None
 
 
@@ -105,6 +105,8 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
             given[name] = getattr(options, name)
     if not options.profile:
         given.update(profile=False, keep_traces=False)
+    elif given.get("profile", True) is True:
+        given["profile"] = options.profile
     defaults: dict[str, Any] = {
         "params": None,
         "samples_per_step": None,

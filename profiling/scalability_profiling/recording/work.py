@@ -62,6 +62,31 @@ class Loaders:
         )
 
 
+class BatchSizes:
+    """Follows the batch size over epochs. A run is labelled with that of the first that counts."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._noticed = False
+        #: True only for the epoch that follows the warm-up.
+        self.changed_after_warm_up = False
+
+    def add(self, size: int | None) -> str | None:
+        self.changed_after_warm_up = False
+        if size is None:
+            return None
+        if len(self._sizes) < 2:
+            self._sizes.append(size)
+            self.changed_after_warm_up = size != self._sizes[0]
+        if self._noticed or size == self._sizes[-1]:
+            return None
+        self._noticed = True
+        return (
+            f"The batch size changed from {self._sizes[-1]:,} to {size:,} between counted epochs. "
+            "Their times are averaged, and labelled with the first size."
+        )
+
+
 def inspect_loader(source: Any) -> Work:
     loader = source
     if type(source).__module__.startswith("tqdm"):
