@@ -63,6 +63,7 @@ class _StudyCommand(click.Command):
 @click.option("--samples-per-epoch", metavar="N", help="Where the loader does not show it.")
 @click.option("--param", "params", metavar="KEY=VALUE", multiple=True, help="An MLflow param.")
 @click.option("--profile/--no-profile", default=True, help="Profile a few steps of each job.")
+@click.option("--profile-steps", metavar="N", help="Profile so many steps.  [default: up to 8]")
 @click.option("--hang-timeout", metavar="SECONDS", type=float, help="Record where a job is stuck.")
 @click.option("--timeout", metavar="SECONDS", type=float, help="End a job that takes longer.")
 @click.option(

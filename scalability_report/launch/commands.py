@@ -41,7 +41,7 @@ def rank_script(spec: Spec, job: Job, attempt: Attempt, run_name: str) -> str:
     variables = {
         "SCALABILITY_SPOOL": str(attempt.spool),
         # A publisher would take a core from the ranks, and nodes may have no network.
-        "SCALABILITY_PUBLISH": "0",
+        "SCALABILITY_PUBLISH": "later",
         # torchrun's own default gives one worker all cores, and several workers one each.
         "OMP_NUM_THREADS": str(spec.threads),
         "MKL_NUM_THREADS": str(spec.threads),

@@ -34,6 +34,17 @@ def fill(text: str, values: Mapping[str, int | str], *, strict: bool) -> str:
     return _PLACEHOLDER.sub(replace, text)
 
 
+def unescape_others(text: str, values: Mapping[str, int | str]) -> str:
+    """Turn `{{epoch}}` into `{epoch}`, so that a lenient `fill` gives what a strict one would."""
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1] and not any(name in values for name in re.findall(r"[A-Za-z_]\w*", match[1])):
+            return match[0][1:-1]
+        return match[0]
+
+    return _PLACEHOLDER.sub(replace, text)
+
+
 def _calculate(body: str, values: Mapping[str, int | str]) -> int:
     parts = re.split(r"\s*([*/])\s*", body)
     result = Fraction(1)

@@ -15,7 +15,7 @@ from typing import Any
 from scalability_profiling.errors import InputError
 from scalability_profiling.tracking import describe_error, resolve_tracking_uri
 from scalability_report.launch import sbatch
-from scalability_report.launch.placeholders import fill
+from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, Job, Slurm, Spec, Strategy, slug
 from scalability_report.launch.table import Flag, Table
 
@@ -26,7 +26,7 @@ else:
 
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
 
-_LIMITS = ("max_epochs", "max_steps", "samples_per_epoch")
+_LIMITS = ("max_epochs", "max_steps", "samples_per_epoch", "profile_steps")
 _STRATEGY_KEYS = ("script", "args", "workers", *_LIMITS, "profile", "params", "env")
 _TOP_KEYS = (
     *("experiment", "strategy", "repeats", "launcher", "launcher_args", "out", "threads"),
@@ -147,14 +147,11 @@ def _strategy(name: str, tables: Sequence[Table], directory: Path, repeats: int)
     env: dict[str, str] = {}
     params: dict[str, str] = {}
     for table in tables:
-        command += table.words("args")
-        _filled(table, "args", table.words("args"), jobs)
+        command += [_checked(table, "args", word, jobs) for word in table.words("args")]
         for key, merged in (("env", env), ("params", params)):
-            pairs = table.pairs(key)
-            merged.update(pairs)
-            for entry, value in pairs.items():
+            for entry, value in table.pairs(key).items():
                 _check_entry(table.table(key), entry, is_variable=key == "env")
-                _filled(table.table(key), entry, [value], jobs)
+                merged[entry] = _checked(table.table(key), entry, value, jobs)
     for pair in tables[0].flags.get("params", Flag("", ())).value:
         key, equals, value = pair.partition("=")
         if not (key and equals):
@@ -181,6 +178,12 @@ def _check_entry(table: Table, name: str, *, is_variable: bool) -> None:
         table.fail(name, "the study sets this variable itself.")
     elif name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         table.fail(name, "use the key threads, which gives every size the same.")
+
+
+def _checked(table: Table, key: str, text: str, jobs: list[Job]) -> str:
+    """The checked text, as each job will fill it in."""
+    _filled(table, key, [text], jobs)
+    return text if key in table.flags else unescape_others(text, jobs[0].values)
 
 
 def _filled(table: Table, key: str, texts: Iterable[object], jobs: list[Job]) -> list[str]:

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from scalability_report.cli import main
 from scalability_report.launch import inputs
 from scalability_report.launch.placeholders import fill
+from scalability_report.launch.settings import make_spec
 from scalability_report.launch.spec import Slurm, slug
 
 HEAD = 'experiment = "x"\nscript = "train.py"\n'
@@ -108,6 +109,17 @@ def test_a_wrong_command_launches_nothing(words, expected):
     assert done.exit_code == 2
     assert expected in done.stderr
     assert not Path("scalability-study").exists()
+
+
+def test_doubled_braces_in_a_file_reach_the_script_single():
+    Path("braces.py").touch()
+    text = "{{epoch}}-{{workers}}-{workers}"
+    values = {"experiment": "x", "script": "braces.py", "workers": [2], "profile_steps": 6}
+    spec = make_spec({**values, "args": [text], "env": {"A": text}, "params": {"a": text}}, {})
+    (strategy,) = spec.strategies
+    for kept in (strategy.command[1], strategy.env["A"], strategy.params["a"]):
+        assert fill(kept, {"workers": 2}, strict=False) == "{epoch}-{workers}-2"
+    assert strategy.recording == ("--profile-steps=6",)
 
 
 def test_other_braces_are_the_users_own():
