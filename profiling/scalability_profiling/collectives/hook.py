@@ -103,10 +103,13 @@ class _Hook:
     def try_out(self) -> None:
         torch, dist, seen = self._torch, self._torch.distributed, list[Call]()
         fake = torch._C._distributed_c10d.FakeProcessGroup
-        group = dist.ProcessGroup(dist.HashStore(), 0, 1)
         kind = dist.ProcessGroup.BackendType.CUSTOM
+        if hasattr(dist.ProcessGroup, "_set_default_backend"):
+            group = dist.ProcessGroup(dist.HashStore(), 0, 1)
+            group._set_default_backend(kind)
+        else:  # Older releases of torch.
+            group = dist.ProcessGroup(dist.HashStore(), 0, 1, dist.ProcessGroup.Options("fake"))
         backend = getattr(fake, "_create_internal", fake)(0, 1)
-        group._set_default_backend(kind)
         group._register_backend(torch.device("cpu"), kind, backend)
         group._set_group_name("scalability-trial")
         self.tracker.listeners = {lambda call: seen.append: False}
@@ -124,8 +127,11 @@ class _Hook:
     def _hide_from_compiler(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """After a graph break it would be traced. `compiler.disable` would import too much."""
         frames = self._torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        if hasattr(frames, "_FrameAction"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        else:  # Older releases of torch.
+            frames.skip_code(function.__code__)
         return function
 
     def _kernel(self, overload: Any, operator: Operator) -> Callable[..., Any]:
