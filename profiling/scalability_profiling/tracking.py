@@ -62,15 +62,17 @@ def describe_error(error: BaseException) -> str:
     if cause := re.search(r"\[Errno -?\d+\] ([\w ]+)|(Read timed out|timed out)", text):
         path = getattr(error, "filename", None)
         text = (cause[1] or cause[2]).strip() + (f": {path}" if path else "")
-    elif status := re.search(r"too many (\d{3}) error|with error code (401|403) ", text):
-        code = status[1] or status[2]
-        # The body of a refusal may quote the credentials, in any encoding.
-        text = f"the server answered {code}" + ", refusing the credentials" * bool(status[2])
+    elif status := re.search(r"(?:too many|with error code) (40[13]|429|5\d\d) ", text):
+        refused = status[1] in ("401", "403")
+        text = f"the server answered {status[1]}" + ", refusing the credentials" * refused
+    elif "Connection aborted" in text:
+        text = "the server closed the connection without a reply"
     return redact(text)[:300]
 
 
 def _without_secrets(text: str) -> str:
-    """Libraries quote a header or a setting that they cannot use."""
+    """Libraries and gateways quote a header or a setting that they cannot use."""
+    text = re.sub(r"\b(Basic|Bearer) [\w+/=.~-]{8,}", r"\1 ***", text)
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.match(name):
             for word in value.split():

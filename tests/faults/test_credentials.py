@@ -76,3 +76,12 @@ def test_no_error_quotes_credentials(guarded, node, monkeypatch, uri, variables)
     (outcome,) = sync_spool(job.spool, uri)
     assert outcome.fault == "store"
     assert_no_secret(outcome.message)
+
+
+@pytest.mark.parametrize("status", [400, 502])
+def test_a_reply_that_quotes_credentials_is_not_passed_on(proxy, node, status):
+    uri = proxy(lambda _: status).uri.replace("//", f"//me:{RIGHT}@")
+    configure_process()
+    (outcome,) = sync_spool(node("job", "echoed").finish().spool, uri)
+    assert str(status) in outcome.message
+    assert_no_secret(outcome.message)
