@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+BENCHMARKS := step_cost itwinai_report startup overhead long_job large_job growth traces \
+	collectives diagnosis_speed findings diagnosis_accuracy forecasts
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: demo test faults integration lint benchmark install
@@ -24,18 +26,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A script fails if it misses a target. The others still run.
 benchmark: $(READY)
-	$(BIN)/python benchmarks/step_cost.py
-	$(BIN)/python benchmarks/itwinai_report.py
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/long_job.py
-	$(BIN)/python benchmarks/large_job.py
-	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/traces.py
-	$(BIN)/python benchmarks/collectives.py
-	$(BIN)/python benchmarks/diagnosis_speed.py
-	$(BIN)/python benchmarks/diagnosis_accuracy.py
+	status=0; for name in $(BENCHMARKS); do \
+		$(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
 
 install: $(READY)
 
