@@ -19,7 +19,7 @@ from tests.support.simulator import random_scenario, simulate
 FAULTS = ("slow", "hang", "slow", "mismatch", "slow", "killed")
 
 
-def main(count: int = 200, first_seed: int = 5000) -> None:
+def main(count: int = 200, first_seed: int = 9000) -> None:
     runs, right, blamed = Counter[str](), Counter[str](), Counter[str]()
     layouts, costs = Counter[str](), []
     for index in range(2 * count):
@@ -51,7 +51,8 @@ def main(count: int = 200, first_seed: int = 5000) -> None:
             )
     for fault in runs:
         print(
-            f"{fault}: right in {right[fault]} of {runs[fault]}; a healthy rank named in {blamed[fault]}"
+            f"{fault}: right in {right[fault]} of {runs[fault]}; "
+            f"a healthy rank named in {blamed[fault]}"
         )
     found_alone = sum(right.values()) - right["none"]
     print(f"the culprit alone: {found_alone / count:.1%} (target 95 %)")

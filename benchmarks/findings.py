@@ -47,9 +47,7 @@ def main(sizes: list[int]) -> int:
             found = studies[name].findings().to_dict("records")
             if not strength:
                 alarms.append(bool(found))
-                print(
-                    f"{size} ranks, {name}: {[(f['kind'], f['cost_s']) for f in found] or 'no alarm'}"
-                )
+                print(f"{size} ranks, {name}:", [f["kind"] for f in found] or "no alarm")
                 continue
             with_s, without_s = (studies[n].summary().epoch_time_s[0] for n in (name, f"{cause}-0"))
             top = found[0] if found else {"kind": None, "detail": None, "cost_s": 0}

@@ -23,7 +23,7 @@ def judged(scenario):
 
 
 def blocking_job(work_s, offsets_s=0.0, skipped=()):
-    """Ranks × steps of work. A step has two all-reduces, which hold each rank until all have come."""
+    """Ranks × steps of work. A step has two all-reduces, which hold every rank."""
     draw, now, lines = np.random.default_rng(0), 0.0, [[] for _ in work_s]
     count = 0
     for step, own_s in enumerate(np.transpose(work_s)):
