@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -19,6 +20,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 _LAUNCHERS = ("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "MASTER_", "SCALABILITY_")
 for _name in list(os.environ):
     if _name.startswith((*_LAUNCHERS, "MLFLOW_TRACKING", "RANK", "LOCAL_", "WORLD_SIZE")):

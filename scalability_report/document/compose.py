@@ -123,10 +123,14 @@ def verdict(results: Results, plan: Plan) -> str:
     blocks: list[Block | None] = [
         *(plan_tables.forecast_table(plan, basis) for basis in asked),
         plan_tables.allocation_table(plan),
-        *([Heading("What to ask for"), Paragraph(answer.lead(plan)), advised] if advised else []),
+        *_advice(plan, advised),
         *_first_to_fix(results),
     ]
     return format_document(Document("", "", tuple(filter(None, blocks)))).strip("\n")
+
+
+def _advice(plan: Plan, advised: Items | None) -> list[Block]:
+    return [Heading("What to ask for"), Paragraph(answer.lead(plan)), advised] if advised else []
 
 
 def overview(results: Results, plan: Plan) -> Document:
@@ -134,7 +138,7 @@ def overview(results: Results, plan: Plan) -> Document:
     advised = answer.recommendations(plan)
     blocks: list[Block | None] = [
         *(tables.summary_table(results, basis) for basis in results.bases),
-        *([Heading("What to ask for"), Paragraph(answer.lead(plan)), advised] if advised else []),
+        *_advice(plan, advised),
         Items(tuple(Item(caveat, "Beware.") for caveat in plan.caveats)) if plan.caveats else None,
         *_first_to_fix(results),
     ]
