@@ -19,7 +19,7 @@ from tests.support.simulator import random_scenario, simulate
 FAULTS = ("slow", "hang", "slow", "mismatch", "slow", "killed")
 
 
-def main(count: int = 200, first_seed: int = 9000) -> None:
+def main(count: int = 200, first_seed: int = 20_000) -> None:
     runs, right, blamed = Counter[str](), Counter[str](), Counter[str]()
     layouts, costs = Counter[str](), []
     for index in range(2 * count):

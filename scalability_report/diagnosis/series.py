@@ -124,6 +124,8 @@ def _distance(one: Series, sample: NDArray[np.intp], model: Series) -> float:
     excused = len(differing) == 1 and len(here) > 3 and not one.pairwise
     if len(differing) and not excused and differing[0] < _AGREEING_SHARE * len(here):
         return np.inf
+    if len(differing) and 2 * (one.sequence[-1] + 4) < model.sequence[-1] and not excused:
+        return np.inf  # Only their start-up is alike.
     distance = len(differing) / len(here)
     agreeing = len(here) if excused or not len(differing) else int(differing[0])
     if agreeing >= 6:

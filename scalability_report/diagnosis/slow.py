@@ -172,6 +172,8 @@ def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> boo
     during, rank = candidate.during, candidate.rank
 
     def share_of(values_s: Floats) -> float:
+        if np.isnan(windows.steps).all():  # Such windows may be slivers of a step.
+            return float(np.sort(values_s[during])[:-1].sum() / windows.length_s[during].sum())
         shares = (values_s / windows.length_s)[during][candidate.seen[during]]
         return float(np.sort(shares)[:-1].mean())
 
@@ -229,6 +231,8 @@ def _causes(found: Sequence[_Candidate], lateness: Lateness) -> list[_Candidate]
     def explains(cause: _Candidate, other: _Candidate) -> bool:
         if cause.rank == other.rank:
             return True
+        if replica[cause.rank] == replica[other.rank] and np.mean(cause.seen[other.hits]) < 0.4:
+            return True  # It stands out only where the cause's log has a gap.
         if not (cause.during.start < other.during.stop and other.during.start < cause.during.stop):
             return False
         if other.channel == _PIPELINE and replica[cause.rank] == replica[other.rank]:
