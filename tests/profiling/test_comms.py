@@ -172,5 +172,6 @@ def test_calls_that_queue_share_the_time_that_their_group_was_busy():
     duration = np.array([100.0, 200, 300, 400, 70])
     rows = {"start_ns": np.array([0, 0, 0, 0, 900]), "duration_ns": duration}
     rows |= {name: np.full(5, v) for name, v in (("group", 0), ("peer", -1), ("size_bytes", 8))}
-    queued = Calls(rows, np.array([0, 5]), np.full(5, 2), np.ones(5), duration, duration)
+    ones = np.ones(5)
+    queued = Calls(slice(0, 1), rows, np.array([0, 5]), 2 * ones, ones, duration, duration)
     assert _transfers_ns(queued).tolist() == [100, 100, 100, 100, 70]
