@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from scalability_report import Study
 from tests.support.processes import torchrun
 
@@ -14,6 +16,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.integration
 def test_the_injected_cause_is_the_top_finding():
     cases = json.dumps([(cause, cause, 1.2) for cause in EXPECTED])
     torchrun(2, Path(__file__).with_name("causes.py"), cases, SCALABILITY_PUBLISH=0)

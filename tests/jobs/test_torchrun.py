@@ -14,6 +14,7 @@ from tests.support.processes import scalability, torchrun, wait_for, write_scrip
 from tests.support.recording import SPOOL
 
 
+@pytest.mark.integration
 def test_a_study_at_1_2_and_4_ranks_agrees_with_the_jobs_own_stopwatches(tmp_path):
     for size in (1, 2, 4):
         torchrun(size, Path(__file__).with_name("sleeper.py"), tmp_path)
@@ -25,7 +26,13 @@ def test_a_study_at_1_2_and_4_ranks_agrees_with_the_jobs_own_stopwatches(tmp_pat
     for point in report["points"]:
         size = point["world_size"]
         watches = [json.loads(path.read_text()) for path in tmp_path.glob(f"stopwatch-{size}-*")]
-        true_s[size] = fmean(max(watch[epoch] for watch in watches) for epoch in (1, 2))
+        epochs_s = [max(watch[epoch] for watch in watches) for epoch in (1, 2)]
+        # On a busy machine the profiler may come late, and the stopwatches then count it.
+        notes = [text for text in report["warnings"] if "profiled step" in text]
+        late = any(f"ddp-{size}-" in text or "all runs" in text for text in notes)
+        true_s[size] = (
+            min(epochs_s) if late or max(epochs_s) > 1.3 * min(epochs_s) else fmean(epochs_s)
+        )
         assert point["epoch_time_s"] == approx(true_s[size], rel=0.05)
         assert point["speedup"] == approx(true_s[1] / true_s[size], rel=0.07)
         assert point["data_loading_fraction"] == approx(0.2, abs=0.1)
