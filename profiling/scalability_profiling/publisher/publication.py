@@ -160,12 +160,23 @@ class Publication:
             self._tags = dict(self._client.get_run(self.run_id).data.tags)
             tags.update(note_tags(note, self._tags))
         if params or points or tags:
-            self._client.log_batch(
-                self.run_id,
-                metrics=[Metric(*point) for point in points.values()],
-                params=[Param(key, value) for key, value in params.items()],
-                tags=[RunTag(key, value) for key, value in tags.items()],
-            )
+            try:
+                self._client.log_batch(
+                    self.run_id,
+                    metrics=[Metric(*point) for point in points.values()],
+                    params=[Param(key, value) for key, value in params.items()],
+                    tags=[RunTag(key, value) for key, value in tags.items()],
+                )
+            except Exception as error:
+                if "Changing param values" not in str(error):
+                    raise
+                # Another node has logged its own view of the job since we looked.
+                stored = set(self._client.get_run(self.run_id).data.params)
+                if stored <= self._params:
+                    raise
+                self._params |= stored
+                self._log(job, summary, correct=correct)
+                return
             self._params.update(params)
             self._tags.update(tags)
             self._logged.update(points)

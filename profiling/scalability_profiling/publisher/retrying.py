@@ -14,6 +14,8 @@ PAUSES_S = (0.1, 0.3, 0.8, 1.5)
 _PASSING = re.compile(
     r"too many (408|429|5\d\d) error|\b(429|5\d\d) (Client|Server) Error|error code (429|5\d\d)"
     r"|Connection (aborted|broken|reset)|RemoteDisconnected|database is locked"
+    # Another node wrote the same row at the same moment. A second try finds it there.
+    r"|UniqueViolation|UNIQUE constraint|Duplicate entry|DeadlockDetected"
 )
 
 
