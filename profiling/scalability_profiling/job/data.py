@@ -20,9 +20,9 @@ Table = dict[str, NDArray[Any]]
 BATCH_ROWS = 2**18
 
 _DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, str: object}
-# What a rank raises when a peer vanished. It is then a victim, not the cause.
-_PEER_LOST = re.compile(
-    r"Connection (closed|reset) by peer|remote process exited|ncclRemoteError|Broken pipe"
+#: What a rank raises when a peer vanished. It is then a victim, not the cause.
+PEER_LOST = re.compile(
+    r"(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
 )
 
 
@@ -69,7 +69,7 @@ class Job:
     def status(self) -> str:
         statuses = {rank.status for rank in self.ranks.values()}
         errors = [r.info.get("error") for r in self.ranks.values() if r.status == schema.FAILED]
-        if schema.KILLED in statuses and all(_PEER_LOST.search(error or "") for error in errors):
+        if schema.KILLED in statuses and all(PEER_LOST.search(error or "") for error in errors):
             return schema.KILLED
         if errors:
             return schema.FAILED

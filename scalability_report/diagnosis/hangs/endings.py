@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
-from typing import Final
 
+from scalability_profiling.job.data import PEER_LOST
 from scalability_profiling.schema import FAILED, FINISHED, KILLED
 from scalability_report.diagnosis.evidence import Evidence, RankState
 from scalability_report.diagnosis.hangs.pending import Standing
 from scalability_report.diagnosis.hangs.verdict import Finding, named
 from scalability_report.diagnosis.topology import Topology
 
-_PEER_LOST: Final = re.compile(
-    r"(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
-)
-
 
 def lost_a_peer(state: RankState) -> bool:
-    return state.status == FAILED and bool(_PEER_LOST.search(state.error or ""))
+    return state.status == FAILED and bool(PEER_LOST.search(state.error or ""))
 
 
 def ending(state: RankState, *, peers_lost_it: bool = False) -> str:
