@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -15,10 +16,14 @@ from statistics import median
 
 #: Peers and generated inputs are kept here between runs.
 WORK = Path(__file__).resolve().parent / ".work"
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
 SCALABILITY = [sys.executable, "-m", "scalability_report"]
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SCALABILITY_CACHE="0", GLOO_SOCKET_IFNAME="lo")
+# An installed package has its bytecode, as the peers do.
+for package in ("profiling", "scalability_report"):
+    compileall.compile_dir(ROOT / package, quiet=1)
 
 
 @dataclass(frozen=True)

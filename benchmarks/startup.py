@@ -15,8 +15,7 @@ ROUNDS = 11
 
 
 def main() -> bool:
-    # Installed packages have their bytecode, and BLAS threads would only inflate pandas's figure.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # BLAS threads would only inflate pandas's figure.
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     ours = "from scalability_profiling import Recorder"
     commands = {
