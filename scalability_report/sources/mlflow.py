@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from scalability_profiling import schema
 from scalability_profiling.errors import InputError
 from scalability_profiling.job.data import Job, check_version
-from scalability_profiling.job.summary import DETAIL_TABLES
+from scalability_profiling.job.summary import DETAIL_TABLES, UNUSED_TABLES
 from scalability_profiling.tracking import redact
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
@@ -137,7 +137,7 @@ def read_recorded(
     originals: dict[str, StoredRun] = {}
     for run in sorted(runs, key=lambda run: (run.status != schema.FINISHED, run.run_id)):
         originals.setdefault(run.tags[schema.TAG_JOB_ID], run)
-    skip = DETAIL_TABLES if brief else ()
+    skip = DETAIL_TABLES if brief else UNUSED_TABLES
 
     def read(run: StoredRun) -> Run | Exclusion:
         if originals[run.tags[schema.TAG_JOB_ID]] is not run:

@@ -102,10 +102,13 @@ def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> Iterator[tu
     for index, rank in enumerate(ranks):
         for uuid, count in Counter(rank.tables[name]["uuid"].tolist()).items():
             best[uuid] = max(best.get(uuid, (0, 0)), (count, index))
-    for uuid, (_, index) in best.items():
+    for uuid, (count, index) in best.items():
         table = ranks[index].tables[name]
-        rows = np.flatnonzero(table["uuid"] == uuid)
-        yield index, select(table, rows[table["time_ns"][rows].argsort()])
+        times_ns = table["time_ns"]
+        if count < len(times_ns) or (times_ns[1:] < times_ns[:-1]).any():
+            rows = np.flatnonzero(table["uuid"] == uuid)
+            table = select(table, rows[times_ns[rows].argsort()])
+        yield index, table
 
 
 def _gpu_averages(

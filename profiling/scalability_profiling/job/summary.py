@@ -18,8 +18,10 @@ from scalability_profiling.job.readings import average_readings, take_inventory
 from scalability_profiling.job.shares import Profiled, RankTimes, rank_times
 from scalability_profiling.job.timeline import Timeline, build_timeline
 
+#: No summary reads these.
+UNUSED_TABLES = ("operators",)
 #: A brief summary has the same times, energy and warnings without these.
-DETAIL_TABLES = ("collectives", "cpu_times", "operators")
+DETAIL_TABLES = ("collectives", "cpu_times", *UNUSED_TABLES)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, cast
 
 from scalability_profiling import schema
@@ -82,13 +83,16 @@ class Publication:
         for copy in self._copies:
             job = Uploads(self._client, copy).with_stored(job)
         uploads = Uploads(self._client, self.run_id)
-        job = uploads.store(job)
+        job = uploads.join(job)
+        with ThreadPoolExecutor(1) as pool:  # Compressing and uploading leave Python idle.
+            summary = pool.submit(summarise_job, job, brief=True) if with_metrics else None
+            uploads.store(job)
         self._writes += uploads.changed
         while self._copies:
             self._delete(self._copies.pop())
-        if with_metrics:
+        if summary:
             complete = uploads.has_parts and job.has_ended and not job.absent_ranks
-            self._log(job, summarise_job(job, brief=True), correct=complete)
+            self._log(job, summary.result(), correct=complete)
         if job.status != self.status:
             if job.status == schema.RUNNING:
                 self._client.update_run(self.run_id, status=job.status)

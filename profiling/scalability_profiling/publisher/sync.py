@@ -42,7 +42,7 @@ def sync_spool(spool: Path, tracking_uri: str | None = None) -> Iterator[Outcome
             yield Outcome(name, unreachable[uri], "store")
             continue
         try:
-            yield Outcome(name, _publish(reader, uri))
+            yield Outcome(name, _publish(reader, uri, has_ended=job.has_ended))
         except Exception as error:
             message = f"not published to {redact(uri)}: {describe_error(error)}"
             if "API request to" in str(error):  # Do not wait for a dead server once per job.
@@ -50,8 +50,7 @@ def sync_spool(spool: Path, tracking_uri: str | None = None) -> Iterator[Outcome
             yield Outcome(name, message, "store")
 
 
-def _publish(reader: JobReader, uri: str) -> str:
-    has_ended = reader.read().has_ended
+def _publish(reader: JobReader, uri: str, *, has_ended: bool) -> str:
     with publishing_lock(reader.folder, LOCK_WAIT_S if has_ended else 0) as acquired:
         # Whoever holds on to a job that has ended may be stuck, or write to another store.
         if not acquired and not has_ended:

@@ -30,29 +30,32 @@ class Uploads:
         self._run_id = run_id
         self.changed = False
         self.has_parts = False
+        self._manifest: bytes | None = None
 
     def with_stored(self, job: Job) -> Job:
         """The job together with every rank that the run holds."""
         listed = self._list(schema.ARTIFACT_FOLDER)
         return _merged(job, self._tables(listed)[0], *self._parts(listed).values())
 
-    def store(self, job: Job) -> Job:
-        """Upload what the run lacks. Gives the job with the ranks of other nodes."""
+    def join(self, job: Job) -> Job:
+        """Offer its ranks to other nodes, and give the job with theirs, ready for `store`."""
         listed = self._list(schema.ARTIFACT_FOLDER)
         if job.absent_ranks:
             self._store_part(job, listed)
             listed = self._list(schema.ARTIFACT_FOLDER)
         parts = self._parts(listed)
-        stored, manifest = self._tables(listed)
+        stored, self._manifest = self._tables(listed)
         self.has_parts = bool(parts)
-        job = _merged(job, stored, *parts.values())
+        return _merged(job, stored, *parts.values())
+
+    def store(self, job: Job) -> None:
+        """Upload what the run lacked at `join`."""
         with tempfile.TemporaryDirectory(prefix="scalability-") as scratch:
             paths = write_artifacts(job, Path(scratch))
-            if paths[-1].read_bytes() != manifest:
+            if paths[-1].read_bytes() != self._manifest:
                 for path in paths:
                     self._upload(path, schema.ARTIFACT_FOLDER)
         self._store_traces(job)
-        return job
 
     def _store_part(self, job: Job, listed: dict[str, int | None]) -> None:
         digest = hashlib.sha256(repr(list(job.ranks)).encode()).hexdigest()[:8]

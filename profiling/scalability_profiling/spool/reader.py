@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -112,7 +113,8 @@ def _read_side_by_side(paths: list[Path]) -> dict[Path, _RankFile]:
     # A login node may limit processes, and a file's own error comes again in the usual reading.
     with (
         contextlib.suppress(OSError, BrokenProcessPool),
-        ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool,
+        # Parsing makes many lists and no cycles.
+        ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), gc.disable) as pool,
     ):
         for some in pool.map(_read_files, tasks):
             files.update(some)
