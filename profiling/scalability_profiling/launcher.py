@@ -148,8 +148,18 @@ def placement_from(env: Mapping[str, str]) -> Placement:
                 f"{family.rank}={rank} does not fit {family.world_size}={world_size}. "
                 "Unset these variables, or correct them."
             )
-        return Placement(family.name, rank, local_rank or 0, world_size, local_size)
+        return Placement(_name(family, env), rank, local_rank or 0, world_size, local_size)
     return Placement()
+
+
+def _name(family: _Family, env: Mapping[str, str]) -> str:
+    """Job scripts copy their launcher's values to the variables that torchrun would set."""
+    if family.name == "torchrun" and "TORCHELASTIC_RUN_ID" not in env:
+        for outer in _FAMILIES[1:]:
+            size = env.get(outer.world_size)
+            if (env.get(outer.rank), size) == (env[family.rank], env[family.world_size]):
+                return outer.name
+    return family.name
 
 
 def _integer(env: Mapping[str, str], key: str) -> int | None:

@@ -51,6 +51,20 @@ def test_slurm_local_size_is_the_nodes_own(node, tasks):
     assert launcher.placement_from(variables(text)).local_size == tasks
 
 
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("", "torchrun"),
+        (prefixed("OMPI_COMM_WORLD_"), "openmpi"),
+        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8", "slurm"),
+        ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", "torchrun"),
+        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 TORCHELASTIC_RUN_ID=a", "torchrun"),
+    ],
+)
+def test_copied_variables_name_the_launcher_that_they_came_from(text, name):
+    assert launcher.placement_from(variables(f"RANK=5 WORLD_SIZE=8 {text}")).launcher == name
+
+
 @pytest.mark.parametrize("text", ["RANK=x WORLD_SIZE=2", "RANK=2 WORLD_SIZE=2"])
 def test_a_bad_variable_is_named(text):
     with pytest.raises(InputError, match="RANK="):
