@@ -132,7 +132,7 @@ def test_a_hang_is_diagnosed_from_mlflow_alone(case, store):
 @pytest.mark.integration
 def test_a_healthy_job_that_is_killed_has_not_hung():
     def under_way():
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, KeyError):  # No spool yet, or not rank 0's file.
             return len(only_job().ranks[0].tables["steps"]["epoch"]) > 80
 
     with job_with("healthy", 10**6):
