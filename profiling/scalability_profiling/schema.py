@@ -59,6 +59,16 @@ OPERATIONS: Final = (
     *("broadcast", "reduce", "gather", "scatter", "send", "recv", "unknown"),
 )
 
+_CALL_COLUMNS: Final[dict[str, type]] = {
+    "group": int,  # position in the rank's `groups`
+    "operation": int,  # position in OPERATIONS
+    "sequence": int,  # from 1: of the group's collectives, or one peer's sends or receives
+    "peer": int,  # the global rank sent to or received from, else -1
+    "size_bytes": int,  # of the full buffer
+    "start_ns": int,  # when the host issued it
+    "duration_ns": float,
+}
+
 # Column types. A float column holds NaN where nothing was measured; the others are always set.
 TABLES: Final[dict[str, dict[str, type]]] = {
     "steps": {
@@ -92,15 +102,15 @@ TABLES: Final[dict[str, dict[str, type]]] = {
     },
     "cpu_samples": {"uuid": str, "time_ns": int, "energy_j": float},
     "cpu_times": {"time_ns": int, "cpu_ns": int},  # of the process, since it began
-    "collectives": {
-        "group": int,  # position in the rank's `groups`
-        "operation": int,  # position in OPERATIONS
-        "sequence": int,  # from 1: of the group's collectives, or one peer's sends or receives
-        "peer": int,  # the global rank sent to or received from, else -1
-        "size_bytes": int,  # of the full buffer
-        "start_ns": int,  # when the host issued it
-        "duration_ns": float,
+    "collectives": _CALL_COLUMNS,
+    # For each row of `collectives` that was timed on a device, when the device began the call.
+    "device_starts": {
+        "issued_ns": int,  # the row's `start_ns`
+        "start_ns": int,
+        "in_background": int,  # 1 if it ran beside the default stream, so that work may hide it
     },
+    # The calls of the profiled steps, timed by their kernels. `start_ns` is the device's.
+    "profiled_calls": _CALL_COLUMNS,
     "metrics": {"name": str, "step": int, "time_ns": int, "value": float},
     "operators": {"window": int, "name": str, "kind": str, "calls": int, "total_ns": int},
 }

@@ -18,6 +18,8 @@ class Group:
     description: str
     #: The calls so far on each stream.
     counts: dict[tuple[str, int], int] = field(default_factory=dict)
+    #: Its calls run on a device, behind the host.
+    on_device: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -33,8 +35,12 @@ class Call:
     stream: tuple[str, int]
     #: On its stream, from 1.
     sequence: int
-    #: On the host's performance counter.
+    #: When the host issued it, on its performance counter. No two calls have the same.
     start_ns: int = 0
+    #: When its device began it, on the same counter. None unless it was timed there.
+    device_start_ns: int | None = None
+    #: It ran beside the device's default stream, where computation may have hidden it.
+    in_background: bool = False
     #: None while it runs, and if its end could not be seen.
     duration_ns: int | None = None
     failed: bool = False

@@ -2,73 +2,192 @@
 
 On NCCL a future completes when its operation is queued, so it says nothing. A synchronous call
 runs on the current stream and has no Work, so we put events around it. An asynchronous one runs on
-the group's own stream, where torch records the events once the group's timing is enabled.
+the group's own stream, where torch times it once the group's timing is enabled. It begins when the
+current stream has reached the call and the group's previous operation has ended.
 """
 
 from __future__ import annotations
 
+import functools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from scalability_profiling.collectives.calls import Call, Group
+from scalability_profiling.device import cuda, timeline
+from scalability_profiling.device.cuda import Event
 
 MAX_QUEUED = 4096
+#: Only its Work knows how long an asynchronous call took, and a Work keeps the call's outputs
+#: allocated. So calls are left untimed where that would hold more than this for the script.
+MAX_HELD_BYTES = 64 * 2**20
+#: The slices of one storage that are remembered. Megatron cuts one buffer into hundreds.
+_MAX_SLICES = 4096
+
+
+@dataclass(slots=True)
+class Launch:
+    """One operation on a device: a single call, or a batch of calls that run as one."""
+
+    calls: list[Call]
+    device: int
+    stream: Any
+    #: The current stream has reached it.
+    reached: Event
+    #: What it ends with: an event if it is synchronous, else its Work.
+    ended: Event | None = None
+    work: Any = None
+    #: The memory that keeping its Work may keep from being freed.
+    held_bytes: int = 0
 
 
 class DeviceTiming:
-    def __init__(self, cuda: Any, end: Callable[[Call, int | None], None]) -> None:
-        self._cuda = cuda
+    def __init__(self, end: Callable[[Call, int | None], None]) -> None:
         self._end = end
-        self._enabled: set[Group] = set()
-        self._lock = threading.Lock()
+        self._enabled: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._lock = threading.RLock()
         #: By group, since only within one do operations end in order.
-        self._queues: dict[Group, deque[tuple[Call, Any, Any, Any]]] = {}
+        self._queues: dict[Group, deque[Launch]] = {}
+        #: When each of the groups' streams finished its last operation. A peer has its own.
+        self._free_ns: dict[tuple[Group, int], int] = {}
+        #: The batches being put together, by the name of their process group.
+        self._batches: dict[str, Launch | None] = {}
+        self._held_bytes = 0
+        self._buffers: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]]
+        self._buffers = weakref.WeakKeyDictionary()
 
     @property
     def busy(self) -> bool:
         return any(self._queues.values())
 
-    def begin(self, call: Call, process_group: Any, device: Any) -> tuple[Any, Any] | None:
-        """What `follow` needs; None while a CUDA graph is captured, when nothing can be timed."""
-        if self._cuda.is_current_stream_capturing():
+    def begin(self, call: Call, process_group: Any, tensor: Any) -> Launch | None:
+        """Return what `follow` needs, or None during a graph capture, when nothing can be timed."""
+        if cuda.is_capturing():
             return None
         self.collect()
-        if call.group not in self._enabled:
-            self._enabled.add(call.group)
-            process_group._get_backend(device)._enable_collectives_timing()
-        stream = self._cuda.current_stream(device)
-        return stream, self._event(stream)
+        if process_group not in self._enabled:
+            self._enabled.add(process_group)
+            process_group._enable_collectives_timing()
+        device = tensor.device.index
+        stream = cuda.current_stream(device)
+        held_bytes = 0 if self._is_reused(call, tensor) else call.size_bytes
+        return Launch([call], device, stream, cuda.record_event(stream), held_bytes=held_bytes)
 
-    def follow(self, call: Call, begun: tuple[Any, Any], work: Any, synchronous: bool) -> None:
-        if work is None and not synchronous:
-            self._end(call, None)  # Batched with others, which run as one later.
-            return
-        stream, start = begun
-        queue = self._queues.setdefault(call.group, deque())
-        queue.append((call, work, start, self._event(stream) if work is None else None))
-        if len(queue) > MAX_QUEUED:
-            with self._lock:
-                self._end(queue.popleft()[0], None)
+    def follow(self, launch: Launch, work: Any, *, synchronous: bool) -> None:
+        """Take a call that torch has accepted, with the Work that it returned."""
+        name = launch.calls[0].group.name
+        if name in self._batches:
+            batch = self._batches[name]
+            launch.calls[:0] = batch.calls if batch else []
+            launch.held_bytes = 0  # A batch's Work has no outputs.
+            self._batches[name] = launch
+        elif work is None and not synchronous:
+            self._finish(launch, None)  # It is in a batch that C++ code began.
+        else:
+            self._enqueue(launch, work)
+
+    def wrap_batch_start(self, start: Callable[..., Any]) -> Callable[..., Any]:
+        """For `ProcessGroup._start_coalescing`, with which `batch_isend_irecv` begins."""
+
+        @functools.wraps(start)
+        def started(process_group: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = start(process_group, *arguments, **keywords)
+            self._batches[process_group.group_name] = None
+            return result
+
+        return started
+
+    def wrap_batch_end(
+        self, end: Callable[..., Any], complain: Callable[[Exception], None]
+    ) -> Callable[..., Any]:
+        """For `ProcessGroup._end_coalescing`, which launches the batch and returns its Work."""
+
+        @functools.wraps(end)
+        def ended(process_group: Any, *arguments: Any, **keywords: Any) -> Any:
+            batch = self._batches.pop(process_group.group_name, None)
+            work = end(process_group, *arguments, **keywords)
+            try:
+                if batch is not None:
+                    self._enqueue(batch, work)
+            except Exception as error:
+                complain(error)
+            return work
+
+        return ended
 
     def collect(self) -> None:
-        if not self.busy or self._cuda.is_current_stream_capturing():
+        """End the calls that the device has finished."""
+        if not self.busy or cuda.is_capturing():
             return
         with self._lock:
             for queue in list(self._queues.values()):
                 while queue:
-                    call, work, start, stop = queue[0]
                     try:
-                        if not (stop.query() if work is None else work.is_completed()):
+                        if not _has_ended(queue[0]):
                             break
-                        time_ms = start.elapsed_time(stop) if work is None else work._get_duration()
-                    except RuntimeError:
-                        time_ms = None
-                    queue.popleft()
-                    self._end(call, None if time_ms is None else round(time_ms * 1e6))
+                        duration_ns = self._measure(queue[0])
+                    except RuntimeError:  # The operation failed, or its group was aborted.
+                        duration_ns = None
+                    self._dequeue(queue, duration_ns)
 
-    def _event(self, stream: Any) -> Any:
-        event = self._cuda.Event(enable_timing=True)
-        event.record(stream)
-        return event
+    def _is_reused(self, call: Call, tensor: Any) -> bool:
+        """Whether the same memory had this call before, as DDP's buckets do in every step."""
+        if tensor.is_sparse:
+            return False
+        seen = self._buffers.setdefault(tensor.untyped_storage(), set())
+        use = (call.operation, tensor.storage_offset())
+        reused = use in seen
+        if len(seen) < _MAX_SLICES:
+            seen.add(use)
+        return reused
+
+    def _enqueue(self, launch: Launch, work: Any) -> None:
+        if work is None:
+            launch.ended, launch.held_bytes = cuda.record_event(launch.stream), 0
+        with self._lock:
+            if self._held_bytes + launch.held_bytes > MAX_HELD_BYTES:
+                self._finish(launch, None)
+                return
+            launch.work = work
+            self._held_bytes += launch.held_bytes
+            queue = self._queues.setdefault(launch.calls[0].group, deque())
+            queue.append(launch)
+            if len(queue) > MAX_QUEUED:
+                self._dequeue(queue, None)
+
+    def _measure(self, launch: Launch) -> int:
+        """Return the duration of a finished operation, and note its start in its calls."""
+        clock = timeline.running.get(launch.device)
+        start_ns = clock.time_ns(launch.reached) if clock else None
+        if launch.work is None:
+            duration_ns = cuda.elapsed_ns(launch.reached, launch.ended)
+        else:
+            duration_ns = round(float(launch.work._get_duration()) * 1e6)
+            first = launch.calls[0]
+            lane = (first.group, first.peer if len(launch.calls) == 1 else -1)
+            if start_ns is not None:
+                start_ns = max(start_ns, self._free_ns.get(lane, 0))
+                self._free_ns[lane] = start_ns + duration_ns
+        blocks = launch.work is None and cuda.is_default_stream(launch.stream, launch.device)
+        for call in launch.calls:
+            call.device_start_ns, call.in_background = start_ns, not blocks
+        return duration_ns
+
+    def _dequeue(self, queue: deque[Launch], duration_ns: int | None) -> None:
+        launch = queue.popleft()
+        self._held_bytes -= launch.held_bytes
+        self._finish(launch, duration_ns)
+
+    def _finish(self, launch: Launch, duration_ns: int | None) -> None:
+        for call in launch.calls:
+            self._end(call, duration_ns)
+
+
+def _has_ended(launch: Launch) -> bool:
+    if launch.work is None:
+        assert launch.ended is not None
+        return bool(launch.ended.query())
+    return bool(launch.work.is_completed())

@@ -99,6 +99,14 @@ class _Hook:
             if "wait" in vars(work):
                 undo.callback(setattr, work, "wait", vars(work)["wait"])
                 work.wait = self._hide_from_compiler(self.tracker.host.wrap_wait(work.wait))
+        device, group = self.tracker.device, torch.distributed.ProcessGroup
+        start, end = group._start_coalescing, group._end_coalescing
+        for name, wrapped in (
+            ("_start_coalescing", device.wrap_batch_start(start)),
+            ("_end_coalescing", device.wrap_batch_end(end, self.tracker.complain)),
+        ):
+            undo.callback(setattr, group, name, vars(group)[name])
+            setattr(group, name, self._hide_from_compiler(wrapped))
 
     def try_out(self) -> None:
         torch, dist, seen = self._torch, self._torch.distributed, list[Call]()
@@ -153,9 +161,9 @@ class _Hook:
                     peer = -1 if operator.peer is None else arguments[operator.peer]
                     size_bytes = 0 if operation == "barrier" else size_bytes
                     on_host = tensor.is_cpu or _runs_on_gloo(group, tensor)
-                    call = tracker.begin(operator, operation, group, size_bytes, peer)
+                    call = tracker.begin(operator, operation, group, size_bytes, peer, not on_host)
                     if not on_host and tensor.is_cuda and any(tracker.listeners.values()):
-                        begun = tracker.device.begin(call, group, tensor.device)
+                        begun = tracker.device.begin(call, group, tensor)
             except Exception as error:
                 tracker.complain(error)
             if call is None:
@@ -175,7 +183,7 @@ class _Hook:
                     work = unbox_work(result[-1] if type(result) is tuple else result)
                     synchronous = len(arguments) > async_at and not arguments[async_at]
                     if begun is not None:
-                        tracker.device.follow(call, begun, work, synchronous)
+                        tracker.device.follow(begun, work, synchronous=synchronous)
                     elif work is None:
                         tracker.end(
                             call, perf_counter_ns() - call.start_ns if synchronous else None

@@ -12,6 +12,7 @@ from scalability_profiling.collectives.calls import COLLECTIVES, Call, Group, Li
 from scalability_profiling.collectives.device_timing import DeviceTiming
 from scalability_profiling.collectives.host_timing import HostTiming
 from scalability_profiling.collectives.operators import Operator
+from scalability_profiling.device import cuda
 from scalability_profiling.tracking import describe_error
 
 _log = logging.getLogger("scalability_profiling")
@@ -27,15 +28,23 @@ class Tracker:
         self.groups: list[Group] = []
         self._known: dict[str, tuple[weakref.ref[Any], Group]] = {}
         self.host = HostTiming(self.end)
-        self.device = DeviceTiming(torch.cuda, self.end)
+        self.device = DeviceTiming(self.end)
+        self._latest_ns = 0
         self.fault: str | None = None
 
     def begin(
-        self, operator: Operator, operation: str, process_group: Any, size_bytes: int, peer: int
+        self,
+        operator: Operator,
+        operation: str,
+        process_group: Any,
+        size_bytes: int,
+        peer: int,
+        on_device: bool,
     ) -> Call:
         """`peer` is a rank within the group, or -1."""
         known = self._known.get(process_group.group_name)
         group = known[1] if known and known[0]() is process_group else self._meet(process_group)
+        group.on_device |= on_device
         if peer >= 0 and group.members:
             peer = group.members[peer]
         stream = (operation, peer) if operation in ("send", "recv") else COLLECTIVES
@@ -45,7 +54,7 @@ class Tracker:
         for listener in self.listeners:
             if (when_ended := listener(call)) is not None:
                 call.when_ended.append(when_ended)
-        call.start_ns = time.perf_counter_ns()
+        call.start_ns = self._latest_ns = max(time.perf_counter_ns(), self._latest_ns + 1)
         self.pending[call] = None
         return call
 
@@ -69,7 +78,10 @@ class Tracker:
         deadline_s = time.monotonic() + limit_s
         self.host.sweep()
         self.device.collect()
-        while (self.host.awaited or self.device.busy) and time.monotonic() < deadline_s:
+        device_may_be_stuck = cuda.exception_at_hand() is not None
+        while time.monotonic() < deadline_s and (
+            self.host.awaited or (self.device.busy and not device_may_be_stuck)
+        ):
             time.sleep(0.001)
             self.device.collect()
 

@@ -36,10 +36,14 @@ class CollectiveLog:
         self._last_ended: dict[tuple[Group, tuple[str, int]], Call] = {}
         self._state: object = None
         self._open = True
+        self._profiled: deque[tuple[Call, int, int]] = deque()
+        #: Told of each call as it begins, while a profile of a device is taken.
+        self.on_call: Callable[[Call], None] | None = None
         self._flushes = 0
         self._tracker = hook.listen(self._began, time_devices=time_devices)
         # Another listener may have been there first, and on some ranks only.
         self._before = {group: dict(group.counts) for group in self._tracker.groups}
+        spool.describe(time_devices=time_devices)
         spool.before_flush.append(self._flush)
 
     def close(self, *, failed: bool) -> None:
@@ -48,12 +52,19 @@ class CollectiveLog:
         hook.stop_listening(self._began)
         self._open, self._totals_due_ns = False, 0
 
+    def collect(self) -> None:
+        """Read the ends of calls on a device. Only a thread that trains may."""
+        self._tracker.device.collect()
+
+    def add_profiled(self, call: Call, start_ns: int, duration_ns: int) -> None:
+        """Keep the times of a call's kernel. The start is a `perf_counter_ns` reading."""
+        self._profiled.append((call, start_ns, duration_ns))
+
     def oldest_pending_ns(self) -> int | None:
         """When the longest-running collective began, on the spool's clock."""
-        if self._tracker.device.busy:
-            return None  # Ends on a device are read at the next call, so these may be long over.
-        starts_ns = (call.start_ns - self._origin_ns for call in list(self._tracker.pending))
-        return min(starts_ns, default=None)
+        # An end on a device is only read at the next call or step, so such a call may be long over.
+        pending = (call for call in list(self._tracker.pending) if not call.group.on_device)
+        return min((call.start_ns - self._origin_ns for call in pending), default=None)
 
     def position(self) -> object:
         """Changes whenever a collective begins or ends."""
@@ -65,16 +76,25 @@ class CollectiveLog:
 
     def _began(self, call: Call) -> Callable[[Call], None]:
         self._last[call.group, call.stream] = call
+        if self.on_call:
+            self.on_call(call)
         return self._keep
 
     def _flush(self) -> None:
+        for _ in range(len(self._profiled)):
+            call, start_ns, duration_ns = self._profiled.popleft()
+            times_ns = (start_ns - self._origin_ns, duration_ns)
+            self._spool.add(("profiled_calls", *self._row(call)[:-1], *times_ns))
         for _ in range(len(self._ended)):
             call = self._ended.popleft()
             self._last_ended[call.group, call.stream] = call
             row = self._row(call)
-            group, operation, sequence, _, size_bytes, _ = row
+            group, operation, sequence, _, size_bytes, issued_ns = row
             if schema.weight_of_call(sequence):
                 self._spool.add(("collectives", *row, call.duration_ns))
+                if call.device_start_ns is not None:
+                    start_ns = call.device_start_ns - self._origin_ns
+                    self._spool.add(("device_starts", issued_ns, start_ns, int(call.in_background)))
             if call.failed and len(self._failed) < MAX_UNFINISHED:
                 self._failed.append(call)
             key = (group, operation, size_bytes)
@@ -129,6 +149,7 @@ class CollectiveLog:
                         "members": encode_members(g.members),
                         "size": g.size,
                         "description": g.description,
+                        "on_device": g.on_device,
                     }
                     for g in self._indices
                 ]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.collectives.calls import encode_members
+from scalability_profiling.device import cuda
 from scalability_profiling.launcher import initialised_distributed
 
 
@@ -32,7 +33,7 @@ def describe_environment() -> dict[str, Any]:
         if dist := initialised_distributed():
             facts["backend"] = str(dist.get_backend())
             if "nccl" in facts["backend"]:
-                versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+                versions["nccl"] = cuda.nccl_version()
     return facts
 
 

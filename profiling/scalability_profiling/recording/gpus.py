@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
+from scalability_profiling.device import cuda
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.meters.base import Device, Meter
 from scalability_profiling.meters.choice import open_gpu_meter
@@ -42,7 +43,7 @@ class Sampler:
             spool.describe(energy_reason="gpus=[] turned GPU readings off")
 
     def attach(self, cuda_devices: list[int], local_rank: int) -> None:
-        """Start sampling the GPUs that are now known to be this rank's."""
+        """Sample the GPUs that are now known to be this rank's, and no others."""
         with guarded(self._spool, "Finding the rank's GPUs"):
             own = dict(map(_name_cuda_device, cuda_devices))
             wanted = (
@@ -50,9 +51,9 @@ class Sampler:
             )
             if own:
                 self._spool.describe(cuda_gpus=[{"uuid": u, "model": m} for u, m in own.items()])
-            if fresh := [name for name in wanted if name not in self._asked]:
-                self._asked.update(fresh)
-                self._add(fresh, guessed=self._chosen is None and not own)
+            if wanted and set(wanted) != self._asked:
+                self._asked = set(wanted)
+                self._find(wanted, guessed=self._chosen is None and not own)
 
     def attach_cpus(self) -> None:
         """For one rank of each node."""
@@ -79,7 +80,7 @@ class Sampler:
                 meter.close()
         self._meter = self._cpus = None
 
-    def _add(self, names: list[int | str], *, guessed: bool) -> None:
+    def _find(self, names: Sequence[int | str], *, guessed: bool) -> None:
         try:
             meter = self._meter = self._meter or open_gpu_meter()
         except ScalabilityError as error:
@@ -87,7 +88,7 @@ class Sampler:
             if not guessed:
                 self._spool.note(f"GPU energy is not measured: {error}.")
             return
-        gpus = dict(self._gpus)
+        gpus: dict[str, Device] = {}
         for name in names:
             if gpu := meter.find(name):
                 gpus[gpu.uuid] = gpu
@@ -176,12 +177,12 @@ def _visible_devices() -> list[str]:
 
 def _name_cuda_device(index: int) -> tuple[str, str]:
     """Its name for NVML, and its model. NVML's indices are not CUDA's, so use the UUID."""
-    properties = sys.modules["torch"].cuda.get_device_properties(index)
+    uuid, model = cuda.identify(index)
     visible = _visible_devices()
     if index < len(visible) and visible[index].startswith("MIG-"):
-        return visible[index], properties.name
-    prefix = "MIG-" if " MIG " in properties.name else "GPU-"
-    return prefix + str(properties.uuid).removeprefix(prefix), properties.name
+        return visible[index], model
+    prefix = "MIG-" if " MIG " in model else "GPU-"
+    return prefix + uuid.removeprefix(prefix), model
 
 
 def _allotted_without_cuda(local_rank: int) -> str | None:

@@ -47,13 +47,13 @@ class Hindsight(Stopwatch):
         if start_ns is not None:
             self._start_ns, self._marks = start_ns, []
         elif self._marks:
-            self._marks.append(self._mark())  # Fetches come as further pairs of marks.
+            self._marks.append(self._device.mark())  # Fetches come as further pairs of marks.
         self._fetched_ns = self._start_ns
 
     def close_step(self, loop: Loop, end_ns: int | None, *, short: bool = False) -> None:
         if short:
             self._flags |= schema.STEP_SHORT
-        if self._cuda and (end_ns is not None or not self._marks):
+        if self._device.timeline and (end_ns is not None or not self._marks):
             self._synchronize()
             self._marks = []
         self.end_step(loop, end_ns)
@@ -63,13 +63,13 @@ class Hindsight(Stopwatch):
 
     def begin_fetch(self) -> None:
         if self._marks:
-            self._marks.append(self._mark())
+            self._marks.append(self._device.mark())
         self._asked_ns = time.perf_counter_ns()
 
     def end_fetch(self) -> None:
         self.add_fetch(time.perf_counter_ns() - self._asked_ns)
         if self._marks:
-            self._marks.append(self._mark())
+            self._marks.append(self._device.mark())
 
     def add_fetch(self, duration_ns: int) -> None:
         self._fetched_ns += duration_ns

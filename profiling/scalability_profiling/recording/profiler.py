@@ -1,28 +1,27 @@
-"""Run torch.profiler over a few steps, and reduce its trace on the rank."""
+"""Run torch.profiler over a few steps."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from scalability_profiling.collectives.calls import Call
+from scalability_profiling.device import cuda, cupti
+from scalability_profiling.device.timeline import DeviceTimeline
+from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.spool.writer import SpoolWriter
-from scalability_profiling.trace import LEAD_MARK, STEP_MARK
+from scalability_profiling.trace import CALL_MARK, LEAD_MARK, SECTION_MARK, STEP_MARK
 
-if TYPE_CHECKING:
-    from scalability_profiling.trace.events import Trace
-
-MAX_OPERATORS = 200
-
-_SECTION = "scalability::section"
+#: Further collectives of a window are not timed by their kernels, to bound the spool's size.
+MAX_MARKED_CALLS = 20_000
 
 
 def foreign_profiler_running() -> bool:
@@ -33,17 +32,8 @@ def foreign_profiler_running() -> bool:
     # A scheduled profiler in its warm-up phase is prepared but not enabled.
     return any(
         getattr(profiler, "entered", False) and profiler.kineto_results is None
-        for profiler in _instances(torch.autograd.profiler.profile)
+        for profiler in cupti.instances(torch.autograd.profiler.profile)
     )
-
-
-def cupti_teardown_is_safe() -> bool:
-    """Before CUDA 12.6, tearing CUPTI down can crash a process that uses CUDA graphs."""
-    torch = sys.modules["torch"]
-    if not torch.version.cuda:
-        return False
-    version = tuple(int(part) for part in torch.version.cuda.split(".")[:2])
-    return version >= (12, 6) or not _instances(torch.cuda.CUDAGraph)
 
 
 class Capture:
@@ -55,27 +45,36 @@ class Capture:
         first_step: int,
         lead: int,
         steps: int,
-        on_cuda: bool,
+        timeline: DeviceTimeline | None,
+        collectives: CollectiveLog | None,
         keep: bool,
         on_foreign_start: Callable[[], None],
     ) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._first_step = first_step
-        self._lead = lead
-        self._on_cuda = on_cuda
+        self._first_step = first_step + lead
+        self._wanted_steps = steps
+        self._collectives = collectives
         self._keep = keep
-        self.wanted_steps = steps
+        #: That of the device which is profiled. None on a CPU.
+        self.timeline = timeline
         #: Complete steps after the lead.
         self.steps = -lead
+        #: The trace may lack the kernels of its last steps.
+        self._cut_short = False
+        #: CUPTI was not torn down, since that makes the next CUDA call wait for the device.
+        self._left_attached = False
+        #: Each marked call, with the `perf_counter_ns` reading at its mark.
+        self._calls: list[tuple[Call, int]] = []
         self._open_step: Any = None
         self._undo = contextlib.ExitStack()
         kinds = torch.profiler.ProfilerActivity
         self._profiler = torch.profiler.profile(
-            activities=[kinds.CPU, kinds.CUDA] if on_cuda else [kinds.CPU],
+            activities=[kinds.CPU, kinds.CUDA] if timeline else [kinds.CPU],
             record_shapes=keep,  # They give the sizes of collectives.
         )
         # Level 6 keeps Kineto from printing two lines on every rank.
-        with _environment("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6")):
+        level = os.environ.get("KINETO_LOG_LEVEL", "6")
+        with cupti.variable_set("KINETO_LOG_LEVEL", level), self._on_own_device():
             self._profiler.start()
         module = torch.autograd.profiler
         for owner, method in (
@@ -84,10 +83,18 @@ class Capture:
             (module.emit_itt, "__enter__"),
         ):
             self._call_before(owner, method, on_foreign_start)
+        if timeline and collectives:
+            collectives.on_call = self._mark_call
+            self._undo.callback(setattr, collectives, "on_call", None)
+
+    @property
+    def is_full(self) -> bool:
+        return self.steps >= self._wanted_steps or (
+            self.timeline is not None and self.steps > 0 and cupti.ran_out_of_buffers()
+        )
 
     def begin_step(self) -> None:
-        number = self._first_step + self._lead + self.steps
-        name = LEAD_MARK if self.steps < 0 else f"{STEP_MARK}#{number}"
+        name = LEAD_MARK if self.steps < 0 else f"{STEP_MARK}#{self._first_step + self.steps}"
         self._open_step = self._torch.profiler.record_function(name)
         self._open_step.__enter__()
 
@@ -99,22 +106,38 @@ class Capture:
 
     def section(self) -> contextlib.AbstractContextManager[Any]:
         mark: contextlib.AbstractContextManager[Any] = self._torch.profiler.record_function(
-            _SECTION
+            SECTION_MARK
         )
         return mark
 
     def stop(self, *, another_follows: bool = False) -> None:
+        """Stop profiling. A teardown of CUPTI would race a profiler that follows."""
         self._undo.close()
         self.end_step(complete=False)
-        teardown = os.environ.get("TEARDOWN_CUPTI")
-        if another_follows:
-            teardown = "0"  # A teardown runs in the background, and would race the next start.
-        elif teardown is None and self._on_cuda and cupti_teardown_is_safe():
-            teardown = "1"
-        with _environment("TEARDOWN_CUPTI", teardown):
+        if self.timeline is None:
             self._profiler.stop()
+            return
+        may_wait = self.timeline.may_wait
+        self._cut_short = cupti.ran_out_of_buffers() or not may_wait
+        if not may_wait:
+            self._profiler.profiler.use_device = None  # Or torch would synchronise the device.
+        with cupti.stopping(tear_down=may_wait and not another_follows), self._on_own_device():
+            self._profiler.stop()
+        self._left_attached = not may_wait
+
+    def detach(self) -> None:
+        """Tear CUPTI down if `stop` could not. Only the end of a profile does, so take one."""
+        if self._left_attached and self.timeline and self.timeline.may_wait:
+            self._left_attached = False
+            if not foreign_profiler_running():
+                kinds = self._torch.profiler.ProfilerActivity
+                empty = self._torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA])
+                with cupti.stopping(tear_down=True), self._on_own_device(), empty:
+                    pass
 
     def reduce(self, spool: SpoolWriter, *, window: int) -> None:
+        """Write what the trace shows to the spool, or else the reason why it shows nothing."""
+        from scalability_profiling.recording import reduction
         from scalability_profiling.trace.events import read_trace
 
         with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
@@ -124,44 +147,26 @@ class Capture:
             if self._keep:
                 with guarded(spool, "Keeping the trace"):
                     spool.keep_trace(path)
-        if self._on_cuda and not trace.on_device:
+        if self.timeline and not trace.on_device:
             spool.describe(profile_reason="the profiler saw no GPU work; is CUPTI in other use?")
         elif not len(trace.spans):
             spool.describe(profile_reason="the profiled steps ran no torch operator")
-        else:
-            self._record(trace, spool, window)
+        elif steps := reduction.usable_steps(trace, self.steps, spool, cut_short=self._cut_short):
+            reduction.write_profile(trace, steps, spool, window, self._first_step)
+            if self._collectives:
+                for timed in reduction.time_calls(trace, steps, self._calls):
+                    self._collectives.add_profiled(*timed)
 
-    def _record(self, trace: Trace, spool: SpoolWriter, window: int) -> None:
-        from scalability_profiling.trace.breakdown import break_down, operator_totals, step_edges
-        from scalability_profiling.trace.intervals import subtract, union
+    def _mark_call(self, call: Call) -> None:
+        """Leave a mark in the trace, by which the call's kernel is found."""
+        if call.group.on_device and len(self._calls) < MAX_MARKED_CALLS:
+            with self._torch.profiler.record_function(f"{CALL_MARK}#{len(self._calls)}"):
+                self._calls.append((call, time.perf_counter_ns()))
 
-        def marks(prefix: str) -> list[tuple[int, int]]:
-            return [(a, b) for name, a, b in trace.annotations if name.startswith(prefix)]
-
-        steps = marks(STEP_MARK)[: self.steps]
-        updates = marks("Optimizer.step#")
-        updating = [i for i, (a, b) in enumerate(steps) if any(a <= at < b for at, _ in updates)]
-        if len(updating) > 1:  # Gradient accumulation: keep whole cycles only.
-            steps = steps[: len(steps) - len(steps) % (updating[1] - updating[0])]
-        elif len(steps) > 1 and updates:
-            spool.note(
-                f"The {len(steps)} profiled steps held {len(updating)} optimizer step(s), so they "
-                "may not be a whole cycle of gradient accumulation, and the computation fraction "
-                "may be off. Pass --profile-steps N or profile=N, with twice the cycle's length."
-            )
-        edges = step_edges(trace, steps)
-        windows = subtract(union([edges[0], edges[-1]]), union(marks(_SECTION)))
-        for row in operator_totals(trace, windows)[:MAX_OPERATORS]:
-            spool.add(("operators", window, row.name[:300], row.kind, row.calls, row.total_ns))
-        spool.describe(
-            profile={
-                "window": window,
-                "first_step": self._first_step + self._lead,
-                "steps": len(steps),
-                "on_device": trace.on_device,
-                **asdict(break_down(trace, windows)),
-            }
-        )
+    def _on_own_device(self) -> contextlib.AbstractContextManager[Any]:
+        if self.timeline is None:
+            return contextlib.nullcontext()
+        return cuda.made_current(self.timeline.devices[0])
 
     def _call_before(self, owner: type, method: str, callback: Callable[[], None]) -> None:
         original = getattr(owner, method, None)
@@ -175,23 +180,3 @@ class Capture:
 
         setattr(owner, method, preceded)
         self._undo.callback(setattr, owner, method, original)
-
-
-def _instances(kind: type) -> list[Any]:
-    # Not isinstance, which would run the `__class__` property of lazy proxies.
-    return [value for value in gc.get_objects() if issubclass(type(value), kind)]
-
-
-@contextlib.contextmanager
-def _environment(name: str, value: str | None) -> Iterator[None]:
-    """Set a variable for a moment, so that it does not reach the user's own profiler."""
-    previous = os.environ.get(name)
-    if value is not None:
-        os.environ[name] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = previous

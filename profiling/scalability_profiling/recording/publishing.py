@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import shlex
@@ -17,6 +18,8 @@ from scalability_profiling.spool.handover import read_state, write_state
 from scalability_profiling.tracking import redact
 
 EXIT_WAIT_S = 13.0
+#: Of that wait, how much may come before a failed script's traceback. The rest comes after it.
+TRACEBACK_WAIT_S = 2.0
 
 _log = logging.getLogger("scalability_profiling")
 
@@ -63,13 +66,24 @@ def start_publisher(job_folder: Path, tracking_uri: str) -> None:
 def await_publisher(job_folder: Path, tracking_uri: str, status: str, *, announce: bool) -> None:
     """Wait on the publisher's node, so that a scheduler does not end it with the last rank."""
     deadline = time.monotonic() + EXIT_WAIT_S
+    unwinding = status != FINISHED and threading.main_thread().is_alive()
+    if not unwinding:
+        _await(job_folder, tracking_uri, status, deadline, announce)
+    elif not _await(job_folder, tracking_uri, status, time.monotonic() + TRACEBACK_WAIT_S, False):
+        atexit.register(_await, job_folder, tracking_uri, status, deadline, announce)
+
+
+def _await(
+    job_folder: Path, tracking_uri: str, status: str, deadline: float, announce: bool
+) -> bool:
+    """Return whether the publisher has done what this rank waits for."""
     while True:
         alive = processes.is_alive(read_state(job_folder).get("process", {}))
         state = read_state(job_folder)
         # After a failure peers may be stuck, and only our exit lets the launcher end them.
         told = status != FINISHED and state.get("status", RUNNING) != RUNNING
         if state.get("complete") or told:
-            return
+            return True
         if not alive or time.monotonic() > deadline:
             break
         time.sleep(0.05)
@@ -81,6 +95,7 @@ def await_publisher(job_folder: Path, tracking_uri: str, status: str, *, announc
                 "the publisher is still working" if alive else "no publisher is running"
             )
         announce_sync(job_folder, tracking_uri, f"is not complete in MLflow yet ({cause})")
+    return False
 
 
 def announce_sync(job_folder: Path, tracking_uri: str, condition: str) -> None:

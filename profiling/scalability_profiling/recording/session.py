@@ -92,6 +92,7 @@ class Session:
         with guarded(self._spool, "Stopping the watchdog"):
             if self._watchdog:
                 self._watchdog.close(finished=status == schema.FINISHED)
+        self.stopwatch.finish_device_work(failed=status != schema.FINISHED)
         with guarded(self._spool, "Stopping the capture of collectives"):
             if self._collectives:
                 self._collectives.close(failed=status != schema.FINISHED)
@@ -151,6 +152,7 @@ class Session:
                 self._collectives = CollectiveLog(
                     self._spool, self._origin_ns, time_devices=wanted == "timed"
                 )
+                self.stopwatch.follow_collectives(self._collectives)
 
     def _open_spool(self, spool: Path) -> None:
         settings, placement = self._settings, detect_placement()

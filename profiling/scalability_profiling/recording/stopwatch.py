@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -10,7 +11,8 @@ from time import perf_counter_ns
 from typing import Any
 
 from scalability_profiling import schema
-from scalability_profiling.recording.cuda import CudaTimeline, devices_in_use
+from scalability_profiling.recording.collective_log import CollectiveLog
+from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.settings import Settings
@@ -61,11 +63,10 @@ class Stopwatch:
         self._origin_ns = origin_ns
         self._sampler = sampler
         self._on_first_work = on_first_work
+        self._device = DeviceClock(spool)
         self._window = ProfilerWindow(
-            spool, settings.profile, settings.keep_traces, self._own_pause
+            spool, settings.profile, settings.keep_traces, self._own_pause, self._device
         )
-        self._cuda: CudaTimeline | None = None
-        self._cuda_failed = False
         self.local_rank = 0
         #: The one that trains.
         self.thread = threading.get_ident()
@@ -87,6 +88,13 @@ class Stopwatch:
         self._start_ns = self._fetched_ns = self._flags = 0
         self._marks: list[Any] = []
         self._synced_at = (0, 0)
+        self._has_worked = False
+        self._next_look = 1
+
+    def follow_collectives(self, log: CollectiveLog) -> None:
+        """Have the ends of calls on a device read after each step, and profiles time them."""
+        self._device.after_collecting = log.collect
+        self._window.collectives = log
 
     def now_ns(self) -> int:
         return perf_counter_ns() - self._origin_ns
@@ -130,9 +138,6 @@ class Stopwatch:
             return
         if self._open_loop:
             self.end_loop(self._open_loop)
-        self._synchronize()
-        end_ns = self.now_ns() if at_ns is None else at_ns
-        self._sampler.mark_edge()
         self._epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
         carried = bool(epoch.flags & schema.EPOCH_CARRIED)
         planned, samples = [], []
@@ -148,10 +153,14 @@ class Stopwatch:
         flags = (
             epoch.flags | (schema.EPOCH_CUT if cut else 0) | (schema.EPOCH_SHORT if short else 0)
         )
-        times = (epoch.start_ns, end_ns)
-        self._spool.add(
-            ("epochs", epoch.position, epoch.number, *times, _sum(planned), _sum(samples), flags)
-        )
+
+        def write(idle_ns: int) -> None:
+            times = (epoch.start_ns, idle_ns - self._origin_ns if at_ns is None else at_ns)
+            totals = (_sum(planned), _sum(samples))
+            self._spool.add(("epochs", epoch.position, epoch.number, *times, *totals, flags))
+
+        self._device.when_idle(write)
+        self._sampler.mark_edge()
 
     def begin_step(self, loop: Loop, *, may_profile: bool = True) -> bool:
         """Call before the fetch. False for a loop inside a step or a section: it is not timed."""
@@ -166,23 +175,27 @@ class Stopwatch:
         self._flags = 0
         if loop is not self._known_loop:
             self._enter_loop(loop)
-        elif self._steps < 3 and not self._cuda:
-            self.find_devices()  # The first step may be what first touches the GPU.
+        elif self._steps >= self._next_look:
+            # Steps show which devices are in use. Looking is slow, so it is done ever more rarely.
+            self._next_look = 2 * self._steps
+            self.find_devices()
+        if self._device.timeline:
+            self._device.timeline.carry_on()
         due = may_profile and self._steps >= self._window.next_step
         if due and self._window.begin_step(self._steps, loop.steps, loop.work):
             self._flags |= schema.STEP_PROFILED
         self._open_loop = loop
         self._paused_ns = 0
         self._fetched_ns = -1
-        if self._cuda:
-            self._marks = [self._mark()]
+        if self._device.timeline:
+            self._marks = [self._device.mark()]
         self._start_ns = perf_counter_ns()
         return True
 
     def fetched(self, batch: Any) -> None:
         self._fetched_ns = perf_counter_ns()
-        if self._cuda:
-            self._marks.append(self._mark())
+        if self._device.timeline:
+            self._marks.append(self._device.mark())
         if self._flags & schema.STEP_FIRST and self._open_loop:
             self._describe_work(self._open_loop.work, batch)
 
@@ -195,7 +208,7 @@ class Stopwatch:
         fetch_ns = self._fetched_ns - start_ns
         loop.steps += 1
         self._steps += 1
-        if not (self._cuda and self._submit(fetch_ns)):
+        if not (self._device.timeline and self._submit(fetch_ns)):
             duration_ns = end_ns - start_ns
             start_ns -= self._origin_ns
             self._spool.add_step(
@@ -246,22 +259,22 @@ class Stopwatch:
                 if self._window.is_open:
                     self._synchronize()  # Its kernels belong inside its mark in the trace.
 
+    def finish_device_work(self, *, failed: bool) -> None:
+        """Call first when the recording ends. After a failure, no device is waited for again."""
+        if failed:
+            self._device.give_up()
+            self._window.give_up()
+        else:
+            self._device.drain()
+
     def close(self) -> None:
         self._leave_loops()
-        self._synchronize()
         self._window.close()
+        self._device.close()
         self._closed = True
 
     def find_devices(self) -> None:
-        devices: list[int] = []
-        with guarded(self._spool, "Finding the rank's CUDA device"):
-            devices = devices_in_use()
-            if devices and not self._cuda and not self._cuda_failed:
-                self._cuda = CudaTimeline(devices, self.now_ns)
-                self._window.on_cuda = True
-            elif self._cuda:
-                self._cuda.devices += [d for d in devices if d not in self._cuda.devices]
-        self._sampler.attach(devices, self.local_rank)
+        self._sampler.attach(self._device.find_devices(), self.local_rank)
 
     def _leave_loops(self) -> None:
         """End what a break or an exception left open while its iterator was still referenced."""
@@ -272,6 +285,9 @@ class Stopwatch:
     def _start_work(self) -> None:
         self.thread = threading.get_ident()
         self._on_first_work()
+        if not self._has_worked:
+            self._has_worked = True
+            self._device.forget_start_up()
         self.find_devices()
 
     def _enter_loop(self, loop: Loop) -> None:
@@ -301,39 +317,43 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def _pause(self, name: str, kind: int) -> Iterator[None]:
-        self._synchronize()
-        start_ns = self.now_ns()
+        starts_ns: list[int] = []
+        self._device.when_idle(starts_ns.append)
+        host_start_ns = perf_counter_ns()
         self._pause_depth += 1
         self._other_edges += 1
         self._sampler.mark_edge()
+
+        def write(end_ns: int) -> None:
+            start_ns = starts_ns[0] if starts_ns else host_start_ns
+            origin_ns = self._origin_ns
+            self._spool.add(("pauses", name, kind, start_ns - origin_ns, end_ns - origin_ns))
+
         try:
             yield
         finally:
             self._pause_depth -= 1
             self._other_edges += 1
-            self._settle_device()
-            end_ns = self.now_ns()
+            self._device.when_idle(write)
+            self._sampler.mark_edge()
             if not self._pause_depth:
-                self._paused_ns += end_ns - start_ns
-            self._spool.add(("pauses", name, kind, start_ns, end_ns))
+                self._paused_ns += perf_counter_ns() - host_start_ns
 
     def _settle_device(self) -> None:
         self._synchronize()
         self._sampler.mark_edge()
 
-    def _mark(self) -> Any:
-        try:
-            return self._cuda.mark() if self._cuda else None
-        except Exception as error:
-            self._abandon_cuda(error)
-            return None
+    def _synchronize(self) -> None:
+        self._device.synchronize()
+        self._synced_at = (self.now_ns(), self._steps)
 
     def _submit(self, fetch_ns: int) -> bool:
         """Leave the step to be timed by the device. False if the host must time it."""
-        marks, self._marks = [*self._marks, self._mark()], []
-        if not self._cuda or len(marks) < 3 or len(marks) % 2 == 0 or None in marks:
+        marks, self._marks = [*self._marks, self._device.mark()], []
+        if len(marks) < 3 or len(marks) % 2 == 0 or None in marks:
             return False
-        self._cuda.submit(marks, (self._epoch_position, fetch_ns, self._flags, self._paused_ns))
+        step = (self._epoch_position, fetch_ns, self._flags, self._paused_ns)
+        self._device.submit(marks, functools.partial(self._write_device_step, *step))
         synced_ns, synced_steps = self._synced_at
         if (
             self._epoch is None
@@ -341,39 +361,17 @@ class Stopwatch:
             and self.now_ns() - synced_ns >= SYNC_INTERVAL_NS
         ):
             self._synchronize()
-        else:
-            self._collect()
         return True
 
-    def _synchronize(self) -> None:
-        if not self._cuda:
-            return
-        try:
-            self._cuda.synchronize()
-            self._collect()
-            if self._cuda and not self._open_loop:
-                self._cuda.align()
-        except Exception as error:
-            self._abandon_cuda(error)
-        self._synced_at = (self.now_ns(), self._steps)
-
-    def _collect(self) -> None:
-        try:
-            # The marks are a pair around each fetch, and one at the end.
-            for times_ns, step in self._cuda.completed() if self._cuda else ():
-                epoch, fetch_ns, flags, paused_ns = step
-                start_ns, duration_ns = times_ns[0], max(times_ns[-1] - times_ns[0], 0)
-                stall_ns = max(sum(times_ns[1::2]) - sum(times_ns[:-1:2]), 0)
-                self._spool.add_step((epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
-                if self._window.watching:
-                    self._window.observe(duration_ns - paused_ns, stall_ns, flags)
-        except Exception as error:
-            self._abandon_cuda(error)
-
-    def _abandon_cuda(self, error: Exception) -> None:
-        self._cuda, self._cuda_failed = None, True
-        with guarded(self._spool, "Timing steps on the GPU"):
-            raise error
+    def _write_device_step(
+        self, epoch: int, fetch_ns: int, flags: int, paused_ns: int, times_ns: list[int]
+    ) -> None:
+        """`times_ns` are a pair around each fetch, and then the step's end."""
+        start_ns, duration_ns = times_ns[0] - self._origin_ns, max(times_ns[-1] - times_ns[0], 0)
+        stall_ns = max(sum(times_ns[1::2]) - sum(times_ns[:-1:2]), 0)
+        self._spool.add_step((epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))
+        if self._window.watching:
+            self._window.observe(duration_ns - paused_ns, stall_ns, flags)
 
 
 def _sum(counts: list[int | None]) -> int | None:

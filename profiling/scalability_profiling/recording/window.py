@@ -10,6 +10,9 @@ from statistics import median
 from time import perf_counter_ns
 
 from scalability_profiling import schema
+from scalability_profiling.device import cupti
+from scalability_profiling.recording.collective_log import CollectiveLog
+from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.profiler import Capture, foreign_profiler_running
 from scalability_profiling.recording.work import Work
@@ -53,6 +56,7 @@ class ProfilerWindow:
         profile: bool | int,
         keep_traces: bool,
         pause: Callable[[], contextlib.AbstractContextManager[None]],
+        device: DeviceClock,
     ) -> None:
         self._spool = spool
         self._pause = pause
@@ -62,7 +66,10 @@ class ProfilerWindow:
         self.next_step = USUAL_STEP if profile else _NEVER
         #: `observe` is wanted.
         self.watching = bool(profile)
-        self.on_cuda = False
+        self._device = device
+        self.collectives: CollectiveLog | None = None
+        #: A profile that was stopped with the device still at work, and is yet to be reduced.
+        self._unreduced: Capture | None = None
         self._capture: Capture | None = None
         self._attempts = 0
         self._planned = False
@@ -81,6 +88,7 @@ class ProfilerWindow:
         return self._capture is not None
 
     def begin_loop(self, step: int, work: Work) -> None:
+        self._reduce_later()
         if self.next_step == _NEVER:
             return
         if work.steps is not None:
@@ -111,7 +119,7 @@ class ProfilerWindow:
             return
         with guarded(self._spool, "Profiling"):
             self._capture.end_step(complete=not cut)
-        if self._capture.steps >= self._capture.wanted_steps:
+        if self._capture.is_full:
             self._finish()
 
     def end_loop(self, step: int) -> None:
@@ -156,8 +164,17 @@ class ProfilerWindow:
         elif len(self._after) == STEPS_WATCHED_AFTER:
             self._judge_aftermath()
 
+    def give_up(self) -> None:
+        """Drop the profile under way. The script has failed, and its traceback should not wait."""
+        capture, self._capture, self._unreduced = self._capture, None, None
+        if capture is not None:
+            self._give_reason("the job failed during the profiled steps")
+            with guarded(self._spool, "Profiling"):
+                capture.stop()
+
     def close(self) -> None:
         self._finish()
+        self._reduce_later()
         self._judge_aftermath()
         self.next_step = _NEVER
 
@@ -180,7 +197,9 @@ class ProfilerWindow:
         self.next_step = _NEVER
         if "torch" not in sys.modules:
             self._stop_watching("the job did not import torch")
-        elif not has_settled(list(self._recent)):
+        elif self._device.timeline and (reason := cupti.why_unavailable()):
+            self._stop_watching(reason)
+        elif not has_settled(list(self._recent)) or cupti.is_tearing_down():
             self.next_step = retry_step
         elif foreign_profiler_running():
             self._yield_to_user()
@@ -192,7 +211,8 @@ class ProfilerWindow:
                 first_step=step,
                 lead=self._lead,
                 steps=self._fixed_steps or max(1, min(self._steps, affordable)),
-                on_cuda=self.on_cuda,
+                timeline=self._device.timeline,
+                collectives=self.collectives,
                 keep=self._keep_traces,
                 on_foreign_start=self._yield_to_user,
             )
@@ -206,14 +226,25 @@ class ProfilerWindow:
         with self._pause(), guarded(self._spool, "Profiling"):
             self._give_reason("the profile could not be reduced")
             capture.stop()
+            if capture.timeline and not capture.timeline.may_wait:
+                self._unreduced = capture  # That takes seconds, and an exception may be unwinding.
             if capture.steps > 0:
                 self._before_ns = median(list(self._recent)[-3:])
-                capture.reduce(self._spool, window=self._attempts)
+                if self._unreduced is None:
+                    capture.reduce(self._spool, window=self._attempts)
             elif self._attempts < MAX_ATTEMPTS:
                 self._give_reason(_TOO_SHORT)
                 self.next_step = self._steps_seen + 2
             else:
                 self._stop_watching("a section or the end of a loop interrupted every window")
+
+    def _reduce_later(self) -> None:
+        capture, self._unreduced = self._unreduced, None
+        if capture is not None:
+            with self._pause(), guarded(self._spool, "Profiling"):
+                if capture.steps > 0:
+                    capture.reduce(self._spool, window=self._attempts)
+                capture.detach()
 
     def _yield_to_user(self) -> None:
         capture, self._capture = self._capture, None
@@ -229,7 +260,8 @@ class ProfilerWindow:
     def _opened_too_early(self, before_ns: float) -> bool:
         """A warm-up can be flat for a while. Only the steps after it give it away."""
         faster = median(self._after) + 200_000 < 0.67 * before_ns
-        return faster and self._attempts < MAX_ATTEMPTS
+        allowed = self._device.timeline is None or cupti.why_unavailable() is None
+        return faster and self._attempts < MAX_ATTEMPTS and allowed
 
     def _judge_aftermath(self) -> None:
         before_ns, after = self._before_ns, sorted(self._after)

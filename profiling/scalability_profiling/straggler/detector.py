@@ -17,7 +17,6 @@ from scalability_profiling.launcher import detect_placement, initialised_distrib
 from scalability_profiling.meters.base import Meter, Reading
 from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.recording import active
-from scalability_profiling.recording.cuda import devices_in_use
 from scalability_profiling.recording.gpus import own_gpu_names
 from scalability_profiling.recording.settings import check_count, check_name
 from scalability_profiling.straggler.control import ControlPort, open_port
@@ -254,7 +253,9 @@ class StragglerDetector:
 
     def _read_gpu(self) -> Reading:
         try:
-            for name in own_gpu_names(devices_in_use(), detect_placement().local_rank)[:1]:
+            for name in own_gpu_names(self._timer.find_devices(), detect_placement().local_rank)[
+                :1
+            ]:
                 self._meter = self._meter or open_gpu_meter()
                 if gpu := self._meter.find(name):
                     return self._meter.read(gpu)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections import defaultdict, deque
 from time import perf_counter_ns
-from typing import Any
+
+from scalability_profiling.device import cuda
+from scalability_profiling.device.choice import DeviceChoice
+from scalability_profiling.device.cuda import Event
 
 _log = logging.getLogger("scalability_profiling.straggler")
 
@@ -14,28 +16,41 @@ _log = logging.getLogger("scalability_profiling.straggler")
 class SectionTimer:
     def __init__(self, spare_events: int) -> None:
         self._most_queued = spare_events
-        self._open: list[tuple[str, int, Any]] = []
-        self._queued: deque[tuple[str, float, Any, Any]] = deque()
+        self._open: list[tuple[str, int, int | None, Event]] = []
+        self._queued: deque[tuple[str, float, Event, Event, int]] = deque()
         self._totals_ms: dict[str, float] = defaultdict(float)
-        self._spare: list[Any] = []
+        #: By device, since an event belongs to the one on which it was first recorded.
+        self._spare: dict[int, list[Event]] = defaultdict(list)
+        self._choice = DeviceChoice()
+        self._devices: list[int] = []
+        self._started = 0
         self._covered: set[str] = set()
 
+    def find_devices(self) -> list[int]:
+        """Return the devices that the rank trains on. Sections are timed on the first."""
+        self._devices = self._choice.look()
+        return self._devices
+
     def start(self, name: str) -> None:
-        self._open.append((name, perf_counter_ns(), self._mark()))
+        self._started += 1
+        if self._started.bit_count() == 1:  # Looking is slow, so it is done ever more rarely.
+            self.find_devices()
+        device = self._devices[0] if self._devices else None
+        self._open.append((name, perf_counter_ns(), device, self._mark(device)))
 
     def stop(self) -> None:
         if not self._open:
             return  # It began while collection was off.
-        name, start_ns, start = self._open.pop()
-        if any(name == outer for outer, _, _ in self._open):
+        name, start_ns, device, start = self._open.pop()
+        if any(name == outer for outer, *_ in self._open):
             self._covered.add(name)
             return  # The outer section of that name covers it.
-        stop = None if start is None else self._mark()
+        stop = None if start is None else self._mark(device)
         wall_ms = (perf_counter_ns() - start_ns) / 1e6
-        if stop is None:
+        if stop is None or device is None:
             self._totals_ms[name] += wall_ms
             return
-        self._queued.append((name, wall_ms, start, stop))
+        self._queued.append((name, wall_ms, start, stop, device))
         while len(self._queued) > self._most_queued and self._queued[0][3].query():
             self._take()
 
@@ -54,14 +69,12 @@ class SectionTimer:
         return totals_ms
 
     def _take(self) -> None:
-        name, wall_ms, start, stop = self._queued.popleft()
-        self._totals_ms[name] += max(wall_ms, start.elapsed_time(stop))
-        self._spare += [start, stop]
+        name, wall_ms, start, stop, device = self._queued.popleft()
+        self._totals_ms[name] += max(wall_ms, cuda.elapsed_ns(start, stop) / 1e6)
+        self._spare[device] += [start, stop]
 
-    def _mark(self) -> Any:
-        torch = sys.modules.get("torch")
-        if not (torch and torch.cuda.is_initialized()) or torch.cuda.is_current_stream_capturing():
+    def _mark(self, device: int | None) -> Event | None:
+        if device is None or cuda.is_capturing():
             return None
-        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream())
-        return event
+        spare = self._spare[device]
+        return cuda.record_event(cuda.current_stream(device), spare.pop() if spare else None)

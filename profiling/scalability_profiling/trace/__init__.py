@@ -4,3 +4,7 @@
 STEP_MARK = "scalability::step"
 #: The step before those, which pays for the profiler's start.
 LEAD_MARK = "scalability::lead"
+#: Around a named section, which is no part of the step that holds it.
+SECTION_MARK = "scalability::section"
+#: Just before a collective is issued, before `#` and its index in the window.
+CALL_MARK = "scalability::call"

@@ -1,0 +1,116 @@
+"""Reduce the trace of a profiler window to what the spool keeps of it."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from statistics import median_low
+
+import numpy as np
+
+from scalability_profiling.collectives.calls import Call
+from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.trace import CALL_MARK, SECTION_MARK, STEP_MARK
+from scalability_profiling.trace.breakdown import activity_of, operator_totals, step_edges
+from scalability_profiling.trace.events import Trace
+from scalability_profiling.trace.intervals import subtract, union
+
+MAX_OPERATORS = 200
+#: A last step with less than this share of any other's kernels was not recorded to its end.
+LEAST_KERNEL_SHARE = 0.9
+
+#: When the host was in a step, on the trace's clock.
+Span = tuple[int, int]
+
+
+def usable_steps(trace: Trace, count: int, spool: SpoolWriter, *, cut_short: bool) -> list[Span]:
+    """Return those of the first `count` steps that are whole, and in whole cycles of accumulation.
+
+    `cut_short` says that recording is known to have ended before the device's work did.
+    """
+    steps = _marks(trace, STEP_MARK)[:count]
+    if trace.on_device and (whole := _count_whole_steps(trace, steps, cut_short)) < len(steps):
+        cause = "the profiler's GPU buffers filled up, or the loop was left with the GPU at work"
+        if not whole:
+            spool.describe(profile_reason=f"no profiled step was recorded whole: {cause}")
+            return []
+        spool.note(f"Only {whole} of {len(steps)} profiled steps count: {cause}.", log=False)
+        steps = steps[:whole]
+    updates = _marks(trace, "Optimizer.step#")
+    updating = [i for i, (a, b) in enumerate(steps) if any(a <= at < b for at, _ in updates)]
+    if len(updating) > 1:
+        return steps[: len(steps) - len(steps) % (updating[1] - updating[0])]
+    if len(steps) > 1 and updates:
+        spool.note(
+            f"The {len(steps)} profiled steps held {len(updating)} optimizer step(s), so they "
+            "may not be a whole cycle of gradient accumulation, and the computation fraction "
+            "may be off. Pass --profile-steps N or profile=N, with twice the cycle's length."
+        )
+    return steps
+
+
+def write_profile(
+    trace: Trace, steps: list[Span], spool: SpoolWriter, window: int, first_step: int
+) -> None:
+    edges, sections = step_edges(trace, steps), union(_marks(trace, SECTION_MARK))
+    counted, activity = subtract(union([edges[0], edges[-1]]), sections), activity_of(trace)
+    for row in operator_totals(trace, counted)[:MAX_OPERATORS]:
+        spool.add(("operators", window, row.name[:300], row.kind, row.calls, row.total_ns))
+    each = (subtract(union(edges[i : i + 2]), sections) for i in range(len(steps)))
+    spool.describe(
+        profile={
+            "window": window,
+            "first_step": first_step,
+            "steps": len(steps),
+            "on_device": trace.on_device,
+            **asdict(activity.within(counted)),
+            "step_exposed_ns": [activity.within(step).exposed_comm_ns for step in each],
+        }
+    )
+
+
+def time_calls(
+    trace: Trace, steps: list[Span], calls: Sequence[tuple[Call, int]]
+) -> Iterator[tuple[Call, int, int]]:
+    """Yield each call of the steps with its kernel's start, on the host's counter, and duration.
+
+    `calls` hold the host's counter at each call's mark. A call's kernel is the first that was
+    launched after its mark. Batched calls launch one kernel, after the last of them.
+    """
+    marks_ns = {
+        int(name.partition("#")[2]): start_ns
+        for name, start_ns, _ in trace.annotations
+        if name.startswith(CALL_MARK)
+    }
+    if not marks_ns:
+        return
+    offset_ns = median_low(calls[index][1] - at_ns for index, at_ns in marks_ns.items())
+    kernels = sorted(trace.collectives, key=lambda kernel: kernel.launched_ns)
+    launches_ns = [kernel.launched_ns for kernel in kernels]
+    for index, at_ns in marks_ns.items():
+        call, position = calls[index][0], bisect.bisect_left(launches_ns, at_ns)
+        if position == len(kernels) or not steps[0][0] <= at_ns < steps[-1][1]:
+            continue
+        kernel, following = kernels[position], index + 1
+        while following in marks_ns and calls[following][0].group is call.group:
+            if marks_ns[following] > kernel.launched_ns:
+                break
+            following += 1
+        if marks_ns.get(following, kernel.launched_ns) >= kernel.launched_ns:
+            yield call, kernel.start_ns + offset_ns, kernel.end_ns - kernel.start_ns
+
+
+def _marks(trace: Trace, prefix: str) -> list[Span]:
+    return [(start, end) for name, start, end in trace.annotations if name.startswith(prefix)]
+
+
+def _count_whole_steps(trace: Trace, steps: list[Span], cut_short: bool) -> int:
+    """When the GPU's records end early, the host's marks go on, and the last steps look idle."""
+    launches_ns = np.sort(trace.launched_ns)
+    kernels = np.diff(launches_ns.searchsorted(np.array(steps).reshape(-1, 2)))[:, 0]
+    begun = len(np.trim_zeros(kernels, "b"))
+    thin = begun > 1 and kernels[begun - 1] < LEAST_KERNEL_SHARE * kernels[: begun - 1].min()
+    if cut_short or thin or begun < len(steps):
+        return max(begun - 1, 0)
+    return begun
