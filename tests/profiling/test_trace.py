@@ -2,12 +2,13 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
 from scalability_profiling.trace.breakdown import break_down, operator_totals, step_edges
-from scalability_profiling.trace.events import read_trace
+from scalability_profiling.trace.events import COMMUNICATION, COMPUTE, read_trace
 
 KINDS = {"gemm": "kernel", "ncclDevKernel_AllReduce": "kernel", "Memcpy HtoD": "gpu_memcpy"}
 
@@ -85,3 +86,54 @@ def test_a_kernel_belongs_to_the_step_that_launched_it():
         event("gemm", "kernel", 105, 100, correlation=2),
     )
     assert step_edges(trace, [(0, 10_000), (10_000, 20_000)]) == [5_000, 105_000, 205_000]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "triton_poi_fused_all_reduce_0",
+        "triton_poi_fused_all_to_all_single_clone_permute_view_0",
+        "triton_red_fused__to_copy_all_gather_into_tensor_mean_12",
+        "triton_per_fused_add_reduce_scatter_tensor_3",
+        "triton_tem_fused_all_reduce_mm_1",
+        "triton_for_fused_all_gather_into_tensor_0",
+        "triton_spl_fused_all_reduce_cumsum_2",
+        "triton_unk_fused_all_reduce_4",
+        "triton_poi_fused_multimem_all_reduce__add_5",
+        "triton_poi_fused_all_reduce_0_0d1d2de",
+        "triton_poi_fused_all_reduce_0.kd",
+        "decoder_triton_poi_fused_all_reduce_0",
+        "cutlass_fused_all_reduce_mm_1a2b3c4d",
+        "cutedsl_fused_all_gather_into_tensor_mm_1a2b3c4d",
+        "nv_universal_gemm_fused_all_reduce_mm_1a2b3c4d",
+        "pallas_fused_all_reduce_1a2b3c4d",
+        "rocm_fused_all_reduce_mm_0",
+        "cpp_fused_all_reduce_0",
+    ],
+)
+def test_a_kernel_that_inductor_names_after_a_collective_is_compute(name):
+    trace = trace_of(event(name, "kernel", 0, 10))
+    assert (trace.kinds.tolist(), trace.collectives) == ([COMPUTE], [])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
+        "rccl_main_kernel(ncclDevComm*, unsigned long, ncclWork*)",
+        "void multimem_all_reduce_kernel<c10::BFloat16, 16>(c10::BFloat16*)",
+        "void one_shot_all_reduce_kernel<float, 16, 8>(float**)",
+        "void two_shot_all_reduce_kernel_inplace<float, 16, 8>(float**)",
+        "void vllm::cross_device_reduce_1stage<__half, 4>(vllm::RankData*)",
+        "nvshmemi_proxy_rma_entrypoint",
+        "void deep_ep::intranode::dispatch<8, 768>(int4*)",
+        "triton_all_reduce_kernel",
+        "triton_fused_all_gather_matmul",
+        "triton_one_shot_all_reduce_fused_rms_norm",
+        "triton_persistent_fused_all_reduce",
+        "fused_all_to_all_kernel",
+        "cutlass_fused_gemm_reduce_scatter",
+    ],
+)
+def test_a_kernel_that_moves_data_between_gpus_is_communication(name):
+    assert trace_of(event(name, "kernel", 0, 10)).kinds.tolist() == [COMMUNICATION]

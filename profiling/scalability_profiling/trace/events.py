@@ -48,6 +48,16 @@ _COMMUNICATION_KERNEL = re.compile(
     r"|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all",
     re.IGNORECASE,
 )
+# Inductor names a kernel after all the operators that its inputs came from, so one that only copies
+# or scales a collective's buffer carries the collective's name. The patterns follow the generators
+# in torch/_inductor/codegen closely, since hand-written kernels say "triton" and "fused" too. They
+# are not anchored: AOTInductor puts the model's name in front.
+_INDUCTOR_KERNEL = re.compile(
+    # Pointwise, reduction, persistent reduction, template, foreach, split scan, or unknown.
+    r"triton_(poi|red|per|tem|for|spl|unk)_fused_"
+    r"|(cutlass|cutedsl|nv_universal_gemm|pallas)_fused_\w+_[0-9a-f]{8}"
+    r"|(rocm|cpp)_fused_\w+_\d+\b"
+)
 # Host operators that enqueue a collective or wait for one.
 _COMMUNICATION_CALLS = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms")
 _HOST_COLLECTIVES = ("gloo:", "mpi:", "ucc:")
@@ -86,6 +96,13 @@ def read_trace(path: Path) -> Trace:
     host = _HostWork()
     decode_trace(path, host.take)
     return host.to_trace(annotations, origin)
+
+
+def _kind_of_kernel(name: str) -> int:
+    """Tell from a GPU kernel's name whether it is COMMUNICATION or COMPUTE."""
+    if _COMMUNICATION_KERNEL.search(name) and not _INDUCTOR_KERNEL.search(name):
+        return COMMUNICATION
+    return COMPUTE
 
 
 class _DeviceWork:
@@ -152,8 +169,7 @@ class _DeviceWork:
         work = kernels + copies
         names = [sys.intern(event.name) for event in work]
         for name in set(names).difference(self._kernel_kinds):
-            talks = _COMMUNICATION_KERNEL.search(name)
-            self._kernel_kinds[name] = COMMUNICATION if talks else COMPUTE
+            self._kernel_kinds[name] = _kind_of_kernel(name)
         kinds = [self._kernel_kinds[name] for name in names[: len(kernels)]] + [MEMORY] * len(
             copies
         )
