@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.recording.settings import COLLECTIVES_MODES
 
 __all__ = ["main"]
 
@@ -76,6 +77,12 @@ def _param(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _collectives(text: str) -> bool | str:
+    if text not in COLLECTIVES_MODES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not on, off or timed")
+    return COLLECTIVES_MODES[text]
+
+
 def _parser(prog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=prog,
@@ -107,6 +114,13 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     add("--no-profile", dest="profile", action="store_false", help="do not profile any steps")
     add("--profile-steps", metavar="N", type=_positive, help="profile N steps; by default up to 8")
+    add(
+        "--collectives",
+        metavar="on|off|timed",
+        type=_collectives,
+        default=True,
+        help="record every collective (on, the default), none, or also their time on the GPU",
+    )
     add(
         "--hang-timeout",
         metavar="SECONDS",

@@ -64,6 +64,11 @@ class _StudyCommand(click.Command):
 @click.option("--param", "params", metavar="KEY=VALUE", multiple=True, help="An MLflow param.")
 @click.option("--profile/--no-profile", default=True, help="Profile a few steps of each job.")
 @click.option("--profile-steps", metavar="N", help="Profile so many steps.  [default: up to 8]")
+@click.option(
+    "--collectives",
+    metavar="on|off|timed",
+    help="Record every collective, none, or also their time on the GPU.  [default: on]",
+)
 @click.option("--hang-timeout", metavar="SECONDS", type=float, help="Record where a job is stuck.")
 @click.option("--timeout", metavar="SECONDS", type=float, help="End a job that takes longer.")
 @click.option(

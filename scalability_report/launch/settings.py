@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.recording.settings import COLLECTIVES_MODES
 from scalability_profiling.tracking import describe_error, resolve_tracking_uri
 from scalability_report.launch import sbatch
 from scalability_report.launch.placeholders import fill, unescape_others
@@ -27,7 +28,7 @@ else:
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
 
 _LIMITS = ("max_epochs", "max_steps", "samples_per_epoch", "profile_steps")
-_STRATEGY_KEYS = ("script", "args", "workers", *_LIMITS, "profile", "params", "env")
+_STRATEGY_KEYS = ("script", "args", "workers", *_LIMITS, "profile", "collectives", "params", "env")
 _TOP_KEYS = (
     *("experiment", "strategy", "repeats", "launcher", "launcher_args", "out", "threads"),
     *("timeout", "hang_timeout", "tracking_uri", *_STRATEGY_KEYS, "strategies", "slurm", "report"),
@@ -165,7 +166,23 @@ def _strategy(name: str, tables: Sequence[Table], directory: Path, repeats: int)
             if not all(re.fullmatch(r"[1-9][0-9]*", n) for n in _filled(table, key, [value], jobs)):
                 table.expected(key, 'a whole number from 1 up, or one such as "{workers * 64}"')
             recording.append(f"--{key.replace('_', '-')}={value}")
+    # The default is left out: these options are compared with those of the jobs that are done,
+    # and stating the default changes nothing.
+    if (mode := _collectives_mode(holder("collectives"))) != "on":
+        recording.append(f"--collectives={mode}")
     return Strategy(name, tuple(command), workers, tuple(recording), params, env)
+
+
+def _collectives_mode(table: Table) -> str:
+    """Return "on", "off" or "timed". A file may also say true or false, as `Recorder` does."""
+    value = table.get("collectives")
+    if value is None or value is True:
+        return "on"
+    if value is False:
+        return "off"
+    if not isinstance(value, str) or value not in COLLECTIVES_MODES:
+        table.expected("collectives", "on, off or timed")
+    return value
 
 
 def _check_entry(table: Table, name: str, *, is_variable: bool) -> None:

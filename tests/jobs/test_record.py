@@ -78,6 +78,7 @@ def test_a_signal_reaches_the_script():
         (["--", "torchrun", "train.py"], "A launcher goes first"),
         (["--", "-m", "absent"], "no module named 'absent'"),
         (["--max-steps", "0", "--", "train.py"], "from 1 up"),
+        (["--collectives", "all", "--", "train.py"], "not on, off or timed"),
         (["--param", "lr", "--", "train.py"], "KEY=VALUE"),
         (["--hang-timeout", "-1", "--", "train.py"], "number of seconds"),
     ],
@@ -147,7 +148,8 @@ def test_ranks_that_a_script_spawns_are_recorded():
             print("went on")
     """)  # noqa: E501
     options = ["--experiment", "spawned", "--max-epochs", "2", "--no-profile"]
-    done = run(*RECORD, *options, "--", script, GLOO_SOCKET_IFNAME="lo")
+    done = run(*RECORD, *options, "--collectives=off", "--", script, GLOO_SOCKET_IFNAME="lo")
+    assert only_summary().traffic == []
     assert done.stdout == "" and "nothing was recorded" not in done.stderr
     assert [period.steps for period in only_summary().periods] == [10, 10]
     point = Study.from_spool("scalability-spool").summary().iloc[0]
@@ -165,3 +167,24 @@ def test_ranks_that_lightning_starts_are_recorded():
     job = only_job()
     assert (job.status, job.info["experiment"], len(job.ranks)) == ("FINISHED", "train", 2)
     assert [period.steps for period in only_summary().periods] == [16]
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [("on", "True False timed"), ("off", "False False timed"), ("timed", "timed False timed")],
+)
+def test_collectives_reach_a_spawned_recorder_that_leaves_them_at_the_default(mode, expected):
+    script = write_script("""
+        import multiprocessing
+        from scalability_profiling import Recorder
+
+        def train():
+            recorders = [Recorder(), Recorder(collectives=False), Recorder(collectives="timed")]
+            print(*(recorder._settings.collectives for recorder in recorders))
+
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=train)
+            child.start()
+            child.join()
+    """)
+    assert run(*RECORD, "--collectives", mode, "--", script).stdout.strip() == expected

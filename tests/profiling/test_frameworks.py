@@ -96,3 +96,10 @@ def test_an_exception_fails_the_run(clock, framework, monkeypatch):
     with pytest.raises(ZeroDivisionError), supervised(Options("study")):
         getattr(frameworks, framework)(clock, **options)
     assert only_job().status == "FAILED"
+
+
+@pytest.mark.parametrize("framework", WITH_CALLBACKS)
+def test_a_callback_records_collectives_as_the_command_asks(clock, framework):
+    with supervised(Options("off", profile=False, collectives=False)):
+        getattr(frameworks, framework)(clock, callbacks=[callback(framework)])
+    assert "turned their capture off" in only_job().info["collectives_reason"]

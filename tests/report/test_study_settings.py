@@ -1,6 +1,7 @@
 """What a study would launch, and what it refuses, without launching anything."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 from scalability_report.cli import main
 from scalability_report.launch import inputs
 from scalability_report.launch.placeholders import fill
+from scalability_report.launch.recipes import recipe
 from scalability_report.launch.settings import make_spec
 from scalability_report.launch.spec import Slurm, slug
 
@@ -168,3 +170,37 @@ def test_the_modules_that_a_script_imports_from_its_folder_are_watched():
     for command in (["train.py"], ["-m", "net.big"]):
         found = inputs.take_digests(inputs.find_code(command, Path.cwd()), Path.cwd())
         assert sorted(found) == ["net/big.py", "net/layers.py", "train.py"]
+
+
+def test_a_strategy_and_then_the_flag_replace_the_way_to_record_collectives():
+    text = HEAD + 'workers = [2]\ncollectives = "timed"\n[strategies.a]\n'
+    text += '[strategies.b]\ncollectives = "off"\n[strategies.c]\ncollectives = false\n'
+    text += '[strategies.d]\ncollectives = "on"\n'
+
+    def modes(*flags):
+        scripts = preview(text, *flags).stdout.split("scalability_profiling.record")[1:]
+        return [re.findall(r"--collectives=(\w+)", script) for script in scripts]
+
+    assert modes() == [["timed"], ["off"], ["off"], []]
+    assert modes("--collectives=timed") == [["timed"]] * 4
+
+
+@pytest.mark.parametrize("value", ['"all"', "1", '["on"]'])
+def test_an_unknown_way_to_record_collectives_is_refused(value):
+    done = preview(VALID + f"collectives = {value}")
+    assert done.exit_code == 2
+    assert "collectives: give on, off or timed" in done.stderr
+
+
+@pytest.mark.parametrize("stated", [{}, {"collectives": "on"}, {"collectives": True}])
+def test_recording_collectives_as_by_default_is_no_change_to_a_study(stated):
+    values = {"experiment": "x", "script": "train.py", "workers": [2], "max_steps": 5}
+    spec = make_spec(values | stated, {})
+    assert recipe(spec, spec.strategies[0]) == {
+        "the experiment": "x",
+        "the command": "train.py",
+        "the recording options": "--max-steps=5",
+        "the variables": {},
+        "the threads": spec.threads,
+        "the launcher": "torchrun",
+    }

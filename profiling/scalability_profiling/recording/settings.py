@@ -17,6 +17,8 @@ MAX_NAME_LENGTH = 250
 MAX_PARAMS = 1000
 MAX_PARAM_LENGTH = 6000
 MAX_HANG_TIMEOUT_S = 1_000_000
+#: The words that `--collectives` takes, and the `collectives` of `Recorder` that each stands for.
+COLLECTIVES_MODES: dict[str, bool | str] = {"on": True, "off": False, "timed": "timed"}
 
 _SECRET_NAME = re.compile(
     r"passw(or)?d|secret|api[_-]?key|(^|(access|auth|api|hf|hub|session|tracking)[_-]?)token$",

@@ -36,6 +36,8 @@ class Options:
     params: dict[str, str] = field(default_factory=dict)
     profile: bool | int = True
     hang_timeout_s: float | None = None
+    #: As for `Recorder`: True, False or "timed".
+    collectives: bool | str = True
 
 
 @dataclass
@@ -107,12 +109,12 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
         given.update(profile=False, keep_traces=False)
     elif given.get("profile", True) is True:
         given["profile"] = options.profile
+    given["collectives"] = _choose_collectives(given.get("collectives", True), options.collectives)
     defaults: dict[str, Any] = {
         "params": None,
         "samples_per_step": None,
         "profile": True,
         "keep_traces": False,
-        "collectives": True,
         "gpus": None,
     }
     settings = check_settings(experiment=experiment, **{**defaults, **given})
@@ -120,6 +122,17 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
         given["params"] = {**options.params, **settings.params}
         settings = check_settings(experiment=experiment, **{**defaults, **given})
     return settings
+
+
+def _choose_collectives(own: bool | str, asked: bool | str) -> bool | str:
+    """Return the script's `own` choice, or what the command `asked` if that is the default."""
+    if own is True:
+        return asked
+    if asked not in (True, own):
+        _log.warning(
+            "scalability: the script passes collectives=%r, so --collectives is not used.", own
+        )
+    return own
 
 
 def _script() -> str:
