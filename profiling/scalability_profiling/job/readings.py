@@ -97,10 +97,18 @@ def cpu_power(timeline: Timeline, ranges: Sequence[slice]) -> list[dict[str, flo
 
 
 def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> Iterator[tuple[int, Table]]:
-    """Each device once, with the index of the rank that sampled it most."""
+    """Yield each device's samples once, with the index of the rank that sampled it most.
+
+    A rank that lists its `gpus` owns only those. Its table can also hold early samples of a GPU
+    that it merely touched at start-up, and these are left out.
+    """
     best: dict[str, tuple[int, int]] = {}
     for index, rank in enumerate(ranks):
-        for uuid, count in Counter(rank.tables[name]["uuid"].tolist()).items():
+        counts: dict[str, int] = Counter(rank.tables[name]["uuid"].tolist())
+        if name == "gpu_samples" and "gpus" in rank.info:
+            own = {gpu["uuid"] for gpu in rank.info["gpus"]}
+            counts = {uuid: count for uuid, count in counts.items() if uuid in own}
+        for uuid, count in counts.items():
             best[uuid] = max(best.get(uuid, (0, 0)), (count, index))
     for uuid, (count, index) in best.items():
         table = ranks[index].tables[name]
