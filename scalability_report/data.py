@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from scalability_profiling.job.cards import find_cards
 from scalability_profiling.job.data import Job
 from scalability_profiling.job.readings import gpu_samples
 from scalability_profiling.job.summary import summarise_job
@@ -119,12 +120,17 @@ def _gpu_frames(run: Run, job: LoggedJob | Job) -> Frames:
                 yield _long(key, np.unique(worker.metrics[key]), params)
         return
     ranks = list(job.ranks.values())
+    cards = find_cards(ranks)
     for index, samples in gpu_samples(ranks):
         times_ms = ranks[index].info["started_ms"] + samples["time_ns"] // 10**6
         params = {**_params(run, ranks[index].number), **about}
         params.update(gpu=samples["uuid"][0], job_gpus=run.facts.gpus)
-        for key, column in ((UTILIZATION, "utilization_pct"), (POWER, "power_w")):
-            history = history_of(zip(range(len(times_ms)), times_ms, samples[column], strict=True))
+        series = {UTILIZATION: samples["utilization_pct"]}
+        if samples["uuid"][0] not in cards.second:
+            # Readers multiply the mean power by the job's GPUs, so a card's is given per die.
+            series[POWER] = samples["power_w"] / cards.gpus_per_reading()
+        for key, values in series.items():
+            history = history_of(zip(range(len(times_ms)), times_ms, values, strict=True))
             yield _long(key, history[np.isfinite(history["value"])], params)
 
 

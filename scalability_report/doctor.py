@@ -14,8 +14,9 @@ from pathlib import Path
 
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.launcher import placement_from, require_world_size
-from scalability_profiling.meters.base import Meter
+from scalability_profiling.meters.base import Meter, is_second_die
 from scalability_profiling.meters.choice import open_gpu_meter
+from scalability_profiling.meters.models import has_two_dies
 from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.spool import default_spool
 from scalability_profiling.tracking import (
@@ -100,17 +101,29 @@ def _gpus() -> Check:
 
 
 def _describe_gpus(meter: Meter) -> Iterator[tuple[str, bool]]:
+    """Yield a line about each GPU, and whether its energy can be measured."""
+    spare_first_dies = 0
     for index in range(meter.count()):
         if (gpu := meter.find(index)) is None:
             yield f"{index}: it does not answer", False
             continue
         reading = meter.read(gpu)
+        has_energy = bool(reading.energy_j or reading.power_w)
         lacks = [name for name, value in zip(_READINGS, reading, strict=True) if value is None]
         offer = f"no reading of {listing(lacks, 7)}" if lacks else "all readings"
-        yield (
-            f"{index}: {gpu.model}, {gpu.uuid}: {offer}",
-            bool(reading.energy_j or reading.power_w),
-        )
+        if is_second_die(meter, gpu):
+            # A card's first die is listed before its second, unless it is hidden from this job.
+            if spare_first_dies:
+                spare_first_dies -= 1
+                has_energy = True
+                offer += "; it is a card's second die, whose energy the first die reports"
+            else:
+                offer += "; only a card's first die reports energy, and this one's is not here"
+        elif has_two_dies(gpu.model):
+            spare_first_dies += 1
+        elif gpu.counter_includes_cpu:
+            offer += "; its energy counter includes the CPU, so energy comes from its power"
+        yield f"{index}: {gpu.model}, {gpu.uuid}: {offer}", has_energy
 
 
 def _cpus() -> Check:

@@ -62,6 +62,8 @@ class Measurement:
     energy_coverage: float = 1.0
     cpu_energy_wh: float | None = None
     ranks: RankTimes | None = None
+    #: Dies that the energy includes because they share a card's meter, but are not the job's.
+    foreign_dies: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.document.model import Item, Items
-from scalability_report.study import UNITS
+from scalability_report.study import UNITS, Measurement
 from scalability_report.wording import counted, listing, number, percent
 
 _TIMES = {
@@ -88,19 +88,7 @@ def method(results: Results) -> list[Item]:
     metered = [steady for steady in results.runs if not steady.run.energy_estimated]
     measurements = [m for steady in metered for m in steady.counted if m.energy_wh is not None]
     if measurements:
-        ways = []
-        if any(m.counter_gpus for m in measurements):
-            ways.append("each GPU's hardware energy counter")
-        if any(m.counter_gpus < m.measured_gpus for m in measurements):
-            ways.append("time-weighted samples of power" + ", where it has none" * len(ways))
-        source = f" It comes from {' or from '.join(ways)}." if ways else ""
-        items.append(
-            Item(
-                f"Energy is that of all the job's GPUs, each counted once.{source} CPUs, memory, "
-                "network and cooling are not included.",
-                "Energy.",
-            )
-        )
+        items.append(Item(_energy_method(measurements), "Energy."))
     watts = results.options.assume_watts
     if watts and any(p.energy_estimated for series in results.series for p in series.points):
         estimate = f"Where none was measured, {watts:g} W is assumed for each GPU, or each worker."
@@ -124,6 +112,29 @@ def method(results: Results) -> list[Item]:
             )
         )
     return items
+
+
+def _energy_method(measurements: list[Measurement]) -> str:
+    """Say what the measured energy covers, and which readings it comes from."""
+    sentences = ["Energy is that of all the job's GPUs, each counted once."]
+    by_counter = any(m.counter_gpus for m in measurements)
+    by_power = any(m.counter_gpus < m.measured_gpus for m in measurements)
+    if by_counter and by_power:
+        sentences.append(
+            "It comes from each GPU's hardware energy counter or, where it has none that can be "
+            "used, from time-weighted samples of power."
+        )
+    elif by_counter:
+        sentences.append("It comes from each GPU's hardware energy counter.")
+    elif by_power:
+        sentences.append("It comes from time-weighted samples of power.")
+    if any(m.foreign_dies for m in measurements):
+        sentences.append(
+            "Where a job used one die of a card that has two, the whole card is counted, with the "
+            "die that is not the job's."
+        )
+    sentences.append("CPUs, memory, network and cooling are not included.")
+    return " ".join(sentences)
 
 
 def _time_method(results: Results) -> str:

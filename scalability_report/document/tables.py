@@ -49,6 +49,11 @@ def summary_table(results: Results, basis: Basis) -> Table:
         caption += " Compute is the computation fraction."
     if any(point.energy_estimated for point in points):
         caption += f" {_ESTIMATED} marks an estimate of energy, not a measurement."
+    if sizes := _sizes_with_foreign_dies(points):
+        caption += (
+            f" At size {listing(sizes)}, energy includes a card's other die, which is not the "
+            "job's."
+        )
     if any(point.time_std_s is not None for point in points):
         caption += " ± is the standard deviation between runs."
     if any(point.scaled_up for point in points):
@@ -114,6 +119,16 @@ def sections_table(results: Results) -> Table | None:
         "not part of the times, cost or energy above."
     )
     return Table(caption, columns, tuple(groups)) if groups else None
+
+
+def _sizes_with_foreign_dies(points: list[Point]) -> list[str]:
+    """Return the numbers of workers at which a job used only one die of a two-die card."""
+    sizes = {
+        point.world_size
+        for point in points
+        if any(measurement.foreign_dies for run in point.runs for measurement in run.counted)
+    }
+    return [f"{size:,}" for size in sorted(sizes)]
 
 
 def cpu_energy_table(results: Results) -> Table | None:

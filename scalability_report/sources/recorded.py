@@ -75,6 +75,7 @@ def _to_measurement(period: Period, summary: JobSummary) -> Measurement:
         replaced_steps=period.replaced_steps,
         measured_gpus=int(readings.get("measured_gpus", 0)),
         counter_gpus=int(readings.get("counter_gpus", 0)),
+        foreign_dies=int(readings.get("foreign_dies", 0)),
         energy_coverage=readings.get("coverage", 1.0),
         cpu_energy_wh=None if cpu_w is None else cpu_w * period.full_time_s / 3600,
         ranks=summary.times_in(period),

@@ -9,6 +9,7 @@ from pytest import approx
 from scalability_report import Study
 from tests.support.processes import run, write_script
 from tests.support.recording import SPOOL, only_job, only_summary
+from tests.support.studies import energy_method
 
 SCRIPT = """
     import json, os, pathlib, time
@@ -101,3 +102,20 @@ def test_energy_that_was_not_measured_has_its_reason(measure, gpus, environment,
     study, _ = measure(gpus, **environment)
     assert study.summary().energy_wh_per_epoch.isna().all()
     assert f"Energy was not measured: {reason}." in study.warnings
+
+
+@pytest.mark.parametrize(
+    ("model", "lacks"),
+    [("NVIDIA GH200 480GB", ""), ("NVIDIA GB200", "fields"), ("NVIDIA Graphics Device", "")],
+)
+def test_the_cpu_of_a_superchip_is_not_part_of_the_gpus_energy(measure, model, lacks):
+    study, watts = measure("[2]", STANDIN_MODEL=model, STANDIN_CPU_W=150, STANDIN_LACKS=lacks)
+    assert watts == approx(300, rel=0.05)
+    assert "It comes from time-weighted samples of power. CPUs," in energy_method(study)
+
+
+def test_a_superchip_with_only_its_counter_is_not_measured(measure):
+    superchip = {"STANDIN_MODEL": "NVIDIA GH200 120GB", "STANDIN_CPU_W": 150}
+    study, _ = measure("[0]", STANDIN_LACKS="power", **superchip)
+    assert study.summary().energy_wh_per_epoch.isna().all()
+    assert any("its energy counter includes the CPU" in warning for warning in study.warnings)

@@ -5,6 +5,7 @@ import itertools
 from scalability_profiling.job.facts import JobFacts
 from scalability_report import Study
 from scalability_report.analysis.results import Options
+from scalability_report.document.prose import method
 from scalability_report.study import Measurement, Run, assemble
 
 _IDS = itertools.count()
@@ -33,3 +34,8 @@ def make_run(size, time_s, strategy="ddp", *, batch=None, dataset=None, gpu=None
 
 def make_study(*runs, title="synthetic", **options):
     return Study(assemble(title, "synthetic data", runs), Options(**options))
+
+
+def energy_method(study):
+    """What the report's Method section says about energy."""
+    return next(item.text for item in method(study._results) if item.lead == "Energy.")

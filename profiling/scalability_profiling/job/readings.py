@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
+from scalability_profiling.job.cards import find_cards
 from scalability_profiling.job.data import Job, Rank, Table, select
 from scalability_profiling.job.timeline import STEP_SKIPPED, Timeline
+from scalability_profiling.meters.models import is_superchip
 
 Floats = NDArray[np.float64]
 
@@ -55,24 +57,32 @@ def average_readings(
 
     `power_w` is the whole job's, scaled up from the `measured_gpus`. `counter_gpus` of those had
     an energy counter, and `coverage` is the least share of the time that one's samples cover.
-    The other readings are means over GPUs.
+    A card with one meter for two of the job's dies counts as two measured GPUs. `foreign_dies`
+    are those that the power includes although they are not the job's. The other readings are
+    means over GPUs.
     """
-    per_gpu = [
-        _gpu_averages(timeline, r, samples, ranges) for r, samples in gpu_samples(timeline.ranks)
-    ]
+    uuids, per_gpu = [], []
+    for rank_index, samples in gpu_samples(timeline.ranks):
+        uuids.append(samples["uuid"][0])
+        per_gpu.append(_gpu_averages(timeline, rank_index, samples, ranges))
     results = cpu_power(timeline, ranges)
     if not per_gpu:
         return results
+    cards = find_cards(timeline.ranks)
+    covered = np.array([cards.gpus_covered_by(uuid) for uuid in uuids])
+    unpaired = np.array([uuid in cards.unpaired for uuid in uuids])
     stacked = {key: np.stack([gpu[key] for gpu in per_gpu], axis=1) for key in per_gpu[0]}
     for index, result in enumerate(results):
         for key in _AVERAGED:
             if (known := np.isfinite(stacked[key][index])).any():
                 result[key] = float(stacked[key][index, known].mean())
         if (known := np.isfinite(stacked["power_w"][index])).any():
-            gpus = max(inventory.count, int(known.sum()))
-            result["power_w"] = float(stacked["power_w"][index, known].mean() * gpus)
-            result["measured_gpus"] = int(known.sum())
-            result["counter_gpus"] = int(stacked["by_counter"][index, known].sum())
+            measured = int(covered[known].sum())
+            per_gpu_w = stacked["power_w"][index, known].sum() / measured
+            result["power_w"] = float(per_gpu_w * max(inventory.count, measured))
+            result["measured_gpus"] = measured
+            result["counter_gpus"] = int(covered[known & (stacked["by_counter"][index] > 0)].sum())
+            result["foreign_dies"] = int(np.count_nonzero(unpaired[known]))
             result["doubted_counters"] = int(stacked["doubted"][index, known].sum())
             result["coverage"] = float(stacked["coverage"][index, known].min())
     return results
@@ -135,6 +145,8 @@ def _gpu_averages(
     counter_w, counter_coverage = counted.rate_of_counter(times, samples["energy_j"])
     # A counter that did not move was read too briefly, or is not really there.
     by_counter = (counter_w > 0) & (counter_coverage >= 0.5 * sampled_coverage)
+    if _counter_includes_cpu(timeline.ranks[rank_index], samples["uuid"][0]):
+        by_counter[:] = False
     doubted = np.zeros(len(ranges), dtype=bool)
     if timeline.ranks[rank_index].info.get("meter") == schema.METER_AMD:
         both = by_counter & (sampled_w > 0)  # On some cards the counter is in other units.
@@ -148,6 +160,12 @@ def _gpu_averages(
     averages["coverage"] = np.where(by_counter, counter_coverage, sampled_coverage)
     averages["by_counter"] = by_counter.astype(float)
     return averages
+
+
+def _counter_includes_cpu(rank: Rank, uuid: str) -> bool:
+    """Whether the GPU is a superchip's. A recording may hold its counter, which is the module's."""
+    gpus = rank.info.get("gpus", [])
+    return any(gpu["uuid"] == uuid and is_superchip(gpu["model"]) for gpu in gpus)
 
 
 class CountedTime:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
+from scalability_profiling.job.cards import find_cards
 from scalability_profiling.job.communication import Lateness, Traffic, analyse_communication
 from scalability_profiling.job.data import Job, format_numbers
 from scalability_profiling.job.facts import JobFacts, gather_facts
@@ -223,6 +224,7 @@ def _cautions(periods: list[Period], timeline: Timeline) -> list[str]:
             f"The energy counter of {doubted} AMD GPU(s) disagrees with their power readings, so "
             "energy comes from the power."
         )
+    cautions += find_cards(timeline.ranks).cautions()
     nodes = len({rank.info["host"] for rank in timeline.ranks})
     metered = min((period.readings.get("cpu_nodes", nodes) for period in periods), default=nodes)
     if metered < nodes:

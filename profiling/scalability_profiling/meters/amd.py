@@ -9,6 +9,7 @@ from typing import Any
 from scalability_profiling import schema
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.meters.base import Device, Reading
+from scalability_profiling.meters.models import TWO_DIE_DEVICE_IDS, TWO_DIE_MODEL, has_two_dies
 from scalability_profiling.tracking import describe_error
 
 #: amdsmi gives "N/A" or the largest value of a type for what a card lacks.
@@ -71,9 +72,10 @@ class AmdMeter:
             _field(counter, "counter_resolution"),
         )
         power = self._ask("get_power_info", device.handle)
+        power_w = _field(power, "current_socket_power") or _field(power, "average_socket_power")
         return Reading(
             energy_j=ticks * tick_uj / 1e6 if ticks and tick_uj else None,
-            power_w=_field(power, "current_socket_power") or _field(power, "average_socket_power"),
+            power_w=power_w or None,  # No GPU runs on 0 W: it is what a die without a meter says.
         )
 
     def _describe(self, handle: Any) -> tuple[Device | None, set[str]]:
@@ -84,13 +86,24 @@ class AmdMeter:
         if not uuid:
             return None, set()
         names = {_plain(str(name)) for name in (uuid, (asic or {}).get("asic_serial")) if name}
-        return Device(str(uuid), (asic or {}).get("market_name"), handle), names
+        return Device(str(uuid), _model(asic or {}), handle), names
 
     def _ask(self, function: str, *arguments: Any) -> Any:
         try:
             return getattr(self._smi, f"amdsmi_{function}")(*arguments)
         except Exception:  # Its errors, functions and arguments differ between ROCm's releases.
             return None
+
+
+def _model(asic: dict[str, Any]) -> str | None:
+    """Return the GPU's name, from which the analysis must be able to tell a card of two dies.
+
+    Without ROCm's list of names, as in some containers, any card is "AMD Radeon Graphics".
+    """
+    name: str | None = asic.get("market_name")
+    if asic.get("device_id") in TWO_DIE_DEVICE_IDS and not has_two_dies(name):
+        return TWO_DIE_MODEL
+    return name
 
 
 def _number(value: object) -> float | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from scalability_profiling.meters.models import has_two_dies
+
 
 class Reading(NamedTuple):
     """One instant of one device, in the order of the gpu_samples table. None where it has none."""
@@ -23,6 +25,8 @@ class Device:
     uuid: str
     model: str | None
     handle: Any = None
+    #: Its energy counter also covers a CPU, so the meter gives only its power.
+    counter_includes_cpu: bool = False
 
 
 class Meter(Protocol):
@@ -34,3 +38,11 @@ class Meter(Protocol):
     def read_energy(self, device: Device) -> Reading: ...
     def driver_version(self) -> str | None: ...
     def close(self) -> None: ...
+
+
+def is_second_die(meter: Meter, device: Device) -> bool:
+    """Whether this is the die of a two-die card that leaves power and energy to the other one."""
+    if not has_two_dies(device.model):
+        return False
+    reading = meter.read_energy(device)
+    return not (reading.energy_j or reading.power_w)

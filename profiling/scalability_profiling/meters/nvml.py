@@ -7,6 +7,13 @@ from typing import Any
 
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.meters.base import Device, Reading
+from scalability_profiling.meters.models import is_superchip
+
+# From nvml.h, since the oldest bindings that are supported lack some of these names.
+#: NVML_FI_DEV_POWER_AVERAGE: milliwatts over the last second, in a given scope.
+_POWER_AVERAGE = 185
+#: NVML_POWER_SCOPE_GPU and NVML_POWER_SCOPE_MODULE.
+_SCOPE_GPU, _SCOPE_MODULE = 0, 1
 
 
 class NvmlMeter:
@@ -69,8 +76,13 @@ class NvmlMeter:
         """Only the counter and the power."""
         if device.uuid.startswith("MIG-"):
             return Reading()  # Whatever a driver answers here is the whole card's.
-        energy_mj = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption, device.handle)
-        power_mw = self._ask(self._nvml.nvmlDeviceGetPowerUsage, device.handle)
+        energy_mj = power_mw = None
+        if device.counter_includes_cpu:
+            (power_mw,) = self._power_by_scope_mw(device.handle, _SCOPE_GPU)
+        else:
+            energy_mj = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption, device.handle)
+        if power_mw is None:  # NVML documents this one as the GPU's, with its memory.
+            power_mw = self._ask(self._nvml.nvmlDeviceGetPowerUsage, device.handle)
         return Reading(
             energy_j=None if energy_mj is None else energy_mj / 1000,
             power_w=None if power_mw is None else power_mw / 1000,
@@ -83,7 +95,25 @@ class NvmlMeter:
         uuid = uuid or _text(self._ask(self._nvml.nvmlDeviceGetUUID, handle)) or asked_for
         if uuid is None:
             return None
-        return Device(uuid, _text(self._ask(self._nvml.nvmlDeviceGetName, handle)), handle)
+        model = _text(self._ask(self._nvml.nvmlDeviceGetName, handle))
+        shares_module = is_superchip(model) or self._module_draws_more(handle)
+        return Device(uuid, model, handle, counter_includes_cpu=shares_module)
+
+    def _module_draws_more(self, handle: Any) -> bool:
+        """Whether the GPU's module draws more than it does, as on a superchip of any name."""
+        gpu_mw, module_mw = self._power_by_scope_mw(handle, _SCOPE_GPU, _SCOPE_MODULE)
+        return gpu_mw is not None and module_mw is not None and module_mw > gpu_mw
+
+    def _power_by_scope_mw(self, handle: Any, *scopes: int) -> list[int | None]:
+        """Return the mean power of the last second in each scope, or None where there is none."""
+        wanted = [(_POWER_AVERAGE, scope) for scope in scopes]
+        fields = self._ask(self._nvml.nvmlDeviceGetFieldValues, handle, wanted)
+        if fields is None:
+            return [None] * len(scopes)
+        return [
+            field.value.uiVal if field.nvmlReturn == self._nvml.NVML_SUCCESS else None
+            for field in fields
+        ]
 
     def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from scalability_profiling.device import cuda
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.meters.base import Device, Meter
+from scalability_profiling.meters.base import Device, Meter, is_second_die
 from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.recording.guard import guarded
@@ -162,6 +162,10 @@ def _why_no_energy(meter: Meter, gpus: list[Device]) -> str:
         return "a MIG slice has no energy reading"
     if all(gpu.handle is None for gpu in gpus):
         return f"{meter.name} does not know GPU {gpus[0].uuid}"
+    if all(is_second_die(meter, gpu) for gpu in gpus):
+        return "the second die of an MI250 or MI250X card reports no power"
+    if any(gpu.counter_includes_cpu for gpu in gpus):
+        return "the GPU reported no power, and its energy counter includes the CPU"
     return "the GPU reported neither energy nor power"
 
 
