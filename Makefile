@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 BENCHMARKS := step_cost itwinai_report startup overhead long_job large_job growth traces \
-	collectives diagnosis_speed findings diagnosis_accuracy forecasts
+	collectives diagnosis_speed findings devices diagnosis_accuracy forecasts
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: demo test faults integration lint benchmark install

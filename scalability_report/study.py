@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.communication import Lateness, Traffic
 from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.holding import Lateness
 from scalability_profiling.job.machines import Machines
 from scalability_profiling.job.shares import RankTimes
 from scalability_profiling.job.summary import Section
+from scalability_profiling.job.traffic import Traffic
 from scalability_profiling.schema import FINISHED
 
 #: What a time is that of. A run that gives only its throughput has a time per sample.
@@ -102,6 +103,8 @@ class Run:
     repeats: int = 1
     time_std_s: float | None = None
     energy_estimated: bool = False
+    #: Why a cause of lost time may have been missed, and what would show it. Whole sentences.
+    doubts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

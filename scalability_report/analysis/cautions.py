@@ -25,7 +25,7 @@ _VARIES_BY_DESIGN = re.compile(
 
 def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) -> list[str]:
     runs = [run for series in all_series for point in series.points for run in point.runs]
-    cautions = [*_not_measured(runs), *_by_message(runs, [list(_about_run(r)) for r in runs])]
+    cautions = [*_not_measured(runs), *by_message(runs, [list(_about_run(r)) for r in runs])]
     if any(point.energy_estimated for series in all_series for point in series.points):
         how = (
             f"{assume_watts:g} W per GPU (or per worker) × time" if assume_watts else "the source's"
@@ -61,7 +61,7 @@ def _not_measured(runs: list[SteadyRun]) -> Iterator[str]:
             yield f"{subject} was not measured{where}: {reason or 'no reading covers it'}."
 
 
-def _by_message(runs: list[SteadyRun], messages: list[list[str]]) -> Iterator[str]:
+def by_message(runs: list[SteadyRun], messages: list[list[str]]) -> Iterator[str]:
     pairs = [(run, text) for run, texts in zip(runs, messages, strict=True) for text in texts]
     for text, same in group_by(pairs, lambda pair: pair[1]).items():
         who = "all runs" if len(same) == len(runs) > 1 else _names([run for run, _ in same])
@@ -73,6 +73,7 @@ def _names(runs: list[SteadyRun]) -> str:
 
 
 def _about_run(steady: SteadyRun) -> Iterator[str]:
+    yield from steady.run.doubts
     run, measurements = steady.run, steady.counted
     yield from run.warnings
     if run.status != FINISHED:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scalability_profiling.attribution.arrays import Floats, median
 from scalability_report.diagnosis.evidence import CODES
-from scalability_report.diagnosis.grid import Floats, Grid, grid_of, median
+from scalability_report.diagnosis.grid import Grid, grid_of
 from scalability_report.diagnosis.topology import Topology
 
 #: No member can leave these before the last has come.

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.attribution.arrays import Floats, median, quantile
 from scalability_report.diagnosis.evidence import RECORDING
-from scalability_report.diagnosis.grid import Floats, Grid, grid_of, median, quantile
+from scalability_report.diagnosis.grid import Grid, grid_of
 from scalability_report.diagnosis.inference import LARGE_SIZE
 from scalability_report.diagnosis.topology import Communicator, Topology
 

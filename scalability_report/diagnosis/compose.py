@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from scalability_profiling.job.data import format_numbers
-from scalability_report.diagnosis.examination import Examination, Timing
+from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang, last_operations
 from scalability_report.diagnosis.patterns import Patterns
-from scalability_report.diagnosis.statistics import COLUMNS
+from scalability_report.diagnosis.statistics import COLUMNS, LastArrivals
+from scalability_report.diagnosis.timing import Timing
 from scalability_report.diagnosis.topology import DP, PP, TP, Layout, Topology
 from scalability_report.diagnosis.verdicts import headline, layout_sentence, slow_sentence
 from scalability_report.document.model import (
@@ -34,7 +35,7 @@ Row = tuple[str, ...]
 
 _CAPTIONS = {
     "wait_graph": "An arrow runs from the ranks that wait to those that they wait for.",
-    "lateness": "How late each rank's own work made it. Grey is not logged.",
+    "lateness": "How late each rank's own work made it. Grey is not measured.",
     "step_times": "The time of each step after start-up.",
 }
 
@@ -51,18 +52,24 @@ def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool
         blocks += _positions(found.topologies[0], found.hang, most)
     if timing := found.timing:
         suspects = timing.slow_ranks
-        blocks += [Heading("Slow ranks")] if suspects or shown["lateness"] else []
+        blocks += [Heading("Slow ranks")] if suspects or timing.remarks or shown["lateness"] else []
         if suspects:
             blocks.append(Items(tuple(Item(slow_sentence(s, timing)) for s in suspects[:most])))
         if timing.inseparable and (suspects or found.hang):
             late = format_numbers(timing.inseparable)
             blocks.append(Paragraph(f"Ranks {late} were late together, and cannot be told apart."))
-        blocks += shown["lateness"]
+        blocks += [*map(Paragraph, timing.remarks), *shown["lateness"]]
         if timing.patterns:
-            blocks += [Heading("Steps"), _steps(timing.patterns), *shown["step_times"]]
-            blocks += [_periods(timing.patterns, most)] * (verbose or found.test == "slow")
+            blocks += [
+                Heading("Steps"),
+                _steps(timing.patterns, timing.origin),
+                *shown["step_times"],
+            ]
+            if timing.patterns.periods and (verbose or found.test == "slow"):
+                blocks.append(_periods(timing.patterns, most))
         if verbose or found.test == "slow" or not found.hang:
-            blocks += [Heading("Ranks"), *_rank_tables(timing, most)]
+            tables = list(_rank_tables(timing, most))
+            blocks += [Heading("Ranks"), *tables] if tables else []
     if found.layout and (verbose or found.test == "parallel"):
         blocks += [Heading("Groups"), _groups(found.layout, most)]
     read = " ".join(map(_read, found.topologies))
@@ -143,11 +150,11 @@ def _positions(topology: Topology, hang: Hang | None, most: int | None) -> list[
     return [Heading("Last operations"), _table(caption, columns, rows, len(alike))] * bool(rows)
 
 
-def _steps(patterns: Patterns) -> Items:
+def _steps(patterns: Patterns, origin: str) -> Items:
     known = patterns.step_s[np.isfinite(patterns.step_s)]
     items = [
-        f"{counted(len(known), 'step')}, numbered from 0, begin {number(patterns.bounds_s[0])} s "
-        f"after the first call. They take {number(patterns.usual_s)} s at the median, and "
+        f"Steps are numbered from 0, and begin {number(patterns.bounds_s[0])} s after {origin}. "
+        f"The {len(known):,} that count take {number(patterns.usual_s)} s at the median, and "
         f"from {number(float(known.min()))} to {number(float(known.max()))} s."
     ]
     if outliers := patterns.outliers:
@@ -183,8 +190,15 @@ def _periods(patterns: Patterns, most: int | None) -> Table:
 
 def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
     last, slow = timing.last_arrivals, {one.rank for one in timing.slow_ranks}
-    everyone = list(timing.arrivals.topology.evidence.ranks)
-    ranks = sorted(sorted(everyone, key=lambda r: (r not in slow, -last.slow_s["Total"][r]))[:most])
+    everyone = list(timing.topology.evidence.ranks)
+    slow_s = last.slow_s["Total"] if last else np.zeros(timing.topology.world_size)
+    ranks = sorted(sorted(everyone, key=lambda r: (r not in slow, -slow_s[r]))[:most])
+    if last:
+        yield from _arrival_tables(last, ranks, len(everyone))
+    yield from _rate_table(timing, ranks)
+
+
+def _arrival_tables(last: LastArrivals, ranks: Sequence[int], of: int) -> Iterator[Table]:
     above = {column: last.times_last_above_least(column) for column in COLUMNS}
 
     def table(caption: str, unit: str, cell: Callable[[str, int], str]) -> Table:
@@ -192,9 +206,7 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
             (str(r), *(cell(c, r) if last.participations[c][r] else "n/a" for c in COLUMNS))
             for r in ranks
         ]
-        return _table(
-            caption, [Column("Rank"), *(Column(c, unit) for c in COLUMNS)], rows, len(everyone)
-        )
+        return _table(caption, [Column("Rank"), *(Column(c, unit) for c in COLUMNS)], rows, of)
 
     if last.participations["Total"].any():
         yield table(
@@ -213,6 +225,9 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
             "%",
             lambda c, rank: percent(last.times_last[c][rank] / last.participations[c][rank]),
         )
+
+
+def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[Table]:
     chosen = set(ranks)
     rows = [
         (

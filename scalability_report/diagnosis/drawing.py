@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 
 from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis.compose import compose
-from scalability_report.diagnosis.examination import Examination, Timing
+from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang
 from scalability_report.diagnosis.patterns import Patterns
+from scalability_report.diagnosis.timing import Timing
 from scalability_report.document.folder import staging, swap_in
 from scalability_report.document.html import write_html
 from scalability_report.document.model import Heading, Item, Items
@@ -27,7 +28,6 @@ _FIGURES = ("wait_graph", "lateness", "step_times")
 _MAX_HEAT_ROWS = 64
 _MAX_LEVELS, _MAX_PER_LEVEL = 7, 4
 _BLUE, _RED = "#0072B2", "#D55E00"
-_TIME = "Time since the first call (s)"
 
 
 def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]:
@@ -53,12 +53,8 @@ def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]
 
 
 def _lateness(timing: Timing) -> Figure:
-    lateness, windows = timing.lateness, timing.windows
-    own_s = np.maximum(lateness.own_wide_s, lateness.own_tensor_s)
-    if any(slow.by_pipeline for slow in timing.slow_ranks) or timing.inseparable:
-        own_s = np.maximum(own_s, lateness.own_pipeline_s)
-    share = 100 * own_s / windows.length_s
-    share = np.where(lateness.seen, share, np.nan)
+    windows = timing.windows
+    share = 100 * timing.own_s / windows.length_s
     firsts = np.arange(0, len(share), -(-len(share) // _MAX_HEAT_ROWS))
     # Windows differ in length, so each takes its part of an even axis.
     start_s, end_s = windows.bounds_s[[0, -1]]
@@ -72,7 +68,7 @@ def _lateness(timing: Timing) -> Figure:
     # Noise would look alarming if it filled the scale.
     named = [np.nanquantile(share[slow.rank], 0.95) for slow in timing.slow_ranks]
     image.set_clim(0, max(named) if named else max(float(np.nanmax(values)), 20))
-    axes.set(xlabel=_TIME, xlim=(start_s, end_s))
+    axes.set(xlabel=f"Time since {timing.origin} (s)", xlim=(start_s, end_s))
     for slow in timing.slow_ranks[:4]:
         row = int(np.searchsorted(firsts, slow.rank, side="right")) - 1
         frame = {"boxstyle": "round,pad=0.15", "fc": "white", "lw": 0}
@@ -91,7 +87,11 @@ def _step_times(timing: Timing, patterns: Patterns) -> Figure:
     for slow in timing.slow_ranks[:4]:
         span = axes.axvspan(slow.from_s, slow.until_s, color=_RED, alpha=0.12, lw=0)
         entries.append((span, f"Rank {slow.rank} slow"))  # type: ignore[arg-type]
-    axes.set(xlabel=_TIME, ylabel="Time (s)", ylim=(0, float(np.nanmax(patterns.step_s)) * 1.1))
+    axes.set(
+        xlabel=f"Time since {timing.origin} (s)",
+        ylabel="Time (s)",
+        ylim=(0, float(np.nanmax(patterns.step_s)) * 1.1),
+    )
     axes.grid(visible=True, axis="y")
     add_legend(figure, entries)
     return figure

@@ -10,6 +10,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.job.pace import Pace
 from scalability_profiling.schema import OPERATIONS
 
 MEGATRACE: Final = "Megatrace log"
@@ -125,6 +126,8 @@ class Evidence:
     #: The writer leaves calls out on purpose, so gaps in the sequence are no loss.
     thinned: bool = False
     warnings: Sequence[str] = field(default_factory=tuple)
+    #: The verdict on a recording's steps, which a report of it shares.
+    pace: Pace | None = None
 
     @cached_property
     def rank_of_stream(self) -> NDArray[np.int32]:

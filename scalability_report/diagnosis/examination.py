@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling.job.data import format_numbers
-from scalability_report.diagnosis import statistics
-from scalability_report.diagnosis.arrivals import Arrivals, find_arrivals
 from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
@@ -20,17 +18,10 @@ from scalability_report.diagnosis.evidence import (
     Evidence,
 )
 from scalability_report.diagnosis.hangs import Hang, find_hang, one_call_behind
-from scalability_report.diagnosis.lateness import Lateness, find_lateness
 from scalability_report.diagnosis.matching import find_topology
-from scalability_report.diagnosis.patterns import Patterns, find_patterns
-from scalability_report.diagnosis.slow import (
-    MIN_WINDOWS,
-    SlowRank,
-    Windows,
-    find_slow_ranks,
-    make_windows,
-)
-from scalability_report.diagnosis.topology import TP, Layout, Topology
+from scalability_report.diagnosis.recorded_timing import timing_of_recording
+from scalability_report.diagnosis.timing import Timing, timing_of_arrivals
+from scalability_report.diagnosis.topology import Layout, Topology
 from scalability_report.wording import counted, number
 
 TESTS = ("all", "hang", "slow", "parallel")
@@ -38,24 +29,12 @@ TESTS = ("all", "hang", "slow", "parallel")
 #: Best first. For a hang, completion counts; for a slowdown, length and true durations.
 _FOR_HANGS = (RECORDING, FLIGHT_RECORDER, MEGATRACE, NCCL_LOG, WATCHDOG)
 _FOR_TIMES = (RECORDING, MEGATRACE, NCCL_LOG, FLIGHT_RECORDER)
-_CLEARLY_LATER = 1.7
+#: Fewer steps than this before a hang say nothing of speed.
+_LEAST_STEPS_BEFORE_HANG = 8
 _NCCL_TIMES = (
     " NCCL 2.26 and later log times with NCCL_DEBUG_TIMESTAMP_LEVELS=ALL and "
     "NCCL_DEBUG_TIMESTAMP_FORMAT='[%F %T.%6f] '."
 )
-
-
-@dataclass(frozen=True)
-class Timing:
-    arrivals: Arrivals
-    patterns: Patterns | None
-    windows: Windows
-    lateness: Lateness
-    slow_ranks: Sequence[SlowRank]
-    #: Ranks that were late together, so that no one of them can be named.
-    inseparable: Sequence[int]
-    rates: Sequence[statistics.CallRate]
-    last_arrivals: statistics.LastArrivals
 
 
 @dataclass(frozen=True)
@@ -69,6 +48,8 @@ class Examination:
     #: None if it was not asked for, or the calls are too few or have no times.
     timing: Timing | None
     warnings: Sequence[str]
+    #: Why a slow rank may have been missed, and what would show it. Whole sentences.
+    blind_spots: Sequence[str] = ()
 
 
 def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Examination:
@@ -93,6 +74,7 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     ]
     warnings = [note for topology in topologies for note in _cautions(topology, len(found) > 1)]
     hang = timing = None
+    blind_spots: list[str] = []
     if test in ("all", "hang"):
         hang, topologies = _choose_hang(topologies, warnings)
         if hang is None and (behind := one_call_behind(topologies[0])):
@@ -101,11 +83,13 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
                 "Healthy logs do that too; but if the job did hang, look there first."
             )
     if test in ("all", "slow"):
-        timed = [t for name in _FOR_TIMES for t in topologies if t.evidence.format == name]
-        timing = next(filter(None, (_timing(t, given=given is not None) for t in timed)), None)
-        if hang and timing and timing.patterns is None:
-            timing = None  # The few calls around a hang say nothing of speed.
-        warnings += _timing_cautions(timing, [e.format for e in found], quiet=hang is not None)
+        timing, blind_spots = _find_timing(topologies, given=given is not None)
+        if hang and timing and not _shows_speed(timing):
+            timing = None
+        if timing and timing.slow_ranks:
+            warnings += blind_spots  # Otherwise they are the verdict.
+        if timing or not blind_spots:
+            warnings += _timing_cautions(timing, [e.format for e in found], quiet=hang is not None)
     layout = next((topology.layout for topology in topologies if topology.layout), None)
     if layout is None and any(t.evidence.format == MEGATRACE for t in topologies):
         warnings.append(
@@ -113,7 +97,18 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
             "group, and a cost may be far too low. Give --tp and --pp, or --config-path."
         )
     unique = list(dict.fromkeys(warnings))
-    return Examination(test, topologies, layout, given is not None, hang, timing, unique)
+    return Examination(
+        test, topologies, layout, given is not None, hang, timing, unique, blind_spots
+    )
+
+
+def _shows_speed(timing: Timing) -> bool:
+    """Whether a job that hung did enough before that for its ranks to be compared."""
+    enough = (
+        timing.topology.evidence.pace is None
+        or len(timing.windows.steps) >= _LEAST_STEPS_BEFORE_HANG
+    )
+    return timing.patterns is not None and enough
 
 
 def _choose_hang(
@@ -130,55 +125,25 @@ def _choose_hang(
     return hang, [source, *(topology for topology in topologies if topology is not source)]
 
 
-def _timing(topology: Topology, *, given: bool) -> Timing | None:
-    arrivals = find_arrivals(topology)
-    if arrivals is None or not arrivals.grids:
-        return None
-    patterns = find_patterns(arrivals)
-    windows = make_windows(arrivals, patterns)
-    if len(windows.steps) < MIN_WINDOWS:
-        return None
-    lateness = find_lateness(arrivals, windows.bounds_s)
-    if not lateness.seen.any():
-        return None
-    slow = find_slow_ranks(lateness, windows)
-    unsure = _late_together(slow, topology, given=given)
-    late = sorted(
-        (s for s in slow if s.rank in unsure and not s.by_pipeline), key=lambda s: s.late_s
-    )
-    if len(late) > 1 and late[-1].late_s > _CLEARLY_LATER * late[-2].late_s:
-        slow, unsure = [s for s in slow if s is late[-1] or s.rank not in unsure], []
-    from_s = float(windows.bounds_s[0])
-    return Timing(
-        arrivals,
-        patterns,
-        windows,
-        lateness,
-        [one for one in slow if one.rank not in unsure],
-        unsure,
-        statistics.call_rates(arrivals, from_s, lateness.twins),
-        statistics.last_arrivals(arrivals, from_s),
-    )
-
-
-def _late_together(slow: Sequence[SlowRank], topology: Topology, *, given: bool) -> list[int]:
-    """Neighbours that are late at once may be a group that was not recognised, with one cause."""
-    layout, by_rank = topology.layout, {one.rank: one for one in slow}
-    inferred = not given and any(one.inferred for one in topology.communicators)
-    unsure: set[int] = set()
-    for one in slow:
-        if one.by_pipeline and layout and layout.tp > 1:
-            unsure.update(layout.group(TP, one.rank))
-        other = by_rank.get(one.rank + 1)
-        if (
-            inferred
-            and other
-            and one.rank % 2 == 0
-            and other.from_s < one.until_s
-            and one.from_s < other.until_s
-        ):
-            unsure.update((one.rank, other.rank))
-    return sorted(unsure)
+def _find_timing(topologies: Sequence[Topology], *, given: bool) -> tuple[Timing | None, list[str]]:
+    """Return the timing by the best source that has one, and why a slow rank may be missing."""
+    timing, blind_spots = None, []
+    for topology in (t for name in _FOR_TIMES for t in topologies if t.evidence.format == name):
+        evidence = topology.evidence
+        if evidence.pace:
+            timing, blind_spots = (
+                timing_of_recording(topology, evidence.pace),
+                evidence.pace.blind_spots,
+            )
+            if timing and (timing.slow_ranks or not blind_spots):
+                return timing, blind_spots
+            # Untimed calls show only when hosts issued them, however slow a GPU was.
+            if timing or not (evidence.operations.duration_ns >= 0).any():
+                continue
+        by_arrivals = timing_of_arrivals(topology, given=given)
+        if by_arrivals and (by_arrivals.slow_ranks or evidence.pace or not blind_spots):
+            return by_arrivals, []
+    return timing, blind_spots
 
 
 def count_gaps(evidence: Evidence) -> tuple[int, int, list[int]]:
@@ -229,14 +194,14 @@ def _timing_cautions(
         return
     if quiet and not timing.slow_ranks:
         return
-    if timing.patterns is None:
+    if timing.patterns is None and timing.joint_cost_s is None:
         yield "No call repeats regularly, so steps and start-up could not be told apart."
-    if timing.lateness.unlike:
+    if timing.unlike:
         yield (
             "No two ranks are known to do the same work, so a rank that was slow throughout would "
             "look like a heavier pipeline stage, and is not named."
         )
-    topology = timing.arrivals.topology
+    topology = timing.topology
     offsets = topology.clock_offset_ns
     unnamed = not all(state.host for state in topology.evidence.ranks.values())
     if timing.patterns and unnamed and not timing.slow_ranks and 1 < len(offsets) < 4:

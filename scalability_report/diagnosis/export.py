@@ -6,11 +6,12 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from scalability_report.diagnosis.examination import Examination, Timing, count_gaps
+from scalability_report.diagnosis.examination import Examination, count_gaps
 from scalability_report.diagnosis.hangs import last_operations
 from scalability_report.diagnosis.statistics import COLUMNS
+from scalability_report.diagnosis.timing import Timing
 from scalability_report.diagnosis.topology import DP, PP, TP, Topology
-from scalability_report.diagnosis.verdicts import headline, slow_sentence
+from scalability_report.diagnosis.verdicts import headline, slow_hosts, slow_sentence
 
 SCHEMA_VERSION = 1
 
@@ -26,6 +27,9 @@ def as_data(found: Examination) -> dict[str, Any]:
         "hang": hang,
         "slow_ranks": _slow_ranks(timing) if timing else [],
         "slow_suspects": list(timing.inseparable) if timing else [],
+        "slow_hosts": slow_hosts(timing) if timing else [],
+        "not_measured": list(found.blind_spots),
+        "remarks": list(timing.remarks) if timing else [],
         "layout": layout and asdict(layout),
         "layout_inferred": layout and not found.layout_given,
         "groups": layout and {r.lower(): [list(g) for g in layout.groups(r)] for r in (TP, PP, DP)},
@@ -44,7 +48,7 @@ def _plain(value: Any) -> Any:
 
 
 def _slow_ranks(timing: Timing) -> list[dict[str, Any]]:
-    states = timing.arrivals.topology.evidence.ranks
+    states = timing.topology.evidence.ranks
     return [
         {**asdict(slow), "host": states[slow.rank].host, "message": slow_sentence(slow, timing)}
         for slow in timing.slow_ranks
@@ -82,9 +86,11 @@ def _steps(timing: Timing) -> dict[str, Any] | None:
 
 def _ranks(timing: Timing) -> list[dict[str, Any]]:
     last, rates = timing.last_arrivals, {rate.rank: vars(rate) for rate in timing.rates}
-    above = {column: last.times_last_above_least(column) for column in COLUMNS}
+    above = {column: last.times_last_above_least(column) for column in COLUMNS} if last else {}
 
     def cell(column: str, rank: int) -> dict[str, Any] | None:
+        if last is None:
+            return None
         calls, times = int(last.participations[column][rank]), int(last.times_last[column][rank])
         if not calls:
             return None
@@ -98,5 +104,5 @@ def _ranks(timing: Timing) -> list[dict[str, Any]]:
 
     return [
         {"rank": rank, **rates.get(rank, {}), "groups": {c: cell(c, rank) for c in COLUMNS}}
-        for rank in sorted(timing.arrivals.topology.evidence.ranks)
+        for rank in sorted(timing.topology.evidence.ranks)
     ]

@@ -12,8 +12,6 @@ from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.series import is_pairwise
 from scalability_report.diagnosis.topology import Communicator
 
-Floats = NDArray[np.float64]
-
 
 @dataclass(frozen=True)
 class Grid:
@@ -43,20 +41,3 @@ def grid_of(evidence: Evidence, communicator: Communicator) -> Grid:
         # Of grouped calls that share a number, the first is written last, and stays.
         rows[member, np.searchsorted(sequence, number)] = backwards
     return Grid(communicator, np.array(ranks, dtype=np.int64), sequence, rows)
-
-
-def median(values: Floats, axis: int) -> Floats:
-    return quantile(values, 0.5, axis)
-
-
-def quantile(values: Floats, share: float, axis: int) -> Floats:
-    """Of the values that are not NaN. numpy's own takes one slice at a time, and warns."""
-    if not values.shape[axis]:
-        return np.full(np.delete(values.shape, axis), np.nan)
-    ordered = np.sort(values, axis=axis)
-    last = np.maximum(np.count_nonzero(~np.isnan(values), axis=axis, keepdims=True) - 1, 0)
-    low, high = (
-        np.take_along_axis(ordered, rounded(share * last).astype(np.intp), axis)
-        for rounded in (np.floor, np.ceil)
-    )
-    return np.asarray((low + (high - low) * (share * last % 1)).squeeze(axis))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from scalability_profiling.attribution.arrays import median, quantile
 from scalability_report.diagnosis.evidence import Evidence
-from scalability_report.diagnosis.grid import Grid, median, quantile
+from scalability_report.diagnosis.grid import Grid
 from scalability_report.diagnosis.series import Series, is_pairwise
 from scalability_report.diagnosis.tensor_groups import tensor_size
 from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicator, Layout

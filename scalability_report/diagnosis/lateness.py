@@ -6,18 +6,18 @@ that it is compared with. After a receive, or another group's call, it may just 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.attribution.arrays import Floats, Integers, median
+from scalability_profiling.attribution.arrivals import OwnLateness, Windows
+from scalability_profiling.attribution.stragglers import first_of_each_window
 from scalability_report.diagnosis.arrivals import Arrivals
-from scalability_report.diagnosis.grid import Floats, Grid, median
+from scalability_report.diagnosis.grid import Grid
+from scalability_report.diagnosis.patterns import Patterns
 from scalability_report.diagnosis.pipeline import first_pass_delays
 from scalability_report.diagnosis.series import is_pairwise
 from scalability_report.diagnosis.topology import TP, Topology
-
-Integers = NDArray[np.int64]
 
 _UNRELATED = -1
 _MAX_KINDS = 32
@@ -25,31 +25,24 @@ _MARKED_SHARE = 0.12
 _RESOLUTION_S = 2e-6
 
 
-@dataclass(frozen=True)
-class Lateness:
-    """Each is ranks × windows, in seconds."""
-
-    #: Through its own work, within TP groups and within all others. They are kept apart because
-    #: a small standing bias adds up over the thousands of calls of a TP group.
-    own_tensor_s: Floats
-    own_wide_s: Floats
-    #: What it added to the first micro-batch that passed through its pipeline.
-    own_pipeline_s: Floats
-    #: The part of `own_wide_s` from work that took it markedly longer than its peers.
-    own_marked_s: Floats
-    #: The furthest that it was behind its peers, for any reason.
-    peak_s: Floats
-    #: Whether its log holds most of the window's calls.
-    seen: NDArray[np.bool_]
-    #: Each rank is compared with those that have the same number here, and so the same work.
-    twins: Integers
-    #: The data-parallel replica that each rank belongs to.
-    replicas: Integers
-    #: The ranks run different programs, so only a change over time can tell.
-    unlike: bool
+def make_windows(arrivals: Arrivals, patterns: Patterns | None) -> Windows:
+    """Whole steps if they were found; else equal stretches of the calls after the first tenth."""
+    if patterns is None:
+        known = arrivals.time_s[:: max(len(arrivals.time_s) // 100_003, 1)]
+        known = known[np.isfinite(known)]
+        calls = max((len(grid.sequence) for grid in arrivals.grids), default=0)
+        shares = np.linspace(0.1, 1, min(max(calls // 4, 1), 40) + 1)
+        bounds_s = np.unique(np.quantile(known, shares))
+        return Windows(bounds_s, np.full(len(bounds_s) - 1, np.nan))
+    count = len(patterns.step_s)
+    firsts = first_of_each_window(count)
+    steps = np.add.reduceat(np.where(np.isfinite(patterns.step_s), 1.0, np.nan), firsts)
+    bounds_s = patterns.bounds_s[[*firsts, count]]
+    real = np.diff(bounds_s) > 0
+    return Windows(bounds_s[np.append(True, real)], steps[real])
 
 
-def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
+def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> OwnLateness:
     topology = arrivals.topology
     layout, world_size = topology.layout, topology.world_size
     if layout and layout.pp > 1:
@@ -94,7 +87,7 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> Lateness:
         made[cells] += np.diff(firsts, append=len(window))
         behind_s = np.fmax(time_s - middle_s, 0)
         peak[cells] = np.maximum(peak[cells], np.maximum.reduceat(behind_s, firsts, 1))
-    return Lateness(
+    return OwnLateness(
         tensor.clip(0),
         wide.clip(0),
         first_pass_delays(arrivals, bounds_s),

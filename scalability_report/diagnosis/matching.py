@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from scalability_profiling.attribution.arrays import median
 from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis import inference
 from scalability_report.diagnosis.clocks import clock_offsets
 from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
-from scalability_report.diagnosis.grid import grid_of, median
+from scalability_report.diagnosis.grid import grid_of
 from scalability_report.diagnosis.series import Series, families, series_of
 from scalability_report.diagnosis.topology import (
     DP,

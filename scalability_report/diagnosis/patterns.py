@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.attribution.arrays import Floats
 from scalability_profiling.schema import OPERATIONS
 from scalability_report.diagnosis.arrivals import Arrivals
 from scalability_report.diagnosis.evidence import CODES, MEGATRACE, UNKNOWN
-from scalability_report.diagnosis.grid import Floats
 from scalability_report.diagnosis.series import is_pairwise
 
 MIN_STEPS = 4

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from scalability_profiling.attribution.arrays import Floats, quantile
 from scalability_report.diagnosis.arrivals import Arrivals
 from scalability_report.diagnosis.evidence import SEND
-from scalability_report.diagnosis.grid import Floats, quantile
 from scalability_report.diagnosis.topology import DP, GLOBAL
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.attribution.arrays import Floats
 from scalability_report.diagnosis.arrivals import Arrivals
 from scalability_report.diagnosis.evidence import MEGATRACE
-from scalability_report.diagnosis.grid import Floats
 from scalability_report.diagnosis.topology import DP, GLOBAL, OTHER, PP, TP
 
 COLUMNS = (GLOBAL, TP, PP, DP, "Total")

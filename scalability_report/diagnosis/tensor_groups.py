@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_report.diagnosis.grid import Floats
+from scalability_profiling.attribution.arrays import Floats
 from scalability_report.diagnosis.series import Series
 
 _MAX_TP = 64

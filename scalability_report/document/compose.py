@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.document import answer, plan_tables, prose, tables
-from scalability_report.document.explanation import explanation_blocks, top_findings
+from scalability_report.document.explanation import explanation_blocks, largest_losses, top_findings
 from scalability_report.document.model import (
     Block,
     Document,
@@ -152,7 +152,11 @@ def overview(results: Results, plan: Plan) -> Document:
 
 def _first_to_fix(results: Results) -> list[Block]:
     findings = top_findings(results, MAX_FINDINGS)
-    return [Heading("What to fix first"), findings] if findings else []
+    # Without a breakdown there is nothing to fix, and the report says once what would give one.
+    measured = any(m.ranks for steady in results.runs for m in steady.counted)
+    losses = largest_losses(results, 1) if measured else None
+    shown = [items for items in (findings, losses) if items]
+    return [Heading("What to fix first"), *shown] if shown else []
 
 
 def _brief(items: list[Item], rest: str) -> Items:

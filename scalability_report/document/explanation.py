@@ -14,7 +14,9 @@ from scalability_report.analysis.breakdown import (
     loss_of,
     sources_of,
 )
+from scalability_report.analysis.cautions import by_message
 from scalability_report.analysis.findings import THRESHOLDS, Finding, find
+from scalability_report.analysis.findings.losses import largest_loss
 from scalability_report.analysis.findings.model import each_run
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
@@ -66,6 +68,26 @@ def breakdown_rows(results: Results) -> list[Row]:
     return rows
 
 
+def largest_loss_rows(results: Results) -> list[Row]:
+    findings = find(results.series)
+    return [
+        {**_place(series, point), **asdict(loss)}
+        for series in results.series
+        for point in series.points
+        if (loss := largest_loss(series, point, findings))
+    ]
+
+
+def largest_losses(results: Results, most: int | None = None) -> Items | None:
+    """Say for each series where most of the time goes that its least efficient size loses."""
+    findings, items = find(results.series), []
+    for series in results.series[:most]:
+        point = min(series.points, key=lambda point: point.efficiency)
+        if loss := largest_loss(series, point, findings):
+            items.append(Item(loss.message, _lead("Largest loss", series, point, results)))
+    return Items(tuple(items)) if items else None
+
+
 def finding_rows(results: Results) -> list[Row]:
     return [
         {
@@ -84,7 +106,7 @@ def finding_rows(results: Results) -> list[Row]:
 def top_findings(results: Results, most: int) -> Items | None:
     """Briefly, with a cause that several sizes share told once."""
     items = [
-        Item(f"{one.cause.what.partition('. ')[0].rstrip('.')}. {_cost(one)}", _lead(one, results))
+        Item(f"{one.cause.what.partition('. ')[0].rstrip('.')}. {_cost(one)}", _title(one, results))
         for one, _ in _merged(find(results.series))[:most]
     ]
     return Items(tuple(items)) if items else None
@@ -96,8 +118,8 @@ def explanation_blocks(results: Results, charts: Sequence[Chart]) -> list[Block]
 
     lacking = [steady for steady in results.runs if not any(m.ranks for m in steady.counted)]
     blocks: list[Block | None] = [Heading("Findings"), *_findings(results)]
-    blocks.append(Heading("Where the time went"))
-    if len(lacking) == len(results.runs):
+    blocks += [Heading("Where the time went"), losses := largest_losses(results, MAX_FINDINGS)]
+    if len(lacking) == len(results.runs) and not losses:
         blocks.append(
             Paragraph(
                 "The source has no times of single ranks and steps, so time cannot be broken down."
@@ -136,15 +158,24 @@ def _cost(one: Finding) -> str:
     if cost_s is None:
         return "What it costs was not measured."
     amount, unit = UNITS[one.series.basis]
+    if (takes_s := one.cause.takes_s) is not None:
+        share = percent(takes_s / one.point.time_s, 0)
+        takes = f"{number(takes_s * amount)} s per {unit} ({share}\u00a0%)"
+        if not cost_s:
+            return f"It takes {takes}, although this size reaches its ideal time."
+        return f"It takes {takes}, of which {number(cost_s * amount)} s is lost against the ideal."
     verb = "At its best it would save" if one.cause.kind == "noisy" else "Fixing it would recover"
     share = percent(cost_s / one.point.time_s, 0)
     return f"{verb} {number(cost_s * amount)} s per {unit} ({share}\u00a0%)."
 
 
-def _lead(one: Finding, results: Results) -> str:
-    name = f"{one.series.label}, " * (len(results.series) > 1)
-    size = counted(one.point.world_size, "worker")
-    return f"{label_of(one.cause.kind).capitalize()} ({name}{size})."
+def _title(one: Finding, results: Results) -> str:
+    return _lead(one.cause.title, one.series, one.point, results)
+
+
+def _lead(title: str, series: Series, point: Point, results: Results) -> str:
+    name = f"{series.label}, " if len(results.series) > 1 else ""
+    return f"{title} ({name}{counted(point.world_size, 'worker')})."
 
 
 def _merged(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
@@ -166,20 +197,24 @@ def _findings(results: Results) -> Iterator[Block]:
             for o in sorted(others, key=lambda other: other.point.world_size)
         )
         text = f"{one.cause.what} {_cost(one)}" + f" It also shows at {sizes}." * bool(others)
-        items.append(Item(f"{text} {one.cause.remedy}", _lead(one, results)))
+        items.append(Item(f"{text} {one.cause.remedy}", _title(one, results)))
     if items:
         more = f" {len(merged) - MAX_FINDINGS:,} more are in report.json." * (
             len(merged) > MAX_FINDINGS
         )
         yield Paragraph(f"Costliest first. Each cost is that of fixing one cause alone.{more}")
         yield Items(tuple(items))
+    doubts = list(by_message(results.runs, [list(s.run.doubts) for s in results.runs]))
+    if doubts and not unexamined:
+        yield Paragraph("Some causes of lost time were not measured.")
+        yield Items(tuple(map(Item, doubts[:MAX_FINDINGS])))
     if unexamined:
         where = f" in {listing(unexamined)}" * (len(unexamined) < len(points))
         yield Paragraph(
             f"Causes of lost time were not looked for{where}, since that needs runs of Recorder "
             "with a profile or with timed collectives."
         )
-    elif not items:
+    elif not items and not doubts:
         low, high = (percent(limit(THRESHOLDS.values()), 0) for limit in (min, max))
         yield Paragraph(
             f"No cause reaches its threshold, which is from {low} to {high} % of the time."
@@ -200,13 +235,13 @@ def _provenance(results: Results) -> Paragraph | None:
             one.exposed_from == "collectives" for one in times
         ),
         "Where collectives were not timed, communication and waiting come from the profiled "
-        "window: any rank's least exposed time is communication, and the rest is waiting.": any(
+        "window: the exposed transfer is communication, and the rest is waiting.": any(
             one.exposed_from == "profile" for one in times
         ),
         "Without a profile, compute is all of a step's own time, and no communication counts as "
         "hidden.": any(one.compute_s is None and one.exposed_s is not None for one in times),
-        "With neither a profile nor timed collectives, only data loading is told apart from the "
-        "rest.": any(one.exposed_s is None for one in times),
+        "Where nothing shows how much communication was exposed, only data loading is told apart "
+        "from the rest.": any(one.exposed_s is None for one in times),
     }
     text = " ".join(sentence for sentence, holds in sentences.items() if holds)
     return Paragraph(text) if text else None

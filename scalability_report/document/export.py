@@ -67,7 +67,11 @@ def collective_rows(results: Results) -> list[Row]:
 
 def write_json(results: Results, plan: Plan, figures: Sequence[str], target: Path) -> None:
     # Late: it loads Matplotlib, which the rows above do without.
-    from scalability_report.document.explanation import finding_rows, point_fields
+    from scalability_report.document.explanation import (
+        finding_rows,
+        largest_loss_rows,
+        point_fields,
+    )
 
     report = {
         "schema_version": SCHEMA_VERSION,
@@ -78,6 +82,7 @@ def write_json(results: Results, plan: Plan, figures: Sequence[str], target: Pat
             for point in series.points
         ],
         "findings": finding_rows(results),
+        "largest_losses": largest_loss_rows(results),
         "forecasts": plan_rows.forecast_rows(plan),
         "advice": plan_rows.advice_rows(plan),
         "allocation": plan_rows.allocation_rows(plan),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scalability_profiling.job.communication import Traffic
+from scalability_profiling.job.traffic import Traffic
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.results import Results
 from scalability_report.document.model import Column, RowGroup, Table

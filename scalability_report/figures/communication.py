@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from scalability_profiling.job.communication import Lateness, Traffic
+from scalability_profiling.job.holding import Lateness
+from scalability_profiling.job.traffic import Traffic
 from scalability_report.analysis.communication import traffic_of, transfer_and_waiting_s
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.series import group_by
@@ -133,8 +134,8 @@ def _lateness(results: Results) -> Chart | None:
             panels[f"{series.label}, {counted(run.world_size, 'worker')}"] = run.lateness
     caption = (
         "How long after the first of its group each rank reached a collective, in the last run at "
-        "each series' largest size. A straggler is a dark band. Grey is time without a reading, "
-        "such as the profiled steps. Where a row holds several ranks, it shows the latest."
+        "each series' largest size. A straggler is a dark band. Grey is time without a reading. "
+        "Where a row holds several ranks, it shows the latest."
     ) + f" These are the first {MAX_PANELS} series." * (len(panels) > MAX_PANELS)
     shown = dict(list(panels.items())[:MAX_PANELS])
     return Chart(LATENESS, caption, functools.partial(_draw_lateness, shown)) if panels else None
@@ -144,7 +145,8 @@ def _draw_lateness(panels: dict[str, Lateness]) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(WIDTH_IN, 0.6 + 1.8 * len(panels)), layout="constrained")
     all_axes = figure.subplots(len(panels), squeeze=False)[:, 0]
     for axes, (title, one) in zip(all_axes, panels.items(), strict=True):
-        axes.set_title(printable(f"Lateness: {title[:70]}"), parse_math=False)
+        scope = " in the profiled steps" if one.from_profile else ""
+        axes.set_title(printable(f"Lateness{scope}: {title[:60]}"), parse_math=False)
         draw_heat(axes, one.values_s * 1000, one.ranks, one.length_s, "ms per collective")
     all_axes[-1].set_xlabel("Training time (s)")
     return figure, all_axes[0]

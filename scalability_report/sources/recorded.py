@@ -56,6 +56,7 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
         lateness=summary.lateness,
         collectives_reason=summary.collectives_reason,
         machines=summary.machines,
+        doubts=tuple(summary.doubts),
     )
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.job.data import format_numbers
 from scalability_profiling.recording.environment import usable_cores
+from scalability_report.traces.held import Verdict, judge
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file
-from scalability_report.traces.verdict import Verdict, judge
 from scalability_report.wording import counted, listing
 
 MAX_PROCESSES = 16

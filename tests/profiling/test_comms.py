@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,8 +15,6 @@ from scalability_profiling.collectives import calls, hook
 from scalability_profiling.collectives.device_timing import DeviceTiming
 from scalability_profiling.comms import tables
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.calls import Calls
-from scalability_profiling.job.communication import _transfers_ns
 from tests.support.recording import as_rank, only_job, only_summary
 
 
@@ -166,12 +163,3 @@ def test_settings_that_would_do_nothing_are_refused(settings):
 def test_the_longest_wait_is_named_though_rank_0_had_no_part_in_it():
     everyone = [{"a": 1.0}, {"a": 3.0}, {"b": 50.0}, {"b": 2.0}]
     assert "rank 2 waited most for rank 3: 48.00 ms" in tables.straggler_table({}, everyone)
-
-
-def test_calls_that_queue_share_the_time_that_their_group_was_busy():
-    duration = np.array([100.0, 200, 300, 400, 70])
-    rows = {"start_ns": np.array([0, 0, 0, 0, 900]), "duration_ns": duration}
-    rows |= {name: np.full(5, v) for name, v in (("group", 0), ("peer", -1), ("size_bytes", 8))}
-    ones = np.ones(5)
-    queued = Calls(slice(0, 1), rows, np.array([0, 5]), 2 * ones, ones, duration, duration)
-    assert _transfers_ns(queued).tolist() == [100, 100, 100, 100, 70]

@@ -174,7 +174,8 @@ def test_most_ranks_can_be_the_slow_ones():
 
 def test_work_that_does_not_shrink_is_found_across_sizes():
     runs = [job(size, 0.5 + 4 / size, steps=10) for size in (1, 4)]
-    assert findings(*runs) == [("serial", [], approx(5))]
+    # Of the 5 s that every size spends on it, the ideal time allows a quarter.
+    assert findings(*runs) == [("serial", [], approx(3.75))]
 
 
 def test_a_throttled_gpu_explains_its_straggler_but_a_power_limit_alone_is_no_fault():

@@ -130,4 +130,4 @@ def test_groups_follow_megatrons_order(tp, pp, dp, rank):
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=20), st.floats(0, 1))
 def test_quantiles_pass_over_what_is_missing(values, share):
     padded = np.array([[np.nan, *values, np.nan]])
-    assert grid.quantile(padded, share, 1)[0] == approx(np.quantile(values, share), abs=1e-6)
+    assert quantile(padded, share, 1)[0] == approx(np.quantile(values, share), abs=1e-6)

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
+from scalability_profiling.attribution.arrays import Floats, Integers, Mask
+from scalability_profiling.attribution.calls import one_after_another
 from scalability_profiling.job.data import Rank, Table, batches, concatenate
-
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
 
 SEND, RECV = (schema.OPERATIONS.index(name) for name in ("send", "recv"))
 
@@ -32,6 +31,8 @@ class Calls:
     #: The shortest and longest duration among the peers; NaN for a call that was not matched.
     shortest_ns: Floats
     longest_ns: Floats
+    #: A number that a call has on all ranks that timed it; -1 if this one did not.
+    match: Integers
 
 
 class _Views(NamedTuple):
@@ -44,12 +45,44 @@ class _Views(NamedTuple):
     longest_ns: Floats
 
 
-def match_calls(ranks: Sequence[Rank]) -> Iterator[Calls]:
-    """In batches, since a copy of a large job's calls would not fit beside them."""
+def groups_on_device(rank: Rank) -> Mask:
+    """Say for each of the rank's groups whether its calls run on a GPU."""
+    by_backend = "nccl" in str(rank.info.get("backend"))
+    groups = rank.info.get("groups", [])
+    return np.array([group.get("on_device", by_backend) for group in groups], dtype=bool)
+
+
+def calls_as_run(rank: Rank) -> Table:
+    """Return the rank's collectives, each timed one with the moment at which it really began.
+
+    A host can issue a call many steps before its GPU gets there. Where the GPU's start was not
+    recorded, all that is known is that it ran the calls one after another.
+    """
+    table, starts = rank.tables["collectives"], rank.tables["device_starts"]
+    on_device = np.append(groups_on_device(rank), False).take(table["group"], mode="clip")
+    timed = np.flatnonzero(on_device & np.isfinite(table["duration_ns"]))
+    if not len(timed):
+        return table
+    issued_ns, start_ns = table["start_ns"], table["start_ns"].copy()
+    timed = timed[np.argsort(issued_ns[timed], kind="stable")]
+    if len(starts["issued_ns"]):
+        at = timed.take(issued_ns[timed].searchsorted(starts["issued_ns"]), mode="clip")
+        found = issued_ns[at] == starts["issued_ns"]
+        start_ns[at[found]] = starts["start_ns"][found]
+    else:
+        start_ns[timed] = one_after_another(issued_ns[timed], table["duration_ns"][timed])
+    return {**table, "start_ns": start_ns}
+
+
+def match_calls(ranks: Sequence[Rank], name: str = "collectives") -> Iterator[Calls]:
+    """Yield the calls in the ranks' table of this name, with their peers' durations.
+
+    They come in batches, since a copy of a large job's calls would not fit beside them.
+    """
     identities: dict[tuple[str, str], int] = {}
-    groups = [_groups(rank, identities) for rank in ranks]
-    tables = [rank.tables["collectives"] for rank in ranks]
-    parts = list(batches(ranks, "collectives"))
+    groups = [_groups(rank, name, identities) for rank in ranks]
+    tables = [calls_as_run(r) if name == "collectives" else r.tables[name] for r in ranks]
+    parts = list(batches(ranks, name))
     # After a receive from anyone, the counts of sends and receives no longer agree.
     paired = not any(((t["operation"] == RECV) & (t["peer"] < 0)).any() for t in tables)
     span = 1 + max(
@@ -63,7 +96,7 @@ def match_calls(ranks: Sequence[Rank]) -> Iterator[Calls]:
             for known, t in zip(groups[part], tables[part], strict=True)
         ]
         bounds = np.cumsum([0, *map(len, own)])
-        return concatenate("collectives", tables[part]), np.concatenate(own), bounds
+        return concatenate(name, tables[part]), np.concatenate(own), bounds
 
     found: list[tuple[NDArray[np.int32], int]] = []
     partial: list[_Views] = []
@@ -82,20 +115,23 @@ def match_calls(ranks: Sequence[Rank]) -> Iterator[Calls]:
     for part, (at, count) in zip(parts, found, strict=True):
         rows, known, bounds = gather(part)
         own, first = merged_at[first : first + count], first + count
-        extremes = (np.append(ns[own], np.nan)[at] for ns in (shortest, longest))
+        shortest_ns, longest_ns = (np.append(ns[own], np.nan)[at] for ns in (shortest, longest))
         bits = np.frexp(rows["sequence"])[1]
-        weight = np.ldexp(1.0, np.maximum(bits - schema.ALL_CALLS_BITS, 0))
-        yield Calls(part, rows, bounds, known[:, 1], weight, *extremes)
+        thinned = np.maximum(bits - schema.ALL_CALLS_BITS, 0) * (name == "collectives")
+        weight = np.ldexp(1.0, thinned)
+        yield Calls(
+            part, rows, bounds, known[:, 1], weight, shortest_ns, longest_ns, np.append(own, -1)[at]
+        )
 
 
-def _groups(rank: Rank, identities: dict[tuple[str, str], int]) -> Integers:
+def _groups(rank: Rank, name: str, identities: dict[tuple[str, str], int]) -> Integers:
     """The job-wide number and the size of each of the rank's groups."""
     own = [
         (identities.setdefault((g["name"], g["members"]), len(identities)), g["size"])
         for g in rank.info.get("groups", [])
     ]
     # The record that named a group may have been lost.
-    lost = max(int(rank.tables["collectives"]["group"].max(initial=0)) + 1 - len(own), 0)
+    lost = max(int(rank.tables[name]["group"].max(initial=0)) + 1 - len(own), 0)
     return np.array(own + [(-1, 0)] * lost, dtype=np.int64)
 
 

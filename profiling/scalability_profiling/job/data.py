@@ -137,12 +137,6 @@ def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
             first, rows = end, 0
 
 
-def row_blocks(matrix: NDArray[Any]) -> list[slice]:
-    """Rows of about BATCH_ROWS cells at a time, so that what is derived from them stays small."""
-    count = max(BATCH_ROWS // max(matrix.shape[1], 1), 1)
-    return [slice(first, first + count) for first in range(0, len(matrix), count)]
-
-
 def select(table: Table, rows: Any) -> Table:
     return {column: values[rows] for column, values in table.items()}
 

@@ -63,7 +63,7 @@ def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
     first = first_settled(timeline.net_ns[:, steps].max(axis=0))
     pool = steps[first:]
     if not timeline.epochs:
-        return _steps_period(timeline, pool), int(pool[0])
+        return steps_period(timeline, pool), int(pool[0])
     epoch = timeline.epochs[0]
     replaced = ~np.isin(np.arange(epoch.head + 1, epoch.tail), pool)
     period = _epoch_period(timeline, epoch, _planned_steps(timeline)[0], pool, replaced, pool[0])
@@ -78,7 +78,7 @@ def block_periods(timeline: Timeline, *, complete: bool) -> list[Period]:
     steps = np.flatnonzero(usable)
     blocks = np.cumsum(timeline.net_ns[:, steps].max(axis=0)) // BLOCK_NS
     pools = np.split(steps, np.flatnonzero(np.diff(blocks)) + 1)
-    return [_steps_period(timeline, p) for p in pools[: None if complete else -1] if len(p)]
+    return [steps_period(timeline, p) for p in pools[: None if complete else -1] if len(p)]
 
 
 def first_settled(durations_ns: Matrix) -> int:
@@ -183,7 +183,8 @@ def _caution(
     return None
 
 
-def _steps_period(timeline: Timeline, pool: Matrix) -> Period:
+def steps_period(timeline: Timeline, pool: Matrix) -> Period:
+    """Return the mean of the steps in these columns."""
     took_part = (timeline.step_row[:, pool] >= 0).any(axis=1)
     time_s = float(_means_s(timeline, timeline.net_ns, pool).max())
     return Period(

@@ -3,44 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scalability_profiling.job.communication import Communication
-from scalability_profiling.job.data import row_blocks
-from scalability_profiling.job.delays import Delays, find_delays
+from scalability_profiling.attribution import window as windows
+from scalability_profiling.attribution import work as works
+from scalability_profiling.attribution.arrays import Floats, Integers, Mask, row_blocks
+from scalability_profiling.attribution.calls import spread_evenly
+from scalability_profiling.attribution.delays import Delays, Work, separate_work
+from scalability_profiling.attribution.stragglers import Straggler
+from scalability_profiling.attribution.window import Window
+from scalability_profiling.job.holding import Holding, Lateness, find_holding
 from scalability_profiling.job.periods import Period
+from scalability_profiling.job.profiled import make_window, profiled_span
 from scalability_profiling.job.stand_ins import UNUSABLE
 from scalability_profiling.job.timeline import Timeline
+from scalability_profiling.job.traffic import Traffic, list_traffic
 from scalability_profiling.schema import STEP_FIRST
-
-Floats = NDArray[np.float64]
 
 #: Steps that are longer than the profiled ones by more than this hold other work.
 _MOST_SLOWER = 1.5
-_LONG_SHARE = 0.2
-
-
-@dataclass(frozen=True, eq=False)
-class Profiled:
-    """Each rank's profiled step, in seconds. A rank that took no profile has the others' mean."""
-
-    compute_s: Floats
-    overlap_s: Floats
-    exposed_s: Floats
-    #: Copies and idle time, the wait for a batch included.
-    rest_s: Floats
-    #: How much longer than the window's shortest step its mean one was.
-    extra_s: Floats
+#: Once only some calls are kept, a rank's held time is judged over so many: eight bursts.
+_LEAST_KEPT_CALLS = 512
 
 
 @dataclass(frozen=True, eq=False)
 class RankTimes:
     """Seconds per rank. The greatest `own_s` is the period's time."""
 
-    ranks: NDArray[np.int64]
+    ranks: Integers
     own_s: Floats
     data_loading_s: Floats
     #: With any collective under way, and of that the waiting for peers; hidden or not.
@@ -49,7 +42,7 @@ class RankTimes:
     #: What no computation hid of communication with its waiting, and of the transfers alone.
     exposed_s: Floats | None
     exposed_transfer_s: Floats | None
-    #: Where those two come from. A single rank has none to measure.
+    #: Where those four come from. A single rank has none to measure.
     exposed_from: Literal["collectives", "profile"] | None
     #: By the profile.
     compute_s: Floats | None
@@ -58,176 +51,190 @@ class RankTimes:
     delays: Delays | None
 
 
-def rank_times(
-    timeline: Timeline, communication: Communication, profiled: Profiled | None, period: Period
-) -> RankTimes | None:
-    columns = np.arange(*period.columns.indices(timeline.columns))
-    columns = columns[(timeline.flags[columns] & UNUSABLE) == 0]
-    is_step = np.asarray((timeline.step_row[:, columns] >= 0).any(axis=0))
-    net_s = timeline.net_ns[:, columns] / 1e9
-    if not net_s.any():
-        return None
-    weight = _weights(timeline, period, columns, net_s, is_step)
-    stall_s = np.minimum(timeline.stall_ns[:, columns] / 1e9, net_s)
-    own_s, loading_s, steps = net_s @ weight, stall_s @ weight, float(weight @ is_step)
-    profiled = profiled if steps else None
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A period's times before its delays are costed, which takes the whole job's stragglers."""
 
-    def cells_s(matrix: NDArray[Any] | None) -> Floats | None:
-        return None if matrix is None else matrix[:, columns] / 1e9
+    times: RankTimes
+    columns: Integers
+    work: Work | None
+    #: Per rank, the exposed time in a step, where it is only the profile's and was not timed.
+    assumed_s: Floats | None
 
-    held, waiting = cells_s(communication.held_ns), cells_s(communication.waiting_ns)
-    exposed_s = transfer_s = work_s = None
+
+class _Cells(NamedTuple):
+    """The usable columns of a period. Matrices are ranks × columns, in seconds."""
+
+    columns: Integers
+    is_step: Mask
+    #: How many times each column counts.
+    weight: Floats
+    net_s: Floats
+    stall_s: Floats
+
+    @property
+    def steps(self) -> float:
+        return float(self.weight @ self.is_step)
+
+
+class _Exposure(NamedTuple):
+    """As in `RankTimes`, with each rank's work in each column."""
+
     source: Literal["collectives", "profile"] | None = None
-    if timeline.ranks[0].info["world_size"] == 1:
-        exposed_s, transfer_s, work_s = np.zeros(1), np.zeros(1), net_s
-    elif held is not None and waiting is not None:
-        source = "collectives"
-        held_s = held @ weight
-        hidden = _hidden_share(profiled, held_s, steps)
-        exposed_s = np.minimum(held_s * (1 - hidden), own_s - loading_s)
-        # The rank that comes last waits for no one, so all that it hides is transfer.
-        transfer_s = np.clip(
-            (held - waiting) @ weight * (1 - hidden[held_s.argmin()]), 0, exposed_s
-        )
-        if columns[-1] < communication.whole_until:
-            work_s = np.maximum(net_s - _exposed_cells(held, weight, exposed_s), stall_s)
-        elif steps:
-            steady_s = np.outer(exposed_s / steps, is_step)
-            work_s = _work(timeline, columns, net_s, steady_s, stall_s, is_step)
-    elif profiled:
-        source = "profile"
-        usual_s = _as_profiled(profiled, net_s, is_step)
-        work_s = _work(timeline, columns, net_s, usual_s, stall_s, is_step)
-        exposed_s = own_s - work_s @ weight
-        transfer_s = np.full(len(own_s), exposed_s.min())
-    apart = communication.apart[columns]
-    first = timeline.ranks[0].number == 0
-    compute_s = profiled.compute_s * steps if profiled else None
-    if profiled and work_s is not None and not timeline.ranks[0].info.get("cuda_gpus"):
-        # A CPU's speed varies with its load, so a few steps give its share better than its time.
-        rest_s = np.maximum(profiled.rest_s - loading_s / steps, 0)
-        share = profiled.compute_s / np.maximum(profiled.compute_s + rest_s, 1e-12)
-        usual_s = share * ((work_s - stall_s) @ (weight * is_step))
-        compute_s = np.minimum(usual_s, _MOST_SLOWER * profiled.compute_s * steps)
-    between_s = (net_s if work_s is None else work_s) @ (weight * ~is_step) * bool(steps)
-    del net_s  # Room for finding the delays of a large job.
-    return RankTimes(
-        ranks=np.array([rank.number for rank in timeline.ranks]),
-        own_s=own_s,
-        data_loading_s=loading_s,
-        held_s=None if held is None else held @ weight,
-        waiting_s=None if waiting is None else waiting @ weight,
-        exposed_s=exposed_s,
-        exposed_transfer_s=transfer_s,
-        exposed_from=source,
-        compute_s=compute_s,
-        between_steps_s=between_s,
-        steps=steps,
-        delays=None
-        if work_s is None
-        else find_delays(work_s, stall_s, weight, is_step, apart, first=first),
+    work_s: Floats | None = None
+    exposed_s: Floats | None = None
+    transfer_s: Floats | None = None
+    held_s: Floats | None = None
+    waiting_s: Floats | None = None
+    assumed_s: Floats | None = None
+
+
+def measure_ranks(timeline: Timeline, profiled_parts_s: Floats | None) -> Measured:
+    """Match the job's collectives and profiles, once for all its periods."""
+    holding, span = find_holding(timeline), profiled_span(timeline)
+    profiled = find_holding(timeline, span) if span else None
+    return Measured(
+        timeline,
+        holding,
+        None if profiled_parts_s is None else make_window(timeline, profiled_parts_s, profiled),
+        list_traffic(timeline, holding.transfers + (profiled.transfers if profiled else [])),
+        holding.lateness or (profiled.lateness if profiled else None),
     )
 
 
-def _weights(
-    timeline: Timeline,
-    period: Period,
-    columns: NDArray[np.int64],
-    net_s: Floats,
-    is_step: NDArray[np.bool_],
-) -> Floats:
-    """Ordinary steps stand in for those profiled or not run. The rest counts once."""
-    ordinary = is_step & ((timeline.flags[columns] & STEP_FIRST) == 0)
-    once_s, ordinary_s = net_s @ ~ordinary, net_s @ ordinary
-    if timeline.epochs and ordinary_s.any() and once_s.max() < period.full_time_s:
-        room = (period.full_time_s - once_s)[ordinary_s > 0] / ordinary_s[ordinary_s > 0]
-        return np.where(ordinary, room.min(), 1.0)
-    return np.full(len(columns), period.full_time_s / net_s.sum(axis=1).max())
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """All that a job's recording shows of its communication."""
 
+    timeline: Timeline
+    holding: Holding
+    window: Window | None
+    traffic: list[Traffic]
+    lateness: Lateness | None
 
-def _hidden_share(profiled: Profiled | None, held_s: Floats, steps: float) -> Floats:
-    """The profile's share, unless that is more time: a long wait outside it hides no more."""
-    if profiled is None:
-        return np.zeros(len(held_s))
-    share = profiled.overlap_s / np.maximum(profiled.overlap_s + profiled.exposed_s, 1e-12)
-    return np.asarray(np.minimum(share, profiled.overlap_s * steps / np.maximum(held_s, 1e-12)))
+    @cached_property
+    def in_background(self) -> bool:
+        """Whether a GPU ran timed calls beside its computation, which may have hidden them."""
+        return any(r.tables["device_starts"]["in_background"].any() for r in self.timeline.ranks)
 
+    @cached_property
+    def inflation_s(self) -> float:
+        """How much longer a profiled step was than the job's usual one."""
+        timeline = self.timeline
+        lengths_ns = [
+            (timeline.net_ns[rows] - timeline.stall_ns[rows]).max(axis=0)
+            for rows in row_blocks(timeline.net_ns)
+        ]
+        lengths_s = np.max(lengths_ns, axis=0)[timeline.lacks(UNUSABLE | STEP_FIRST)] / 1e9
+        return windows.inflation_s(self.window, lengths_s) if self.window else 0.0
 
-def _exposed_cells(held_s: Floats, weight: Floats, exposed_s: Floats) -> Floats:
-    """Computation hides about as much in every step, so a long wait is exposed almost whole."""
-    hidden_s = held_s @ weight - exposed_s
-    each_s = hidden_s / np.maximum((held_s > 0) @ weight, 1e-9)
-    return np.asarray(np.maximum(held_s - each_s[:, None], 0))
+    @cached_property
+    def window_stragglers(self) -> list[Straggler]:
+        return windows.stragglers_in(self.window, self.inflation_s) if self.window else []
 
-
-def _short(values_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
-    """Each rank's short step, as a column."""
-    steps_s = values_s.compress(is_step, axis=1)
-    return np.asarray(np.quantile(steps_s, 0.15, axis=1, keepdims=True, overwrite_input=True))
-
-
-def _beyond(values_s: Floats, short_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
-    extra_s = short_s * is_step
-    return np.asarray(np.maximum(np.subtract(values_s, extra_s, out=extra_s), 0, out=extra_s))
-
-
-def _as_profiled(profiled: Profiled, net_s: Floats, is_step: NDArray[np.bool_]) -> Floats:
-    """The window's exposed time, laid over all steps.
-
-    Where some of its steps were long, as with a checkpoint or gradient accumulation, their part of
-    it goes to the long steps, however many the window happened to hold.
-    """
-    short_s = _short(net_s, is_step)
-    uneven = profiled.extra_s > _LONG_SHARE * short_s[:, 0]
-    in_long_s = np.minimum(profiled.exposed_s, profiled.extra_s) * uneven
-    share = in_long_s / np.maximum(profiled.extra_s, 1e-12)
-    exposed_s = _beyond(net_s, short_s, is_step)
-    exposed_s *= share[:, None]
-    exposed_s += (profiled.exposed_s - in_long_s)[:, None]
-    exposed_s *= is_step
-    return exposed_s
-
-
-def _work(
-    timeline: Timeline,
-    columns: NDArray[np.int64],
-    net_s: Floats,
-    exposed_s: Floats,
-    stall_s: Floats,
-    is_step: NDArray[np.bool_],
-) -> Floats:
-    """What is left without the exposed time, whose matrix it takes over.
-
-    Nor are the waits in it that the steps' lengths show: for a peer's batch, or one that is behind.
-    """
-    blocks = row_blocks(net_s)
-    short_s, short_stall_s, usual_s = (_short(m, is_step) for m in (net_s, stall_s, exposed_s))
-    first, stop = int(columns[0]), int(columns[-1]) + 1
-
-    def total_s(rows: slice, start: int) -> Floats:
-        return np.asarray(np.cumsum(timeline.net_ns[rows, start:stop], axis=1) / 1e9)
-
-    def extremes_s(start: int) -> Floats:
-        each = np.array([(t.min(0), t.max(0)) for t in (total_s(rows, start) for rows in blocks)])
-        return np.array([each[:, 0].min(axis=0), each[:, 1].max(axis=0)])
-
-    def stalled_s(rows: slice) -> Floats:
-        return _beyond(stall_s[rows], short_stall_s[rows], is_step)
-
-    # Ranks last met at the end of one of the columns before: the one after which they meet again.
-    ranges_s = {start: extremes_s(start) for start in (first, first - 1, first - 2) if start >= 0}
-    met = min(ranges_s, key=lambda start: np.quantile(np.ptp(ranges_s[start], axis=0), 0.2))
-    most_stalled_s = np.max([stalled_s(rows).max(axis=0) for rows in blocks], axis=0)
-    for rows in blocks:
-        lead_s = ranges_s[met][1] - total_s(rows, met)
-        caught_up_s = -np.diff(lead_s, axis=1, prepend=0)[:, columns - stop]
-        waited_s = np.minimum(
-            np.maximum(caught_up_s, most_stalled_s - stalled_s(rows)),
-            _beyond(net_s[rows], short_s[rows], is_step),
+    def split(self, period: Period) -> Split | None:
+        """Return None if the period has no usable column."""
+        timeline, cells = self.timeline, self._cells(period)
+        if cells is None:
+            return None
+        columns, is_step, weight, net_s, stall_s = cells
+        window = self.window if cells.steps else None
+        if timeline.ranks[0].info["world_size"] == 1:
+            found = _Exposure(None, net_s, np.zeros(1), np.zeros(1))
+        elif self.holding.is_timed(columns):
+            found = self._by_calls(cells, window)
+        else:
+            found = self._by_profile(cells, window) if window else _Exposure()
+        between_s = (net_s if found.work_s is None else found.work_s) @ (weight * ~is_step)
+        times = RankTimes(
+            ranks=np.array([rank.number for rank in timeline.ranks]),
+            own_s=net_s @ weight,
+            data_loading_s=stall_s @ weight,
+            held_s=found.held_s,
+            waiting_s=found.waiting_s,
+            exposed_s=found.exposed_s,
+            exposed_transfer_s=found.transfer_s,
+            exposed_from=found.source,
+            compute_s=self._compute_s(cells, window, found.work_s) if window else None,
+            between_steps_s=between_s if cells.steps else np.zeros(len(between_s)),
+            steps=cells.steps,
+            delays=None,
         )
-        long = waited_s > _LONG_SHARE * short_s[rows]
-        waited_s = np.maximum(
-            exposed_s[rows], np.where(long, waited_s + usual_s[rows] * is_step, 0)
+        del cells, net_s  # Room for the work of a large job.
+        work = None
+        if found.work_s is not None:
+            apart, first = self.holding.apart[columns], timeline.ranks[0].number == 0
+            work = separate_work(found.work_s, stall_s, weight, is_step, apart, first=first)
+        return Split(times, columns, work, found.assumed_s)
+
+    def stall_s(self, columns: Integers) -> Floats:
+        timeline = self.timeline
+        return np.asarray(
+            np.minimum(timeline.stall_ns[:, columns], timeline.net_ns[:, columns]) / 1e9
         )
-        exposed_s[rows] = net_s[rows] - np.minimum(waited_s, net_s[rows] - stall_s[rows])
-    return exposed_s
+
+    def _cells(self, period: Period) -> _Cells | None:
+        timeline = self.timeline
+        columns = np.arange(*period.columns.indices(timeline.columns))
+        columns = columns[(timeline.flags[columns] & UNUSABLE) == 0]
+        is_step = np.asarray((timeline.step_row[:, columns] >= 0).any(axis=0))
+        net_s = timeline.net_ns[:, columns] / 1e9
+        if not net_s.any():
+            return None
+        # Ordinary steps stand in for those profiled or not run. The rest counts once.
+        ordinary = is_step & ((timeline.flags[columns] & STEP_FIRST) == 0)
+        once_s, ordinary_s = net_s @ ~ordinary, net_s @ ordinary
+        if timeline.epochs and ordinary_s.any() and once_s.max() < period.full_time_s:
+            room = (period.full_time_s - once_s)[ordinary_s > 0] / ordinary_s[ordinary_s > 0]
+            weight = np.where(ordinary, room.min(), 1.0)
+        else:
+            weight = np.full(len(columns), period.full_time_s / net_s.sum(axis=1).max())
+        return _Cells(columns, is_step, weight, net_s, self.stall_s(columns))
+
+    def _by_calls(self, cells: _Cells, window: Window | None) -> _Exposure:
+        holding, (columns, is_step, weight, net_s, stall_s) = self.holding, cells
+        assert holding.held_ns is not None and holding.waiting_ns is not None
+        held = holding.held_ns[:, columns] / 1e9
+        held_s, waiting_s = held @ weight, holding.waiting_ns[:, columns] @ weight / 1e9
+        hidden = works.hidden_share(window, held_s, cells.steps)
+        exposed_s = np.minimum(held_s * (1 - hidden), (net_s - stall_s) @ weight)
+        # The rank that comes last waits for no one, so all that it hides is transfer.
+        transfer_s = np.clip((held_s - waiting_s) * (1 - hidden[held_s.argmin()]), 0, exposed_s)
+        if columns[-1] < holding.whole_until or not cells.steps:
+            work_s = np.maximum(net_s - works.exposed_by_calls(held, weight, exposed_s), stall_s)
+        else:
+            kept = holding.amounts[0, columns] / len(held)
+            held = spread_evenly(held, kept, is_step, _LEAST_KEPT_CALLS)
+            work_s = self._work_s(cells, works.exposed_by_calls(held, weight, exposed_s))
+        if self.in_background and window is None:
+            return _Exposure("collectives", work_s, None, None, held_s, waiting_s)
+        return _Exposure("collectives", work_s, exposed_s, transfer_s, held_s, waiting_s)
+
+    def _by_profile(self, cells: _Cells, window: Window) -> _Exposure:
+        _, is_step, weight, net_s, stall_s = cells
+        busy_s = (net_s - stall_s)[:, is_step]
+        window = windows.deflated(window, busy_s, has_stragglers=bool(self.window_stragglers))
+        laid_s = works.exposed_as_profiled(window, net_s, is_step)
+        assumed_s = laid_s @ is_step / is_step.sum()
+        work_s = self._work_s(cells, laid_s)
+        exposed_s = (net_s - work_s) @ weight
+        transfer_s = np.minimum(exposed_s.min(), window.transfer_s * cells.steps)
+        held_s, waiting_s = (
+            None if step_s is None else step_s * cells.steps
+            for step_s in (window.held_s, window.waiting_s)
+        )
+        return _Exposure("profile", work_s, exposed_s, transfer_s, held_s, waiting_s, assumed_s)
+
+    def _work_s(self, cells: _Cells, exposed_s: Floats) -> Floats:
+        columns, is_step, _, net_s, stall_s = cells
+        all_net_ns = self.timeline.net_ns
+        return works.work_from_lengths(all_net_ns, columns, net_s, exposed_s, stall_s, is_step)
+
+    def _compute_s(self, cells: _Cells, window: Window, work_s: Floats | None) -> Floats:
+        if work_s is None or self.timeline.ranks[0].info.get("cuda_gpus"):
+            return window.compute_s * cells.steps
+        # A CPU's speed varies with its load, so a few steps give its share better than its time.
+        rest_s = np.maximum(window.rest_s - cells.stall_s @ cells.weight / cells.steps, 0)
+        share = window.compute_s / np.maximum(window.compute_s + rest_s, 1e-12)
+        usual_s = share * ((work_s - cells.stall_s) @ (cells.weight * cells.is_step))
+        return np.asarray(np.minimum(usual_s, _MOST_SLOWER * window.compute_s * cells.steps))

@@ -6,23 +6,25 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scalability_profiling import schema
 from scalability_profiling.job.cards import find_cards
-from scalability_profiling.job.communication import Lateness, Traffic, analyse_communication
 from scalability_profiling.job.data import Job, format_numbers
 from scalability_profiling.job.facts import JobFacts, gather_facts
+from scalability_profiling.job.holding import Lateness
 from scalability_profiling.job.machines import Machines, describe_machines
+from scalability_profiling.job.pace import TIMED, find_pace
 from scalability_profiling.job.periods import Period, block_periods, epoch_periods, settled_period
+from scalability_profiling.job.profiled import profiled_parts_s
 from scalability_profiling.job.readings import average_readings, take_inventory
-from scalability_profiling.job.shares import Profiled, RankTimes, rank_times
+from scalability_profiling.job.shares import RankTimes, measure_ranks
 from scalability_profiling.job.timeline import Timeline, build_timeline
+from scalability_profiling.job.traffic import Traffic, untimed
 
 #: No summary reads these.
 UNUSED_TABLES = ("operators",)
 #: A brief summary has the same times, energy and warnings without these.
-DETAIL_TABLES = ("collectives", "cpu_times", *UNUSED_TABLES)
+DETAIL_TABLES = ("collectives", "device_starts", "profiled_calls", "cpu_times", *UNUSED_TABLES)
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,15 @@ class JobSummary:
     machines: Machines
     #: By a period's columns.
     rank_times: dict[tuple[int, int], RankTimes | None] = field(compare=False)
+    #: Why a cause of lost time may have been missed, and what would show it. Whole sentences.
+    doubts: list[str] = field(default_factory=list)
 
     def times_in(self, period: Period) -> RankTimes | None:
         return self.rank_times.get((period.columns.start, period.columns.stop))
 
 
 def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
-    """`brief` leaves out the machines and, unless collectives were timed, each rank's part."""
+    """`brief` leaves out machines, delays and, unless calls were timed, each rank's part."""
     timeline = build_timeline(job)
     inventory = take_inventory(job)
     has_epochs = bool(timeline.epochs)
@@ -105,22 +109,20 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
     if job.is_from_traces or job.info.get("no_loader"):  # Traces do not show the loader.
         periods = [replace(p, fetch_s=None, data_loading_s=None) for p in periods]
         settled = settled and replace(settled, fetch_s=None, data_loading_s=None)
-    profile = profiled = None
-    if (parts_s := _profiled_steps(timeline)) is not None:
-        profile = Profile(*parts_s[:, :5].mean(axis=0).tolist())
-        profiled = Profiled(
-            parts_s[:, 0] + parts_s[:, 1],
-            parts_s[:, 1],
-            parts_s[:, 2],
-            parts_s[:, 3:5].sum(axis=1),
-            parts_s[:, 5],
-        )
+    parts_s = profiled_parts_s(timeline)
+    profile = None if parts_s is None else Profile(*parts_s.mean(axis=0).tolist())
     started_ms = timeline.ranks[0].info["started_ms"]
     has_energy = any("power_w" in period.readings for period in periods)
-    communication = analyse_communication(timeline)
+    measured = measure_ranks(timeline, parts_s)
     counted = [settled] if settled else periods[1:]
     steady = slice((counted or periods)[0].columns.start if periods else 0, timeline.columns)
-    by_rank = not brief or communication.held_ns is not None
+    shown = [*periods, *([settled] if settled else [])]
+    if brief:
+        splits = map(measured.split, shown if measured.holding.held_ns is not None else [])
+        times, doubts = [split.times if split else None for split in splits], []
+    else:
+        pace = find_pace(measured, periods if has_epochs else None)
+        times, doubts = [pace.times_in(period) for period in shown], pace.blind_spots + pace.limits
     return JobSummary(
         facts=gather_facts(job, timeline, periods, inventory),
         has_epochs=has_epochs,
@@ -135,47 +137,16 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
         profile_reason=None if profile else _commonest(job, "profile_reason"),
         energy_reason=None if has_energy else _commonest(job, "energy_reason"),
         warnings=[*_warnings(job, timeline, profile), *_cautions(counted, timeline)],
-        traffic=communication.traffic,
-        lateness=communication.lateness,
-        collectives_reason=_why_no_timing(job, communication.traffic),
+        traffic=measured.traffic,
+        lateness=measured.lateness,
+        collectives_reason=_why_no_timing(job, measured.traffic),
         machines=describe_machines(timeline, steady) if periods and not brief else Machines(),
         rank_times={
-            (period.columns.start, period.columns.stop): rank_times(
-                timeline, communication, profiled, period
-            )
-            for period in ([*periods, *counted[:1]] if by_rank else [])
+            (period.columns.start, period.columns.stop): own
+            for period, own in zip(shown, times, strict=False)
         },
+        doubts=doubts,
     )
-
-
-def _profiled_steps(timeline: Timeline) -> NDArray[np.float64] | None:
-    """Ranks × a step's five parts and its excess over the shortest. Gaps get the mean."""
-    steps_s = np.full((len(timeline.ranks), 6), np.nan)
-    for index, rank in enumerate(timeline.ranks):
-        window = rank.info.get("profile")
-        if not window or rank.info.get("gaps"):
-            continue
-        offsets = timeline.step_row[index] - window["first_step"]
-        inside = (offsets >= 0) & (offsets < window["steps"])
-        waited_ns, lengths_ns = (
-            timeline.waited_ns[index, inside].sum(),
-            timeline.net_ns[index, inside],
-        )
-        parts_ns = [
-            window["compute_only_ns"],
-            window["overlap_ns"],
-            # Waiting for a peer's section or profiler looks like communication in the trace.
-            max(window["exposed_comm_ns"] - waited_ns, 0),
-            window["exposed_memory_ns"],
-            window["idle_ns"],
-            (lengths_ns - lengths_ns.min()).sum() if len(lengths_ns) else 0,
-        ]
-        steps_s[index] = np.array(parts_ns) / window["steps"] / 1e9
-    lacking = np.isnan(steps_s[:, 0])
-    if lacking.all():
-        return None
-    steps_s[lacking] = steps_s[~lacking].mean(axis=0)
-    return steps_s
 
 
 def _profiles_communication(job: Job) -> bool:
@@ -208,11 +179,21 @@ def _commonest(job: Job, key: str) -> str:
 
 
 def _why_no_timing(job: Job, traffic: list[Traffic]) -> str | None:
-    if job.world_size == 1 or any(one.time_s is not None for one in traffic):
+    if job.world_size == 1:
         return None
-    if traffic:
-        return 'on a GPU they are timed only with Recorder(collectives="timed")'
-    return job.info.get("collectives_reason")
+    if not traffic:
+        return job.info.get("collectives_reason")
+    if not (operations := untimed(traffic)):
+        return None
+    if job.info.get("time_devices") or any(one.time_s is not None for one in traffic):
+        reason = f"too many calls of {', '.join(operations)} could not be timed on the GPU"
+    else:
+        reason = f"on a GPU they are timed in every step only with {TIMED}"
+    if not job.info.get("profile"):
+        return reason
+    # Only a recording that says how it timed calls also kept those of its profile.
+    kept = "bandwidth, waiting and lateness come" if "time_devices" in job.info else "waiting comes"
+    return f"{reason}, so {kept} from the profiled steps"
 
 
 def _cautions(periods: list[Period], timeline: Timeline) -> list[str]:

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
+from scalability_profiling.attribution.pauses import waiting_for_pauses
 from scalability_profiling.job.data import Job, Rank, Table, format_numbers, select
-from scalability_profiling.job.waiting import waiting_for_pauses
 from scalability_profiling.trace.intervals import Intervals, covered_before, union
 
 Matrix = NDArray[np.int64]
@@ -78,11 +78,13 @@ class Timeline:
         return np.asarray(((self.flags & flags) == 0) & (self.step_row >= 0).any(axis=0))
 
 
-def build_timeline(job: Job) -> Timeline:
+def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
+    """Without `by_epoch`, it has only steps, and so also those of an epoch that never ended."""
     ranks = [rank for rank in job.ranks.values() if _has_timings(rank)] or [*job.ranks.values()]
     ranks = [_flag_skipped_steps(rank) for rank in ranks]
     warnings: list[str] = []
-    if not any(rank.info.get("no_epochs") for rank in ranks) and any(
+    by_epoch = by_epoch and not any(rank.info.get("no_epochs") for rank in ranks)
+    if by_epoch and any(
         len(rank.tables["epochs"]["epoch"]) or _in_epochs(rank).any() for rank in ranks
     ):
         epochs = _lay_out_epochs(ranks, job.status, warnings)

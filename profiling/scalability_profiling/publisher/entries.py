@@ -62,7 +62,8 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
         if cpu_w := period.readings.get("cpu_power_w"):
             values["cpu_energy_wh"] = cpu_w * period.time_s / 3600
         times = summary.times_in(period)
-        if times and times.held_s is not None and times.waiting_s is not None:
+        timed = times and times.exposed_from == "collectives"
+        if times and timed and times.held_s is not None and times.waiting_s is not None:
             values["collective_waiting_s"] = float(times.waiting_s.mean())
             values["collective_transfer_s"] = max(float((times.held_s - times.waiting_s).mean()), 0)
         if period.full_steps > period.steps:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from scalability_report.analysis.cautions import NOISY_SPREAD
 from scalability_report.analysis.findings import hardware, ranks
@@ -13,8 +14,9 @@ from scalability_report.wording import counted, number
 __all__ = ["Cause", "Finding", "find"]
 
 #: The share of a point's time from which a cause is reported. Every job has some of the later ones.
+#: A straggler has already stood out from its peers, and may have been slow for part of the time.
 THRESHOLDS = {
-    "straggler": 0.08,
+    "straggler": 0.02,
     "serial": 0.10,
     "data_loading": 0.10,
     "communication": 0.15,
@@ -24,38 +26,53 @@ THRESHOLDS = {
 
 
 def find(all_series: Sequence[Series]) -> list[Finding]:
-    found = [
-        Finding(series, point, cause)
-        for series in all_series
-        for point in series.points
-        for cause in _causes(series, point)
-    ]
+    found = []
+    for series in all_series:
+        # The ideal time is the baseline's, scaled, so it includes what the baseline wastes.
+        wasted = [c for c in _causes(series, series.baseline) if _matters(c, series.baseline, 0.5)]
+        for point in series.points:
+            causes = (cause for cause in _causes(series, point) if _matters(cause, point))
+            found += [
+                Finding(series, point, _within_loss(c, series, point, wasted)) for c in causes
+            ]
     return sorted(found, key=lambda one: (-(one.cause.cost_s or 0), -one.point.world_size))
 
 
-def _causes(series: Series, point: Point) -> Iterator[Cause]:
-    def material(cause: Cause | None) -> Cause | None:
-        if cause is None:
-            return None
-        least = THRESHOLDS.get(cause.detail or "") or THRESHOLDS[cause.kind]
-        return cause if (cause.cost_s or 0) >= least * point.time_s else None
+def _matters(cause: Cause, point: Point, share_of_threshold: float = 1) -> bool:
+    least = THRESHOLDS.get(cause.detail or "") or THRESHOLDS.get(cause.kind, 0)
+    return (cause.cost_s or 0) >= share_of_threshold * least * point.time_s
 
+
+def _within_loss(cause: Cause, series: Series, point: Point, wasted: Sequence[Cause]) -> Cause:
+    """Limit a cost to the time lost: against the ideal, and to the same cause within the ideal."""
+    if point is series.baseline or cause.cost_s is None:
+        return cause
+    same_s = sum(other.cost_s or 0 for other in wasted if other.title == cause.title)
+    in_ideal_s = same_s * point.ideal_time_s / series.baseline.time_s
+    lost_s = max(point.time_s - point.ideal_time_s, 0) + in_ideal_s
+    if cause.cost_s <= lost_s:
+        return cause
+    noticeable = cause.cost_s - lost_s > 0.01 * point.time_s
+    return replace(cause, cost_s=lost_s, takes_s=cause.cost_s if noticeable else None)
+
+
+def _causes(series: Series, point: Point) -> Iterator[Cause]:
+    """Yield every cause that was measured, however small."""
     straggler = ranks.straggler(point)
     throttling = hardware.throttling(point, straggler)
-    if throttling and straggler and throttling.cost_s == straggler.cost_s:
-        straggler = None
-    crowded = material(hardware.oversubscribed(series, point))
-    causes = [throttling, crowded, material(straggler), _noisy(series, point)]
+    explained = throttling and straggler and throttling.cost_s == straggler.cost_s
+    crowded = hardware.oversubscribed(series, point)
+    causes = [throttling, crowded, None if explained else straggler, _noisy(series, point)]
     if each_run(point):
         # Ranks that take turns on a core are uneven and work longer, and that is all one cause.
-        by_growth = not (crowded or throttling or _contends(series, point))
-        measured = [
+        is_crowded = crowded is not None and _matters(crowded, point)
+        by_growth = not (is_crowded or throttling or _contends(series, point))
+        causes += [
             ranks.data_loading(point),
             hardware.communication(point),
             ranks.serial(series, point, by_growth=by_growth),
-            None if crowded else ranks.uneven_steps(point),
+            None if is_crowded else ranks.jitter(point, straggler),
         ]
-        causes += map(material, measured)
     yield from filter(None, causes)
 
 

@@ -7,7 +7,15 @@ from statistics import fmean
 
 from scalability_profiling.job.machines import Host
 from scalability_report.analysis.communication import traffic_of
-from scalability_report.analysis.findings.model import Cause, each_run, hosts_of, mean_s, who
+from scalability_report.analysis.findings.model import (
+    Cause,
+    each_run,
+    has_pipeline,
+    hosts_of,
+    mean_s,
+    unexplained_waiting_s,
+    who,
+)
 from scalability_report.analysis.findings.ranks import excess_work_s
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.wording import byte_size, counted, listing, number, percent
@@ -23,10 +31,10 @@ def communication(point: Point) -> Cause:
         point,
         lambda t, _: 0 if t.exposed_transfer_s is None else float(t.exposed_transfer_s.mean()),
     )
-    beyond_work_s = mean_s(
-        point, lambda times, delays: float(times.own_s.max()) - delays.critical_s
-    )
-    cost_s = max(transfer_s, beyond_work_s) if transfer_s else 0
+    cost_s = transfer_s
+    # On CPUs, ranks leave a collective at different times, and wait for each other in the next.
+    if transfer_s and not point.runs[0].run.facts.gpus and not has_pipeline(point):
+        cost_s += unexplained_waiting_s(point)
     what = "Computation does not hide the communication."
     traffic = [one for one in traffic_of(point) if one.operation != "barrier" or one.calls > 20]
     if not traffic:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+from scalability_profiling.attribution.delays import Delays
 from scalability_profiling.job.data import format_numbers
-from scalability_profiling.job.delays import Delays
 from scalability_profiling.job.shares import RankTimes
+from scalability_profiling.job.traffic import is_pipeline
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.wording import listing
 
@@ -30,6 +31,12 @@ class Cause:
     hosts: tuple[str, ...] = ()
     #: Which form of its kind it is, as one word.
     detail: str | None = None
+    #: The time that it takes, where that is more than the point loses and so more than `cost_s`.
+    takes_s: float | None = None
+
+    @property
+    def title(self) -> str:
+        return "Jitter" if self.detail == "changing" else self.kind.replace("_", " ").capitalize()
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,24 @@ def each_run(point: Point) -> list[list[tuple[RankTimes, Delays]]]:
 def mean_s(point: Point, value: Callable[[RankTimes, Delays], float]) -> float:
     """As the point's time is: over runs, of each run's mean. 0 without such runs."""
     return fmean([fmean(value(*epoch) for epoch in run) for run in each_run(point)] or [0])
+
+
+def has_pipeline(point: Point) -> bool:
+    return any(is_pipeline(steady.run.traffic) for steady in point.runs)
+
+
+def unexplained_waiting_s(point: Point) -> float:
+    """Return the time that neither the steps' longest work nor their transfers account for.
+
+    Ranks spend it waiting for each other at several places within a step.
+    """
+
+    def left_s(times: RankTimes, delays: Delays) -> float:
+        if times.exposed_transfer_s is None:
+            return 0.0
+        return float(times.own_s.max() - delays.critical_s - times.exposed_transfer_s.mean())
+
+    return max(mean_s(point, left_s), 0)
 
 
 def hosts_of(point: Point, ranks: Collection[int]) -> tuple[str, ...]:

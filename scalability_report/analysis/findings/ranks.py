@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
-from scalability_profiling.job.delays import Delays
-from scalability_report.analysis.findings.model import Cause, each_run, hosts_of, mean_s, who
+from scalability_profiling.attribution import repeats
+from scalability_profiling.attribution.delays import Delays
+from scalability_profiling.job.shares import RankTimes
+from scalability_report.analysis.findings.model import (
+    Cause,
+    each_run,
+    has_pipeline,
+    hosts_of,
+    mean_s,
+    unexplained_waiting_s,
+    who,
+)
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.wording import number, percent
+from scalability_report.wording import listing, number, percent
 
 _SLOW_COMPUTE = (
     "If the same host is slow in other jobs, have it checked or exclude it. Otherwise look for "
@@ -22,36 +31,47 @@ _SLOW_INPUT = (
 
 
 def straggler(point: Point) -> Cause | None:
-    ranks, cost_s, runs = _recurring(point, lambda d: (d.stragglers, d.straggler_s))
-    if not ranks:
+    def late_in(run: list[tuple[RankTimes, Delays]]) -> tuple[set[int], float]:
+        ranks = {int(times.ranks[row]) for times, delays in run for row in delays.stragglers}
+        return ranks, fmean(delays.straggler_s for _, delays in run)
+
+    blame = repeats.across_runs([late_in(run) for run in each_run(point)], point.world_size)
+    if blame is None:
         return None
 
     def weighted(value: Callable[[Delays], float]) -> float:
         total_s = mean_s(point, lambda _, d: d.straggler_s)
         return mean_s(point, lambda _, d: value(d) * d.straggler_s) / total_s
 
-    hosts, from_input = hosts_of(point, ranks), weighted(lambda d: d.straggler_input)
-    its = "its" if len(ranks) == 1 else "their"
-    part = f"{its} input is slow" if from_input >= 0.5 else f"{its} compute is slow"
+    ranks, from_input = blame.ranks, weighted(lambda d: d.straggler_input)
+    hosts, detail = hosts_of(point, ranks), "input" if from_input >= 0.5 else "compute"
+    its, it = ("its", "It") if len(ranks) == 1 else ("their", "The worst")
     what = (
-        f"{who(ranks, hosts)} held the others up{runs}: {part}. It took "
-        f"{percent(weighted(lambda d: d.straggler_excess), 0)} % longer over its steps than a "
-        f"usual rank, and {percent(from_input, 0)} % of that was waiting for batches."
-    ).replace("It took", "It took" if len(ranks) == 1 else "The worst took")
-    remedy, detail = (_SLOW_INPUT, "input") if from_input >= 0.5 else (_SLOW_COMPUTE, "compute")
-    return Cause("straggler", cost_s, what, remedy, ranks, hosts, detail)
-
-
-def uneven_steps(point: Point) -> Cause:
-    """With the stragglers of single epochs, which are no fixed ranks."""
-    fixed = straggler(point)
-    cost_s = mean_s(point, lambda _, d: d.uneven_s + d.straggler_s) - (
-        (fixed and fixed.cost_s) or 0
+        f"{who(ranks, hosts)} held the others up{_in_runs(point, blame)}: {its} {detail} is slow. "
+        f"{it} took {percent(weighted(lambda d: d.straggler_excess), 0)} % longer over its steps "
+        f"than a usual rank, and {percent(from_input, 0)} % of that was waiting for batches."
     )
+    ranks_of = {host.name: host.ranks for s in point.runs for host in s.run.machines.hosts}
+    if blame.alike and (whole := repeats.whole_hosts(set(ranks), ranks_of)):
+        what += f" Every rank on {listing(whole, 3)} is slow, which points to the node itself."
+    remedy = _SLOW_INPUT if detail == "input" else _SLOW_COMPUTE
+    if detail == "compute" and has_pipeline(point):
+        remedy += " In a pipeline, a stage may simply have more layers than the others."
+    return Cause("straggler", blame.cost_s, what, remedy, ranks, hosts, detail)
+
+
+def jitter(point: Point, straggler: Cause | None) -> Cause:
+    """Waiting for ranks that take turns at being late, within a run or from one run to the next."""
+    cost_s = mean_s(point, lambda _, delays: delays.uneven_s + delays.straggler_s)
+    cost_s -= (straggler.cost_s or 0) if straggler else 0
+    # On CPUs such waiting is part of communication, and in a pipeline it is the schedule's.
+    if point.runs[0].run.facts.gpus and not has_pipeline(point):
+        cost_s += unexplained_waiting_s(point)
+    among = "the other ranks" if straggler else "the ranks"
     return Cause(
         "straggler",
         cost_s,
-        "Each step waits for its slowest rank, and that is a different one from step to step.",
+        f"Each step waits for its slowest rank, and none of {among} is that every time.",
         "Give ranks equal work in each step, as by grouping samples of like length, and run "
         "garbage collection at the same step on all.",
         detail="changing",
@@ -74,7 +94,14 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     """`by_growth` allows the conclusion from work that shrank less than the workers grew."""
     if point.world_size == 1:
         return None
-    ranks, alone_s, runs = _recurring(point, lambda d: (d.serial_ranks, d.serial_s))
+    runs = [
+        repeats.across_epochs(
+            [(t.ranks[list(d.serial_ranks)].tolist(), d.serial_s) for t, d in run]
+        )
+        for run in each_run(point)
+    ]
+    blame = repeats.across_runs(runs, point.world_size)
+    ranks, alone_s = (blame.ranks, blame.cost_s) if blame else ((), 0.0)
     strong = series.law.scaling == "strong"
     once_s = mean_s(point, lambda _, delays: delays.once_s) if strong else 0
     fixed_s = _fixed_work_s(series, point) if strong and by_growth else 0
@@ -82,7 +109,8 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     untimed = any(t.exposed_from == "profile" for run in each_run(point) for t, _ in run)
     texts = {
         "alone": (
-            f"{who(ranks, hosts)} now and then works alone while the others wait{runs}.",
+            f"{who(ranks, hosts)} now and then {'works' if len(ranks) == 1 else 'work'} alone "
+            f"while the others wait{_in_runs(point, blame)}.",
             "If it is a checkpoint or logging, do it less often, in the background or sharded over "
             "the ranks. Inside recorder.section() it is reported apart.",
         ),
@@ -94,7 +122,8 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
         ),
         "fixed": (
             f"From {series.baseline.world_size:,} to {point.world_size:,} workers, a rank's own "
-            f"work shrank as if {number(fixed_s)} s of it were fixed.",
+            f"work shrank less than its share of the data, and takes {number(fixed_s)} s per "
+            f"{unit} longer than the ideal.",
             "Look for work that does not depend on the rank's share of the data, such as the "
             "optimizer or launching small kernels. A larger batch per rank spreads it thinner.",
         ),
@@ -121,27 +150,15 @@ def excess_work_s(series: Series, point: Point) -> float:
 
 
 def _fixed_work_s(series: Series, point: Point) -> float:
-    """By Amdahl's law. Work differs a little between any two sizes, so a small excess is none."""
+    """Work differs a little between any two sizes, so a small excess is none."""
     shrink, excess_s = point.ideal_time_s / series.baseline.time_s, excess_work_s(series, point)
-    return excess_s / (1 - shrink) if shrink < 0.9 and excess_s > 0.08 * point.time_s else 0
+    return excess_s if shrink < 0.9 and excess_s > 0.08 * point.time_s else 0
 
 
-def _recurring(
-    point: Point, find: Callable[[Delays], tuple[tuple[int, ...], float]]
-) -> tuple[tuple[int, ...], float, str]:
-    """The ranks that bear most of a cost, that cost, and words for the runs that have it."""
-    runs, costs_s = each_run(point), []
-    for run in runs:
-        found = [([int(t.ranks[i]) for i in find(d)[0]], find(d)[1]) for t, d in run]
-        borne_s: dict[int, float] = defaultdict(float)
-        for ranks, cost_s in found:
-            for rank in ranks:
-                borne_s[rank] += cost_s
-        total_s = sum(cost_s for _, cost_s in found)
-        own = {rank for rank, cost_s in borne_s.items() if cost_s > 0.6 * total_s}
-        costs_s.append((fmean(s if own.intersection(ranks) else 0 for ranks, s in found), own))
-    most_s = max((cost_s for cost_s, _ in costs_s), default=0)
-    affected = [own for cost_s, own in costs_s if cost_s > 0.3 * most_s]
-    named = {rank for own in affected for rank in own}
-    words = f" in {len(affected)} of {len(runs)} runs" * (len(affected) < len(runs))
-    return tuple(sorted(named)), fmean([cost_s for cost_s, _ in costs_s] or [0]), words
+def _in_runs(point: Point, blame: repeats.Blame | None) -> str:
+    """Return words for the runs that have the cause, unless all have it alike."""
+    if blame is None:
+        return ""
+    runs = len(each_run(point))
+    words = f" in {blame.affected_runs} of {runs} runs" if blame.affected_runs < runs else ""
+    return words if blame.alike else f"{words}, not the same ones in each run"

@@ -12,9 +12,10 @@ from typing import Final
 
 import numpy as np
 
+from scalability_profiling.attribution.arrays import quantile
 from scalability_profiling.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import MEGATRACE, UNKNOWN, Evidence
-from scalability_report.diagnosis.grid import grid_of, quantile
+from scalability_report.diagnosis.grid import grid_of
 from scalability_report.diagnosis.hangs.graph import Block
 from scalability_report.diagnosis.hangs.history import as_text
 from scalability_report.diagnosis.hangs.log_ends import Ends

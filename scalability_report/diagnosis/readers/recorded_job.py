@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from scalability_profiling import schema
 from scalability_profiling.collectives.calls import decode_members
 from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.job.calls import groups_on_device
 from scalability_profiling.job.data import Job, Rank, Table, format_numbers, make_table, select
+from scalability_profiling.job.pace import pace_of
 from scalability_profiling.spool.stacks import Frame, own_line, show_frame
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
@@ -59,7 +61,9 @@ def evidence_of(job: Job, warnings: Sequence[str] = ()) -> Evidence:
         )
         streams += [_stream(rank, group, members) for group in rank.info.get("groups", [])]
     operations = Operations.of(**{c: np.concatenate([p[c] for p in parts]) for c in parts[0]})
+    pace = pace_of(job)
     timed = sum(int(np.isfinite(table["duration_ns"]).sum()) for table in tables)
+    kept = int((operations.duration_ns >= 0).sum())
     return Evidence(
         RECORDING,
         operations,
@@ -69,7 +73,8 @@ def evidence_of(job: Job, warnings: Sequence[str] = ()) -> Evidence:
         files=len(ranks),
         skipped_lines=sum(len(rank.info.get("gaps", [])) for rank in ranks),
         thinned=True,
-        warnings=(*warnings, *_cautions(ranks, timed, int((operations.duration_ns >= 0).sum()))),
+        warnings=(*warnings, *_cautions(ranks, timed, kept if pace.windows is None else timed)),
+        pace=pace,
     )
 
 
@@ -108,6 +113,9 @@ def _calls(rank: Rank) -> Table:
     if rank.info.get("stuck") and rank.info["stuck"]["cause"] == schema.STUCK_FROZEN:
         # Its last record is from before it froze, and waiting would have freed the interpreter.
         state[state == PENDING] = UNKNOWN
+    # An end on a GPU is read only at the rank's next call or step, so such a call may be long over.
+    on_device = np.append(groups_on_device(rank), False).take(table["group"], mode="clip")
+    state[(state == PENDING) & on_device] = UNKNOWN
     rows = np.unique(identity, return_index=True)[1]
     # The record that named a group may have been lost.
     rows = rows[table["group"][rows] < len(rank.info.get("groups", []))]

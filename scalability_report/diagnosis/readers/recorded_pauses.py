@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling import schema
+from scalability_profiling.attribution.pauses import REACH_STEPS
 from scalability_profiling.job.data import Rank, Table
-from scalability_profiling.job.waiting import REACH_STEPS
 from scalability_profiling.trace.intervals import Intervals, covered_before, union
 
 Integers = NDArray[np.int64]

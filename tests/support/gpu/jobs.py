@@ -61,6 +61,10 @@ class Truth:
     """Per epoch after the first. Parts are means over ranks."""
 
     epoch_s: float
+    #: From one step's last kernel to the next one's, within an epoch.
+    step_s: float
+    #: All epochs, with the warm-up and whatever the recorder added.
+    run_s: float
     compute_s: float
     exposed_s: float
     #: The part of that in which all ranks of the call were there.
@@ -95,8 +99,10 @@ def run(scenario, experiment=None, **recording):
         for process in ranks:
             process.kill()
             process.join()
-    epochs_s, *parts, contexts = zip(*(found[rank] for rank in sorted(found)), strict=True)
-    return Truth(max(epochs_s), *map(fmean, parts), list(contexts))
+    epochs_s, *parts, steps_s, runs_s, contexts = zip(
+        *(found[rank] for rank in sorted(found)), strict=True
+    )
+    return Truth(max(epochs_s), max(steps_s), max(runs_s), *map(fmean, parts), list(contexts))
 
 
 @contextlib.contextmanager
@@ -151,12 +157,15 @@ def _run_rank(scenario, rank, inboxes, experiment, recording):
         if scenario.touches_gpu_0:  # A checkpoint is loaded without map_location.
             node.allocate(2**33, gpu=0, tensors=300)
         recorder = experiment and stack.enter_context(Recorder(experiment, **recording))
-        edges_ns = _train(scenario, rank, node, draw, recorder)
-    return (*_true_times(node, edges_ns[1:]), sorted(node.contexts))
+        edges_ns, lasts = _train(scenario, rank, node, draw, recorder)
+    ends_ns = np.reshape([kernel.end_ns for kernel in lasts], (scenario.epochs, -1))
+    step_s = np.diff(ends_ns[-max(scenario.epochs - 1, 1) :]).mean() / 1e9
+    run_s = (edges_ns[-1][1] - edges_ns[0][0]) / 1e9
+    return (*_true_times(node, edges_ns[1:]), step_s, run_s, sorted(node.contexts))
 
 
 def _train(scenario, rank, node, draw, recorder):
-    own_speed, factor, edges_ns = draw.gauss(1, scenario.spread), 1.0, []
+    own_speed, factor, edges_ns, lasts = draw.gauss(1, scenario.spread), 1.0, [], []
     step = PROGRAMS[scenario.program](node, lambda seconds: node.compute(seconds * factor))
 
     def batches():
@@ -175,13 +184,14 @@ def _train(scenario, rank, node, draw, recorder):
             launched = len(node.kernels)
             node.sleep(PYTHON_S)
             step()
+            lasts.append(node.kernels[-1])
             if scenario.ahead:
                 node.queue_depth = scenario.ahead * (len(node.kernels) - launched)
             else:
                 node.item()
         node.item()  # The epoch's loss is printed.
         edges_ns.append((began_ns, node.now_ns))
-    return edges_ns
+    return edges_ns, lasts
 
 
 def _true_times(node, edges_ns):

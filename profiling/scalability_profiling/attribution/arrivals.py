@@ -1,24 +1,23 @@
-"""Decide which ranks were slow, from when to when, and what that cost."""
+"""Decide which ranks were slow from how late they arrived, for logs that show no call's end.
+
+Without ends a rank's work cannot be told from its waiting. What such logs do show is how late each
+rank issued its calls, and which part of that it did not inherit from an earlier call.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_report.diagnosis.arrivals import Arrivals
-from scalability_report.diagnosis.grid import Floats, quantile
-from scalability_report.diagnosis.lateness import Lateness
-from scalability_report.diagnosis.patterns import Patterns
+from scalability_profiling.attribution.arrays import Floats, Integers, quantile
+from scalability_profiling.attribution.episodes import FLOOR, find_episodes
+from scalability_profiling.attribution.stragglers import steady_group
 
-MIN_WINDOWS, MAX_WINDOWS = 4, 400
-SIGNIFICANCE = 0.001
-#: As shares of a window: lateness below the first is never counted, and lateness above the others
-#: matters even if the steps show no change.
-_FLOOR = 0.002
+MIN_WINDOWS = 4
+#: As shares of a window: lateness above these matters even if the steps show no change.
 _MATERIAL = 0.05
 _MATERIAL_IN_TP = 0.15
 #: Rank 0 commonly logs a little in every step.
@@ -29,11 +28,33 @@ _VISIBLE = 0.01
 _HELD_UP = 0.025
 _LONGER_STEPS = 0.025
 _FAINTER = 0.4
-_LEAST_CHANCE = 0.002
-_FEW_WINDOWS = 12
 
 #: Where a rank's own lateness shows, the most telling first.
 _WIDE, _TENSOR, _PIPELINE = range(3)
+
+
+@dataclass(frozen=True)
+class OwnLateness:
+    """Each is ranks × windows, in seconds."""
+
+    #: Through its own work, within TP groups and within all others. They are kept apart because
+    #: a small standing bias adds up over the thousands of calls of a TP group.
+    own_tensor_s: Floats
+    own_wide_s: Floats
+    #: What it added to the first micro-batch that passed through its pipeline.
+    own_pipeline_s: Floats
+    #: The part of `own_wide_s` from work that took it markedly longer than its peers.
+    own_marked_s: Floats
+    #: The furthest that it was behind its peers, for any reason.
+    peak_s: Floats
+    #: Whether its log holds most of the window's calls.
+    seen: NDArray[np.bool_]
+    #: Each rank is compared with those that have the same number here, and so the same work.
+    twins: Integers
+    #: The data-parallel replica that each rank belongs to.
+    replicas: Integers
+    #: The ranks run different programs, so only a change over time can tell.
+    unlike: bool
 
 
 @dataclass(frozen=True)
@@ -81,24 +102,7 @@ class _Candidate:
     excess_s: Floats
 
 
-def make_windows(arrivals: Arrivals, patterns: Patterns | None) -> Windows:
-    """Whole steps if they were found; else equal stretches of the calls after the first tenth."""
-    if patterns is None:
-        known = arrivals.time_s[:: max(len(arrivals.time_s) // 100_003, 1)]
-        known = known[np.isfinite(known)]
-        calls = max((len(grid.sequence) for grid in arrivals.grids), default=0)
-        shares = np.linspace(0.1, 1, min(max(calls // 4, 1), 40) + 1)
-        bounds_s = np.unique(np.quantile(known, shares))
-        return Windows(bounds_s, np.full(len(bounds_s) - 1, np.nan))
-    count = len(patterns.step_s)
-    firsts = np.arange(0, count, -(-count // MAX_WINDOWS))
-    steps = np.add.reduceat(np.where(np.isfinite(patterns.step_s), 1.0, np.nan), firsts)
-    bounds_s = patterns.bounds_s[[*firsts, count]]
-    real = np.diff(bounds_s) > 0
-    return Windows(bounds_s[np.append(True, real)], steps[real])
-
-
-def find_slow_ranks(lateness: Lateness, windows: Windows) -> list[SlowRank]:
+def find_slow_ranks(lateness: OwnLateness, windows: Windows) -> list[SlowRank]:
     """Costliest first."""
     found: list[_Candidate] = []
     for channel, own_s in enumerate(_channels(lateness)):
@@ -113,7 +117,7 @@ def find_slow_ranks(lateness: Lateness, windows: Windows) -> list[SlowRank]:
     return sorted(described, key=lambda slow: -slow.lost_s)
 
 
-def _channels(lateness: Lateness) -> tuple[Floats, ...]:
+def _channels(lateness: OwnLateness) -> tuple[Floats, ...]:
     return lateness.own_wide_s, lateness.own_tensor_s, lateness.own_pipeline_s
 
 
@@ -128,46 +132,17 @@ def _candidates(
 ) -> Iterator[_Candidate]:
     """Ranks that stand out in more windows, close together, than chance explains."""
     share = excess_s / windows.length_s
-    least = 3 if share.shape[1] > _FEW_WINDOWS else 2
-    # Up to a quarter of the ranks may be slow, or two of four. The others show what is normal.
-    suspected = max(len(share) // 4, min(len(share) // 2, 2))
-    normal = np.argsort(-np.sort(share, axis=1)[:, -least])[suspected:]
-    rest = share[normal][seen[normal]]
-    if not len(rest):
-        return
-    level = max(_FLOOR, 3 * float(np.quantile(rest, 0.95)))
-    chance = max((np.count_nonzero(rest > level) + 1) / (rest.size + 2), _LEAST_CHANCE)
-    hits = seen & (share > level)
-    for rank in np.flatnonzero(hits.sum(axis=1) >= least).tolist():
-        # A rank that is somewhat late all along, and very late for a while, is slow for that while.
-        own = hits[rank] & (share[rank] > 0.25 * np.quantile(share[rank][hits[rank]], 0.7))
-        during = _densest(own, seen[rank])
-        # With few windows to count, Chebyshev's bound on so large a value says more.
-        bound = max(float(np.mean(rest**2) / share[rank][own].min() ** 2), _LEAST_CHANCE)
-        count, trials = int(own[during].sum()), int(seen[rank][during].sum())
-        tail = _binomial_tail(count, trials, min(chance, bound)) if count >= least else 1
-        p_value = min(tail * share.size, 1.0)  # Any rank, from any window on, could have.
-        if p_value < SIGNIFICANCE:
-            yield _Candidate(rank, during, own, seen[rank], p_value, channel, excess_s[rank])
+    # Up to a quarter of the ranks may be slow, or two of four, or a group that stands clear.
+    group = steady_group(np.where(seen, excess_s, 0), windows.length_s)
+    suspected = max(len(share) // 4, min(len(share) // 2, 2), len(group))
+    for one in find_episodes(share, seen, suspected):
+        rank = one.rank
+        yield _Candidate(
+            rank, one.during, one.hits, seen[rank], one.p_value, channel, excess_s[rank]
+        )
 
 
-def _densest(hits: NDArray[np.bool_], seen: NDArray[np.bool_]) -> slice:
-    """The stretch with the most hits, where four misses cancel one."""
-    total = np.concatenate([[0], np.cumsum(np.where(hits, 1, np.where(seen, -0.26, -1e-3)))])
-    stop = int(np.argmax(total - np.minimum.accumulate(total)))
-    return slice(int(np.argmin(total[: stop + 1])), stop)
-
-
-def _binomial_tail(hits: int, trials: int, chance: float) -> float:
-    terms = (
-        math.lgamma(trials + 1) - math.lgamma(k + 1) - math.lgamma(trials - k + 1)
-        + k * math.log(chance) + (trials - k) * math.log1p(-chance)
-        for k in range(hits, trials + 1)
-    )  # fmt: skip
-    return sum(map(math.exp, terms))
-
-
-def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> bool:
+def _matters(candidate: _Candidate, lateness: OwnLateness, windows: Windows) -> bool:
     """Healthy ranks differ a little, and with enough steps any difference is significant."""
     during, rank = candidate.during, candidate.rank
 
@@ -179,13 +154,13 @@ def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> boo
 
     share = share_of(candidate.excess_s)
     if _longer_steps_s(candidate, windows) is not None:
-        return share >= (_VISIBLE if candidate.channel == _TENSOR else _FLOOR)
+        return share >= (_VISIBLE if candidate.channel == _TENSOR else FLOOR)
     if candidate.channel == _TENSOR:
         return share >= _MATERIAL_IN_TP
     if candidate.channel == _PIPELINE:
         return not lateness.unlike and share_of(lateness.peak_s[rank]) >= _MATERIAL
     in_tp = lateness.own_tensor_s - _typical(lateness.own_tensor_s, lateness.twins)
-    once_a_step = share_of(lateness.peak_s[rank]) < 1.5 * share and share_of(in_tp[rank]) < _FLOOR
+    once_a_step = share_of(lateness.peak_s[rank]) < 1.5 * share and share_of(in_tp[rank]) < FLOOR
     if rank == 0 and once_a_step:
         return share >= _MATERIAL_ON_RANK_0
     if share >= _MATERIAL or lateness.unlike:
@@ -193,7 +168,7 @@ def _matters(candidate: _Candidate, lateness: Lateness, windows: Windows) -> boo
     marked = min(share, share_of(lateness.own_marked_s[rank]))
     trails = share_of(lateness.peak_s[rank])
     return (marked >= _VISIBLE and trails >= _HELD_UP) or (
-        marked >= _FLOOR and trails >= 2 * _MATERIAL
+        marked >= FLOOR and trails >= 2 * _MATERIAL
     )
 
 
@@ -223,7 +198,7 @@ def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
     return float(np.sum((longer * windows.length_s)[counted]))
 
 
-def _causes(found: Sequence[_Candidate], lateness: Lateness) -> list[_Candidate]:
+def _causes(found: Sequence[_Candidate], lateness: OwnLateness) -> list[_Candidate]:
     """A delay that is passed on leaves a trace in the ranks that pass it, but a fainter one."""
 
     replica = lateness.replicas
@@ -252,7 +227,7 @@ def _causes(found: Sequence[_Candidate], lateness: Lateness) -> list[_Candidate]
 
 
 def _describe(
-    cause: _Candidate, causes: Sequence[_Candidate], lateness: Lateness, windows: Windows
+    cause: _Candidate, causes: Sequence[_Candidate], lateness: OwnLateness, windows: Windows
 ) -> SlowRank:
     during, rank = cause.during, cause.rank
     own_s = _channels(lateness)[cause.channel][:, during].sum(axis=1)

@@ -1,9 +1,4 @@
-"""Decide which ranks, if any, the others wait for.
-
-Arriving last at a collective does not convict a rank: it may have waited in another one just
-before. So ranks are compared by all the time that they were held in communication. Those who
-keep the others waiting are held least.
-"""
+"""Measure how long communication held each rank in each step, and ask who that convicts."""
 
 from __future__ import annotations
 
@@ -12,17 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from scalability_profiling.attribution.stragglers import steady_group
 from scalability_profiling.trace.collectives import Collective
 from scalability_profiling.trace.intervals import length, union
 from scalability_report.traces.matching import Waiting
 from scalability_report.traces.ranks import RankTrace
-
-#: A lead below this share of the span is within what healthy ranks differ by.
-NEGLIGIBLE_LEAD = 0.05
-#: How far the lead must exceed its own scatter from step to step.
-STANDARD_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -51,12 +41,11 @@ def judge(traces: Mapping[int, Sequence[RankTrace]], waiting: Waiting) -> Verdic
         np.array([[held_ns(some, unmatched=both) for some in steps[rank]] for rank in ranks])
         for both in (True, False)
     )
-    order = np.argsort(held.sum(axis=1), kind="stable")
-    counts = range(1, len(ranks) // 2 + 1)
-    count = next((n for n in counts if _stand_apart(held[order], n, span_ns)), None)
-    if count is None:
+    length_ns = np.full(held.shape[1], span_ns / held.shape[1])
+    late = steady_group(-held.astype(float), length_ns)
+    if not late:
         return None
-    late, rest = order[:count], order[count:]
+    rest = np.delete(np.arange(len(ranks)), late)
     lead_ns = np.median(held[rest].sum(axis=1)) - held[late].sum(axis=1)
     # A rank with another role may have less to send. Then only matched operations can convict.
     roles = {
@@ -69,18 +58,6 @@ def judge(traces: Mapping[int, Sequence[RankTrace]], waiting: Waiting) -> Verdic
     if len(roles) > 1 and np.median(matched[rest]) - matched[late].max() < lead_ns.min() / 2:
         return None
     return Verdict([ranks[i] for i in late], int(lead_ns.max()), float(lead_ns.max() / span_ns))
-
-
-def _stand_apart(held: NDArray[np.int64], count: int, span_ns: float) -> bool:
-    """Whether the first rows of a sorted ranks × steps matrix are clearly below the others."""
-    totals = held.sum(axis=1)
-    lead_ns = np.median(totals[count:]) - totals[count - 1]
-    if lead_ns <= NEGLIGIBLE_LEAD * span_ns or totals[count] - totals[count - 1] < lead_ns / 4:
-        return False
-    by_step = np.median(held[count:], axis=0) - held[:count].max(axis=0)
-    if len(by_step) < 3:
-        return bool((by_step > 0).all())
-    return bool(by_step.mean() >= STANDARD_ERRORS * by_step.std(ddof=1) / len(by_step) ** 0.5)
 
 
 def _role(collective: Collective) -> str:

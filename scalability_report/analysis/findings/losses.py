@@ -1,0 +1,82 @@
+"""A sentence on the largest part of the time that a size loses, whether or not it has a finding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scalability_report.analysis.breakdown import loss_of
+from scalability_report.analysis.findings.model import Finding, has_pipeline
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.study import UNITS
+from scalability_report.wording import number
+
+_NAMES = {
+    "compute": "in the ranks' own computation",
+    "communication": "in transfers that no computation hides",
+    "waiting": "waiting for other ranks",
+    "data_loading": "waiting for batches",
+    "other": "outside computation, communication and data loading",
+}
+#: The kinds of finding that can account for each part.
+_EXPLAINED_BY = {
+    "compute": ("oversubscribed", "throttling", "serial", "straggler"),
+    "communication": ("communication", "oversubscribed"),
+    "waiting": ("straggler", "serial", "throttling", "oversubscribed"),
+    "data_loading": ("data_loading", "straggler"),
+    "other": ("serial", "oversubscribed", "straggler"),
+}
+_COMPARE_TRACES = "Record both sizes with keep_traces=True, and `scalability trace` would show"
+_WITHOUT_FINDING = {
+    "compute": "We cannot tell why. Smaller batches use a device less well, and ranks on one host "
+    f"share its memory, caches and power. {_COMPARE_TRACES} which kernels grew.",
+    "communication": "A larger batch per rank, or gradient accumulation, spreads them thinner.",
+    "waiting": "Small differences between ranks add up, since each step waits for its slowest.",
+    "data_loading": "More loader workers or faster storage would shorten that.",
+    "other": "That is Python, copies, idle gaps and work between steps, and we cannot tell which. "
+    f"{_COMPARE_TRACES} the copies and the gaps.",
+}
+_BUBBLE = (
+    "In a pipeline, stages wait while it fills and drains. More micro-batches in a step, or an "
+    "interleaved schedule, shorten that."
+)
+
+
+@dataclass(frozen=True)
+class LargestLoss:
+    #: One of the breakdown's parts. None if what was measured does not show where it went.
+    part: str | None
+    loss_s: float
+    message: str
+
+
+def largest_loss(series: Series, point: Point, findings: Sequence[Finding]) -> LargestLoss | None:
+    """Return None if the point takes no longer than its ideal time."""
+    total_s = point.time_s - point.ideal_time_s
+    if point is series.baseline or total_s <= 1e-9 * point.time_s:
+        return None
+    amount, unit = UNITS[series.basis]
+    lost = f"Each {unit} takes {number(total_s * amount)} s longer than the ideal"
+    parts = loss_of(series, point)
+    if parts is None:
+        unknown = "We cannot tell where it goes. Runs made with `scalability record` would show it."
+        return LargestLoss(None, total_s, f"{lost}. {unknown}")
+    part = max(parts, key=lambda name: parts[name] or 0)
+    loss_s = parts[part] or 0
+    if part == "other" and parts["communication"] is None:
+        unknown = (
+            f"We cannot tell where {number(loss_s * amount)} s of it go. Recording this size and "
+            "the baseline with the profile on would show it."
+        )
+        return LargestLoss(None, loss_s, f"{lost}. {unknown}")
+    share = f"The largest part, {number(loss_s * amount)} s, is {_NAMES[part]}"
+    if loss_s > 1.005 * total_s:
+        share += "; other parts beat their ideal"
+    return LargestLoss(part, loss_s, f"{lost}. {share}. {_why(point, part, loss_s, findings)}")
+
+
+def _why(point: Point, part: str, loss_s: float, findings: Sequence[Finding]) -> str:
+    causes = [f.cause for f in findings if f.point is point and f.cause.kind in _EXPLAINED_BY[part]]
+    if causes and sum(cause.cost_s or 0 for cause in causes) >= loss_s / 2:
+        return f"The finding “{causes[0].title}” accounts for it."
+    return _BUBBLE if part == "waiting" and has_pipeline(point) else _WITHOUT_FINDING[part]
