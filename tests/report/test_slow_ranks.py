@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from scalability_profiling.attribution.arrays import quantile
 from scalability_report import diagnose
-from scalability_report.diagnosis import Diagnosis, grid
+from scalability_report.diagnosis import Diagnosis
 from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.examination import examine
 from scalability_report.diagnosis.topology import DP, PP, TP, Layout
