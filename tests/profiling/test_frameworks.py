@@ -102,4 +102,4 @@ def test_an_exception_fails_the_run(clock, framework, monkeypatch):
 def test_a_callback_records_collectives_as_the_command_asks(clock, framework):
     with supervised(Options("off", profile=False, collectives=False)):
         getattr(frameworks, framework)(clock, callbacks=[callback(framework)])
-    assert "turned their capture off" in only_job().info["collectives_reason"]
+    assert "--collectives off turned their capture off" in only_job().info["collectives_reason"]

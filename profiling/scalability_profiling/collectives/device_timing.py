@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scalability_profiling.collectives.calls import Call, Group
+from scalability_profiling.collectives.operators import measure
 from scalability_profiling.device import cuda, timeline
 from scalability_profiling.device.cuda import Event
 
@@ -27,12 +28,16 @@ MAX_HELD_BYTES = 64 * 2**20
 #: The slices of one storage that are remembered. Megatron cuts one buffer into hundreds.
 _MAX_SLICES = 4096
 
+#: Operations that run one after the other: a group's, with -1, or its transfers with one peer.
+Lane = tuple[Group, int]
+
 
 @dataclass(slots=True)
 class Launch:
     """One operation on a device: a single call, or a batch of calls that run as one."""
 
     calls: list[Call]
+    lane: Lane
     device: int
     stream: Any
     #: The current stream has reached it.
@@ -49,22 +54,20 @@ class DeviceTiming:
         self._end = end
         self._enabled: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.RLock()
-        #: By group, since only within one do operations end in order.
-        self._queues: dict[Group, deque[Launch]] = {}
-        #: When each of the groups' streams finished its last operation. A peer has its own.
-        self._free_ns: dict[tuple[Group, int], int] = {}
+        self._queues: dict[Lane, deque[Launch]] = {}
+        #: When each lane finished its last asynchronous operation.
+        self._free_ns: dict[Lane, int] = {}
         #: The batches being put together, by the name of their process group.
         self._batches: dict[str, Launch | None] = {}
         self._held_bytes = 0
         self._buffers: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]]
         self._buffers = weakref.WeakKeyDictionary()
 
-    @property
-    def busy(self) -> bool:
-        return any(self._queues.values())
+    def begin(self, call: Call, process_group: Any, tensor: Any, outputs: Any) -> Launch | None:
+        """Return what `follow` needs, or None during a graph capture, when nothing can be timed.
 
-    def begin(self, call: Call, process_group: Any, tensor: Any) -> Launch | None:
-        """Return what `follow` needs, or None during a graph capture, when nothing can be timed."""
+        `tensor` is any of the call's, and `outputs` the tensor or lists of them that it writes.
+        """
         if cuda.is_capturing():
             return None
         self.collect()
@@ -73,8 +76,9 @@ class DeviceTiming:
             process_group._enable_collectives_timing()
         device = tensor.device.index
         stream = cuda.current_stream(device)
-        held_bytes = 0 if self._is_reused(call, tensor) else call.size_bytes
-        return Launch([call], device, stream, cuda.record_event(stream), held_bytes=held_bytes)
+        launch = Launch([call], (call.group, call.peer), device, stream, cuda.record_event(stream))
+        launch.held_bytes = self._fresh_bytes(call, outputs)
+        return launch
 
     def follow(self, launch: Launch, work: Any, *, synchronous: bool) -> None:
         """Take a call that torch has accepted, with the Work that it returned."""
@@ -83,6 +87,7 @@ class DeviceTiming:
             batch = self._batches[name]
             launch.calls[:0] = batch.calls if batch else []
             launch.held_bytes = 0  # A batch's Work has no outputs.
+            launch.lane = (launch.lane[0], -1)  # It runs where the group's collectives do.
             self._batches[name] = launch
         elif work is None and not synchronous:
             self._finish(launch, None)  # It is in a batch that C++ code began.
@@ -118,31 +123,40 @@ class DeviceTiming:
 
         return ended
 
-    def collect(self) -> None:
-        """End the calls that the device has finished."""
-        if not self.busy or cuda.is_capturing():
-            return
+    def collect(self) -> bool:
+        """End the calls that the device has finished. Returns whether that was all of them."""
         with self._lock:
-            for queue in list(self._queues.values()):
+            for lane, queue in list(self._queues.items()):
                 while queue:
                     try:
-                        if not _has_ended(queue[0]):
+                        if cuda.is_capturing() or not _has_ended(queue[0]):
                             break
                         duration_ns = self._measure(queue[0])
-                    except RuntimeError:  # The operation failed, or its group was aborted.
+                    except RuntimeError:  # The operation or the device failed.
                         duration_ns = None
                     self._dequeue(queue, duration_ns)
+                if not queue:
+                    self._queues.pop(lane, None)
+            return not self._queues
 
-    def _is_reused(self, call: Call, tensor: Any) -> bool:
-        """Whether the same memory had this call before, as DDP's buckets do in every step."""
-        if tensor.is_sparse:
-            return False
-        seen = self._buffers.setdefault(tensor.untyped_storage(), set())
-        use = (call.operation, tensor.storage_offset())
-        reused = use in seen
+    def _fresh_bytes(self, call: Call, outputs: Any) -> int:
+        """Return the memory that the script may free once the call has ended.
+
+        Memory that had the same call before is there to stay, as DDP's buckets are.
+        """
+        size_bytes, tensor = measure(outputs)
+        if tensor is None or tensor.is_sparse:
+            return size_bytes
+        storage = tensor.untyped_storage()
+        seen, use = (
+            self._buffers.setdefault(storage, set()),
+            (call.operation, tensor.storage_offset()),
+        )
+        if use in seen:
+            return 0
         if len(seen) < _MAX_SLICES:
             seen.add(use)
-        return reused
+        return max(size_bytes, int(storage.nbytes()))  # A view keeps all of its storage.
 
     def _enqueue(self, launch: Launch, work: Any) -> None:
         if work is None:
@@ -153,7 +167,7 @@ class DeviceTiming:
                 return
             launch.work = work
             self._held_bytes += launch.held_bytes
-            queue = self._queues.setdefault(launch.calls[0].group, deque())
+            queue = self._queues.setdefault(launch.lane, deque())
             queue.append(launch)
             if len(queue) > MAX_QUEUED:
                 self._dequeue(queue, None)
@@ -166,11 +180,9 @@ class DeviceTiming:
             duration_ns = cuda.elapsed_ns(launch.reached, launch.ended)
         else:
             duration_ns = round(float(launch.work._get_duration()) * 1e6)
-            first = launch.calls[0]
-            lane = (first.group, first.peer if len(launch.calls) == 1 else -1)
             if start_ns is not None:
-                start_ns = max(start_ns, self._free_ns.get(lane, 0))
-                self._free_ns[lane] = start_ns + duration_ns
+                start_ns = max(start_ns, self._free_ns.get(launch.lane, 0))
+                self._free_ns[launch.lane] = start_ns + duration_ns
         blocks = launch.work is None and cuda.is_default_stream(launch.stream, launch.device)
         for call in launch.calls:
             call.device_start_ns, call.in_background = start_ns, not blocks

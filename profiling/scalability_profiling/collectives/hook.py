@@ -163,7 +163,7 @@ class _Hook:
                     on_host = tensor.is_cpu or _runs_on_gloo(group, tensor)
                     call = tracker.begin(operator, operation, group, size_bytes, peer, not on_host)
                     if not on_host and tensor.is_cuda and any(tracker.listeners.values()):
-                        begun = tracker.device.begin(call, group, tensor)
+                        begun = tracker.device.begin(call, group, tensor, arguments[0])
             except Exception as error:
                 tracker.complain(error)
             if call is None:

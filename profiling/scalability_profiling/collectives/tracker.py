@@ -12,7 +12,7 @@ from scalability_profiling.collectives.calls import COLLECTIVES, Call, Group, Li
 from scalability_profiling.collectives.device_timing import DeviceTiming
 from scalability_profiling.collectives.host_timing import HostTiming
 from scalability_profiling.collectives.operators import Operator
-from scalability_profiling.device import cuda
+from scalability_profiling.device import waiting
 from scalability_profiling.tracking import describe_error
 
 _log = logging.getLogger("scalability_profiling")
@@ -77,13 +77,10 @@ class Tracker:
         """Wait for what is under way. The limit is for a job that hangs."""
         deadline_s = time.monotonic() + limit_s
         self.host.sweep()
-        self.device.collect()
-        device_may_be_stuck = cuda.exception_at_hand() is not None
-        while time.monotonic() < deadline_s and (
-            self.host.awaited or (self.device.busy and not device_may_be_stuck)
-        ):
+        while self.host.awaited and time.monotonic() < deadline_s:
             time.sleep(0.001)
-            self.device.collect()
+        may_be_stuck = waiting.has_exception_at_hand()
+        waiting.poll(self.device.collect, 0 if may_be_stuck else deadline_s - time.monotonic())
 
     def complain(self, error: Exception) -> None:
         if self.fault is None:

@@ -81,9 +81,3 @@ def graph_class() -> type:
 
 def nccl_version() -> str:
     return ".".join(map(str, _cuda().nccl.version()))
-
-
-def exception_at_hand() -> BaseException | None:
-    """Return the exception that is being handled or passed on, unless it only ends a loop."""
-    error = sys.exc_info()[1]
-    return None if isinstance(error, StopIteration) else error

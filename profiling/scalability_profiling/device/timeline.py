@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
 
-from scalability_profiling.device import cuda
+from scalability_profiling.device import cuda, waiting
 from scalability_profiling.device.cuda import Event
 
 #: CUDA gives the time between two events as a single-precision float. Within this distance that
@@ -27,15 +28,13 @@ class DeviceTimeline:
     graph capture.
     """
 
-    def __init__(self, devices: list[int]) -> None:
+    def __init__(self, devices: list[int], rule: waiting.WaitingRule) -> None:
         #: Marks go to the first. The others are only waited for.
         self.devices = devices
         self._spare: list[Event] = []
         self._pending: deque[tuple[list[Event], WhenPassed]] = deque()
         self._anchor: tuple[Event, int] | None = None
-        self._outlived = 0
-        self._given_up = False
-        self.carry_on()
+        self._rule = rule
         self.synchronize()
         running[devices[0]] = self
 
@@ -43,23 +42,9 @@ class DeviceTimeline:
         if running.get(self.devices[0]) is self:
             del running[self.devices[0]]
 
-    def carry_on(self) -> None:
-        """Note that training goes on. An exception at hand is then an old one, as in a retry."""
-        self._outlived = id(cuda.exception_at_hand())  # Not itself: its frames hold tensors.
-
-    def give_up(self) -> None:
-        """Never wait for the device again, because the script has failed."""
-        self._given_up = True
-
     @property
     def may_wait(self) -> bool:
-        """False during a graph capture, and while an exception may be unwinding.
-
-        A loop that is left looks the same whether a `break` or an exception left it.
-        """
-        error = cuda.exception_at_hand()
-        unwinding = error is not None and id(error) != self._outlived
-        return not (self._given_up or unwinding or cuda.is_capturing())
+        return self._rule.may_wait
 
     def mark(self) -> Event | None:
         """Return an event behind the work queued so far, or None during a graph capture."""
@@ -106,13 +91,17 @@ class DeviceTimeline:
         self._anchor = (event, time.perf_counter_ns())
         return True
 
-    def poll(self, limit_s: float) -> None:
-        """Collect until nothing is pending, for at most so long. A stuck device cannot hold it."""
-        deadline_s = time.monotonic() + limit_s
-        self.collect()
-        while self._pending and time.monotonic() < deadline_s:
-            time.sleep(0.001)
+    def poll(self, limit_s: float) -> bool:
+        """Collect every mark. Returns False once the device has passed none for so long."""
+
+        def has_moved(pending: int) -> bool:
             self.collect()
+            return len(self._pending) < pending
+
+        while self._pending:
+            if not waiting.poll(functools.partial(has_moved, len(self._pending)), limit_s):
+                return False
+        return True
 
     def _is_anchor(self, event: Event) -> bool:
         return self._anchor is not None and event is self._anchor[0]

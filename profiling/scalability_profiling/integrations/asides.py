@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,10 +79,16 @@ class Spells:
 
 
 class Asides:
-    """Collects what happens between two updates. `settle` gives the time with the device idle."""
+    """Collects what happens between two updates.
 
-    def __init__(self, settle: Callable[[], int]) -> None:
+    `settle` gives the time with the device idle. `when_settled` reports it, perhaps only later.
+    """
+
+    def __init__(
+        self, settle: Callable[[], int], when_settled: Callable[[Callable[[int], None]], None]
+    ) -> None:
         self._settle = settle
+        self._when_settled = when_settled
         self._visits: dict[Pass, Visit] = {}
         self._asked_ns = 0
         self._eval_from_ns: int | None = None
@@ -120,7 +127,7 @@ class Asides:
     def dropped(self, source: Pass) -> None:
         visit = self._visits.get(source)
         if visit and visit.end_ns is None and visit is next(reversed(self._visits.values())):
-            visit.end_ns = self._settle()
+            self._when_settled(functools.partial(setattr, visit, "end_ns"))
 
     def training_fetch(self) -> None:
         """Whatever was set aside has ended."""

@@ -152,6 +152,7 @@ class Driver(Listener):
             return
         hooks.listen(self._previous)
         with contextlib.suppress(Exception):
+            pace.prepare_end(error)
             self._close_section(pace)
             if error is None:
                 self._close_epoch(pace)

@@ -149,6 +149,10 @@ class Pace:
         samples = self.batches * batch_size * (self.loader.replicas or rank_and_size()[1])
         return self._supervisor.out_of_epochs(samples / stated)
 
+    def prepare_end(self, error: BaseException | None) -> None:
+        """Call before closing what is open, so that a failed script waits for no device."""
+        self._session.finish_device_work(error)
+
     def end(self, error: BaseException | None) -> None:
         if self._leave():
             facts: dict[str, Any] = {"no_loader": not self.saw_fetch}

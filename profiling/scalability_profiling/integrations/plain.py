@@ -7,6 +7,7 @@ loader, a step runs from update to update. No decision depends on a clock, so al
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -38,7 +39,7 @@ class PlainLoop(Listener):
         self._expects_recorder = expects_recorder
         self._origin_ns = self._ready_ns = time.perf_counter_ns()
         self._pace: Pace | None = None
-        self._asides = Asides(self._step_aside)
+        self._asides = Asides(self._step_aside, self._when_settled)
         #: The pass whose epoch is open, and those that feed its steps.
         self._main: Pass | None = None
         self._feeders: set[Pass] = set()
@@ -87,12 +88,15 @@ class PlainLoop(Listener):
             pace.add_batches(1)
 
     def dropped(self, source: Pass) -> None:
-        if self._pace and source is self._main and self._ended_ns is None:
-            # If other things came first, a variable kept the iterator after its loop.
-            self._end_pass(self._pace, self._update_ns if self._asides else None)
-        else:
-            self._feeders.discard(source)
-            self._asides.dropped(source)
+        pace = self._pace
+        # An exception drops an iterator just as a `break` does, and `__del__` cannot see it.
+        with pace.watch.without_waiting() if pace else contextlib.nullcontext():
+            if pace and source is self._main and self._ended_ns is None:
+                # If other things came first, a variable kept the iterator after its loop.
+                self._end_pass(pace, self._update_ns if self._asides else None)
+            else:
+                self._feeders.discard(source)
+                self._asides.dropped(source)
 
     def made_optimizer(self) -> None:
         self._ready_ns = time.perf_counter_ns()
@@ -150,6 +154,7 @@ class PlainLoop(Listener):
             return
         hooks.listen(Stopped())
         try:
+            pace.prepare_end(error)
             self._add_validations(pace, self._asides.judge(updated=False, fed=False))
             if error is None or self._ended_ns is not None or isinstance(error, SystemExit):
                 self._end_epoch(pace)
@@ -179,6 +184,12 @@ class PlainLoop(Listener):
             return time.perf_counter_ns()
         self._pace.watch.step_aside()
         return self._pace.watch.settle()
+
+    def _when_settled(self, report: Callable[[int], None]) -> None:
+        if self._pace is None:
+            report(time.perf_counter_ns())
+        else:
+            self._pace.watch.when_settled(report)
 
     def _add_section(self, name: str, start_ns: int, end_ns: int) -> None:
         assert self._pace is not None
@@ -332,14 +343,20 @@ class PlainLoop(Listener):
             pace.batches -= pace.step_batches
             self._whole = self._other_ran_out or pace.batches == pace.loader.steps
             at_ns = at_ns and self._step_ns
-            if pace.in_step and self._step_ns:
-                unused = (self._step_ns, at_ns or pace.watch.settle())
-                pace.watch.add_pause("unused step", schema.PAUSE_RECORDER, *unused)
+            if pace.in_step and self._step_ns and not at_ns:
+                pace.watch.write_off_step(self._step_ns)
         if self._whole:
             pace.ran_out()
         pace.end_loop()
-        self._ended_ns = at_ns or pace.watch.settle()
+        self._ended_ns = at_ns or time.perf_counter_ns()
+        if not at_ns:
+            pace.watch.when_settled(self._postpone_end)
         self._feeders, self._updates = set(), Counter()
+
+    def _postpone_end(self, idle_ns: int) -> None:
+        """The pass that the host has ended lasted until the device had caught up."""
+        if self._ended_ns is not None:
+            self._ended_ns = max(self._ended_ns, idle_ns)
 
     def _end_epoch(self, pace: Pace) -> None:
         if self._main is None or self._replaying:

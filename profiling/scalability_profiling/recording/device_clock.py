@@ -8,11 +8,12 @@ from collections.abc import Callable
 from scalability_profiling.device.choice import DeviceChoice
 from scalability_profiling.device.cuda import Event
 from scalability_profiling.device.timeline import DeviceTimeline, WhenPassed
+from scalability_profiling.device.waiting import WaitingRule
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.spool.writer import SpoolWriter
 
-#: How long the device gets for its last steps when a script ends through `sys.exit(0)`. That is
-#: an exception too, and a handler of SIGTERM may raise it over a device that is stuck.
+#: How long the device gets for each of its last steps when a script ends through `sys.exit(0)`, or
+#: without closing its recorder. A handler of SIGTERM may do either over a device that is stuck.
 EXIT_POLL_S = 2.0
 
 
@@ -23,6 +24,7 @@ class DeviceClock:
         self._spool = spool
         self._choice = DeviceChoice()
         self._failed = False
+        self.rule = WaitingRule()
         #: None on a CPU.
         self.timeline: DeviceTimeline | None = None
         #: Called on the training thread whenever the device may have finished more work.
@@ -31,18 +33,17 @@ class DeviceClock:
     def forget_start_up(self) -> None:
         self._choice.restart()
 
-    def find_devices(self) -> list[int]:
-        """Return the devices in use, and time the main one from now on."""
+    def find_devices(self, steps: int) -> list[int]:
+        """Return the devices in use after so many steps, and time the main one from now on."""
         devices: list[int] = []
         with guarded(self._spool, "Finding the rank's CUDA device"):
-            devices = self._choice.look()
-            if self.timeline:
-                self.timeline.carry_on()
+            self.rule.carry_on()
+            devices = self._choice.look(steps)
             if self.timeline and self.timeline.devices[0] in devices[:1]:
                 self.timeline.devices = devices
             elif devices and not self._failed and self.synchronize():
-                self.close()
-                self.timeline = DeviceTimeline(devices)
+                self._drop_timeline()
+                self.timeline = DeviceTimeline(devices, self.rule)
         return devices
 
     def mark(self) -> Event | None:
@@ -82,26 +83,38 @@ class DeviceClock:
         else:
             self.submit([mark], lambda times_ns: report(times_ns[0]))
 
-    def drain(self) -> None:
-        """Read all marks, at the end of a script that did not fail."""
-        if not self.synchronize() and self.timeline:
-            with guarded(self._spool, "Timing steps on the GPU"):
-                self.timeline.poll(EXIT_POLL_S)
-                self.after_collecting()
+    def after_earlier_marks(self, report: Callable[[], None]) -> None:
+        """Call `report` once all marks so far have been read, so that rows stay in order."""
+        if self.synchronize():
+            report()
+        else:
+            self.submit([], lambda _: report())
 
-    def give_up(self) -> None:
-        if self.timeline:
-            self.timeline.give_up()
+    def drain(self) -> None:
+        """Read all marks at the end of a script, and leave the device idle unless it is stuck."""
+        if self.synchronize() or self.rule.given_up:
+            return
+        self.when_idle(lambda _: None)
+        with guarded(self._spool, "Timing steps on the GPU"):
+            if self.timeline and not self.timeline.poll(EXIT_POLL_S):
+                self.rule.given_up = True
+                self._spool.note(
+                    f"The script ended while its GPU was at work, and the GPU finished nothing in "
+                    f"{EXIT_POLL_S:g} s. Steps still queued are left out, with their epoch."
+                )
+            self.after_collecting()
 
     def close(self) -> None:
-        self.synchronize()
+        self.drain()
+        self._drop_timeline()
+
+    def _drop_timeline(self) -> None:
         timeline, self.timeline = self.timeline, None
         if timeline:
             timeline.close()
 
     def _abandon(self, error: Exception) -> None:
-        timeline, self.timeline, self._failed = self.timeline, None, True
-        if timeline:
-            timeline.close()
+        self._failed = True
+        self._drop_timeline()
         with guarded(self._spool, "Timing steps on the GPU"):
             raise error

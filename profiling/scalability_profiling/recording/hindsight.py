@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 from scalability_profiling import schema
@@ -22,6 +25,15 @@ class Hindsight(Stopwatch):
         """The time, once the device has done what is queued."""
         self._settle_device()
         return time.perf_counter_ns()
+
+    def when_settled(self, report: Callable[[int], None]) -> None:
+        """Report what `settle` returns: at once, or later if the device may not be waited for."""
+        self._device.when_idle(report)
+        self._sampler.mark_edge()
+
+    def without_waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block `settle` gives the host's time, since the device may be stuck."""
+        return self._device.rule.suspended()
 
     def step_aside(self) -> None:
         """Something may follow that is not training, and too long to profile."""
@@ -57,6 +69,16 @@ class Hindsight(Stopwatch):
             self._synchronize()
             self._marks = []
         self.end_step(loop, end_ns)
+
+    def write_off_step(self, host_start_ns: int) -> None:
+        """Take the open step, which did no training, out of its epoch's time."""
+        add = functools.partial(self.add_pause, "unused step", schema.PAUSE_RECORDER)
+        marks, self._marks = [*self._marks[:1], self._device.mark()], []
+        if len(marks) == 2 and None not in marks:
+            # The device was still on earlier steps when the host began this one.
+            self._device.submit(marks, lambda times_ns: add(*times_ns))
+        else:
+            self.when_settled(functools.partial(add, host_start_ns))
 
     def forget_step(self) -> None:
         self._open_loop = None

@@ -31,7 +31,7 @@ def usable_steps(trace: Trace, count: int, spool: SpoolWriter, *, cut_short: boo
     """
     steps = _marks(trace, STEP_MARK)[:count]
     if trace.on_device and (whole := _count_whole_steps(trace, steps, cut_short)) < len(steps):
-        cause = "the profiler's GPU buffers filled up, or the loop was left with the GPU at work"
+        cause = "the GPU's records end early, as when the profiler's buffers fill or a loop is left"
         if not whole:
             spool.describe(profile_reason=f"no profiled step was recorded whole: {cause}")
             return []

@@ -82,6 +82,11 @@ class Session:
             self._spool.discard()
         self.end(KeyboardInterrupt("the script began a recording of its own"))
 
+    def finish_device_work(self, error: BaseException | None) -> None:
+        """Call before the last epoch or section is closed, if that comes before `end`."""
+        if os.getpid() == self._pid:
+            self.stopwatch.finish_device_work(failed=_status(error) != schema.FINISHED)
+
     def end(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid:
             return  # A forked worker is on its way out.
@@ -92,7 +97,7 @@ class Session:
         with guarded(self._spool, "Stopping the watchdog"):
             if self._watchdog:
                 self._watchdog.close(finished=status == schema.FINISHED)
-        self.stopwatch.finish_device_work(failed=status != schema.FINISHED)
+        self.finish_device_work(error)
         with guarded(self._spool, "Stopping the capture of collectives"):
             if self._collectives:
                 self._collectives.close(failed=status != schema.FINISHED)
@@ -146,7 +151,8 @@ class Session:
     def _capture_collectives(self) -> None:
         wanted, dist = self._settings.collectives, sys.modules.get("torch.distributed")
         if not wanted:
-            self._spool.describe(collectives_reason="collectives=False turned their capture off")
+            reason = "collectives=False or --collectives off turned their capture off"
+            self._spool.describe(collectives_reason=reason)
         elif dist is not None and dist.is_available():
             with guarded(self._spool, "Capturing collectives"):
                 self._collectives = CollectiveLog(

@@ -87,6 +87,7 @@ class Stopwatch:
         self._steps = 0
         self._start_ns = self._fetched_ns = self._flags = 0
         self._marks: list[Any] = []
+        self._unread_steps = 0  # that the device has yet to finish
         self._synced_at = (0, 0)
         self._has_worked = False
         self._next_look = 1
@@ -154,12 +155,17 @@ class Stopwatch:
             epoch.flags | (schema.EPOCH_CUT if cut else 0) | (schema.EPOCH_SHORT if short else 0)
         )
 
-        def write(idle_ns: int) -> None:
-            times = (epoch.start_ns, idle_ns - self._origin_ns if at_ns is None else at_ns)
+        def write(end_ns: int) -> None:
+            times = (epoch.start_ns, end_ns)
             totals = (_sum(planned), _sum(samples))
             self._spool.add(("epochs", epoch.position, epoch.number, *times, *totals, flags))
 
-        self._device.when_idle(write)
+        if at_ns is None:
+            self._device.when_idle(lambda idle_ns: write(idle_ns - self._origin_ns))
+        elif self._unread_steps:  # If the device never finishes them, the epoch has no row.
+            self._device.after_earlier_marks(functools.partial(write, at_ns))
+        else:
+            write(at_ns)
         self._sampler.mark_edge()
 
     def begin_step(self, loop: Loop, *, may_profile: bool = True) -> bool:
@@ -180,7 +186,9 @@ class Stopwatch:
             self._next_look = 2 * self._steps
             self.find_devices()
         if self._device.timeline:
-            self._device.timeline.carry_on()
+            self._device.rule.carry_on()
+            if self._window.unreduced:
+                self._window.reduce_left_over()
         due = may_profile and self._steps >= self._window.next_step
         if due and self._window.begin_step(self._steps, loop.steps, loop.work):
             self._flags |= schema.STEP_PROFILED
@@ -262,10 +270,9 @@ class Stopwatch:
     def finish_device_work(self, *, failed: bool) -> None:
         """Call first when the recording ends. After a failure, no device is waited for again."""
         if failed:
-            self._device.give_up()
+            self._device.rule.given_up = True
             self._window.give_up()
-        else:
-            self._device.drain()
+        self._device.drain()
 
     def close(self) -> None:
         self._leave_loops()
@@ -274,7 +281,7 @@ class Stopwatch:
         self._closed = True
 
     def find_devices(self) -> None:
-        self._sampler.attach(self._device.find_devices(), self.local_rank)
+        self._sampler.attach(self._device.find_devices(self._steps), self.local_rank)
 
     def _leave_loops(self) -> None:
         """End what a break or an exception left open while its iterator was still referenced."""
@@ -353,6 +360,7 @@ class Stopwatch:
         if len(marks) < 3 or len(marks) % 2 == 0 or None in marks:
             return False
         step = (self._epoch_position, fetch_ns, self._flags, self._paused_ns)
+        self._unread_steps += 1
         self._device.submit(marks, functools.partial(self._write_device_step, *step))
         synced_ns, synced_steps = self._synced_at
         if (
@@ -367,6 +375,7 @@ class Stopwatch:
         self, epoch: int, fetch_ns: int, flags: int, paused_ns: int, times_ns: list[int]
     ) -> None:
         """`times_ns` are a pair around each fetch, and then the step's end."""
+        self._unread_steps -= 1
         start_ns, duration_ns = times_ns[0] - self._origin_ns, max(times_ns[-1] - times_ns[0], 0)
         stall_ns = max(sum(times_ns[1::2]) - sum(times_ns[:-1:2]), 0)
         self._spool.add_step((epoch, start_ns, duration_ns, fetch_ns, stall_ns, flags))

@@ -69,7 +69,7 @@ class ProfilerWindow:
         self._device = device
         self.collectives: CollectiveLog | None = None
         #: A profile that was stopped with the device still at work, and is yet to be reduced.
-        self._unreduced: Capture | None = None
+        self.unreduced: Capture | None = None
         self._capture: Capture | None = None
         self._attempts = 0
         self._planned = False
@@ -88,7 +88,6 @@ class ProfilerWindow:
         return self._capture is not None
 
     def begin_loop(self, step: int, work: Work) -> None:
-        self._reduce_later()
         if self.next_step == _NEVER:
             return
         if work.steps is not None:
@@ -166,15 +165,25 @@ class ProfilerWindow:
 
     def give_up(self) -> None:
         """Drop the profile under way. The script has failed, and its traceback should not wait."""
-        capture, self._capture, self._unreduced = self._capture, None, None
+        if self._capture or self.unreduced:
+            self._give_reason("the job failed before its profile was complete")
+        capture, self._capture, self.unreduced = self._capture, None, None
         if capture is not None:
-            self._give_reason("the job failed during the profiled steps")
             with guarded(self._spool, "Profiling"):
                 capture.stop()
 
+    def reduce_left_over(self) -> None:
+        """Finish with a profile that ended when the device could not be waited for."""
+        capture, self.unreduced = self.unreduced, None
+        if capture is not None:
+            with self._pause(), guarded(self._spool, "Profiling"):
+                if capture.steps > 0:
+                    capture.reduce(self._spool, window=self._attempts)
+                capture.detach()
+
     def close(self) -> None:
         self._finish()
-        self._reduce_later()
+        self.reduce_left_over()
         self._judge_aftermath()
         self.next_step = _NEVER
 
@@ -227,24 +236,16 @@ class ProfilerWindow:
             self._give_reason("the profile could not be reduced")
             capture.stop()
             if capture.timeline and not capture.timeline.may_wait:
-                self._unreduced = capture  # That takes seconds, and an exception may be unwinding.
+                self.unreduced = capture  # That takes seconds, and an exception may be unwinding.
             if capture.steps > 0:
                 self._before_ns = median(list(self._recent)[-3:])
-                if self._unreduced is None:
+                if self.unreduced is None:
                     capture.reduce(self._spool, window=self._attempts)
             elif self._attempts < MAX_ATTEMPTS:
                 self._give_reason(_TOO_SHORT)
                 self.next_step = self._steps_seen + 2
             else:
                 self._stop_watching("a section or the end of a loop interrupted every window")
-
-    def _reduce_later(self) -> None:
-        capture, self._unreduced = self._unreduced, None
-        if capture is not None:
-            with self._pause(), guarded(self._spool, "Profiling"):
-                if capture.steps > 0:
-                    capture.reduce(self._spool, window=self._attempts)
-                capture.detach()
 
     def _yield_to_user(self) -> None:
         capture, self._capture = self._capture, None

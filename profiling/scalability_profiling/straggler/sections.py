@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from scalability_profiling.device import cuda
 from scalability_profiling.device.choice import DeviceChoice
 from scalability_profiling.device.cuda import Event
+from scalability_profiling.device.waiting import WaitingRule
 
 _log = logging.getLogger("scalability_profiling.straggler")
 
@@ -22,16 +23,21 @@ class SectionTimer:
         #: By device, since an event belongs to the one on which it was first recorded.
         self._spare: dict[int, list[Event]] = defaultdict(list)
         self._choice = DeviceChoice()
+        self._rule = WaitingRule()
         self._devices: list[int] = []
         self._started = 0
         self._covered: set[str] = set()
 
     def find_devices(self) -> list[int]:
         """Return the devices that the rank trains on. Sections are timed on the first."""
-        self._devices = self._choice.look()
+        try:
+            self._devices = self._choice.look(self._started)
+        except RuntimeError as error:  # An allocator of the script's own keeps no statistics.
+            _log.debug("Sections are timed on the host alone: %s", error)
         return self._devices
 
     def start(self, name: str) -> None:
+        self._rule.carry_on()
         self._started += 1
         if self._started.bit_count() == 1:  # Looking is slow, so it is done ever more rarely.
             self.find_devices()
@@ -55,15 +61,22 @@ class SectionTimer:
             self._take()
 
     def drain(self) -> dict[str, float]:
-        """The totals since the last call, in milliseconds. It waits for the device."""
+        """Return the totals since the last call, in milliseconds.
+
+        It waits for the device. Where it may not, unfinished sections are left for the next call.
+        """
         if stale := [entry for entry in self._open if entry[0] in self._covered]:
             _log.warning(
                 "scalability: a section was started and never stopped, so it is not timed."
             )
             self._open = [entry for entry in self._open if entry not in stale]
         self._covered.clear()
-        while self._queued:
-            self._queued[0][3].synchronize()
+        while self._queued and not cuda.is_capturing():
+            stop = self._queued[0][3]
+            if self._rule.may_wait:
+                stop.synchronize()
+            elif not stop.query():
+                break
             self._take()
         totals_ms, self._totals_ms = dict(self._totals_ms), defaultdict(float)
         return totals_ms
@@ -74,7 +87,12 @@ class SectionTimer:
         self._spare[device] += [start, stop]
 
     def _mark(self, device: int | None) -> Event | None:
-        if device is None or cuda.is_capturing():
+        if device is None:
             return None
         spare = self._spare[device]
-        return cuda.record_event(cuda.current_stream(device), spare.pop() if spare else None)
+        try:
+            if cuda.is_capturing():
+                return None
+            return cuda.record_event(cuda.current_stream(device), spare.pop() if spare else None)
+        except RuntimeError:  # The device has failed, and the script's own error should say so.
+            return None
