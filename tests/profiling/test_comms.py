@@ -12,7 +12,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from scalability_profiling import CommsLogger, comms, schema
 from scalability_profiling.collectives import calls, hook
-from scalability_profiling.collectives.device_timing import DeviceTiming
 from scalability_profiling.comms import tables
 from scalability_profiling.errors import InputError
 from tests.support.recording import as_rank, only_job, only_summary
@@ -116,31 +115,6 @@ def test_a_long_job_keeps_fewer_rows_and_exact_totals(ranks_512, clock):
 @given(st.lists(st.integers(0, 9), unique=True))
 def test_members_read_back(members):
     assert list(calls.decode_members(calls.encode_members(members))) == members
-
-
-def test_device_times_are_read_later_and_never_waited_for():
-    """A simulated device. tests/gpu has the check for a real one."""
-    now, ended = SimpleNamespace(queued=0, done=0), []
-
-    def event(enable_timing):
-        at = now.queued
-        return SimpleNamespace(
-            at=at, record=id, query=lambda: at <= now.done, elapsed_time=lambda stop: stop.at - at
-        )
-
-    cuda = SimpleNamespace(Event=event, current_stream=id, is_current_stream_capturing=bool)
-    backend = SimpleNamespace(_enable_collectives_timing=lambda: ended.append("enabled"))
-    timing = DeviceTiming(cuda, lambda call, duration_ns: ended.append(duration_ns))
-    call = SimpleNamespace(group="group")
-    work = SimpleNamespace(is_completed=lambda: now.done >= 10, _get_duration=lambda: 7.0)
-    for given_work, synchronous in ((None, True), (work, False), (None, False)):
-        begun = timing.begin(call, SimpleNamespace(_get_backend=lambda device: backend), 0)
-        now.queued += 3
-        timing.follow(call, begun, given_work, synchronous)
-    assert ended == ["enabled", None]
-    now.done = 10
-    timing.collect()
-    assert ended[2:] == [3_000_000, 7_000_000]
 
 
 def test_calls_of_two_blocks_are_not_taken_for_each_other(ranks_512):

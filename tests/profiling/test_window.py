@@ -1,7 +1,5 @@
 """The real profiler, on a fake clock."""
 
-import os
-
 import pytest
 import torch
 from pytest import approx
@@ -107,28 +105,3 @@ def test_only_whole_cycles_of_gradient_accumulation_are_kept(clock):
         clock, lambda step: 0.1, steps=40, body=lambda step: (X @ X, step % 3 or optimizer.step())
     )
     assert only_job().info["profile"]["steps"] == 6
-
-
-@pytest.mark.parametrize(
-    ("cuda", "graphs", "safe"), [("12.6", True, True), ("12.4", True, False), ("11.8", False, True)]
-)
-def test_cupti_is_torn_down_only_where_that_is_safe(monkeypatch, cuda, graphs, safe):
-    class Graph:
-        pass
-
-    _held = [Graph()] if graphs else []
-    seen, stop = [], torch.profiler.profile.stop
-    capture = profiler.Capture(
-        first_step=0, lead=0, steps=1, on_cuda=False, keep=False, on_foreign_start=print
-    )
-    capture._on_cuda = True
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(
-        torch.profiler.profile,
-        "stop",
-        lambda p: (seen.append(os.getenv("TEARDOWN_CUPTI")), stop(p)),
-    )
-    capture.stop()
-    assert seen == ["1" if safe else None]
-    assert "TEARDOWN_CUPTI" not in os.environ

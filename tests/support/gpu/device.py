@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from scalability_profiling.device import cupti, timeline
+from scalability_profiling.device import cupti, timeline, waiting
 
 LAUNCH_S = 10e-6
 #: What a stuck device's work takes: the timeout of a collective.
@@ -159,7 +159,7 @@ class Node:
     # How work is queued.
 
     def launch(self, stream):
-        """Spend the host's time on a launch, and give the instant at which the stream reaches it."""
+        """Spend the host's time on a launch, and return when the stream reaches it."""
         self.sleep(LAUNCH_S + self.launch_overhead_s)
         if len(self._queued) >= self.queue_depth:
             self.now_ns = max(self.now_ns, self._queued.popleft())
@@ -231,6 +231,8 @@ class Node:
         stack.enter_context(mock.patch.object(torch.version, "cuda", "12.8"))
         stack.enter_context(mock.patch.object(cupti, "_torn_down_ns", None))
         stack.enter_context(mock.patch.dict(timeline.running, clear=True))
+        stack.enter_context(mock.patch.object(waiting, "sleep", self.sleep))
+        stack.enter_context(mock.patch.object(waiting, "monotonic", lambda: self.now_ns / 1e9))
         ours = [m for name, m in sys.modules.items() if name.startswith("scalability_profiling")]
         for module in (time, *(m for m in ours if hasattr(m, "perf_counter_ns"))):
             stack.enter_context(mock.patch.object(module, "perf_counter_ns", lambda: self.now_ns))

@@ -12,9 +12,12 @@ class Kineto:
     """Starting, running and stopping it costs the host time, as the real one does."""
 
     def __init__(self, node, start_s=0.3, stop_s=0.6, per_launch_s=20e-6):
-        self.node, self.start_s, self.stop_s, self.per_launch_s = node, start_s, stop_s, per_launch_s
+        self.node, self.start_s, self.stop_s = node, start_s, stop_s
+        self.per_launch_s = per_launch_s
         #: Its buffers are full after so many kernels.
         self.capacity = None
+        #: Whether torch can ask it that, as recent releases can.
+        self.tells_when_full = True
         #: When each profile began, and what TEARDOWN_CUPTI was as each ended.
         self.started_ns, self.teardowns = [], []
         self._first = self._marks = None
@@ -30,6 +33,7 @@ class Kineto:
             (module.record_function, "__enter__", lambda mark: self._enter(mark)),
             (module.record_function, "__exit__", lambda mark, *_: self._exit(mark)),
             (torch.autograd, "_add_metadata_json", self._metadata.__setitem__),
+            (torch.autograd, "_is_kineto_stopped", self._is_stopped),
         ):
             stack.enter_context(mock.patch.object(owner, name, stand_in))
 
@@ -38,6 +42,11 @@ class Kineto:
         self.node.sleep(self.start_s)
         self.node.launch_overhead_s = self.per_launch_s
         self._first, self._marks = len(self.node.kernels), []
+
+    def _is_stopped(self):
+        if self.capacity is None or self._marks is None or not self.tells_when_full:
+            return False
+        return len(self.node.kernels) - self._first > self.capacity
 
     def _enter(self, mark):
         mark.began_ns = self.node.now_ns
