@@ -42,6 +42,7 @@ class Failure:
 
 @pytest.fixture
 def fail(node):
+    """Every test that takes this also asserts, as it ends, that the rank was not held up."""
     failure = Failure(node)
     yield failure
     assert failure.delay_s < LONGEST_DELAY_S
@@ -213,6 +214,7 @@ def test_an_exception_leaves_a_framework_at_once(node, fail, exit_python, framew
 def test_an_exception_leaves_a_comms_logger_at_once(node, fabric, fail, monkeypatch):
     monkeypatch.setattr("time.sleep", node.sleep)
     with pytest.raises(ZeroDivisionError), CommsLogger() as comms:
+        dist.all_reduce(node.tensor(8))
         fabric.peers_lost = True
         dist.all_reduce(node.tensor(1024))
         fail()
