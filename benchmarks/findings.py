@@ -29,6 +29,9 @@ CAUSES = {
     "oversubscribed": ("oversubscribed", "cores"),
 }
 STRENGTHS = (0.5, 0, 1.5)
+#: Where ranks leave gloo's threads no core, even a tiny all-reduce takes up to 10 ms, with or
+#: without the recorder. A job with much shorter steps is then bound by communication, not healthy.
+STEP_S = 0.1
 
 
 def main(sizes: list[int]) -> int:
@@ -41,7 +44,7 @@ def main(sizes: list[int]) -> int:
         cases = [(f"{cause}-{s}", cause, s) for cause in causes for s in STRENGTHS]
         with tempfile.TemporaryDirectory() as spool:
             os.environ.update(SCALABILITY_SPOOL=spool, SCALABILITY_PUBLISH="0", OMP_NUM_THREADS="1")
-            measure([*torchrun(size), JOB, json.dumps(cases)])
+            measure([*torchrun(size), JOB, json.dumps([[*case, STEP_S] for case in cases])])
             studies = {name: Study.from_spool(spool, experiment=name) for name, _, _ in cases}
         for name, cause, strength in cases:
             found = studies[name].findings().to_dict("records")

@@ -6,7 +6,9 @@ import pytest
 from scalability_profiling import schema
 from scalability_profiling.errors import InputError
 from scalability_profiling.job.data import Job, Rank, make_table
+from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.evidence import COMPLETED, PENDING, RECV, UNKNOWN
+from scalability_report.diagnosis.examination import examine
 from scalability_report.diagnosis.readers.recorded import read_run, read_spool
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
 from tests.support.processes import scalability
@@ -107,3 +109,24 @@ def test_a_run_is_found_by_name_or_id(clock, store):
     assert (latest.world_size, read_run(earlier_id, store, None).world_size) == (1, 2)
     with pytest.raises(InputError, match="Did you mean “twice”"):
         read_run("twic", store, None)
+
+
+def test_a_rank_stuck_in_python_is_not_blamed_for_a_call_whose_end_it_has_yet_to_read():
+    groups = [{**GROUPS[0], "on_device": True}]
+    calls = [(0, 0, number, -1, 8, number * MS) for number in range(1, 8)]
+
+    def stuck(number, ended, issued, function):
+        info = {
+            "groups": groups,
+            "collective_state": {"last": [calls[issued - 1]], "unfinished": calls[ended:issued]},
+            "stuck": {
+                "cause": schema.STUCK_IDLE,
+                "time_ns": 10**12,
+                "stack": [("t.py", 7, function)],
+            },
+        }
+        return rank_of(number, info, collectives=[(*call, 1000) for call in calls[:ended]])
+
+    job = Job({0: stuck(0, 6, 7, "step"), 1: stuck(1, 5, 6, "load_batch")})
+    hang = examine([evidence_of(job)], Stated()).hang
+    assert [(cause.kind, list(cause.ranks)) for cause in hang.causes] == [("never_arrived", [1])]

@@ -112,13 +112,21 @@ def describe(group: Sequence[int], work_s: Floats, length_s: Floats) -> list[Str
         level = float(excess_s.sum() / length_s.sum()) / 2
         hits = excess_s / length_s > level
         during = episodes.densest(hits, np.ones(len(hits), dtype=bool))
-        concentrated = excess_s[during].sum() >= _CONCENTRATED * excess_s.sum()
-        if not concentrated or length_s[during].sum() > _CONCENTRATED * length_s.sum():
+        if not _is_confined(excess_s, length_s, during):
             during = slice(0, len(hits))
         count, trials = int(hits[during].sum()), len(hits[during])
         tail = episodes.binomial_tail(count, trials, episodes.chance_above(normal, level))
         found.append(Straggler(rank, during, count, trials, min(tail * len(work_s), 1.0)))
     return found
+
+
+def _is_confined(excess_s: Floats, length_s: Floats, during: slice) -> bool:
+    """Whether these windows are a part of the job, outside which a rank was like the others."""
+    if length_s[during].sum() > _CONCENTRATED * length_s.sum():
+        return False
+    usual_lead = float(np.median(np.delete(excess_s / length_s, during)))
+    beyond_s = excess_s - usual_lead * length_s
+    return usual_lead < LEAST_LEAD and beyond_s[during].sum() >= _CONCENTRATED * beyond_s.sum()
 
 
 def _without_outliers(excess_s: Floats) -> Floats:

@@ -84,15 +84,18 @@ def make_window(timeline: Timeline, parts_s: Floats, holding: Holding | None) ->
 
 
 def profiled_programs(timeline: Timeline) -> list[Program] | None:
-    """Return each rank's profiled calls, unless some rank has none or they are too many to replay."""
+    """Return each rank's profiled calls, unless a rank has none or there are too many to replay."""
+    span = profiled_span(timeline)
     counts = [len(rank.tables["profiled_calls"]["group"]) for rank in timeline.ranks]
-    if not all(counts) or sum(counts) > _MOST_REPLAYED_CALLS:
+    if span is None or not all(counts) or sum(counts) > _MOST_REPLAYED_CALLS:
         return None
     programs = []
     for calls in match_calls(timeline.ranks, "profiled_calls"):
         start_ns, duration_ns = calls.rows["start_ns"], calls.rows["duration_ns"]
-        for first, last in pairwise(calls.bounds):
-            at = first + np.flatnonzero(np.isfinite(calls.shortest_ns[first:last]))
+        for index, (first, last) in enumerate(pairwise(calls.bounds), calls.ranks.start):
+            # The table also holds the calls of a window that was taken again.
+            latest = start_ns[first:last] >= timeline.begin_ns[index, span.start]
+            at = first + np.flatnonzero(latest & np.isfinite(calls.shortest_ns[first:last]))
             own = (start_ns[at], duration_ns[at], calls.match[at], calls.shortest_ns[at])
             programs.append(Program(*own))
     return programs

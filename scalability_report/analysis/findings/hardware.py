@@ -58,12 +58,20 @@ def communication(point: Point) -> Cause:
         f"{top.operation} of {byte_size(top.size_bytes)}, called {top.calls:,.0f} times in a run"
     )
     if is_small:
+        remedy = (
+            "Put small tensors together into one call, raise DDP's bucket_cap_mb, and reduce "
+            "metrics less often."
+        )
+        run = point.runs[0].run
+        if not run.facts.gpus and any(
+            0 < (h.cores or 0) <= len(h.ranks) for h in run.machines.hosts
+        ):
+            remedy += " The ranks also leave no core for gloo's threads, which slows every call."
         return Cause(
             "communication",
             cost_s,
             f"{what} Most of it is in small messages, which pay latency: above all {calls}.",
-            "Put small tensors together into one call, raise DDP's bucket_cap_mb, and reduce "
-            "metrics less often.",
+            remedy,
             detail="small_messages",
         )
     rate = f", at {number(top.busbw_gb_s)} GB/s" if top.busbw_gb_s else ""

@@ -14,7 +14,7 @@ from statistics import fmean
 from unittest import mock
 
 import numpy as np
-import torch._dynamo  # noqa: F401  Every rank would import it.
+import torch._dynamo  # Every rank would import these two.
 import torch._inductor.config  # noqa: F401
 
 from scalability_profiling import Recorder
