@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import json
+import signal
+import sys
 from dataclasses import asdict
 
 import click
 
-from scalability_report.cli.console import result
+from scalability_profiling.errors import InputError
+from scalability_report.cli.console import result, tell
 
 
 @click.command()
 @click.option(
     "--tracking-uri", metavar="URI", help="[default: MLFLOW_TRACKING_URI, else mlflow.db]"
 )
+@click.option(
+    "--verify", is_flag=True, help="Check the recorder against known workloads on this node."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def doctor(tracking_uri: str | None, as_json: bool) -> None:
+def doctor(tracking_uri: str | None, verify: bool, as_json: bool) -> None:
     """Say what this node can measure, and whether a job here could store its run.
 
     Run it where the job runs, under the same launcher. It changes nothing.
+
+    With --verify, run it once, without a launcher, on an otherwise idle node. It loads the devices
+    for under a minute, and exits with 1 if a check fails.
     """
+    if verify:
+        if tracking_uri is not None:
+            raise InputError("--verify stores nothing in MLflow. Leave out --tracking-uri.")
+        _verify(as_json)
+        return
     from scalability_report.doctor import examine_node
 
     checks = []
@@ -31,3 +45,21 @@ def doctor(tracking_uri: str | None, as_json: bool) -> None:
             result(f"{'ok' if check.ok else 'no':<4}{check.subject:<14}{found}{remedy}")
     if as_json:
         result(json.dumps({"checks": checks}, indent=1))
+
+
+def _verify(as_json: bool) -> None:
+    """Print the outcome of every check, and exit with 1 if one failed."""
+    from scalability_report.verification import verify
+    from scalability_report.verification.text import format_checks
+
+    # A scheduler or a closed terminal then unwinds as Ctrl-C does, which removes the files.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
+    checks = verify(on_progress=tell)
+    if as_json:
+        result(json.dumps({"checks": [asdict(check) for check in checks]}, indent=1))
+    else:
+        result(format_checks(checks))
+    if any(check.status == "fail" for check in checks):
+        sys.exit(1)

@@ -1,21 +1,50 @@
-"""Checks that need a real NVIDIA GPU, and neither MLflow nor the report side."""
+"""Checks that need a real NVIDIA GPU, those of `doctor --verify` among them, and no MLflow."""
 
-import subprocess
 import time
-from statistics import fmean, median
+from statistics import median
 
 import pytest
 import torch
 from pytest import approx
 
 from scalability_profiling import Recorder
+from scalability_report.verification import verify
 from tests.support.processes import torchrun, write_script
-from tests.support.recording import only_job, only_summary
+from tests.support.recording import only_summary
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
 ]
+
+
+@pytest.fixture(scope="module")
+def verified():
+    """The checks of `scalability doctor --verify`, by name."""
+    return {check.name: check for check in verify()}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "step_time",
+        "compute_time",
+        "energy",
+        "overhead",
+        "compute_share",
+        "bandwidth",
+        "bandwidth_timed",
+        "slow_rank",
+        "slow_rank_timed",
+    ],
+)
+def test_the_recorder_agrees_with_a_known_workload(verified, name):
+    if name.endswith("_timed") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check = verified[name]
+    if check.status == "skipped":
+        pytest.skip(check.reason)
+    assert check.status == "pass", check
 
 
 @pytest.fixture
@@ -55,40 +84,6 @@ def test_times_are_the_devices_and_an_overlapped_fetch_is_free(work, fetch, idle
     assert epoch.data_loading_s == approx(40 * step_s * idle, abs=8 * step_s)
 
 
-def test_energy_agrees_with_nvidia_smi(work):
-    queue, step_s = work
-    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    query = [
-        "nvidia-smi",
-        f"--id={uuid}",
-        "--query-gpu=power.draw",
-        "--format=csv,noheader,nounits",
-    ]
-    with Recorder("gpu", profile=False) as recorder:
-        for epoch in recorder.epochs(2):
-            if epoch == 1:
-                smi = subprocess.Popen([*query, "--loop-ms=200"], stdout=subprocess.PIPE, text=True)
-            for _ in recorder.steps(range(int(8 / step_s))):
-                queue()
-        smi.terminate()
-    readings = only_summary().periods[1].readings
-    assert only_job().info["gpus"][0]["uuid"] == uuid
-    assert readings["power_w"] == approx(fmean(map(float, smi.communicate()[0].split())), rel=0.1)
-    assert readings["utilization_pct"] > 80
-
-
-def test_the_profile_sees_the_kernels_and_leaves_steps_no_slower(work):
-    queue, step_s = work
-    with Recorder("gpu") as recorder:
-        for _ in recorder.epochs(3):
-            for _ in recorder.steps(range(40)):
-                queue()
-    summary = only_summary()
-    assert only_job().info["profile"]["on_device"]
-    assert summary.profile.compute_s == approx(step_s, rel=0.2)
-    assert summary.warnings == []
-
-
 def test_a_cuda_graph_can_be_captured_and_replayed_while_recording(work):
     counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with Recorder("gpu") as recorder:
@@ -103,7 +98,7 @@ def test_a_cuda_graph_can_be_captured_and_replayed_while_recording(work):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_nccl_ranks_read_their_own_gpus_and_see_communication():
+def test_nccl_ranks_read_their_own_gpus():
     script = write_script("""
         import os, torch, torch.distributed as dist
         from scalability_profiling import Recorder
@@ -118,9 +113,7 @@ def test_nccl_ranks_read_their_own_gpus_and_see_communication():
         dist.destroy_process_group()
     """)
     torchrun(2, script, SCALABILITY_PUBLISH=0)
-    summary = only_summary()
-    assert summary.facts.gpus == 2
-    assert 0 < summary.profile.computation_fraction < 1
+    assert only_summary().facts.gpus == 2
 
 
 def test_nccl_calls_are_timed_without_making_the_host_wait():
