@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -55,6 +57,20 @@ def nvml_folder(tmp_path_factory):
     subprocess.run(
         ["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
     )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def rocm(tmp_path_factory):
+    """A folder for ROCM_PATH that holds a stand-in for AMD's management library."""
+    folder = tmp_path_factory.mktemp("rocm")
+    source = (Path(__file__).parent / "support" / "amdsmi.c").read_text()
+    wrapper = Path(importlib.util.find_spec("amdsmi").origin).with_name("amdsmi_wrapper.py")
+    for name in set(re.findall(r"\.so'\]\.(\w+)", wrapper.read_text())):
+        source += "" if f" {name}(" in source else f"int {name}(void) {{ return 2; }}\n"
+    (folder / "lib").mkdir()
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "lib/libamd_smi.so"]
+    subprocess.run(command, input=source, text=True, check=True)
     return folder
 
 

@@ -49,17 +49,17 @@ def doctor(tracking_uri: str | None, verify: bool, as_json: bool) -> None:
 
 def _verify(as_json: bool) -> None:
     """Print the outcome of every check, and exit with 1 if one failed."""
-    from scalability_report.verification import verify
-    from scalability_report.verification.text import format_checks
+    from scalability_report.verification.node import verify_node
+    from scalability_report.verification.text import format_verification
 
     # A scheduler or a closed terminal then unwinds as Ctrl-C does, which removes the files.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
-    checks = verify(on_progress=tell)
+    found = verify_node(on_progress=tell)
     if as_json:
-        result(json.dumps({"checks": [asdict(check) for check in checks]}, indent=1))
+        result(json.dumps(asdict(found), indent=1))
     else:
-        result(format_checks(checks))
-    if any(check.status == "fail" for check in checks):
+        result(format_verification(found))
+    if any(check.status == "fail" for check in found.checks):
         sys.exit(1)

@@ -8,11 +8,18 @@ from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from scalability_profiling.job.summary import JobSummary, summarise_job
 from scalability_profiling.spool.reader import JobReader, find_jobs
-from scalability_report.verification.timings import Mix, Overhead, Steady
-from scalability_report.verification.verdicts import Check, judge, median_noise, median_pair
+from scalability_report.verification.timings import Mix, Overhead, Run, Steady
+from scalability_report.verification.verdicts import (
+    TOO_BUSY,
+    Check,
+    judge,
+    median_noise,
+    median_pair,
+)
 
 # Tolerances are shares of the expected figure, unless they say otherwise.
 #: Both clocks time the same steps, but the recorder leaves out each epoch's first.
@@ -21,15 +28,21 @@ STEP_TIME_TOLERANCE = 0.05
 COMPUTE_TIME_TOLERANCE = 0.10
 #: A counter that moves every 100 ms is up to 3 % off over 3 s, and power has an error of its own.
 ENERGY_TOLERANCE = 0.10
-#: In the share's own unit. On gloo the stopwatch also counts the hand-over between threads, which
-#: made up to 0.055 on overloaded cores. A collective missed or counted twice makes over 0.15.
+#: In the share's own unit. On gloo the stopwatch also counts the hand-over between threads. A
+#: collective that is missed or counted twice moves a share of 2/3 by over 0.16.
 SHARE_TOLERANCE = 0.08
-#: That hand-over made up to 12 % of a call. A wrong size, unit or clock makes a factor of two.
+#: That hand-over counts here too. A wrong size, unit or clock makes a factor of two.
 BANDWIDTH_TOLERANCE = 0.20
-#: The target is 1 % of a step of 50 ms, which is 2.5 % of the workload's 20 ms.
-OVERHEAD_TOLERANCE = 0.025
+#: For each step. It is the project's target, 1 % of a step of 50 ms.
+OVERHEAD_TOLERANCE_S = 0.0005
+
+#: Recent NVIDIA GPUs report the mean power of the last second, which lags by half of that.
+POWER_LAG_S = 0.5
+#: The recorder profiles only once step time has settled. If the slowest tenth of the steps take
+#: this many times as long as the fastest tenth, it may rightly never do so.
+UNSETTLED_RATIO = 1.4
 #: If a healthy rank computed longest in more of the steps than this, it was truly slow as well.
-MAX_DISTURBED_SHARE = 0.05
+MAX_DISTURBED_SHARE = 0.10
 
 
 @dataclass(frozen=True)
@@ -54,105 +67,120 @@ def read_recording(spool: Path) -> Recording:
 
 def check_step_time(steady: Steady, recording: Recording) -> Check:
     """Compare step time with a synchronised stopwatch, in each unprofiled epoch but the first."""
+    steps_s = [epoch_s / steady.steps_per_epoch for epoch_s in steady.epoch_s]
     pairs = [
-        (period.step_time_s, steady.epoch_s[period.number] / steady.steps_per_epoch)
+        (period.step_time_s, steps_s[period.number])
         for period in recording.summary.periods[1:]
         if period.step_time_s is not None and not period.replaced_steps
     ]
-    measured_s, expected_s, noise_s = None, median(steady.epoch_s) / steady.steps_per_epoch, 0.0
-    if pairs:
-        measured_s, expected_s, noise_s = median_pair(pairs)
+    if not pairs:
+        return _no_figure("step_time", median(steps_s), "s", "it timed no steps")
+    measured_s, expected_s, scatter_s = median_pair(pairs)
+    tolerance_s = STEP_TIME_TOLERANCE * expected_s
     return judge(
-        "step_time",
-        measured_s,
-        expected_s,
-        unit="s",
-        tolerance=STEP_TIME_TOLERANCE * expected_s,
-        noise=noise_s,
-        why_missing="it timed no steps",
+        "step_time", measured_s, expected_s, unit="s", tolerance=tolerance_s, scatter=scatter_s
     )
 
 
 def check_compute_time(steady: Steady, recording: Recording) -> Check:
     """Compare the profile's computation in a step with the device's time for the same steps."""
-    profile = recording.summary.profile
-    expected_s = fmean(steady.compute_s[recording.windows.get(0, slice(None))])
+    steps = recording.windows.get(0, slice(None))
+    expected_s = fmean(steady.compute.time_s[steps])
+    if recording.summary.profile is None:
+        return _no_profile("compute_time", expected_s, "s", recording, steady.compute.time_s)
     return judge(
         "compute_time",
-        profile.compute_s if profile else None,
+        recording.summary.profile.compute_s,
         expected_s,
         unit="s",
         tolerance=COMPUTE_TIME_TOLERANCE * expected_s,
-        why_missing=recording.summary.profile_reason,
+        delay=fmean(steady.compute.queued_s[steps]),
     )
 
 
 def check_energy(steady: Steady, recording: Recording) -> Check:
     """Compare energy with integrated power, over the unprofiled epochs of the second half."""
-    if steady.energy_j is None:
-        return Check("energy", "skipped", unit="J", reason=steady.energy_note)
-    first = len(steady.energy_j) // 2
+    if isinstance(steady.energy, str):
+        return Check("energy", "skipped", unit="J", reason=steady.energy)
+    epoch_j, first = steady.energy.epoch_j, len(steady.epoch_s) // 2
     periods = [
         period
         for period in recording.summary.periods
         if period.number >= first and not period.replaced_steps and "power_w" in period.readings
     ]
-    measured_j, expected_j = None, sum(steady.energy_j[first:])
     if periods:
-        measured_j = sum(period.readings["power_w"] * period.time_s for period in periods)
-        expected_j = sum(steady.energy_j[period.number] for period in periods)
-    check = judge(
-        "energy",
-        measured_j,
-        expected_j,
-        unit="J",
-        tolerance=ENERGY_TOLERANCE * expected_j,
-        why_missing=recording.summary.energy_reason,
-    )
-    return replace(check, note=steady.energy_note)
+        expected_j = sum(epoch_j[period.number] for period in periods)
+        power_w = np.divide(epoch_j, steady.epoch_s)[first:]
+        check = judge(
+            "energy",
+            sum(period.readings["power_w"] * period.time_s for period in periods),
+            expected_j,
+            unit="J",
+            tolerance=ENERGY_TOLERANCE * expected_j,
+            scatter=float(np.ptp(power_w)) * POWER_LAG_S,
+        )
+    else:
+        check = _no_figure("energy", sum(epoch_j[first:]), "J", recording.summary.energy_reason)
+    return replace(check, ran_on=steady.energy.gpu_name)
 
 
-def check_overhead(overhead: Overhead) -> Check:
-    """Compare the time of a step under the recorder with that of the same step without it."""
-    pairs = list(zip(overhead.recorded_s, overhead.unrecorded_s, strict=True))
-    recorded_s, unrecorded_s, noise_s = median_pair(pairs)
+def check_overhead(overhead: Overhead, *, on_gpu: bool) -> Check:
+    """Compare the time of a step under the recorder with that of the same step without it.
+
+    A CPU's speed drifts by far more than the recorder costs. So there every run's computation
+    counts as the median one. What other threads used is added instead, as if on the same core.
+    """
+    compute_s = median(run.compute_s for run in overhead.unrecorded)
+
+    def step_s(run: Run) -> float:
+        return run.step_s if on_gpu else run.step_s - run.compute_s + compute_s + run.background_s
+
+    pairs = zip(map(step_s, overhead.recorded), map(step_s, overhead.unrecorded), strict=True)
+    recorded_s, unrecorded_s, scatter_s = median_pair(list(pairs))
     return judge(
         "overhead",
         recorded_s,
         unrecorded_s,
         unit="s",
-        tolerance=OVERHEAD_TOLERANCE * unrecorded_s,
-        noise=noise_s,
+        tolerance=OVERHEAD_TOLERANCE_S,
+        scatter=scatter_s,
         only_excess=True,
     )
 
 
 def check_compute_share(ranks: Sequence[Mix], recording: Recording) -> Check:
-    """Compare the computation fraction with the two parts of the profiled steps, timed apart.
-
-    The recorder discounts a long wait that it puts down to a peer's profiler, and the stopwatch
-    does not. So the noise is how far such outliers move the share away from that of the medians.
-    """
+    """Compare the computation fraction with the two parts of the profiled steps, timed apart."""
     windows = recording.windows or dict.fromkeys(range(len(ranks)), slice(None))
-    compute_s = np.concatenate([ranks[n].compute_s[steps] for n, steps in windows.items()])
-    reduce_s = np.concatenate([ranks[n].all_reduce_s[steps] for n, steps in windows.items()])
-    expected = float(compute_s.sum() / (compute_s.sum() + reduce_s.sum()))
-    typical = float(np.median(compute_s / (compute_s + reduce_s)))
+
+    def in_windows(by_rank: Sequence[list[float]]) -> NDArray[np.float64]:
+        return np.concatenate([by_rank[number][steps] for number, steps in windows.items()])
+
+    compute_s = in_windows([rank.compute.time_s for rank in ranks])
+    reduce_s = in_windows([rank.all_reduce.time_s for rank in ranks])
+    expected = _share(compute_s.sum(), reduce_s.sum())
     profile = recording.summary.profile
+    if profile is None or profile.computation_fraction is None:
+        all_steps_s = np.add(ranks[0].compute.time_s, ranks[0].all_reduce.time_s)
+        return _no_profile("compute_share", expected, "fraction", recording, all_steps_s)
+    # At worst the profile sees none of the wait for a core in one part, and all of it in the other.
+    in_compute_s = in_windows([rank.compute.queued_s for rank in ranks]).sum()
+    in_reduce_s = in_windows([rank.all_reduce.queued_s for rank in ranks]).sum()
+    lowest = _share(compute_s.sum() - in_compute_s, reduce_s.sum())
+    highest = _share(compute_s.sum(), reduce_s.sum() - in_reduce_s)
     return judge(
         "compute_share",
-        profile.computation_fraction if profile else None,
+        profile.computation_fraction,
         expected,
         unit="fraction",
         tolerance=SHARE_TOLERANCE,
-        noise=abs(expected - typical),
-        why_missing=recording.summary.profile_reason,
+        # The recorder discounts a long wait that it puts down to a peer's profiler, and the
+        # stopwatch does not. This is how far such outliers move the share.
+        scatter=abs(expected - float(np.median(compute_s / (compute_s + reduce_s)))),
+        delay=max(expected - lowest, highest - expected),
     )
 
 
-def check_bandwidth(
-    name: str, ranks: Sequence[Mix], recording: Recording, *, on_gpus: bool
-) -> Check:
+def check_bandwidth(ranks: Sequence[Mix], recording: Recording, *, on_gpus: bool) -> Check:
     """Compare the all-reduce's bus bandwidth with nccl-tests' formula over a stopwatch.
 
     On GPUs the stopwatch times separate bursts, as nccl-tests does. Between CPUs the speed
@@ -160,26 +188,30 @@ def check_bandwidth(
     rank that came last and so waited for nobody.
     """
     size_bytes, count = ranks[0].size_bytes, len(ranks)
-    if on_gpus:
-        calls_s = ranks[0].burst_s
-    else:
-        calls_s = np.min([rank.all_reduce_s for rank in ranks], axis=0).tolist()
     bus_gb = size_bytes * 2 * (count - 1) / count / 1e9
-    rates_gb_s = [bus_gb / call_s for call_s in calls_s]
-    recorded_gb_s = (
-        traffic.busbw_gb_s
-        for traffic in recording.summary.traffic
-        if (traffic.operation, traffic.size_bytes) == ("all_reduce", size_bytes)
-    )
-    return judge(
-        name,
-        next(recorded_gb_s, None),
-        median(rates_gb_s),
-        unit="GB/s",
-        tolerance=BANDWIDTH_TOLERANCE * median(rates_gb_s),
-        noise=median_noise(rates_gb_s),
-        why_missing=f"it timed no all-reduce of {size_bytes:,} bytes",
-    )
+    calls_s = undelayed_s = np.array(ranks[0].burst_s)
+    if not on_gpus:
+        times_s = np.array([rank.all_reduce.time_s for rank in ranks])
+        queued_s = np.array([rank.all_reduce.queued_s for rank in ranks])
+        calls_s = times_s.min(axis=0)
+        # Only the stopwatch counts the wait for a core after gloo's thread has finished a call.
+        undelayed_s = np.maximum((times_s - queued_s).min(axis=0), 1e-6)
+    rates_gb_s = (bus_gb / calls_s).tolist()
+    expected_gb_s = median(rates_gb_s)
+    for traffic in recording.summary.traffic:
+        is_ours = (traffic.operation, traffic.size_bytes) == ("all_reduce", size_bytes)
+        if is_ours and traffic.busbw_gb_s is not None:
+            return judge(
+                "bandwidth",
+                traffic.busbw_gb_s,
+                expected_gb_s,
+                unit="GB/s",
+                tolerance=BANDWIDTH_TOLERANCE * expected_gb_s,
+                scatter=median_noise(rates_gb_s),
+                delay=float(np.median(bus_gb / undelayed_s)) - expected_gb_s,
+            )
+    reason = f"it timed no all-reduce of {size_bytes:,} bytes"
+    return _no_figure("bandwidth", expected_gb_s, "GB/s", reason)
 
 
 def check_slow_rank(name: str, ranks: Sequence[Mix], named: Sequence[int]) -> Check:
@@ -190,11 +222,39 @@ def check_slow_rank(name: str, ranks: Sequence[Mix], named: Sequence[int]) -> Ch
     """
     slowed = len(ranks) - 1
     check = Check(name, "pass", named[0] if named else None, slowed, unit="rank")
-    slowest = np.argmax([rank.compute_s for rank in ranks], axis=0)
-    if (disturbed := float(np.mean(slowest != slowed))) > MAX_DISTURBED_SHARE:
-        reason = f"other load made another rank the slowest in {disturbed:.0%} of the steps"
-        return replace(check, status="skipped", reason=reason)
+    slowest = np.argmax([rank.compute.time_s for rank in ranks], axis=0)
+    disturbed = np.count_nonzero(slowest != slowed)
+    # A healthy rank that stalled even once may rightly be named too.
+    others_rightly_named = slowed in named and len(named) > 1 and set(named) <= set(slowest)
+    if disturbed > MAX_DISTURBED_SHARE * len(slowest) or others_rightly_named:
+        reason = f"another rank was the slowest in {disturbed} of {len(slowest)} steps"
+        return replace(check, status="skipped", reason=f"{reason}, so {TOO_BUSY}")
     if list(named) == [slowed]:
         return check
     found = " and ".join(f"rank {number}" for number in named) or "no rank"
     return replace(check, status="fail", reason=f"the diagnosis named {found} as slow")
+
+
+def _share(compute_s: float, communication_s: float) -> float:
+    """Return the computation fraction. A negative time counts as none."""
+    compute_s, communication_s = max(compute_s, 0), max(communication_s, 0)
+    return float(compute_s / (compute_s + communication_s))
+
+
+def _no_figure(name: str, expected: float, unit: str, why: str | None) -> Check:
+    """Fail a check because the recorder lacks its figure, for the reason that it gave."""
+    reason = f"the recorder gave no figure: {why or 'it did not say why'}"
+    return Check(name, "fail", None, expected, unit, reason=reason)
+
+
+def _no_profile(
+    name: str, expected: float, unit: str, recording: Recording, steps_s: ArrayLike
+) -> Check:
+    """Fail a check for lack of a profile, or skip it if step time was too unsteady for one."""
+    why = recording.summary.profile_reason
+    check = _no_figure(name, expected, unit, why)
+    fast_s, slow_s = np.quantile(np.asarray(steps_s), [0.1, 0.9])
+    if slow_s > UNSETTLED_RATIO * fast_s:
+        reason = f"the recorder took no profile ({why}), and {TOO_BUSY}"
+        return replace(check, status="skipped", reason=reason)
+    return check

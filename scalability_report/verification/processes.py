@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import msgspec
 
-import scalability_profiling
 from scalability_profiling.errors import ScalabilityError
 from scalability_report.verification.timings import timings_file
 
@@ -67,11 +66,10 @@ def _environment(number: int, world_size: int, folder: Path) -> dict[str, str]:
         name: value for name, value in os.environ.items() if not name.startswith(_DROPPED_PREFIXES)
     }
     # The rank runs in another directory, and must still import these very packages.
-    search = [Path(entry) for entry in kept.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    search += [Path(__file__).parents[2], Path(scalability_profiling.__file__).parents[1]]
+    search = [*filter(None, kept.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
     return {
         **kept,
-        "PYTHONPATH": os.pathsep.join(str(entry.resolve()) for entry in search),
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in search),
         "RANK": str(number),
         "LOCAL_RANK": str(number),
         "WORLD_SIZE": str(world_size),
@@ -91,12 +89,13 @@ def _wait(ranks: list[_Rank], folder: Path) -> None:
         statuses = [rank.poll() for rank in ranks]
         for number, status in enumerate(statuses):
             if status:
+                ending = f"with status {status}" if status > 0 else f"on signal {-status}"
                 cause = _last_error(_errors_file(folder, number))
-                raise ScalabilityError(f"rank {number} ended with status {status} ({cause})")
+                raise ScalabilityError(f"rank {number} ended {ending} ({cause})")
         if None not in statuses:
             return
         time.sleep(POLL_INTERVAL_S)
-    raise ScalabilityError(f"the workload was stopped, still unfinished after {LAUNCH_LIMIT_S:g} s")
+    raise ScalabilityError(f"the ranks had not finished after {LAUNCH_LIMIT_S:g} s")
 
 
 def _end(rank: _Rank) -> None:

@@ -1,10 +1,12 @@
-"""The program of one rank: `python -m scalability_report.verification.rank solo|group`.
+"""The program of one rank: `python -m scalability_report.verification.rank LAUNCH`.
 
-It reads its place from RANK and WORLD_SIZE, and meets its peers in the working directory.
+It reads its place from RANK and WORLD_SIZE. It meets its peers through a file in the working
+directory, so no port is opened for the rendezvous.
 """
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -18,6 +20,7 @@ from scalability_report.verification import timings
 def main(launch: str) -> None:
     """Run a launch's workloads, and write what this rank measured by itself."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.disable()  # As in `timeit`: one pass over torch's objects would outlast several steps.
     # Late, so that the thread above already watches while torch loads.
     import torch
     import torch.distributed as dist
@@ -26,22 +29,16 @@ def main(launch: str) -> None:
     from scalability_report.verification.device import Device
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    device = Device(rank if gpus >= world_size else None)
+    on_gpu = torch.cuda.is_available() if launch == timings.SOLO else launch == timings.GPU_GROUP
+    device = Device(rank if on_gpu else None)
     dist.init_process_group(
-        "nccl" if device.is_gpu else "gloo",
+        "nccl" if on_gpu else "gloo",  # On ROCm, "nccl" means RCCL.
         store=dist.FileStore("rendezvous", world_size),  # type: ignore[attr-defined]
         rank=rank,
         world_size=world_size,
-        device_id=device.place if device.is_gpu else None,
+        device_id=device.place if on_gpu else None,
     )
-    result: timings.SoloTimings | timings.GroupTimings
-    if launch == timings.SOLO:
-        # Overhead comes second, so that it runs in the state that a profile window leaves behind.
-        steady = workloads.run_steady(device)
-        result = timings.SoloTimings(gpus, steady, workloads.run_overhead(device))
-    else:
-        result = timings.GroupTimings(workloads.run_mixes(device))
+    result = workloads.run_solo(device) if launch == timings.SOLO else workloads.run_group(device)
     timings.timings_file(Path.cwd(), rank).write_bytes(msgspec.json.encode(result))
     dist.destroy_process_group()
 

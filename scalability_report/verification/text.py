@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
-from scalability_report.verification.verdicts import Check
+from scalability_report.verification.verdicts import Verification
 from scalability_report.wording import NOT_MEASURED, number
 
-_ROW = "{:<9}{:<17}{:<13}{:<13}{:<13}{}"
+_ROW = "{:<9}{:<17}{:<13}{:<13}{:<13}{:<13}{}"
 _REASON_INDENT = " " * 9
+#: What is left unchecked, by the number of GPUs.
+_UNCHECKED = {
+    0: "torch sees no GPU here, so the recorder's timing of GPUs and of NCCL was not checked.",
+    1: "torch sees only one GPU here, so the recorder's timing of NCCL was not checked.",
+}
 
 
-def format_checks(checks: Sequence[Check]) -> str:
-    """Return a row for each check, with any reason below it, and a last line that counts them."""
-    lines = [_ROW.format("", "Check", "Measured", "Expected", "Tolerance", "")]
-    for check in checks:
-        figures = (check.measured, check.expected, check.tolerance)
+def format_verification(verification: Verification) -> str:
+    """Return a row for each check, with any reason below it, and then what they add up to."""
+    lines = [_ROW.format("", "Check", "Measured", "Expected", "Tolerance", "Noise", "Ran on")]
+    for check in verification.checks:
+        figures = (check.measured, check.expected, check.tolerance, check.noise)
         cells = [_figure(value, check.unit) for value in figures]
-        lines.append(_ROW.format(check.status, check.name, *cells, check.note or ""))
+        lines.append(_ROW.format(check.status, check.name, *cells, check.ran_on or ""))
         if check.reason:
-            noise = f" (noise: {_figure(check.noise, check.unit)})" if check.noise else ""
-            lines.append(f"{_REASON_INDENT}Reason: {check.reason}{noise}.")
-    counts = Counter(check.status for check in checks)
-    lines.append(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped.")
+            lines.append(f"{_REASON_INDENT}Reason: {check.reason}.")
+    counts = Counter(check.status for check in verification.checks)
+    lines += [
+        "",
+        "Measured is the recorder's figure, and Expected was measured without the recorder.",
+        f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped.",
+    ]
+    if verification.gpus in _UNCHECKED:
+        lines.append(_UNCHECKED[verification.gpus])
+    if counts["fail"]:
+        lines.append("Until a failed check passes, do not rely on its figure in jobs on this node.")
     return "\n".join(line.rstrip() for line in lines)
 
 

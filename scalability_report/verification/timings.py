@@ -8,12 +8,30 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-#: The two launches: one rank alone, then several that communicate.
-SOLO, GROUP = "solo", "group"
+#: The launches: one rank alone, then several that communicate, on CPUs or on GPUs.
+SOLO, CPU_GROUP, GPU_GROUP = "solo", "cpu-group", "gpu-group"
 #: The recorded jobs. Each has a spool of this name in its launch's folder.
 STEADY, OVERHEAD, MIX, SLOW = "steady", "overhead", "mix", "slow"
 #: The last two again with `collectives="timed"`, which makes a difference only on GPUs.
 MIX_TIMED, SLOW_TIMED = "mix-timed", "slow-timed"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One part of a step, such as its computation, in every step of a job."""
+
+    #: How long it took on the device.
+    time_s: list[float]
+    #: How long the rank was ready to run in it, but had to wait for a free core.
+    queued_s: list[float]
+
+
+@dataclass(frozen=True)
+class Energy:
+    """A GPU's sampled power, integrated over each epoch."""
+
+    gpu_name: str
+    epoch_j: list[float]
 
 
 @dataclass(frozen=True)
@@ -23,20 +41,28 @@ class Steady:
     steps_per_epoch: int
     #: Each epoch's length, from an idle device to an idle device.
     epoch_s: list[float]
-    #: Each step's computation on the device, over all epochs.
-    compute_s: list[float]
-    #: The sampled power, integrated over each epoch. None if it could not be sampled.
-    energy_j: list[float] | None
-    #: Why it could not be, or else which GPU was sampled.
-    energy_note: str
+    compute: Part
+    #: Or the reason why no GPU's power could be sampled.
+    energy: Energy | str
+
+
+@dataclass(frozen=True)
+class Run:
+    """A few steps in a row. All figures are means over them."""
+
+    step_s: float
+    #: The part of a step that was the known computation.
+    compute_s: float
+    #: The CPU time of the process's other threads, such as the recorder's.
+    background_s: float
 
 
 @dataclass(frozen=True)
 class Overhead:
-    """The mean step time in short runs that alternate between recording and not recording."""
+    """Runs of the same steps that took turns, with a recorder and without."""
 
-    recorded_s: list[float]
-    unrecorded_s: list[float]
+    recorded: list[Run]
+    unrecorded: list[Run]
 
 
 @dataclass(frozen=True)
@@ -44,9 +70,9 @@ class Mix:
     """One rank's steps, each of which computes and then all-reduces one buffer."""
 
     size_bytes: int
-    #: The two parts of each step on the device. The all-reduce includes waiting for peers.
-    compute_s: list[float]
-    all_reduce_s: list[float]
+    compute: Part
+    #: It includes waiting for peers.
+    all_reduce: Part
     #: The mean time of a call in each of several bursts of all-reduces with nothing in between.
     burst_s: list[float]
 
@@ -57,6 +83,7 @@ class SoloTimings:
 
     #: The GPUs that torch sees. The rank ran on the first, or without any on a CPU.
     gpus: int
+    device_name: str
     steady: Steady
     overhead: Overhead
 

@@ -9,6 +9,8 @@ from typing import Literal
 
 Status = Literal["pass", "fail", "skipped"]
 
+TOO_BUSY = "this node was too busy to tell; try again when it is idle"
+
 
 @dataclass(frozen=True)
 class Check:
@@ -23,46 +25,57 @@ class Check:
     unit: str | None = None
     #: How far the two may be apart.
     tolerance: float | None = None
-    #: How far the machine's own variation could have moved them apart.
+    #: How far chance and other load on the machine could have moved them apart.
     noise: float | None = None
     #: Why it failed or was skipped.
     reason: str | None = None
-    #: What it ran on, where that is not plain.
-    note: str | None = None
+    #: The devices that the workload ran on.
+    ran_on: str | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The outcome of all checks on one node."""
+
+    checks: list[Check]
+    #: The GPUs that torch sees there.
+    gpus: int
 
 
 def judge(
     name: str,
-    measured: float | None,
+    measured: float,
     expected: float,
     *,
     unit: str,
     tolerance: float,
-    noise: float = 0.0,
-    why_missing: str | None = None,
+    scatter: float = 0.0,
+    delay: float = 0.0,
     only_excess: bool = False,
 ) -> Check:
     """Compare the recorder's figure with the expected one.
 
-    It fails if the recorder gave no figure, or one further off than tolerance and noise together
-    explain. It passes if both the difference and the noise are within the tolerance. In between,
+    It fails if they are further apart than tolerance, scatter and delay together explain. It
+    passes if they are within the tolerance, and the comparison was sharp enough to mean something:
+    the scatter is within the tolerance too, and a figure off by half would have failed. Otherwise
     either verdict would be luck, so it is skipped.
 
     Args:
-        why_missing: The recorder's own reason, in case `measured` is None.
+        scatter: How far chance may have moved the difference, in either direction.
+        delay: The most that waiting for a core can have added to the difference. It usually adds
+            far less, since most of the wait falls where both clocks count it.
         only_excess: Whether a figure below the expected one is always right.
     """
+    error = measured - expected if only_excess else abs(measured - expected)
+    noise = scatter + delay
+    is_sharp = scatter <= tolerance and tolerance + noise < expected / 2
     status: Status
-    if measured is None:
-        status, reason = "fail", f"the recorder gave no figure: {why_missing or 'no reason given'}"
+    if error <= tolerance and is_sharp:
+        status, reason = "pass", None
+    elif error <= tolerance + noise:
+        status, reason = "skipped", TOO_BUSY
     else:
-        error = measured - expected if only_excess else abs(measured - expected)
-        if error <= tolerance and noise <= tolerance:
-            status, reason = "pass", None
-        elif error <= tolerance + noise:
-            status, reason = "skipped", "this machine's timing varied too much to tell"
-        else:
-            status, reason = "fail", "the figures differ by more than tolerance and noise allow"
+        status, reason = "fail", "the figures are further apart than tolerance and noise allow"
     return Check(name, status, measured, expected, unit, tolerance, noise, reason)
 
 

@@ -6,31 +6,30 @@ They need an initialised process group, and write their spools to the working di
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from scalability_profiling import Recorder
+from scalability_profiling.device import cupti
 from scalability_profiling.errors import ScalabilityError
 from scalability_report.verification import timings
 from scalability_report.verification.device import Device
-from scalability_report.verification.power import PowerLog
+from scalability_report.verification.power_log import PowerLog
+from scalability_report.verification.power_sensors import open_sensor
 
 #: Short for a training step, so that a fixed cost of the recorder is not hidden.
 STEP_S = 0.02
-#: 6 s in all. The energy check uses the second half, since an H100 reports power as the mean of
-#: the last second, and the profile window in the first epochs leaves the device idle for a while.
+#: 6 s in all, so that the energy check has 3 s after the profile window and the GPU's warm-up.
 EPOCHS, STEPS_PER_EPOCH = 12, 25
-#: Pairs of runs, and the steps in a run. A shared CPU changes its speed within a second, so its
-#: runs are many and short. A GPU's are long enough to hold the recorder's readings of it.
-CPU_OVERHEAD_RUNS, GPU_OVERHEAD_RUNS = (31, 3), (7, 20)
+#: A run is as long as the recorder's interval between two readings of a GPU.
+OVERHEAD_PAIRS, STEPS_PER_RUN = 11, 10
 #: In a loop of over 64 steps the recorder has several chances to open its profile window.
 MIX_STEPS = 70
-#: A slow rank shows in every step, and this many still leave room for a whole window.
-SLOW_STEPS = 40
 #: The mix computes for twice as long as it communicates, so a share of 0, 1/2 or 1 is far off.
 COMPUTE_PER_ALL_REDUCE = 2
 #: The slow rank computes for this many times as long, which a busy neighbour rarely causes.
@@ -41,29 +40,43 @@ FIRST_BUFFER_BYTES, MAX_BUFFER_BYTES = 4 * 2**20, 512 * 2**20
 BURSTS, CALLS_PER_BURST = 5, 5
 
 
+def run_solo(device: Device) -> timings.SoloTimings:
+    """Run the workloads of a rank that is alone."""
+    # Until a device is in use, torch counts with NVML, which can list more than CUDA can open.
+    gpus = torch.cuda.device_count() if device.is_gpu else 0
+    return timings.SoloTimings(gpus, device.name, run_steady(device), run_overhead(device))
+
+
 def run_steady(device: Device) -> timings.Steady:
     """Record equal steps with the recorder's defaults, beside a stopwatch and a power log."""
     products = device.products_in(STEP_S)
-    power, gpus, energy_note = _start_power_log(device)
-    spans_s, marks = [], []
-    with _recorder(timings.STEADY, gpus=gpus) as recorder:
+    properties = torch.cuda.get_device_properties(device.place) if device.is_gpu else None
+    sensor = None
+    energy: timings.Energy | str = "the readings of the GPU's power have gaps"
+    try:
+        sensor = open_sensor(properties, rocm=bool(torch.version.hip))
+    except ScalabilityError as error:
+        energy = str(error)
+    power = PowerLog(sensor.read_w) if sensor else None
+    spans_s, starts, ends = [], [], []
+    with _recorder(timings.STEADY, gpus=sensor.recorder_gpus if sensor else None) as recorder:
         for _ in recorder.epochs(EPOCHS):
             start_s = device.synchronised_now_s()
             for _ in recorder.steps(range(STEPS_PER_EPOCH)):
-                start = device.mark()
+                starts.append(device.mark())
                 device.compute(products)
-                marks.append((start, device.mark()))
+                ends.append(device.mark())
             spans_s.append((start_s, device.synchronised_now_s()))
-    energy_j = None
-    if power:
+    if sensor and power:
         power.stop()
-        energy_j = [power.energy_j(start_s, end_s) for start_s, end_s in spans_s]
+        # Loading the profiler, in an early epoch, can keep the sampling thread from running.
+        if power.covers(spans_s[EPOCHS // 2][0], spans_s[-1][1]):
+            energy = timings.Energy(sensor.gpu_name, [power.energy_j(*span) for span in spans_s])
     return timings.Steady(
         steps_per_epoch=STEPS_PER_EPOCH,
         epoch_s=[end_s - start_s for start_s, end_s in spans_s],
-        compute_s=[device.between_s(start, end) for start, end in marks],
-        energy_j=energy_j,
-        energy_note=energy_note,
+        compute=device.between(starts, ends),
+        energy=energy,
     )
 
 
@@ -74,64 +87,64 @@ def run_overhead(device: Device) -> timings.Overhead:
     profiling happen once in a job, and are left out.
     """
     products = device.products_in(STEP_S)
-    pairs, run_steps = GPU_OVERHEAD_RUNS if device.is_gpu else CPU_OVERHEAD_RUNS
-    gradient = torch.zeros(1, device=device.place)
+    gradient = device.zeros(4)
 
-    def step() -> None:
-        device.compute(products)
-        dist.all_reduce(gradient)
-
-    def mean_step_s(steps: Iterable[int]) -> float:
-        start_s = 0.0
-        for number in steps:
-            step()
+    def run(numbers: Iterable[int]) -> timings.Run:
+        starts, ends = [], []
+        for number in numbers:
+            starts.append(device.mark())
+            device.compute(products)
+            ends.append(device.mark())
+            dist.all_reduce(gradient)
             if number == 0:  # This step only warms up.
-                start_s = device.synchronised_now_s()
-        return (device.synchronised_now_s() - start_s) / run_steps
+                start_s, background_s = device.synchronised_now_s(), _background_cpu_s()
+        return timings.Run(
+            step_s=(device.synchronised_now_s() - start_s) / STEPS_PER_RUN,
+            background_s=(_background_cpu_s() - background_s) / STEPS_PER_RUN,
+            compute_s=fmean(device.between(starts[1:], ends[1:]).time_s),
+        )
 
-    numbers = range(1 + run_steps)
-    recorded_s, unrecorded_s = [], []
-    for _ in range(pairs):
-        unrecorded_s.append(mean_step_s(numbers))
+    numbers = range(1 + STEPS_PER_RUN)
+    recorded, unrecorded = [], []
+    for _ in range(OVERHEAD_PAIRS):
+        unrecorded.append(run(numbers))
         with _recorder(timings.OVERHEAD, profile=False) as recorder:
-            recorded_s.append(mean_step_s(recorder.steps(numbers)))
-    return timings.Overhead(recorded_s, unrecorded_s)
+            recorded.append(run(recorder.steps(numbers)))
+    return timings.Overhead(recorded, unrecorded)
 
 
-def run_mixes(device: Device) -> dict[str, timings.Mix]:
+def run_group(device: Device) -> timings.GroupTimings:
     """Record steps that compute and all-reduce: with equal ranks, and with the last one slow."""
     buffer, burst_s = _choose_buffer(device)
     wanted = device.products_in(COMPUTE_PER_ALL_REDUCE * median(burst_s))
     products = round(_mean_over_ranks(device, wanted))
-    uneven_products = products
-    if dist.get_rank() == dist.get_world_size() - 1:
-        uneven_products = SLOW_FACTOR * products
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    uneven_products = SLOW_FACTOR * products if is_last else products
 
-    def run(job: str, steps: int, own_products: int, **options: Any) -> timings.Mix:
-        marks = []
+    def run(job: str, own_products: int, **options: Any) -> timings.Mix:
+        starts, computed, ends = [], [], []
         with _recorder(job, **options) as recorder:
-            for _ in recorder.steps(range(steps)):
-                start = device.mark()
+            for _ in recorder.steps(range(MIX_STEPS)):
+                starts.append(device.mark())
                 device.compute(own_products)
-                computed = device.mark()
+                computed.append(device.mark())
                 dist.all_reduce(buffer)
-                marks.append((start, computed, device.mark()))
-        return timings.Mix(
-            size_bytes=buffer.nbytes,
-            compute_s=[device.between_s(start, computed) for start, computed, _ in marks],
-            all_reduce_s=[device.between_s(computed, end) for _, computed, end in marks],
-            burst_s=burst_s,
-        )
+                ends.append(device.mark())
+        parts = device.between(starts, computed), device.between(computed, ends)
+        return timings.Mix(buffer.nbytes, *parts, burst_s)
 
-    jobs = {timings.MIX: run(timings.MIX, MIX_STEPS, products)}
+    jobs = {timings.MIX: run(timings.MIX, products)}
     if device.is_gpu:
-        # These come between the two profiled jobs, since a window that opens soon after another
-        # has closed can lose its GPU events.
         timed = {"collectives": "timed", "profile": False}
-        jobs[timings.MIX_TIMED] = run(timings.MIX_TIMED, MIX_STEPS, products, **timed)
-        jobs[timings.SLOW_TIMED] = run(timings.SLOW_TIMED, SLOW_STEPS, uneven_products, **timed)
-    jobs[timings.SLOW] = run(timings.SLOW, SLOW_STEPS, uneven_products)
-    return jobs
+        jobs[timings.MIX_TIMED] = run(timings.MIX_TIMED, products, **timed)
+        jobs[timings.SLOW_TIMED] = run(timings.SLOW_TIMED, uneven_products, **timed)
+        # By default a GPU's collectives are timed only in the profile window, and the recorder
+        # opens none for some seconds after the last. Over a fast link the job would be over first.
+        while cupti.is_tearing_down():
+            time.sleep(0.1)
+        _mean_over_ranks(device, 0)  # Each rank has waited for its own time.
+    jobs[timings.SLOW] = run(timings.SLOW, uneven_products)
+    return timings.GroupTimings(jobs)
 
 
 def _recorder(job: str, **options: Any) -> Recorder:
@@ -140,31 +153,16 @@ def _recorder(job: str, **options: Any) -> Recorder:
     return Recorder("verification", **options)
 
 
-def _start_power_log(device: Device) -> tuple[PowerLog | None, list[str] | None, str]:
-    """Return the log if power can be read, the recorder's `gpus`, and a note for the user.
-
-    On a GPU the recorder must find the device by itself. Where torch uses none but NVML shows
-    one, both are pointed at that GPU, which still proves the meter.
-    """
-    if device.is_gpu:
-        uuid = str(torch.cuda.get_device_properties(device.place).uuid)
-        gpu, gpus = "GPU-" + uuid.removeprefix("GPU-"), None
-        note = "on the first GPU"
-    else:
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-        gpus = [gpu]
-        note = f"of GPU {gpu}, which torch does not use"
-    try:
-        return PowerLog(gpu), gpus, note
-    except ScalabilityError as error:
-        return None, None, str(error)
+def _background_cpu_s() -> float:
+    """Return the CPU time that this process's other threads have used so far."""
+    return time.process_time() - time.thread_time()
 
 
 def _choose_buffer(device: Device) -> tuple[torch.Tensor, list[float]]:
     """Return a buffer that is large for this link, and the time of a call in each burst on it."""
     size_bytes = FIRST_BUFFER_BYTES
     while True:
-        buffer = torch.zeros(size_bytes // torch.float32.itemsize, device=device.place)
+        buffer = device.zeros(size_bytes)
         burst_s = [_time_burst_s(device, buffer) for _ in range(BURSTS)]
         if min(burst_s) >= LEAST_ALL_REDUCE_S or size_bytes >= MAX_BUFFER_BYTES:
             return buffer, burst_s

@@ -8,39 +8,35 @@ import torch
 from pytest import approx
 
 from scalability_profiling import Recorder
-from scalability_report.verification import verify
+from scalability_report.verification.node import verify_node
 from tests.support.processes import torchrun, write_script
-from tests.support.recording import only_summary
+from tests.support.recording import only_job, only_summary
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
 ]
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @pytest.fixture(scope="module")
 def verified():
     """The checks of `scalability doctor --verify`, by name."""
-    return {check.name: check for check in verify()}
+    return {check.name: check for check in verify_node().checks}
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        "step_time",
-        "compute_time",
-        "energy",
-        "overhead",
-        "compute_share",
-        "bandwidth",
-        "bandwidth_timed",
-        "slow_rank",
-        "slow_rank_timed",
+        *("step_time", "compute_time", "overhead", "energy"),
+        # With one GPU these run on CPU ranks, which says nothing of the hardware.
+        *(
+            pytest.param(name, marks=needs_two_gpus)
+            for name in ("compute_share", "bandwidth", "slow_rank", "slow_rank_timed")
+        ),
     ],
 )
 def test_the_recorder_agrees_with_a_known_workload(verified, name):
-    if name.endswith("_timed") and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     check = verified[name]
     if check.status == "skipped":
         pytest.skip(check.reason)
@@ -84,6 +80,26 @@ def test_times_are_the_devices_and_an_overlapped_fetch_is_free(work, fetch, idle
     assert epoch.data_loading_s == approx(40 * step_s * idle, abs=8 * step_s)
 
 
+def test_readings_are_of_the_gpu_at_work(work):
+    queue, step_s = work
+    with Recorder("gpu", profile=False) as recorder:
+        for _ in recorder.epochs(2):
+            for _ in recorder.steps(range(int(3 / step_s))):
+                queue()
+    assert only_job().info["gpus"][0]["uuid"] == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    assert only_summary().periods[1].readings["utilization_pct"] > 80
+
+
+def test_a_profile_leaves_steps_no_slower(work):
+    queue, _ = work
+    with Recorder("gpu") as recorder:
+        for _ in recorder.epochs(3):
+            for _ in recorder.steps(range(40)):
+                queue()
+    assert only_job().info["profile"]["on_device"]
+    assert only_summary().warnings == []
+
+
 def test_a_cuda_graph_can_be_captured_and_replayed_while_recording(work):
     counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with Recorder("gpu") as recorder:
@@ -97,7 +113,7 @@ def test_a_cuda_graph_can_be_captured_and_replayed_while_recording(work):
     assert not any("failed" in warning for warning in only_summary().warnings)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 def test_nccl_ranks_read_their_own_gpus():
     script = write_script("""
         import os, torch, torch.distributed as dist

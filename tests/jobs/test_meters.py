@@ -1,9 +1,6 @@
 """The real amdsmi over a stand-in library, RAPL over stand-in files, and `scalability doctor`."""
 
-import importlib.util
 import json
-import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,19 +9,6 @@ from pytest import approx
 from scalability_report import Study
 from tests.support.processes import run, scalability, write_script
 from tests.support.recording import SPOOL, as_rank
-
-
-@pytest.fixture(scope="module")
-def rocm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rocm")
-    source = (Path(__file__).parents[1] / "support" / "amdsmi.c").read_text()
-    wrapper = Path(importlib.util.find_spec("amdsmi").origin).with_name("amdsmi_wrapper.py")
-    for name in set(re.findall(r"\.so'\]\.(\w+)", wrapper.read_text())):
-        source += "" if f" {name}(" in source else f"int {name}(void) {{ return 2; }}\n"
-    (folder / "lib").mkdir()
-    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "lib/libamd_smi.so"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return folder
 
 
 @pytest.mark.parametrize(("tick_uj", "doubted"), [(15.25, False), (61, True)])

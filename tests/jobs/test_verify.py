@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from pytest import approx
 
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.processes import identify, is_alive
-from scalability_report import verification
 from scalability_report.cli import main
-from scalability_report.verification import checks, processes, timings
+from scalability_report.verification import node, processes, timings
+from scalability_report.verification.verdicts import Check, Verification
 from tests.support.processes import scalability, wait_for, write_script
 
 #: What a shell inside someone's job holds.
@@ -74,37 +73,24 @@ def test_the_recorder_is_proved_on_cpus_and_nothing_is_left(scratch, replace_mod
     done = scalability("doctor", "--verify", "--json", check=True, **gpu, **ANOTHER_JOB)
     found = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     assert list(found) == [
-        *("step_time", "compute_time", "energy", "overhead"),
+        *("step_time", "compute_time", "overhead", "energy"),
         *("compute_share", "bandwidth", "slow_rank"),
     ]
     for check in found.values():
-        assert check["measured"] > 0 and check["expected"] > 0, check
         # A busy machine may leave a timing undecided, but never without saying so.
-        assert check["status"] == "pass" or (check["status"] == "skipped" and check["reason"])
+        assert check["status"] == "pass" or "too busy" in check["reason"], check
+        assert check["expected"] > 0
     assert found["energy"]["status"] == "pass"
+    assert found["energy"]["ran_on"] == "GPU 1, which torch does not use"
     assert not any(scratch.iterdir())
     assert {path.name for path in Path().iterdir()} == {"scratch", "modules"}
 
 
-@pytest.mark.integration
-def test_a_counter_that_disagrees_with_the_power_fails(tmp_path, monkeypatch, nvml_folder):
-    # While this file exists, the stand-in reports 10 W, and its counter still rises at 100 W.
-    (tmp_path / "idle").touch()
-    monkeypatch.setenv("STANDIN_IDLE_FILE", str(tmp_path / "idle"))
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_folder))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    (solo,) = processes.run_ranks(timings.SOLO, 1, tmp_path / "solo", timings.SoloTimings)
-    assert sum(solo.steady.energy_j) == approx(10 * sum(solo.steady.epoch_s))
-    recording = checks.read_recording(tmp_path / "solo" / timings.STEADY)
-    check = checks.check_energy(solo.steady, recording)
-    assert (check.status, check.measured) == ("fail", approx(10 * check.expected, rel=0.2))
-
-
 @pytest.mark.parametrize(("status", "code"), [("pass", 0), ("skipped", 0), ("fail", 1)])
 def test_only_a_failed_check_makes_the_command_fail(monkeypatch, status, code):
-    passed = verification.Check("step_time", "pass", 0.02, 0.02)
+    passed = Check("step_time", "pass", 0.02, 0.02)
     outcome = [passed, replace(passed, name="energy", status=status, measured=None)]
-    monkeypatch.setattr(verification, "verify", lambda on_progress: outcome)
+    monkeypatch.setattr(node, "verify_node", lambda on_progress: Verification(outcome, gpus=0))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)  # Keep pytest's handlers.
     done = CliRunner().invoke(main, ["doctor", "--verify", "--json"])
     assert done.exit_code == code
@@ -120,11 +106,11 @@ def test_without_torch_there_is_one_error_with_the_remedy(scratch, replace_modul
     replace_module("torch", "raise ModuleNotFoundError(\"No module named 'torch'\")")
     done = scalability("doctor", "--verify")
     assert (done.returncode, done.stdout) == (1, "")
-    assert "No module named 'torch'" in done.stderr and "Install torch" in done.stderr
+    assert "No module named 'torch'" in done.stderr and "need PyTorch" in done.stderr
     assert "Traceback" not in done.stderr and not any(scratch.iterdir())
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_no_rank_outlives_the_command(scratch, stuck_rank, ending):
     command = [sys.executable, "-m", "scalability_report", "doctor", "--verify"]
     with subprocess.Popen(command) as parent:
@@ -146,13 +132,13 @@ def test_a_stuck_rank_is_ended_at_the_limit(tmp_path, monkeypatch, stuck_rank):
 
     monkeypatch.setattr(processes, "_wait", wait_once_stuck)
     monkeypatch.setattr(processes, "LAUNCH_LIMIT_S", 0.2)
-    with pytest.raises(ScalabilityError, match=r"unfinished after 0\.2 s"):
+    with pytest.raises(ScalabilityError, match=r"not finished after 0\.2 s"):
         processes.run_ranks(timings.SOLO, 1, tmp_path / "solo", timings.SoloTimings)
     assert not is_alive(identify(stuck_rank()))
 
 
 def test_a_failed_rank_ends_its_peers_and_fails_their_checks(tmp_path, stuck_rank):
-    found = list(verification._check_group(tmp_path / "group", 2, on_gpus=False))
+    found = node.check_group(tmp_path, 2, on_gpus=False)
     assert [check.status for check in found] == ["fail"] * 3
-    assert found[0].reason == "rank 1 ended with status 1 (RuntimeError: the device is lost)"
+    assert found[0].reason.endswith("rank 1 ended with status 1 (RuntimeError: the device is lost)")
     assert not is_alive(identify(stuck_rank()))

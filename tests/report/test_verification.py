@@ -10,22 +10,26 @@ from pytest import approx
 
 from scalability_profiling.job.summary import Profile, Traffic
 from scalability_report.verification import checks
-from scalability_report.verification.text import format_checks
-from scalability_report.verification.timings import Mix, Overhead, Steady
-from scalability_report.verification.verdicts import Check, judge, median_noise
+from scalability_report.verification.text import format_verification
+from scalability_report.verification.timings import Energy, Mix, Overhead, Part, Run, Steady
+from scalability_report.verification.verdicts import Check, Verification, judge, median_noise
 from tests.support.recording import SPOOL, record_job
+
+
+def part(time_s, queued_s=0.0):
+    return Part(time_s, [queued_s] * len(time_s))
+
 
 #: What a stopwatch sees of `record_job`, on a device that draws 100 W.
 STEADY = Steady(
     steps_per_epoch=4,
     epoch_s=[16.0, 8.0, 8.0],
-    compute_s=[4.0] * 4 + [2.0] * 8,
-    energy_j=[1600.0, 800.0, 800.0],
-    energy_note="on the first GPU",
+    compute=part([2.0] * 12),
+    energy=Energy("A100", [1600.0, 800.0, 800.0]),
 )
 #: A step computes for 30 ms, and all-reduces 100 MB in 10 ms. In a burst, a call takes 5 ms.
-MIX = Mix(size_bytes=10**8, compute_s=[0.03] * 20, all_reduce_s=[0.01] * 20, burst_s=[0.005] * 5)
-SLOWED = replace(MIX, compute_s=[0.09] * 20)
+MIX = Mix(10**8, compute=part([0.03] * 20), all_reduce=part([0.01] * 20), burst_s=[0.005] * 5)
+SLOWED = replace(MIX, compute=part([0.09] * 20))
 
 
 @pytest.fixture
@@ -49,10 +53,22 @@ def test_step_time_must_be_the_stopwatchs(clock, epoch_s, status):
     assert outcome(check) == (status, approx(epoch_s / 4, rel=1e-3), 2.0)
 
 
-@pytest.mark.parametrize(("compute_s", "status"), [(2.0, "pass"), (1.5, "fail")])
-def test_profiled_computation_must_be_that_of_the_same_steps(recording, compute_s, status):
+@pytest.mark.parametrize(
+    ("compute_s", "queued_s", "status"),
+    [
+        (2.0, 0, "pass"),
+        (1.5, 0, "fail"),
+        (1.5, 0.5, "skipped"),  # The wait for a core may have fallen between the operators.
+        (1.0, 0.5, "fail"),
+        (2.0, 1.0, "skipped"),  # Half the true figure would not have failed.
+    ],
+)
+def test_profiled_computation_must_be_that_of_the_same_steps(
+    recording, compute_s, queued_s, status
+):
+    steady = replace(STEADY, compute=part([4.0] * 4 + [2.0] * 8, queued_s))
     profiled = altered(recording, {0: slice(5, 8)}, profile=Profile(compute_s, 0, 0, 0, 0))
-    assert outcome(checks.check_compute_time(STEADY, profiled)) == (status, compute_s, 2.0)
+    assert outcome(checks.check_compute_time(steady, profiled)) == (status, compute_s, 2.0)
 
 
 @pytest.mark.parametrize(("power_w", "status"), [(100, "pass"), (200, "fail")])
@@ -63,7 +79,7 @@ def test_energy_must_be_the_integrated_power(recording, power_w, status):
 
 
 def test_energy_is_skipped_where_power_cannot_be_sampled(recording):
-    check = checks.check_energy(replace(STEADY, energy_j=None, energy_note="no GPU"), recording)
+    check = checks.check_energy(replace(STEADY, energy="no GPU"), recording)
     assert (*outcome(check), check.reason) == ("skipped", None, None, "no GPU")
 
 
@@ -88,11 +104,22 @@ def test_bandwidth_must_be_nccl_tests_bus_bandwidth(
     recording, on_gpus, busbw_gb_s, status, expected
 ):
     traffic = Traffic("all_reduce", 10**8, False, 4, 20, None, None, busbw_gb_s)
-    waiting = replace(MIX, all_reduce_s=[0.05] * 20)
+    waiting = replace(MIX, all_reduce=part([0.05] * 20))
     check = checks.check_bandwidth(
-        "bandwidth", [MIX, *[waiting] * 3], altered(recording, traffic=[traffic]), on_gpus=on_gpus
+        [MIX, *[waiting] * 3], altered(recording, traffic=[traffic]), on_gpus=on_gpus
     )
     assert outcome(check) == (status, busbw_gb_s, approx(expected))
+
+
+def test_a_rank_that_waits_for_a_core_after_each_call_fails_nothing(recording):
+    delayed = replace(MIX, all_reduce=part([0.02] * 20, queued_s=0.01))
+    true = altered(
+        recording,
+        profile=Profile(0.03, 0, 0.01, 0, 0),
+        traffic=[Traffic("all_reduce", 10**8, False, 2, 20, None, None, 10)],
+    )
+    assert checks.check_compute_share([delayed] * 2, true).status == "skipped"
+    assert checks.check_bandwidth([delayed] * 2, true, on_gpus=False).status == "skipped"
 
 
 def test_a_figure_that_the_recorder_lacks_fails_with_the_recorders_reason(recording):
@@ -101,7 +128,7 @@ def test_a_figure_that_the_recorder_lacks_fails_with_the_recorders_reason(record
         "turned the profiler off": checks.check_compute_time(STEADY, recording),
         "the job used no GPU": checks.check_energy(STEADY, recording),
         "profile=False": checks.check_compute_share([MIX, MIX], recording),
-        "no all-reduce": checks.check_bandwidth("bandwidth", [MIX, MIX], recording, on_gpus=True),
+        "no all-reduce": checks.check_bandwidth([MIX, MIX], recording, on_gpus=True),
     }
     for reason, check in lacking.items():
         assert (check.status, check.measured) == ("fail", None)
@@ -117,28 +144,53 @@ def test_the_slowed_rank_and_no_other_must_be_named(named, status, measured):
     assert outcome(check) == (status, measured, 1)
 
 
-def test_the_slow_rank_is_skipped_if_other_load_slowed_its_peer_more():
-    disturbed = replace(MIX, compute_s=[0.2] * 5 + [0.03] * 15)
-    check = checks.check_slow_rank("slow_rank", [disturbed, SLOWED], [1, 0])
-    assert check.status == "skipped" and "25% of the steps" in check.reason
+@pytest.mark.parametrize(
+    ("stalls", "named", "status"),
+    [(5, [1], "skipped"), (1, [1, 0], "skipped"), (1, [1], "pass"), (1, [0], "fail")],
+)
+def test_other_load_on_a_healthy_rank_is_not_blamed_on_the_diagnosis(stalls, named, status):
+    disturbed = replace(MIX, compute=part([0.2] * stalls + [0.03] * (20 - stalls)))
+    check = checks.check_slow_rank("slow_rank", [disturbed, SLOWED], named)
+    assert check.status == status
+    assert status != "skipped" or f"{stalls} of 20 steps" in check.reason
+
+
+def test_a_lacking_profile_is_skipped_if_step_time_never_settled(recording):
+    uneven = part([0.03, 0.06] * 10)
+    assert checks.check_compute_time(replace(STEADY, compute=uneven), recording).status == "skipped"
+    assert checks.check_compute_share([replace(MIX, compute=uneven)], recording).status == "skipped"
 
 
 @pytest.mark.parametrize(
-    ("ratios", "status"),
+    ("added_ms", "status"),
     [
-        ([1.01] * 31, "pass"),
-        ([0.9] * 31, "pass"),
-        ([1.0] * 28 + [3.0] * 3, "pass"),
-        ([1.05] * 31, "fail"),
-        ([0.8, 1.0, 1.2] * 10, "skipped"),
-        ([0.9, 1.1, 1.3] * 10, "skipped"),
-        ([1.8, 2.0, 2.2] * 10, "fail"),
+        ([0.2] * 11, "pass"),
+        ([-2] * 11, "pass"),
+        ([0] * 9 + [40] * 2, "pass"),
+        ([1] * 11, "fail"),
+        ([-4, 0, 4] * 4, "skipped"),
+        ([-2, 2, 6] * 4, "skipped"),
+        ([16, 20, 24] * 4, "fail"),
     ],
 )
-def test_overhead_is_judged_by_pairs_while_the_machines_speed_drifts(ratios, status):
-    unrecorded_s = [0.02 + 0.001 * index for index in range(len(ratios))]
-    recorded_s = [ratio * step_s for ratio, step_s in zip(ratios, unrecorded_s, strict=True)]
-    assert checks.check_overhead(Overhead(recorded_s, unrecorded_s)).status == status
+def test_overhead_on_a_cpu_is_judged_while_its_speed_drifts(added_ms, status):
+    unrecorded = [Run(0.02, 0.02, 0)] * len(added_ms)
+    computed_s = [0.015 + 0.002 * index for index in range(len(added_ms))]
+    recorded = [Run(s + ms / 1000, s, 0) for s, ms in zip(computed_s, added_ms, strict=True)]
+    assert checks.check_overhead(Overhead(recorded, unrecorded), on_gpu=False).status == status
+
+
+@pytest.mark.parametrize(
+    ("recorded", "on_gpu", "status"),
+    [
+        (Run(0.02, 0.02, background_s=0.001), False, "fail"),
+        (Run(0.02, 0.02, background_s=0.001), True, "pass"),
+        (Run(0.021, 0.021, background_s=0), True, "fail"),
+    ],
+)
+def test_busy_threads_cost_a_cpu_and_slower_kernels_a_gpu(recorded, on_gpu, status):
+    overhead = Overhead([recorded] * 11, [Run(0.02, 0.02, 0)] * 11)
+    assert checks.check_overhead(overhead, on_gpu=on_gpu).status == status
 
 
 def test_noise_is_half_the_tabulated_interval_for_a_median():
@@ -147,8 +199,11 @@ def test_noise_is_half_the_tabulated_interval_for_a_median():
     assert median_noise([3.0]) == 0
 
 
-def test_the_table_gives_both_figures_and_every_reason():
+def test_the_table_gives_both_figures_every_reason_and_what_was_not_checked():
     failed = judge("step_time", 0.055, 0.1, unit="s", tolerance=0.005)
-    lines = format_checks([failed, Check("energy", "skipped", reason="no GPU")]).splitlines()
-    assert " ".join(lines[1].split()) == "fail step_time 55.00 ms 100.00 ms 5.00 ms"
-    assert lines[-2:] == ["         Reason: no GPU.", "0 passed, 1 failed, 1 skipped."]
+    found = [failed, Check("energy", "skipped", reason="no GPU")]
+    text = format_verification(Verification(found, gpus=1))
+    assert "fail step_time 55.00 ms 100.00 ms 5.00 ms" in " ".join(text.split())
+    assert "Reason: no GPU." in text and "0 passed, 1 failed, 1 skipped." in text
+    assert "NCCL was not checked" in text
+    assert "not checked" not in format_verification(Verification(found, gpus=2))

@@ -39,6 +39,12 @@ int amdsmi_get_processor_handles(void *socket, uint32_t *count, void **out) {
   if (out) *out = socket;
   return OK;
 }
+/* GPU i is on PCI bus 0xc1 + i. */
+int amdsmi_get_processor_handle_from_bdf(uint64_t address, void **out) {
+  long i = (address >> 8 & 0xFF) - 0xC1;
+  *out = (void *)(i + 1);
+  return i >= 0 && i < (two_dies() ? 8 : 1) ? OK : UNSUPPORTED;
+}
 int amdsmi_get_gpu_device_uuid(void *gpu, unsigned *size, char *text) {
   sprintf(text, "5cff74a1-0000-1000-80aa-bbccddeeff%02ld", number(gpu));
   return OK;
