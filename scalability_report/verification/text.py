@@ -14,6 +14,10 @@ _UNCHECKED = {
     0: "torch sees no GPU here, so the recorder's timing of GPUs and of NCCL was not checked.",
     1: "torch sees only one GPU here, so the recorder's timing of NCCL was not checked.",
 }
+_AFTER_A_FAILURE = (
+    "Run it again with nothing else on the devices. If a check fails again, do not rely on that "
+    "figure in jobs on this node."
+)
 
 
 def format_verification(verification: Verification) -> str:
@@ -34,7 +38,7 @@ def format_verification(verification: Verification) -> str:
     if verification.gpus in _UNCHECKED:
         lines.append(_UNCHECKED[verification.gpus])
     if counts["fail"]:
-        lines.append("Until a failed check passes, do not rely on its figure in jobs on this node.")
+        lines.append(_AFTER_A_FAILURE)
     return "\n".join(line.rstrip() for line in lines)
 
 

@@ -55,6 +55,8 @@ class Run:
     compute_s: float
     #: The CPU time of the process's other threads, such as the recorder's.
     background_s: float
+    #: The wait for a free core in the rest of the step.
+    queued_s: float = 0.0
 
 
 @dataclass(frozen=True)

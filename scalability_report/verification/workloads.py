@@ -67,11 +67,11 @@ def run_steady(device: Device) -> timings.Steady:
                 device.compute(products)
                 ends.append(device.mark())
             spans_s.append((start_s, device.synchronised_now_s()))
-    if sensor and power:
-        power.stop()
-        # Loading the profiler, in an early epoch, can keep the sampling thread from running.
-        if power.covers(spans_s[EPOCHS // 2][0], spans_s[-1][1]):
-            energy = timings.Energy(sensor.gpu_name, [power.energy_j(*span) for span in spans_s])
+        if power:
+            power.stop()  # Before the recorder shuts the vendor's library down.
+    # Only the second half counts. Before it, loading the profiler can hold up the sampling thread.
+    if sensor and power and power.covers(spans_s[EPOCHS // 2][0], spans_s[-1][1]):
+        energy = timings.Energy(sensor.gpu_name, [power.energy_j(*span) for span in spans_s])
     return timings.Steady(
         steps_per_epoch=STEPS_PER_EPOCH,
         epoch_s=[end_s - start_s for start_s, end_s in spans_s],
@@ -97,11 +97,15 @@ def run_overhead(device: Device) -> timings.Overhead:
             ends.append(device.mark())
             dist.all_reduce(gradient)
             if number == 0:  # This step only warms up.
-                start_s, background_s = device.synchronised_now_s(), _background_cpu_s()
+                background_s, first = _background_cpu_s(), device.mark()
+                start_s = device.synchronised_now_s()
+        total_s, queued_s = device.synchronised_now_s() - start_s, device.mark().queued_s
+        compute = device.between(starts[1:], ends[1:])
         return timings.Run(
-            step_s=(device.synchronised_now_s() - start_s) / STEPS_PER_RUN,
+            step_s=total_s / STEPS_PER_RUN,
+            compute_s=fmean(compute.time_s),
             background_s=(_background_cpu_s() - background_s) / STEPS_PER_RUN,
-            compute_s=fmean(device.between(starts[1:], ends[1:]).time_s),
+            queued_s=(queued_s - first.queued_s - sum(compute.queued_s)) / STEPS_PER_RUN,
         )
 
     numbers = range(1 + STEPS_PER_RUN)

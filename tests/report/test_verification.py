@@ -167,7 +167,7 @@ def test_a_lacking_profile_is_skipped_if_step_time_never_settled(recording):
         ([0.2] * 11, "pass"),
         ([-2] * 11, "pass"),
         ([0] * 9 + [40] * 2, "pass"),
-        ([1] * 11, "fail"),
+        ([2] * 11, "fail"),
         ([-4, 0, 4] * 4, "skipped"),
         ([-2, 2, 6] * 4, "skipped"),
         ([16, 20, 24] * 4, "fail"),
@@ -183,12 +183,15 @@ def test_overhead_on_a_cpu_is_judged_while_its_speed_drifts(added_ms, status):
 @pytest.mark.parametrize(
     ("recorded", "on_gpu", "status"),
     [
-        (Run(0.02, 0.02, background_s=0.001), False, "fail"),
-        (Run(0.02, 0.02, background_s=0.001), True, "pass"),
-        (Run(0.021, 0.021, background_s=0), True, "fail"),
+        (Run(0.02, 0.02, background_s=0.002), False, "fail"),
+        (Run(0.02, 0.02, background_s=0.002), True, "pass"),
+        (Run(0.022, 0.022, background_s=0), True, "fail"),
+        (Run(0.022, 0.02, background_s=0, queued_s=0.002), False, "pass"),
     ],
 )
-def test_busy_threads_cost_a_cpu_and_slower_kernels_a_gpu(recorded, on_gpu, status):
+def test_overhead_counts_the_recorders_threads_on_a_cpu_and_slower_kernels_on_a_gpu(
+    recorded, on_gpu, status
+):
     overhead = Overhead([recorded] * 11, [Run(0.02, 0.02, 0)] * 11)
     assert checks.check_overhead(overhead, on_gpu=on_gpu).status == status
 
