@@ -9,7 +9,7 @@ from typing import Literal
 
 Status = Literal["pass", "fail", "skipped"]
 
-TOO_BUSY = "this node was too busy to tell; try again when it is idle"
+TOO_BUSY = "this node was too busy to tell; try again when it is idle, with a core for each rank"
 
 
 @dataclass(frozen=True)
