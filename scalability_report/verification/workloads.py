@@ -27,9 +27,11 @@ STEP_S = 0.02
 #: 6 s in all, so that the energy check has 3 s after the profile window and the GPU's warm-up.
 EPOCHS, STEPS_PER_EPOCH = 12, 25
 #: A run is as long as the recorder's interval between two readings of a GPU.
-OVERHEAD_PAIRS, STEPS_PER_RUN = 11, 10
+OVERHEAD_PAIRS, STEPS_PER_RUN = 9, 10
 #: In a loop of over 64 steps the recorder has several chances to open its profile window.
 MIX_STEPS = 70
+#: A slow rank shows in every step. On CPUs no profile is needed to see it, so fewer will do.
+CPU_SLOW_STEPS = 40
 #: The mix computes for twice as long as it communicates, so a share of 0, 1/2 or 1 is far off.
 COMPUTE_PER_ALL_REDUCE = 2
 #: The slow rank computes for this many times as long, which a busy neighbour rarely causes.
@@ -125,10 +127,10 @@ def run_group(device: Device) -> timings.GroupTimings:
     is_last = dist.get_rank() == dist.get_world_size() - 1
     uneven_products = SLOW_FACTOR * products if is_last else products
 
-    def run(job: str, own_products: int, **options: Any) -> timings.Mix:
+    def run(job: str, steps: int, own_products: int, **options: Any) -> timings.Mix:
         starts, computed, ends = [], [], []
         with _recorder(job, **options) as recorder:
-            for _ in recorder.steps(range(MIX_STEPS)):
+            for _ in recorder.steps(range(steps)):
                 starts.append(device.mark())
                 device.compute(own_products)
                 computed.append(device.mark())
@@ -137,17 +139,18 @@ def run_group(device: Device) -> timings.GroupTimings:
         parts = device.between(starts, computed), device.between(computed, ends)
         return timings.Mix(buffer.nbytes, *parts, burst_s)
 
-    jobs = {timings.MIX: run(timings.MIX, products)}
+    jobs = {timings.MIX: run(timings.MIX, MIX_STEPS, products)}
     if device.is_gpu:
         timed = {"collectives": "timed", "profile": False}
-        jobs[timings.MIX_TIMED] = run(timings.MIX_TIMED, products, **timed)
-        jobs[timings.SLOW_TIMED] = run(timings.SLOW_TIMED, uneven_products, **timed)
+        jobs[timings.MIX_TIMED] = run(timings.MIX_TIMED, MIX_STEPS, products, **timed)
+        jobs[timings.SLOW_TIMED] = run(timings.SLOW_TIMED, MIX_STEPS, uneven_products, **timed)
         # By default a GPU's collectives are timed only in the profile window, and the recorder
         # opens none for some seconds after the last. Over a fast link the job would be over first.
         while cupti.is_tearing_down():
             time.sleep(0.1)
         _mean_over_ranks(device, 0)  # Each rank has waited for its own time.
-    jobs[timings.SLOW] = run(timings.SLOW, uneven_products)
+    slow_steps = MIX_STEPS if device.is_gpu else CPU_SLOW_STEPS
+    jobs[timings.SLOW] = run(timings.SLOW, slow_steps, uneven_products)
     return timings.GroupTimings(jobs)
 
 

@@ -11,10 +11,7 @@ from tests.support.processes import run, write_script
 #: properties has the fields that torch's has.
 SCRIPT = """
     import dataclasses, json, os, pathlib, sys, time, types
-    from scalability_profiling import Recorder
     from scalability_profiling.errors import ScalabilityError
-    from scalability_report.verification import checks, timings
-    from scalability_report.verification.power_log import PowerLog
     from scalability_report.verification.power_sensors import open_sensor
 
     properties = json.loads(sys.argv[1], object_hook=lambda fields: types.SimpleNamespace(**fields))
@@ -23,11 +20,16 @@ SCRIPT = """
     except ScalabilityError as error:
         print(json.dumps({"status": "skipped", "reason": str(error)}))
         sys.exit()
+
+    from scalability_profiling import Recorder
+    from scalability_report.verification import checks, timings
+    from scalability_report.verification.power_log import PowerLog
+
     power, spans_s = PowerLog(sensor.read_w), []
     with Recorder("energy", profile=False) as recorder:
         for _ in recorder.epochs(2):
             start_s = time.perf_counter()
-            time.sleep(0.5)
+            time.sleep(0.3)
             spans_s.append((start_s, time.perf_counter()))
     power.stop()
     energy = timings.Energy(sensor.gpu_name, [power.energy_j(*span) for span in spans_s])
