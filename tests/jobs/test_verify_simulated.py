@@ -100,7 +100,6 @@ TRUE_FIGURES = {
     "slow_rank": 2,
     "slow_rank_timed": 2,
 }
-BY_HOST_TIMES = pytest.mark.xfail(reason="the analysis starts a timed call when the host queued it")
 
 
 @pytest.mark.parametrize("name", TRUE_FIGURES)
@@ -112,9 +111,9 @@ def test_the_stopwatches_find_the_true_figures_of_several_gpus(on_three_gpus, na
     "name",
     [
         "compute_share",
-        pytest.param("bandwidth", marks=BY_HOST_TIMES),
+        "bandwidth",
         "slow_rank",
-        pytest.param("slow_rank_timed", marks=BY_HOST_TIMES),
+        "slow_rank_timed",
     ],
 )
 def test_several_gpus_pass(on_three_gpus, name):
