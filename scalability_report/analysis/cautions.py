@@ -23,6 +23,13 @@ _VARIES_BY_DESIGN = re.compile(
 )
 
 
+def is_noisy(point: Point) -> bool:
+    """Whether its runs disagree. A table's row gives only their standard deviation."""
+    fastest_s, slowest_s = point.time_range_s
+    spread_s = slowest_s - fastest_s if len(point.runs) > 1 else 2 * (point.time_std_s or 0)
+    return spread_s > NOISY_SPREAD * point.time_s
+
+
 def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) -> list[str]:
     runs = [run for series in all_series for point in series.points for run in point.runs]
     cautions = [*_not_measured(runs), *by_message(runs, [list(_about_run(r)) for r in runs])]

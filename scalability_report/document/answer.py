@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
 from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
+from scalability_report.analysis.cautions import is_noisy
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point, Series
@@ -87,6 +88,10 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
                     f"{series.baseline.world_size:,} would do in as many {series.basis}s"
                 )
             text += "."
+    if noisy := [f"{p.world_size:,}" for p in series.curve if is_noisy(p)]:
+        text += (
+            f" That is uncertain, since the runs of size {listing(noisy)} disagree: repeat them."
+        )
     if part.rival:
         return f"{text} But {_beats(part.rival, request)}."
     beyond = [f for f in part.forecasts if not f.interpolated]
@@ -146,7 +151,8 @@ def method(plan: Plan) -> list[Item]:
     if any(part.advice for part in plan.parts):
         text = (
             "Only measured sizes are advised. They are compared at equal work, and the cheapest "
-            "takes the fewest GPU-hours. Efficiency is against each series' own baseline."
+            "takes the fewest GPU-hours, or worker-hours on CPUs. Efficiency is against each "
+            "series' own baseline."
         )
         items.append(Item(text, "Advice."))
     if any(part.forecasts for part in plan.parts):

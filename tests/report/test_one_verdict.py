@@ -104,7 +104,7 @@ def test_waste_that_the_baseline_shares_keeps_its_cost():
 @pytest.mark.parametrize(
     ("how", "part", "words"),
     [
-        ({"transfer_s": 0.05}, "communication", "0.500 s, is in transfers"),
+        ({"transfer_s": 0.05}, "communication", "0.500 s for the average rank, is in transfers"),
         ({"work_s": 1.05, "transfer_s": 0}, "compute", "We cannot tell why"),
         ({"work_s": slowed(4, [2], 2)}, "waiting", "“Straggler” accounts for it"),
         ({"timed": False, "profile": False}, None, "with the profile on would show it"),
@@ -114,6 +114,12 @@ def test_the_largest_loss_has_a_sentence_with_or_without_a_finding(how, part, wo
     (loss,) = report_json(as_run(lockstep_job(1)), as_run(lockstep_job(4, **how)))["largest_losses"]
     assert (loss["part"], loss["world_size"]) == (part, 4)
     assert words in loss["message"]
+
+
+def test_advice_that_rests_on_runs_that_disagree_says_so():
+    study = make_study(make_run(1, 80), make_run(1, 120), make_run(2, 55))
+    assert "uncertain, since the runs of size 1 disagree" in study._repr_html_()
+    assert "and with it every speedup, is uncertain" in study.findings().message[0]
 
 
 def test_a_loss_in_a_table_is_said_to_be_unexplained():

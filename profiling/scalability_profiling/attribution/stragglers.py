@@ -109,13 +109,17 @@ def describe(group: Sequence[int], work_s: Floats, length_s: Floats) -> list[Str
     found = []
     for rank in group:
         excess_s = work_s[rank] - usual_s
-        level = float(excess_s.sum() / length_s.sum()) / 2
-        hits = excess_s / length_s > level
-        during = episodes.densest(hits, np.ones(len(hits), dtype=bool))
+        share, lead = excess_s / length_s, float(excess_s.sum() / length_s.sum())
+        # Weighted by itself, the lead is that of the windows which hold most of it.
+        typical = float(excess_s @ share / excess_s.sum()) if lead > 0 else 0
+        during = episodes.densest(share > typical / 2, np.ones(len(share), dtype=bool))
         if not _is_confined(excess_s, length_s, during):
-            during = slice(0, len(hits))
-        count, trials = int(hits[during].sum()), len(hits[during])
-        tail = episodes.binomial_tail(count, trials, episodes.chance_above(normal, level))
+            during = slice(0, len(share))
+        level = float(excess_s[during].sum() / length_s[during].sum()) / 2
+        count, trials = int(np.count_nonzero(share[during] > level)), len(share[during])
+        # By chance it would trail as often as it leads. With few other ranks, only that shows it.
+        chance = max(episodes.chance_above(normal, level), episodes.chance_above(-share, level))
+        tail = episodes.binomial_tail(count, trials, chance)
         found.append(Straggler(rank, during, count, trials, min(tail * len(work_s), 1.0)))
     return found
 

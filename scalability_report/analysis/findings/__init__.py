@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from scalability_report.analysis.cautions import NOISY_SPREAD
+from scalability_report.analysis.cautions import is_noisy
 from scalability_report.analysis.findings import hardware, ranks
 from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
 from scalability_report.analysis.scaling import Point, Series
@@ -90,24 +90,23 @@ def _contends(series: Series, point: Point) -> bool:
 
 
 def _noisy(series: Series, point: Point) -> Cause | None:
+    if not is_noisy(point):
+        return None
     fastest_s, slowest_s = point.time_range_s
-    if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
+    if len(point.runs) > 1:
         cost_s = point.time_s - fastest_s
         span = f"{number(fastest_s)} to {number(slowest_s)} s"
         if series.basis == "sample":
             span = f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
-        evidence = f"they range from {span}"
-    elif len(point.runs) == 1 and 2 * (point.time_std_s or 0) > NOISY_SPREAD * point.time_s:
-        cost_s = min(point.time_std_s or 0, point.time_s)
-        evidence = f"their standard deviation is {cost_s / point.time_s:.0%} of the mean"
+        evidence = f"range from {span}"
     else:
-        return None
-    reach = ", nor about any speedup, as it is the baseline" * (point is series.baseline)
+        cost_s = min(point.time_std_s or 0, point.time_s)
+        evidence = f"have a standard deviation of {cost_s / point.time_s:.0%} of their mean"
+    reach = ", and with it every speedup," if point is series.baseline and series.curve[1:] else ""
     return Cause(
         "noisy",
         cost_s,
-        f"The {counted(point.repeats, 'run')} disagree too much to conclude anything about this "
-        f"size{reach}: {evidence}.",
+        f"The {counted(point.repeats, 'run')} {evidence}, so this size's time{reach} is uncertain.",
         "Repeat it on nodes and storage that no other job uses, and check that the runs did the "
         "same work.",
     )

@@ -12,10 +12,10 @@ from scalability_report.study import UNITS
 from scalability_report.wording import number
 
 _NAMES = {
-    "compute": "in the ranks' own computation",
+    "compute": "in its own computation",
     "communication": "in transfers that no computation hides",
-    "waiting": "waiting for other ranks",
-    "data_loading": "waiting for batches",
+    "waiting": "spent waiting for its peers",
+    "data_loading": "spent waiting for batches",
     "other": "outside computation, communication and data loading",
 }
 #: The kinds of finding that can account for each part.
@@ -69,7 +69,7 @@ def largest_loss(series: Series, point: Point, findings: Sequence[Finding]) -> L
             "the baseline with the profile on would show it."
         )
         return LargestLoss(None, loss_s, f"{lost}. {unknown}")
-    share = f"The largest part, {number(loss_s * amount)} s, is {_NAMES[part]}"
+    share = f"The largest part, {number(loss_s * amount)} s for the average rank, is {_NAMES[part]}"
     if loss_s > 1.005 * total_s:
         share += "; other parts beat their ideal"
     return LargestLoss(part, loss_s, f"{lost}. {share}. {_why(point, part, loss_s, findings)}")

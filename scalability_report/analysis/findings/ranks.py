@@ -20,9 +20,11 @@ from scalability_report.analysis.findings.model import (
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.wording import listing, number, percent
 
+#: Waiting for batches is mentioned from this share of a straggler's extra time.
+_NOTABLE_INPUT = 0.05
 _SLOW_COMPUTE = (
-    "If the same host is slow in other jobs, have it checked or exclude it. Otherwise look for "
-    "work that only these ranks do, or another process on their devices."
+    "Look for work that the other ranks do not have, or for another process on the same device. "
+    "If the same hardware is slow in other jobs, have it checked or leave it out."
 )
 _SLOW_INPUT = (
     "Check the storage and the loader workers of that host, and whether its shard has larger "
@@ -46,11 +48,15 @@ def straggler(point: Point) -> Cause | None:
     ranks, from_input = blame.ranks, weighted(lambda d: d.straggler_input)
     hosts, detail = hosts_of(point, ranks), "input" if from_input >= 0.5 else "compute"
     its, it = ("its", "It") if len(ranks) == 1 else ("their", "The worst")
+    others = "other" if point.world_size - len(ranks) == 1 else "others"
+    longer = percent(weighted(lambda d: d.straggler_excess), 0)
     what = (
-        f"{who(ranks, hosts)} held the others up{_in_runs(point, blame)}: {its} {detail} is slow. "
-        f"{it} took {percent(weighted(lambda d: d.straggler_excess), 0)} % longer over its steps "
-        f"than a usual rank, and {percent(from_input, 0)} % of that was waiting for batches."
+        f"{who(ranks, hosts)} held the {others} up{_in_runs(point, blame)}: {its} {detail} is "
+        f"slow. {it} took {longer}\u00a0% longer over its steps than a usual rank"
     )
+    if from_input >= _NOTABLE_INPUT:
+        what += f", and {percent(from_input, 0)}\u00a0% of that was waiting for batches"
+    what += "."
     ranks_of = {host.name: host.ranks for s in point.runs for host in s.run.machines.hosts}
     if blame.alike and (whole := repeats.whole_hosts(set(ranks), ranks_of)):
         what += f" Every rank on {listing(whole, 3)} is slow, which points to the node itself."
