@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
 from scalability_report.analysis.results import Options, analyse

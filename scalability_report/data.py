@@ -19,12 +19,12 @@ from scalability_profiling.job.data import Job
 from scalability_profiling.job.readings import gpu_samples
 from scalability_profiling.job.summary import summarise_job
 from scalability_profiling.schema import FINISHED
-from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_profiling.store.base import History, history_of, last_per_step
+from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION
 from scalability_report.sources.itwinai.logged import PROFILE_COLUMNS, LoggedJob, fetch_jobs
 from scalability_report.sources.itwinai.runs import to_runs
 from scalability_report.sources.mlflow import load_job, open_experiment, read_recorded
-from scalability_report.sources.stores.base import History, history_of, last_per_step
 from scalability_report.study import Exclusion, NoRunsError, Run
 from scalability_report.utils import check_contains_columns
 

@@ -19,14 +19,9 @@ from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.meters.models import has_two_dies
 from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.spool import default_spool
-from scalability_profiling.tracking import (
-    describe_error,
-    local_path,
-    redact,
-    resolve_tracking_uri,
-    sqlite_path,
-)
-from scalability_report.sources.stores import open_store
+from scalability_profiling.store.reading import open_store
+from scalability_profiling.store.uri import local_path, resolve_tracking_uri, sqlite_path
+from scalability_profiling.tracking import describe_error, redact
 from scalability_report.wording import counted, listing
 
 LEAST_FREE_BYTES = 100 * 2**20

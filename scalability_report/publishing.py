@@ -12,23 +12,18 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.publisher.client import (
+from scalability_profiling.publisher.description import NOTE_TAG, as_text
+from scalability_profiling.schema import FINISHED
+from scalability_profiling.store.base import REPORT_TAG
+from scalability_profiling.store.opening import (
     configured_briefly,
     ensure_experiment,
     open_client,
 )
-from scalability_profiling.publisher.description import NOTE_TAG, as_text
-from scalability_profiling.schema import FINISHED
-from scalability_profiling.tracking import (
-    describe_error,
-    local_path,
-    redact,
-    resolve_tracking_uri,
-    sqlite_path,
-)
-from scalability_report.sources.stores import exact_uri, open_store
-from scalability_report.sources.stores.base import REPORT_TAG
-from scalability_report.sources.stores.versions import require_current_schema
+from scalability_profiling.store.reading import exact_uri, open_store
+from scalability_profiling.store.uri import local_path, resolve_tracking_uri, sqlite_path
+from scalability_profiling.store.versions import require_current_schema
+from scalability_profiling.tracking import describe_error, redact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -10,7 +10,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.analysis.results import Options, analyse
 from scalability_report.document import itwinai
 from scalability_report.sources.mlflow import read_mlflow

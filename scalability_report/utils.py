@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.store.base import POINT
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
 from scalability_report.sources.itwinai.runs import probing_interval_s
 from scalability_report.sources.itwinai.samples import integrate
-from scalability_report.sources.stores.base import POINT
 from scalability_report.wording import listing
 
 __all__ = [

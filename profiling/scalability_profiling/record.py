@@ -29,7 +29,7 @@ def main(
 
     from scalability_profiling.integrations.script import record_script
     from scalability_profiling.recording import supervision
-    from scalability_profiling.tracking import resolve_tracking_uri
+    from scalability_profiling.store.uri import resolve_tracking_uri
 
     steps = given.pop("profile_steps")
     given["profile"] = given["profile"] and (steps or True)

@@ -36,7 +36,7 @@ def generate_scalability_report(
 ) -> None:
     """Write itwinai's tables and figures. `report` gives more, and a PDF."""
     from scalability_profiling.forking import forkable_cores
-    from scalability_profiling.tracking import resolve_tracking_uri
+    from scalability_profiling.store.uri import resolve_tracking_uri
     from scalability_report.analysis.results import Options, analyse
     from scalability_report.document import itwinai
     from scalability_report.sources.mlflow import read_mlflow

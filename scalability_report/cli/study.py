@@ -111,7 +111,7 @@ def study(
     The script needs no changes. In its arguments, {workers} stands for the size. Run the same
     command again to do only what is missing. On SLURM, --gpus-per-node asks for GPUs.
     """
-    from scalability_profiling.publisher.client import configure_process
+    from scalability_profiling.store.opening import configure_process
     from scalability_report.launch.attempts import locked
     from scalability_report.launch.runner import Runner
 
@@ -177,7 +177,8 @@ def interruptible(advice: str) -> Iterator[None]:
 def _read(
     context: click.Context, files: tuple[Path, ...], options: dict[str, Any]
 ) -> tuple[Spec, ReportOrder]:
-    from scalability_profiling.tracking import redact, resolve_tracking_uri
+    from scalability_profiling.store.uri import resolve_tracking_uri
+    from scalability_profiling.tracking import redact
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.settings import make_spec, read_study_file
     from scalability_report.launch.table import Flag, Table
@@ -221,7 +222,7 @@ def _list_failures(runner: Runner) -> None:
 
 
 def _conclude(runner: Runner, order: ReportOrder) -> None:
-    from scalability_profiling.tracking import resolve_tracking_uri
+    from scalability_profiling.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import gather, publish
 
     spec = runner.spec

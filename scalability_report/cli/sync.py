@@ -23,9 +23,9 @@ def sync(spool: Path | None, tracking_uri: str | None) -> None:
     SPOOL is a spool or one job's folder in it; by default SCALABILITY_SPOOL, else
     scalability-spool.
     """
-    from scalability_profiling.publisher.client import configure_process
     from scalability_profiling.publisher.sync import sync_spool
     from scalability_profiling.spool import default_spool
+    from scalability_profiling.store.opening import configure_process
 
     configure_process()
     faults = []

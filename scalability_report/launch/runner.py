@@ -13,7 +13,7 @@ from pathlib import Path
 
 from scalability_profiling import processes
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.launch import attempts, local, recipes, sbatch, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import rank_script

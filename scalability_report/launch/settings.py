@@ -14,7 +14,8 @@ from typing import Any
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.recording.settings import COLLECTIVES_MODES
-from scalability_profiling.tracking import describe_error, resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.tracking import describe_error
 from scalability_report.launch import sbatch
 from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, Job, Slurm, Spec, Strategy, slug

@@ -11,7 +11,7 @@ import numpy as np
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.job.facts import JobFacts
 from scalability_profiling.job.periods import first_settled
-from scalability_report.sources.stores.base import (
+from scalability_profiling.store.base import (
     History,
     Store,
     StoredRun,

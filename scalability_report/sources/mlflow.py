@@ -11,6 +11,8 @@ from scalability_profiling import schema
 from scalability_profiling.errors import InputError
 from scalability_profiling.job.data import Job, check_version
 from scalability_profiling.job.summary import DETAIL_TABLES, UNUSED_TABLES
+from scalability_profiling.store.base import PARENT_TAG, Store, StoredRun
+from scalability_profiling.store.reading import open_store
 from scalability_profiling.tracking import redact
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
@@ -18,8 +20,6 @@ from scalability_report.sources.itwinai.runs import to_runs
 from scalability_report.sources.metrics import MetricKeys, check_keys, read_metric_runs
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
-from scalability_report.sources.stores import open_store
-from scalability_report.sources.stores.base import PARENT_TAG, Store, StoredRun
 from scalability_report.study import Exclusion, NoRunsError, Records, Run, assemble
 from scalability_report.wording import suggest
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.recording.settings import check_count, check_name
-from scalability_profiling.tracking import resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.traces.analysis import Findings, examine
 from scalability_report.traces.rows import as_data
 

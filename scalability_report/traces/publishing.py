@@ -10,8 +10,8 @@ from statistics import median
 from scalability_profiling import schema
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.job.data import Job, Rank, concatenate, make_table
-from scalability_profiling.publisher.client import open_client
 from scalability_profiling.publisher.publication import Publication
+from scalability_profiling.store.opening import open_client
 from scalability_profiling.tracking import describe_error, redact
 from scalability_report.traces.analysis import Findings, why_not_one_job
 from scalability_report.traces.ranks import RankTrace

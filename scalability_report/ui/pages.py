@@ -8,10 +8,11 @@ from urllib.parse import quote
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.publisher.view import VIEW_KEY, VIEW_TAG
-from scalability_profiling.tracking import local_path, redact, sqlite_path
+from scalability_profiling.store.base import StoredRun
+from scalability_profiling.store.reading import is_database, open_store
+from scalability_profiling.store.uri import local_path, sqlite_path
+from scalability_profiling.tracking import redact
 from scalability_report.sources.mlflow import find_experiment
-from scalability_report.sources.stores import is_database, open_store
-from scalability_report.sources.stores.base import StoredRun
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.tracking import local_path, redact, sqlite_path
-from scalability_report.sources.stores.versions import require_current_schema
+from scalability_profiling.store.uri import local_path, sqlite_path
+from scalability_profiling.store.versions import require_current_schema
+from scalability_profiling.tracking import redact
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalability_profiling.tracking import redact, resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.tracking import redact
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from mlflow.entities import Metric
 from pytest import approx
 
 from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.store import server as server_store
 from scalability_report import InputError, Study
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
-from scalability_report.sources.stores import server as server_store
 from tests.support.itwinai import HEADER, Itwinai
 from tests.support.recording import SPOOL, record_job
 

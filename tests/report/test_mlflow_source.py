@@ -10,10 +10,10 @@ from mlflow import MlflowClient
 from pytest import approx
 
 from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.store import client as client_store
+from scalability_profiling.store import sql
 from scalability_report import Study
 from scalability_report.cli import main
-from scalability_report.sources.stores import client as client_store
-from scalability_report.sources.stores import sql
 from tests.support.processes import run, scalability
 from tests.support.recording import SPOOL, record_job
 from tests.support.server import free_port

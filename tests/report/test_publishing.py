@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from scalability_profiling.publisher.client import configure_process
 from scalability_profiling.publisher.description import NOTE_TAG, as_text
 from scalability_profiling.publisher.publication import Publication
 from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.store.opening import configure_process
 from scalability_report import InputError, ScalabilityError, Study, diagnose
 from scalability_report.publishing import RUN_NAME, publish_report
 from tests.support.recording import SPOOL, as_rank, only_job, record_job

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from scalability_profiling import processes, schema
 from scalability_profiling.job.data import Job
-from scalability_profiling.publisher.client import open_client
 from scalability_profiling.publisher.locking import publishing_lock
 from scalability_profiling.publisher.publication import Publication
 from scalability_profiling.spool.handover import write_state
 from scalability_profiling.spool.reader import JobReader
+from scalability_profiling.store.opening import open_client
 from scalability_profiling.tracking import describe_error
 
 POLL_S = 0.2

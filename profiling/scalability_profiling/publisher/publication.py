@@ -11,11 +11,11 @@ from scalability_profiling import schema
 from scalability_profiling.errors import DamagedRunError, ScalabilityError
 from scalability_profiling.job.data import Job, check_version, format_numbers
 from scalability_profiling.job.summary import JobSummary, summarise_job
-from scalability_profiling.publisher.client import ensure_experiment
 from scalability_profiling.publisher.description import describe_job, note_tags
 from scalability_profiling.publisher.entries import Point, job_metrics, job_params
-from scalability_profiling.publisher.retrying import Retrying, pause
 from scalability_profiling.publisher.uploads import Uploads
+from scalability_profiling.store.opening import ensure_experiment
+from scalability_profiling.store.retrying import Retrying, pause
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.publisher.client import open_client
 from scalability_profiling.publisher.locking import publishing_lock
 from scalability_profiling.publisher.publication import Publication
 from scalability_profiling.spool.reader import JobReader, find_jobs
-from scalability_profiling.tracking import describe_error, redact, resolve_tracking_uri
+from scalability_profiling.store.opening import open_client
+from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.tracking import describe_error, redact
 
 LOCK_WAIT_S = 30.0
 

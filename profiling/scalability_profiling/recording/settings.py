@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.tracking import redact, resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.tracking import redact
 
 MAX_NAME_LENGTH = 250
 MAX_PARAMS = 1000

@@ -18,7 +18,8 @@ from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.job.data import Job
 from scalability_profiling.spool import RANK_FILES, rank_file, stacks_file
 from scalability_profiling.spool.reader import JobReader, read_header
-from scalability_profiling.tracking import redact, resolve_tracking_uri
+from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.tracking import redact
 from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
 from scalability_report.wording import counted, listing, suggest
@@ -52,8 +53,8 @@ def read_spool(path: Path) -> Evidence | None:
 def read_run(run: str, tracking_uri: str | None, experiment: str | None) -> Evidence:
     """`run` is an id or a name. Without `experiment`, all of them are searched."""
     # Late, since a spool is read without MLflow's side.
+    from scalability_profiling.store.reading import open_store
     from scalability_report.sources.mlflow import find_experiment, load_job
-    from scalability_report.sources.stores import open_store
 
     uri = resolve_tracking_uri(tracking_uri)
     with contextlib.closing(open_store(uri)) as store:

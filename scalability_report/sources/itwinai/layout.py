@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from scalability_profiling import schema
-from scalability_report.sources.stores.base import PARENT_TAG, StoredRun, ancestors_of
+from scalability_profiling.store.base import PARENT_TAG, StoredRun, ancestors_of
 
 EPOCH_TIME = "epoch_time_s"
 POWER = "gpu_power_W"

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.store.base import History, MissingArtifactError, Store, StoredRun
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION, Family
-from scalability_report.sources.stores.base import History, MissingArtifactError, Store, StoredRun
 
 PROFILE = "torch_profiling_averages/torch_profiling_averages.csv"
 PROFILE_COLUMNS = (

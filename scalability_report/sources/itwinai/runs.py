@@ -11,11 +11,11 @@ import numpy as np
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.job.facts import JobFacts
 from scalability_profiling.schema import FINISHED
+from scalability_profiling.store.base import History, last_per_step, whole_number
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION
 from scalability_report.sources.itwinai.logged import LoggedJob
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
 from scalability_report.sources.itwinai.samples import Floats, integrate
-from scalability_report.sources.stores.base import History, last_per_step, whole_number
 from scalability_report.study import Exclusion, Measurement, Run
 from scalability_report.wording import counted
 

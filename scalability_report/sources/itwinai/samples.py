@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.job.readings import MAX_SAMPLE_GAP_NS
-from scalability_report.sources.stores.base import History
+from scalability_profiling.store.base import History
 
 Floats = NDArray[np.float64]
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.tracking import local_path, sqlite_path
-from scalability_report.sources.stores.base import Store
-from scalability_report.sources.stores.files import FileStore
-from scalability_report.sources.stores.server import ServerStore
-from scalability_report.sources.stores.sql import open_database, open_sqlite
+from scalability_profiling.store.base import Store
+from scalability_profiling.store.files import FileStore
+from scalability_profiling.store.server import ServerStore
+from scalability_profiling.store.sql import open_database, open_sqlite
+from scalability_profiling.store.uri import local_path, sqlite_path
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 

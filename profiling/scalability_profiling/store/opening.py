@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.publisher.view import VIEW_TAG, saved_view
-from scalability_profiling.tracking import local_path, sqlite_path
+from scalability_profiling.store.uri import local_path, sqlite_path
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.errors import DamagedRunError, InputError
-from scalability_profiling.tracking import describe_error, local_path
+from scalability_profiling.store.uri import local_path
+from scalability_profiling.tracking import describe_error
 
 PARENT_TAG = "mlflow.parentRunId"
 #: Marks a run that holds a report. Its value is a digest of the files.

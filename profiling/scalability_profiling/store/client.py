@@ -10,8 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from scalability_profiling.errors import DamagedRunError, InputError, ScalabilityError
-from scalability_profiling.tracking import describe_error, redact
-from scalability_report.sources.stores.base import (
+from scalability_profiling.store.base import (
     History,
     Store,
     StoredExperiment,
@@ -19,6 +18,7 @@ from scalability_report.sources.stores.base import (
     history_of,
     missing_artifact,
 )
+from scalability_profiling.tracking import describe_error, redact
 
 PAGE_SIZE = 1000
 # MLflow's defaults block for minutes on a dead server. The first call is small, so it must be

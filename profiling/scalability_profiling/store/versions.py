@@ -7,8 +7,9 @@ import shlex
 import sqlite3
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.tracking import describe_error, redact, sqlite_path
-from scalability_report.sources.stores import is_database, open_store
+from scalability_profiling.store.reading import is_database, open_store
+from scalability_profiling.store.uri import sqlite_path
+from scalability_profiling.tracking import describe_error, redact
 
 _QUERY = "SELECT version_num FROM alembic_version"
 

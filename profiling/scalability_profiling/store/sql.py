@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.tracking import describe_error, redact
-from scalability_report.sources.stores.base import (
+from scalability_profiling.store.base import (
     History,
     Store,
     StoredExperiment,
@@ -22,7 +21,8 @@ from scalability_report.sources.stores.base import (
     missing_store,
     read_artifact,
 )
-from scalability_report.sources.stores.client import ClientStore
+from scalability_profiling.store.client import ClientStore
+from scalability_profiling.tracking import describe_error, redact
 
 Execute = Callable[[str, Mapping[str, Any]], Sequence[Any]]
 

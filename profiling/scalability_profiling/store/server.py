@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from scalability_profiling.tracking import redact
-from scalability_report.sources.stores.base import (
+from scalability_profiling.store.base import (
     POINT,
     History,
     MissingArtifactError,
@@ -15,8 +14,9 @@ from scalability_report.sources.stores.base import (
     history_of,
     missing_artifact,
 )
-from scalability_report.sources.stores.cache import RunCache
-from scalability_report.sources.stores.client import ClientStore
+from scalability_profiling.store.cache import RunCache
+from scalability_profiling.store.client import ClientStore
+from scalability_profiling.tracking import redact
 
 # The limits of MLflow's bulk endpoint. It cuts a longer reply short without a word.
 BULK_RUNS = 100

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from scalability_profiling.errors import InputError
-from scalability_report.sources.stores.base import (
+from scalability_profiling.store.base import (
     History,
     Store,
     StoredExperiment,

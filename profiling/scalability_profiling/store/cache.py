@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 from scalability_profiling.schema import FINISHED
-from scalability_report.sources.stores.base import StoredRun
+from scalability_profiling.store.base import StoredRun
 
 KEPT_FOR_S = 30 * 86400
 

@@ -1,0 +1,1 @@
+"""The only code that resolves, opens or writes an MLflow store."""
