@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+# Many institutes run a server of this version.
+OLD_MLFLOW := $(VENV)/mlflow2
 BENCHMARKS := step_cost itwinai_report startup overhead long_job large_job growth traces \
 	collectives diagnosis_speed findings devices diagnosis_accuracy forecasts
 export MLFLOW_DISABLE_TELEMETRY := true
@@ -17,7 +19,7 @@ test: $(READY)
 faults: $(READY)
 	$(BIN)/python -m pytest -m faults tests/faults
 
-integration: $(READY)
+integration: $(READY) $(OLD_MLFLOW)/.installed
 	$(BIN)/python -m pytest -m integration
 
 lint: $(READY)
@@ -37,4 +39,9 @@ install: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@
+
+$(OLD_MLFLOW)/.installed: | $(READY)
+	$(PYTHON) -m venv $(OLD_MLFLOW)
+	$(OLD_MLFLOW)/bin/python -m pip install 'mlflow==2.22.*' 'sqlalchemy<2.1' 'setuptools<80'
 	touch $@

@@ -20,7 +20,8 @@ from scalability_profiling.meters.models import has_two_dies
 from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.spool import default_spool
 from scalability_profiling.store.reading import open_store
-from scalability_profiling.store.uri import local_path, resolve_tracking_uri, sqlite_path
+from scalability_profiling.store.uri import exact_uri, local_path, resolve_tracking_uri, sqlite_path
+from scalability_profiling.store.versions import require_current_schema
 from scalability_profiling.tracking import describe_error, redact
 from scalability_report.wording import counted, listing
 
@@ -166,6 +167,7 @@ def _mlflow(uri: str) -> Check:
     try:
         with contextlib.closing(open_store(uri)) as store:
             count = len(store.experiments())
+        require_current_schema(exact_uri(uri))
     except ScalabilityError as error:
         return Check("MLflow", False, str(error), remedy)
     return Check("MLflow", True, f"{redact(uri)} answers, with {counted(count, 'experiment')}")

@@ -18,6 +18,8 @@ NON_DISTRIBUTED: Final = "non-distributed"
 TAG_JOB_ID: Final = "scalability.job_id"
 TAG_FORMAT: Final = "scalability.format_version"
 TAG_MISSING_RANKS: Final = "scalability.missing_ranks"
+#: On a store that replaces no file: the subfolder of ARTIFACT_FOLDER with the latest tables.
+TAG_TABLES: Final = "scalability.tables"
 ARTIFACT_FOLDER: Final = "scalability"
 #: Raw profiler traces, in a job's spool folder and among its run's artifacts.
 TRACES_FOLDER: Final = "traces"

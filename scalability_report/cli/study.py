@@ -111,7 +111,7 @@ def study(
     The script needs no changes. In its arguments, {workers} stands for the size. Run the same
     command again to do only what is missing. On SLURM, --gpus-per-node asks for GPUs.
     """
-    from scalability_profiling.store.opening import configure_process
+    from scalability_profiling.store.settings import configure_process
     from scalability_report.launch.attempts import locked
     from scalability_report.launch.runner import Runner
 

@@ -17,7 +17,8 @@ from scalability_report.wording import counted
     metavar="URI",
     help="Where to publish.  [default: MLFLOW_TRACKING_URI, else the store that each job named]",
 )
-def sync(spool: Path | None, tracking_uri: str | None) -> None:
+@click.option("--again", is_flag=True, help="Also publish jobs whose runs were purged from MLflow.")
+def sync(spool: Path | None, tracking_uri: str | None, again: bool) -> None:
     """Publish to MLflow what jobs could not. Running it again changes nothing.
 
     SPOOL is a spool or one job's folder in it; by default SCALABILITY_SPOOL, else
@@ -25,17 +26,17 @@ def sync(spool: Path | None, tracking_uri: str | None) -> None:
     """
     from scalability_profiling.publisher.sync import sync_spool
     from scalability_profiling.spool import default_spool
-    from scalability_profiling.store.opening import configure_process
+    from scalability_profiling.store.settings import configure_process
 
     configure_process()
     faults = []
-    for outcome in sync_spool(spool or default_spool(), tracking_uri):
+    for outcome in sync_spool(spool or default_spool(), tracking_uri, again=again):
         (tell if outcome.fault else result)(f"{outcome.job}: {outcome.message}")
         faults += [outcome.fault] if outcome.fault else []
     if "store" in faults:
         fail(
             f"{counted(len(faults), 'job')} could not be published. Nothing is lost: run this "
-            "again when the store can be reached, or name another with --tracking-uri.",
+            "again when the cause is mended, or name another with --tracking-uri.",
             1,
         )
     if faults:

@@ -13,6 +13,7 @@ from scalability_profiling.job.data import Job, check_version
 from scalability_profiling.job.summary import DETAIL_TABLES, UNUSED_TABLES
 from scalability_profiling.store.base import PARENT_TAG, Store, StoredRun
 from scalability_profiling.store.reading import open_store
+from scalability_profiling.store.settings import workspace
 from scalability_profiling.tracking import redact
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
@@ -21,7 +22,7 @@ from scalability_report.sources.metrics import MetricKeys, check_keys, read_metr
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
 from scalability_report.study import Exclusion, NoRunsError, Records, Run, assemble
-from scalability_report.wording import suggest
+from scalability_report.wording import listing, suggest
 
 #: Told the number of runs read so far, and of all runs.
 Progress = Callable[[int, int], None]
@@ -116,6 +117,11 @@ def open_experiment(
 
 def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
     found = store.experiment(name)
+    if found is None and (elsewhere := store.workspaces_with(name)):
+        raise InputError(
+            f"The experiment “{name}” is not in the workspace “{workspace()}”, but in "
+            f"{listing(f'“{other}”' for other in elsewhere)}. Set MLFLOW_WORKSPACE to choose."
+        )
     if found is None:
         names = [experiment.name for experiment in store.experiments() if not experiment.deleted]
         raise InputError(
@@ -164,12 +170,14 @@ def read_recorded(
 
 
 def load_job(store: Store, run: StoredRun, skip: Collection[str] = ()) -> Job:
-    from scalability_profiling.job.artifacts import read_artifacts  # Late: it imports pyarrow.
+    from scalability_profiling.job.artifacts import (  # It imports pyarrow.
+        read_artifacts,
+        tables_folder,
+    )
 
     check_version(run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
-    return read_artifacts(
-        lambda name: store.artifact(run, f"{schema.ARTIFACT_FOLDER}/{name}"), skip
-    )
+    folder = tables_folder(run.tags)
+    return read_artifacts(lambda name: store.artifact(run, f"{folder}/{name}"), skip)
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[float], None]:

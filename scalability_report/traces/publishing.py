@@ -11,7 +11,7 @@ from scalability_profiling import schema
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.job.data import Job, Rank, concatenate, make_table
 from scalability_profiling.publisher.publication import Publication
-from scalability_profiling.store.opening import open_client
+from scalability_profiling.store.writing import Writer
 from scalability_profiling.tracking import describe_error, redact
 from scalability_report.traces.analysis import Findings, why_not_one_job
 from scalability_report.traces.ranks import RankTrace
@@ -33,9 +33,9 @@ def publish(findings: Findings, labels: Labels, tracking_uri: str) -> list[str]:
         by_size.setdefault(trace.origin.world_size, []).append(trace)
     jobs = [_job(traces, labels) for traces in by_size.values()]
     try:
-        client, run_ids = open_client(tracking_uri), []
+        writer, run_ids = Writer(tracking_uri), []
         for job in jobs:
-            publication = Publication(client, tracking_uri, job)
+            publication = Publication(writer, job)
             if publication.deleted:
                 raise InputError(
                     f"These traces were published before, and that run is deleted. Restore it with "

@@ -9,8 +9,8 @@ from urllib.parse import quote
 from scalability_profiling.errors import InputError
 from scalability_profiling.publisher.view import VIEW_KEY, VIEW_TAG
 from scalability_profiling.store.base import StoredRun
-from scalability_profiling.store.reading import is_database, open_store
-from scalability_profiling.store.uri import local_path, sqlite_path
+from scalability_profiling.store.reading import open_store
+from scalability_profiling.store.uri import is_database, local_path, sqlite_path
 from scalability_profiling.tracking import redact
 from scalability_report.sources.mlflow import find_experiment
 

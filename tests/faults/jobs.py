@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 from scalability_profiling import processes
 from scalability_profiling.publisher.sync import sync_spool
 from scalability_profiling.spool.handover import read_state
-from scalability_profiling.store.opening import configure_process
+from scalability_profiling.store.settings import configure_process
 from scalability_report import Study
 from tests.support.processes import wait_for
 

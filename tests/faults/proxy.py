@@ -10,7 +10,10 @@ HANG, LOSE_REPLY = "hang", "lose the reply"
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(request)` gives None to pass a request on, a status to answer, HANG or LOSE_REPLY."""
+    """`fault(request)` gives None to pass a request on, a status to answer, HANG or LOSE_REPLY.
+
+    It may change the request's `body` first.
+    """
 
     def __init__(self, upstream, fault=lambda request: None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -30,7 +33,7 @@ class Proxy(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self)
         with contextlib.suppress(OSError):  # The client was killed, or gave up.
             if fault == HANG:
@@ -39,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
                 # As careless gateways do, it quotes what it was sent.
                 self._answer(fault, f"refused: {self.headers.get('Authorization')}".encode())
             else:
-                reply = self._pass_on(body)
+                reply = self._pass_on(self.body)
                 if fault != LOSE_REPLY:
                     self._answer(*reply)
 
@@ -48,6 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _pass_on(self, body):
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
             headers = {name: value for name, value in self.headers.items() if name != "Host"}
+            headers["Content-Length"] = str(len(body))
             upstream.request(self.command, self.path, body, headers)
             reply = upstream.getresponse()
             return reply.status, reply.read(), reply.getheader("Content-Type", "text/plain")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store.opening import configure_process
+from scalability_profiling.store.settings import configure_process
 from scalability_report import Study
 from tests.faults.jobs import assert_whole, only_run, sync
 from tests.support.processes import scalability

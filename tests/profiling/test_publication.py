@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from pytest import approx
 
 from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store.opening import configure_process
+from scalability_profiling.store.settings import configure_process
 from scalability_report import Study
 from tests.support.recording import SPOOL, as_rank, record_job
 

@@ -16,6 +16,10 @@ from scalability_profiling.tracking import redact
         ("b.db", "sqlite:///{cwd}/b.db"),
         ("mlruns", "file://{cwd}/mlruns"),
         ("file:mlruns", "file://{cwd}/mlruns"),
+        ("arn:aws:sagemaker:region:0:server/x", "arn:aws:sagemaker:region:0:server/x"),
+        ("databricks", "databricks"),
+        ("databricks-results", "file://{cwd}/databricks-results"),
+        ("run:1/mlflow.db", "sqlite:///{cwd}/run:1/mlflow.db"),
         ("http://127.0.0.1:5000", "http://127.0.0.1:5000"),
     ],
 )

@@ -13,7 +13,8 @@ from mlflow import MlflowClient
 from scalability_profiling.publisher.description import NOTE_TAG, as_text
 from scalability_profiling.publisher.publication import Publication
 from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store.opening import configure_process
+from scalability_profiling.store.settings import configure_process
+from scalability_profiling.store.writing import Writer
 from scalability_report import InputError, ScalabilityError, Study, diagnose
 from scalability_report.publishing import RUN_NAME, publish_report
 from tests.support.recording import SPOOL, as_rank, only_job, record_job
@@ -155,7 +156,7 @@ def test_a_description_edited_while_the_job_runs_stays(clock, store, edited):
     with as_rank() as recorder:
         for _ in recorder.epochs(2):
             clock.sleep(1)
-        publication = Publication(client, store, only_job())
+        publication = Publication(Writer(store), only_job())
         publication.update(only_job(), with_artifacts=True)
         if edited is None:
             client.delete_tag(publication.run_id, NOTE_TAG)

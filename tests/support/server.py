@@ -15,14 +15,21 @@ def free_port():
 
 
 @contextlib.contextmanager
-def mlflow_server(folder, backend=None):
-    """A real server on loopback, with proxied artifacts."""
+def mlflow_server(folder, backend=None, prefix=sys.prefix):
+    """A real server on loopback, with proxied artifacts. `prefix` is its virtual environment."""
     port = free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
+    command = [
+        f"{prefix}/bin/python",
+        "-m",
+        "mlflow",
+        "server",
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
     backend = backend or f"sqlite:///{folder}/mlflow.db"
     command += ["--workers=1", f"--backend-store-uri={backend}"]
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    environment["PATH"] = os.pathsep.join([sys.prefix + "/bin", environment["PATH"]])
+    environment["PATH"] = os.pathsep.join([f"{prefix}/bin", environment["PATH"]])
     with (folder / "server.log").open("w") as log:
         process = subprocess.Popen(
             command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,12 @@ from scalability_profiling.job.packing import EMPTY, shared
 MANIFEST = "manifest.json"
 
 _TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
+
+
+def tables_folder(tags: Mapping[str, str]) -> str:
+    """Return the folder of artifacts that holds the tables of a run with these tags."""
+    latest = tags.get(schema.TAG_TABLES, "")
+    return f"{schema.ARTIFACT_FOLDER}/{latest}" if latest.isalnum() else schema.ARTIFACT_FOLDER
 
 
 def write_artifacts(job: Job, folder: Path) -> list[Path]:

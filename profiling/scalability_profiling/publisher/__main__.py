@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from scalability_profiling.spool.handover import write_state
-from scalability_profiling.store.opening import configure_process
+from scalability_profiling.store.settings import configure_process
 from scalability_profiling.tracking import describe_error
 
 

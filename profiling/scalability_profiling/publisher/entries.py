@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, fields
-from typing import NamedTuple
 
 from scalability_profiling.job.data import Job
 from scalability_profiling.job.facts import JobFacts
 from scalability_profiling.job.summary import JobSummary
+from scalability_profiling.store.writing import Point
 
 _GPU_METRICS = (
     "power_w",
@@ -19,13 +19,6 @@ _GPU_METRICS = (
     "throttled_fraction",
 )
 _RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
-
-
-class Point(NamedTuple):
-    key: str
-    value: float
-    timestamp_ms: int
-    step: int
 
 
 def job_params(job: Job, summary: JobSummary) -> dict[str, str]:

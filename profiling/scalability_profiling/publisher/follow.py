@@ -9,11 +9,10 @@ from pathlib import Path
 from scalability_profiling import processes, schema
 from scalability_profiling.job.data import Job
 from scalability_profiling.publisher.locking import publishing_lock
-from scalability_profiling.publisher.publication import Publication
+from scalability_profiling.publisher.publication import Publication, why_not_published
 from scalability_profiling.spool.handover import write_state
 from scalability_profiling.spool.reader import JobReader
-from scalability_profiling.store.opening import open_client
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.store.writing import Writer
 
 POLL_S = 0.2
 #: Reading and publishing each take at most about this share of a core.
@@ -74,7 +73,7 @@ class _Follower:
         stuck = {number for number, rank in job.ranks.items() if rank.info.get("stuck")}
         try:
             if self._publication is None:
-                self._publication = Publication(open_client(self._uri), self._uri, job)
+                self._publication = Publication(Writer(self._uri), job)
             cpu_s = time.process_time()
             upload = (
                 final
@@ -82,7 +81,7 @@ class _Follower:
                 or (bool(job.absent_ranks) and not self._has_uploaded)
                 or stuck != self._uploaded_stuck
                 or job.status != self._publication.status
-                or now_s - self._uploaded_s > ARTIFACT_INTERVAL_S
+                or now_s - self._uploaded_s > self._upload_interval_s(self._publication)
             )
             all_here = not job.absent_ranks or now_s - self._started_s > ABSENT_AT_START_S
             self._publication.update(job, with_metrics=final or all_here, with_artifacts=upload)
@@ -90,7 +89,7 @@ class _Follower:
             self._publication = None
             self._failures += 1
             self._due_s = time.monotonic() + min(2**self._failures, 60)
-            self._tell(error=describe_error(error))
+            self._tell(error=why_not_published(error))
             return False
         self._failures = 0
         if upload:
@@ -98,6 +97,11 @@ class _Follower:
         self._due_s = time.monotonic() + max(1.0, (time.process_time() - cpu_s) / DUTY)
         self._tell(status=job.status, run_id=self._publication.run_id, complete=final)
         return True
+
+    def _upload_interval_s(self, publication: Publication) -> float:
+        """Where every upload is kept they become rarer, so that all are a few times the last."""
+        half_s = (self._uploaded_s - self._started_s) / 2
+        return max(ARTIFACT_INTERVAL_S, half_s if publication.keeps_every_upload else 0)
 
     def _tell(self, **state: object) -> None:
         if state != self._state:

@@ -5,46 +5,85 @@ from __future__ import annotations
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, cast
 
 from scalability_profiling import schema
 from scalability_profiling.errors import DamagedRunError, ScalabilityError
 from scalability_profiling.job.data import Job, check_version, format_numbers
 from scalability_profiling.job.summary import JobSummary, summarise_job
+from scalability_profiling.publisher import receipts
 from scalability_profiling.publisher.description import describe_job, note_tags
-from scalability_profiling.publisher.entries import Point, job_metrics, job_params
+from scalability_profiling.publisher.entries import job_metrics, job_params
 from scalability_profiling.publisher.uploads import Uploads
-from scalability_profiling.store.opening import ensure_experiment
-from scalability_profiling.store.retrying import Retrying, pause
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
+from scalability_profiling.publisher.view import experiment_tags
+from scalability_profiling.store.retrying import pause
+from scalability_profiling.store.writing import Experiment, OwnRun, Point, Writer
+from scalability_profiling.tracking import describe_error
 
 #: How often to start over because another node wrote to the run meanwhile.
 MAX_ROUNDS = 10
+#: How many experiments are searched for a job whose own is not there under its name.
+MAX_SEARCHED = 200
+
+
+class PurgedError(ScalabilityError):
+    """The store once held the job's run, and someone has removed it for good."""
 
 
 class Publication:
-    """Starts from what the store holds. After an error, make a new one: a write may have landed."""
+    """Starts from what the store holds. After an error, make a new one: a write may have landed.
 
-    def __init__(self, client: MlflowClient, tracking_uri: str, job: Job) -> None:
-        self._client = client = cast("MlflowClient", Retrying(client))
+    Args:
+        anywhere: The job may have been published before, so look in other experiments too.
+        again: Make a new run even if the job's earlier one was purged.
+    """
+
+    def __init__(
+        self, writer: Writer, job: Job, *, anywhere: bool = False, again: bool = False
+    ) -> None:
         info = job.info
         if not re.fullmatch(r"[\w-]+", info["job_id"]):
             raise DamagedRunError(f"its job id {info['job_id']!r} is not one that we write")
-        self._job_id = info["job_id"]
-        self._experiment_id = ensure_experiment(client, tracking_uri, info["experiment"])
+        self._writer, self._job_id = writer, info["job_id"]
         self._writes = 0
-        self.status: str = schema.RUNNING
-        #: Further runs of the job, made by a request whose reply was lost or by two nodes at once.
-        self._copies: list[str] = []
-        runs = self._search()
+        experiment, runs = self._find(job, anywhere=anywhere)
+        if not runs and not again and receipts.was_published(job, writer):
+            raise PurgedError(
+                "its run was removed from MLflow for good, and stays so; "
+                "`scalability sync --again` would publish it anew"
+            )
+        if experiment is None or not runs:
+            experiment = writer.ensure_experiment(info["experiment"], experiment_tags)
+        elif not experiment.deleted:
+            writer.tag_experiment(experiment, experiment_tags(experiment.tags))
+        #: Its name may have changed since the job was recorded.
+        self.experiment = experiment
         if not runs:
             tags = {schema.TAG_JOB_ID: self._job_id, schema.TAG_FORMAT: str(schema.FORMAT_VERSION)}
-            run = client.create_run(self._experiment_id, info["started_ms"], tags, info["run_name"])
+            made = writer.create_run(
+                experiment.experiment_id, info["run_name"], tags, info["started_ms"]
+            )
             self._writes += 1
-            runs = self._search() or [run]
+            runs = self._search() or [made]
         self._adopt(runs)
+        receipts.write_receipt(job, writer, self.run_id)
+
+    @property
+    def run_id(self) -> str:
+        return self._run.run_id
+
+    @property
+    def status(self) -> str:
+        return self._run.status
+
+    @property
+    def deleted(self) -> bool:
+        """The user deleted the run, so it is left alone."""
+        return self._run.deleted
+
+    @property
+    def keeps_every_upload(self) -> bool:
+        """The store replaces no file, so each upload of the tables adds a copy of them."""
+        return schema.TAG_TABLES in self._run.tags
 
     @property
     def changed(self) -> bool:
@@ -64,7 +103,7 @@ class Publication:
             try:
                 self._write(job, with_metrics)
             except Exception:
-                if all(run.info.run_id == run_id for run in self._search()[:1]):
+                if all(run.run_id == run_id for run in self._search()[:1]):
                     raise
                 self._writes += 1  # Another node deleted this run, as a copy of its own.
             if self._writes == writes:
@@ -72,7 +111,7 @@ class Publication:
             if round_number:
                 pause(0.2 * round_number)
             runs = self._search()
-            active = [run.info.run_id for run in runs if run.info.lifecycle_stage == "active"]
+            active = [run.run_id for run in runs if not run.deleted]
             if not runs or (active == [run_id] and not job.absent_ranks):
                 return
             self._adopt(runs)
@@ -81,66 +120,56 @@ class Publication:
     def _write(self, job: Job, with_metrics: bool) -> None:
         """Artifacts come before the status, so that a run that has ended is whole."""
         for copy in self._copies:
-            job = Uploads(self._client, copy).with_stored(job)
-        uploads = Uploads(self._client, self.run_id)
+            job = Uploads(copy).with_stored(job)
+        uploads = Uploads(self._run)
         job = uploads.join(job)
         with ThreadPoolExecutor(1) as pool:  # Compressing and uploading leave Python idle.
             summary = pool.submit(summarise_job, job, brief=True) if with_metrics else None
             uploads.store(job)
         self._writes += uploads.changed
         while self._copies:
-            self._delete(self._copies.pop())
+            self._copies.pop().delete()  # Where that is not allowed, readers skip the copy.
         if summary:
             complete = uploads.has_parts and job.has_ended and not job.absent_ranks
             self._log(job, summary.result(), correct=complete)
         if job.status != self.status:
             if job.status == schema.RUNNING:
-                self._client.update_run(self.run_id, status=job.status)
+                self._run.reopen()
             else:
                 # From the run's own start, which a node with another clock may have set.
-                ended_ms = self._started_ms + job.info["last_record_ns"] // 10**6
-                self._client.set_terminated(self.run_id, job.status, ended_ms)
-            self.status = job.status
+                self._run.end(
+                    job.status, self._run.started_ms + job.info["last_record_ns"] // 10**6
+                )
             self._writes += 1
 
-    def _search(self) -> list[Any]:
-        """The job's runs. Every process takes the same one for the first."""
-        from mlflow.entities import ViewType
+    def _find(self, job: Job, *, anywhere: bool) -> tuple[Experiment | None, list[OwnRun]]:
+        """Return the job's runs and their experiment: the one it went to, else the one it names."""
+        writer = self._writer
+        run = receipts.remembered_run(job, writer)
+        if run and (known := writer.experiment(run.experiment_id)):
+            return known, self._search(known) or [run]
+        if named := writer.experiment_named(job.info["experiment"]):
+            return named, self._search(named)
+        ids = writer.experiment_ids(MAX_SEARCHED) if anywhere else []
+        runs = writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
+        other = writer.experiment(runs[0].experiment_id) if runs else None
+        return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
 
-        query = f"tags.`{schema.TAG_JOB_ID}` = '{self._job_id}'"
-        runs = self._client.search_runs([self._experiment_id], query, run_view_type=ViewType.ALL)
-        return sorted(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))
+    def _search(self, experiment: Experiment | None = None) -> list[OwnRun]:
+        """Return the job's runs. Every process takes the same one for the first."""
+        ids = [(experiment or self.experiment).experiment_id]
+        return self._writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
 
-    def _adopt(self, runs: list[Any]) -> None:
-        run, *others = runs
-        check_version(run.data.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
-        self.run_id: str = run.info.run_id
-        #: The user deleted the run, so it is left alone.
-        self.deleted: bool = run.info.lifecycle_stage != "active"
-        self.status = run.info.status
-        self._copies = [r.info.run_id for r in others if r.info.lifecycle_stage == "active"]
-        self._started_ms: int = run.info.start_time
-        self._params = set(run.data.params)
-        self._tags = dict(run.data.tags)
-        self._logged = {
-            (key, point.step): Point(key, point.value, point.timestamp, point.step)
-            for key in run.data.metrics
-            for point in sorted(self._client.get_metric_history(self.run_id, key), key=_recency)
-        }
-
-    def _delete(self, run_id: str) -> None:
-        try:
-            self._client.delete_run(run_id)
-        except Exception as error:
-            # A server may let us add runs and not delete them. Readers skip a copy.
-            if not re.search(r"PERMISSION_DENIED|error code 403|'active' state", str(error)):
-                raise
+    def _adopt(self, runs: list[OwnRun]) -> None:
+        self._run: OwnRun = runs[0]
+        check_version(self._run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
+        #: Further runs of the job, made by a request whose reply was lost or by two nodes at once.
+        self._copies = [run for run in runs[1:] if not run.deleted]
+        self._logged = {(point.key, point.step): point for point in self._run.points()}
 
     def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
         """`correct` supersedes the figures that were logged from only some nodes."""
-        from mlflow.entities import Metric, Param, RunTag
-
-        params = {k: v for k, v in job_params(job, summary).items() if k not in self._params}
+        params = {k: v for k, v in job_params(job, summary).items() if k not in self._run.params}
         points: dict[tuple[str, int], Point] = {}
         # Of several values for one step, the first counts.
         for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
@@ -156,40 +185,32 @@ class Publication:
         if job.status != schema.RUNNING:
             lost = [n for n, r in job.ranks.items() if r.status == schema.KILLED]
             missing = format_numbers(job.absent_ranks + lost, most_ranges=300)
-            if missing != self._tags.get(schema.TAG_MISSING_RANKS, ""):
+            if missing != self._run.tags.get(schema.TAG_MISSING_RANKS, ""):
                 tags[schema.TAG_MISSING_RANKS] = missing
         note = describe_job(job, summary)
-        if note_tags(note, self._tags):
+        if note_tags(note, self._run.tags):
             # The user may have edited it since we last looked.
-            self._tags = dict(self._client.get_run(self.run_id).data.tags)
-            tags.update(note_tags(note, self._tags))
+            self._run.refresh()
+            tags.update(note_tags(note, self._run.tags))
         if params or points or tags:
             try:
-                self._client.log_batch(
-                    self.run_id,
-                    metrics=[Metric(*point) for point in points.values()],
-                    params=[Param(key, value) for key, value in params.items()],
-                    tags=[RunTag(key, value) for key, value in tags.items()],
-                )
+                self._run.log(points.values(), params, tags)
             except Exception as error:
                 if "Changing param values" not in str(error):
                     raise
                 # Another node has logged its own view of the job since we looked.
-                stored = set(self._client.get_run(self.run_id).data.params)
-                if stored <= self._params:
+                self._run.refresh()
+                if self._run.params.isdisjoint(params):
                     raise
-                self._params |= stored
                 self._log(job, summary, correct=correct)
                 return
-            self._params.update(params)
-            self._tags.update(tags)
             self._logged.update(points)
             self._writes += 1
 
 
-def _recency(metric: Any) -> tuple[int, float]:
-    """The order by which MLflow picks the value that it shows."""
-    return metric.timestamp, metric.value
+def why_not_published(error: Exception) -> str:
+    """Return one line. Our own errors stay whole, since they end with the remedy."""
+    return str(error).rstrip(".") if isinstance(error, ScalabilityError) else describe_error(error)
 
 
 def _differ(known: Point, point: Point) -> bool:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.publisher.locking import publishing_lock
-from scalability_profiling.publisher.publication import Publication
+from scalability_profiling.publisher.publication import Publication, PurgedError, why_not_published
 from scalability_profiling.spool.reader import JobReader, find_jobs
-from scalability_profiling.store.opening import open_client
+from scalability_profiling.store import settings
 from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.store.writing import Writer
 from scalability_profiling.tracking import describe_error, redact
 
 LOCK_WAIT_S = 30.0
@@ -26,8 +27,13 @@ class Outcome:
     fault: str | None = None
 
 
-def sync_spool(spool: Path, tracking_uri: str | None = None) -> Iterator[Outcome]:
-    """Publish each job to the given store, else MLFLOW_TRACKING_URI, else the job's own."""
+def sync_spool(
+    spool: Path, tracking_uri: str | None = None, *, again: bool = False
+) -> Iterator[Outcome]:
+    """Publish each job to the given store, else MLFLOW_TRACKING_URI, else the job's own.
+
+    `again` also publishes the jobs whose runs were purged from it.
+    """
     chosen = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     unreachable: dict[str, str] = {}
     for folder in find_jobs(spool):
@@ -43,23 +49,35 @@ def sync_spool(spool: Path, tracking_uri: str | None = None) -> Iterator[Outcome
             yield Outcome(name, unreachable[uri], "store")
             continue
         try:
-            yield Outcome(name, _publish(reader, uri, has_ended=job.has_ended))
+            yield Outcome(name, _publish(reader, uri, has_ended=job.has_ended, again=again))
         except Exception as error:
-            message = f"not published to {redact(uri)}: {describe_error(error)}"
+            message = f"not published to {redact(uri)}: {why_not_published(error)}"
             if "API request to" in str(error):  # Do not wait for a dead server once per job.
                 unreachable[uri] = message
             yield Outcome(name, message, "store")
 
 
-def _publish(reader: JobReader, uri: str, *, has_ended: bool) -> str:
+def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> str:
     with publishing_lock(reader.folder, LOCK_WAIT_S if has_ended else 0) as acquired:
         # Whoever holds on to a job that has ended may be stuck, or write to another store.
         if not acquired and not has_ended:
             return "another process is publishing it"
         job = reader.read()
-        publication = Publication(open_client(uri), uri, job)
-        publication.update(job, with_artifacts=True)
+        workspace = job.info.get("workspace")
+        with settings.defaults({settings.WORKSPACE: workspace} if workspace else {}):
+            writer = Writer(uri)
+            try:
+                publication = Publication(writer, job, anywhere=True, again=again)
+            except PurgedError as error:
+                return str(error)
+            publication.update(job, with_artifacts=True)
     if publication.deleted:
         return "its run was deleted in MLflow, and stays so"
     verb = "published to" if publication.changed else "already in"
-    return f"{publication.status}, {verb} {redact(uri)}"
+    message, name = (
+        f"{publication.status}, {verb} {redact(writer.uri)}",
+        publication.experiment.name,
+    )
+    if name != job.info["experiment"]:
+        message += f", where its experiment is now named {name!r}"
+    return message

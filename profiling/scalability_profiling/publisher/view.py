@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Mapping
 
 #: The value of `viewStateShareKey` in a page's address.
 VIEW_KEY = "scalability"
@@ -20,3 +21,8 @@ def saved_view() -> str:
     # Recent releases list a named state under Views. Earlier ones read the state itself.
     named = {"name": "Sizes", "createdAt": int(time.time() * 1000), "state": json.dumps(state)}
     return json.dumps({**named, **state})
+
+
+def experiment_tags(present: Mapping[str, str]) -> dict[str, str]:
+    """Return the tags to set on an experiment that has these."""
+    return {} if VIEW_TAG in present else {VIEW_TAG: saved_view()}

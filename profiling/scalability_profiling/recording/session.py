@@ -27,6 +27,7 @@ from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.watchdog import Watchdog
 from scalability_profiling.spool import default_spool, rank_file, spare_spool
 from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.store.settings import WORKSPACE
 from scalability_profiling.tracking import describe_error, redact
 
 
@@ -181,6 +182,7 @@ class Session:
             "strategy": strategy,
             "run_name": settings.run_name or f"{strategy[:200]}-{world_size}-{job_id[-6:]}",
             "tracking_uri": redact(settings.tracking_uri),
+            "workspace": os.environ.get(WORKSPACE),
             "params": settings.params,
             "samples_per_epoch": settings.samples_per_epoch,
             "samples_per_step": settings.samples_per_step,

@@ -1,4 +1,4 @@
-"""The small file through which a job's publisher tells its ranks how far it has come."""
+"""The small files in a job's folder that say how far its publishing has come."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any
 _NAME = "publisher.json"
 
 
-def read_state(job_folder: Path) -> dict[str, Any]:
+def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
     try:
-        return dict(json.loads((job_folder / _NAME).read_text()))
+        return dict(json.loads((job_folder / name).read_text()))
     except (OSError, ValueError, TypeError):
         return {}
 
 
-def write_state(job_folder: Path, **state: Any) -> None:
-    """Best effort: what MLflow holds decides what is published, never this file."""
-    draft = job_folder / f".{_NAME}.{os.getpid()}"
+def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
+    """Best effort, since the folder may be read-only or the disk full."""
+    draft = job_folder / f".{name}.{os.getpid()}"
     with contextlib.suppress(OSError):
         draft.write_text(json.dumps(state))
-        draft.replace(job_folder / _NAME)
+        draft.replace(job_folder / name)

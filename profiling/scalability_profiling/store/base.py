@@ -8,13 +8,14 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.store.artifacts import PROXIED, places_under, repository
 from scalability_profiling.store.uri import local_path
 from scalability_profiling.tracking import describe_error
 
@@ -82,6 +83,10 @@ class Store(abc.ABC):
         named = (experiment for experiment in self.experiments() if experiment.name == name)
         return min(named, key=lambda experiment: experiment.deleted, default=None)
 
+    def workspaces_with(self, name: str) -> list[str]:
+        """Return the other workspaces that are known to have an experiment of this name."""
+        return []
+
     def forget(self, run: StoredRun) -> None:  # noqa: B027
         """What was read of the run is damaged, so fetch it anew next time."""
 
@@ -121,11 +126,7 @@ def read_artifact(run: StoredRun, path: str, roots: Sequence[Path]) -> bytes:
     for the same folders under `roots`, beside the store.
     """
     recorded = local_path(run.artifact_uri)
-    parts = PurePosixPath(
-        (recorded.as_posix() if recorded else run.artifact_uri).replace("\\", "/")
-    )
-    own = parts.parts.index(run.run_id) if run.run_id in parts.parts else 0
-    places = [root.joinpath(*parts.parts[i:]) for root in roots for i in range(own, 0, -1)]
+    places = places_under(roots, run.artifact_uri, run.run_id)
     for place in [*places, *([recorded] if recorded else [])]:
         try:
             return (place / path).read_bytes()
@@ -135,7 +136,7 @@ def read_artifact(run: StoredRun, path: str, roots: Sequence[Path]) -> bytes:
             raise DamagedRunError(
                 f"its artifact cannot be read ({describe_error(error)})"
             ) from None
-    if recorded or run.artifact_uri.startswith("mlflow-artifacts:"):
+    if recorded or run.artifact_uri.startswith(PROXIED):
         raise missing_artifact(path)
     return _download(run, path)
 
@@ -158,12 +159,9 @@ def missing_store(path: Path) -> InputError:
 
 
 def _download(run: StoredRun, path: str) -> bytes:
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
     with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
         try:
-            repository = get_artifact_repository(run.artifact_uri)
-            return Path(repository.download_artifacts(path, folder)).read_bytes()
+            return Path(repository(run.artifact_uri).download_artifacts(path, folder)).read_bytes()
         except Exception as error:
             raise DamagedRunError(
                 f"its artifact {path} could not be fetched ({describe_error(error)})"

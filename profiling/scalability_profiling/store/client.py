@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from scalability_profiling.errors import DamagedRunError, InputError, ScalabilityError
+from scalability_profiling.store.artifacts import repository
 from scalability_profiling.store.base import (
     History,
     Store,
@@ -18,17 +18,14 @@ from scalability_profiling.store.base import (
     history_of,
     missing_artifact,
 )
+from scalability_profiling.store.settings import QUIET, RETRIES, TIMEOUT, defaults
 from scalability_profiling.tracking import describe_error, redact
 
 PAGE_SIZE = 1000
 # MLflow's defaults block for minutes on a dead server. The first call is small, so it must be
 # quick; later ones may be large.
-_FIRST_CALL = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "6"}
-_LATER_CALLS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-}
+_FIRST_CALL = {RETRIES: "0", TIMEOUT: "6"}
+_LATER_CALLS = {RETRIES: "2", TIMEOUT: "60", **QUIET}
 
 
 class ClientStore(Store):
@@ -37,7 +34,7 @@ class ClientStore(Store):
     def __init__(self, uri: str, name: str | None = None) -> None:
         from mlflow import MlflowClient
 
-        self._name = name or redact(uri)
+        self._uri, self._name = uri, name or redact(uri)
         try:
             self._client = MlflowClient(uri)
         except Exception as error:
@@ -46,13 +43,13 @@ class ClientStore(Store):
                 "a URI such as sqlite:///mlflow.db or http://host:5000."
             ) from None
         self._settings = contextlib.ExitStack()
-        self._settings.enter_context(_defaults(_LATER_CALLS))
+        self._settings.enter_context(defaults(_LATER_CALLS))
 
     def experiment(self, name: str) -> StoredExperiment | None:
         self._settings.close()
-        with _defaults(_FIRST_CALL), self._errors():
+        with defaults(_FIRST_CALL), self._errors():
             found = self._client.get_experiment_by_name(name)
-        self._settings.enter_context(_defaults(_LATER_CALLS))
+        self._settings.enter_context(defaults(_LATER_CALLS))
         return None if found is None else _experiment(found)
 
     def experiments(self) -> list[StoredExperiment]:
@@ -65,7 +62,10 @@ class ClientStore(Store):
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         found = self._pages(self._client.search_runs, experiment_ids=[experiment_id])
         # A run that starts while we page shifts the pages, and another then comes twice.
-        return list({run.info.run_id: _run(run) for run in found}.values())
+        # A server may also ignore what it was asked for.
+        wanted = (str(experiment_id), "active")
+        own = (r for r in found if (str(r.info.experiment_id), r.info.lifecycle_stage) == wanted)
+        return list({run.info.run_id: _run(run) for run in own}.values())
 
     def histories(self, runs: Sequence[StoredRun], key: str) -> Iterator[tuple[str, History]]:
         for run in runs:
@@ -76,12 +76,14 @@ class ClientStore(Store):
     def artifact(self, run: StoredRun, path: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
             try:
-                return Path(self._client.download_artifacts(run.run_id, path, folder)).read_bytes()
+                files = repository(run.artifact_uri, self._uri)
+                return Path(files.download_artifacts(path, folder)).read_bytes()
             except Exception as error:
                 failure = describe_error(error)
         # Only a server that answers can tell us that the fault is this run's.
         with self._errors():
-            listed = self._client.list_artifacts(run.run_id, str(PurePosixPath(path).parent))
+            files = repository(run.artifact_uri, self._uri)
+            listed = files.list_artifacts(str(PurePosixPath(path).parent))
         if not any(entry.path == path for entry in listed):
             raise missing_artifact(path)
         raise DamagedRunError(f"its artifact {path} could not be fetched ({failure})")
@@ -130,15 +132,3 @@ def _run(found: Any) -> StoredRun:
 
 def _latest(metric: Any) -> tuple[str, int, int, float]:
     return metric.key, metric.step, metric.timestamp, metric.value
-
-
-@contextlib.contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
-    """MLflow takes these settings only from the environment. The user's own values stand."""
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

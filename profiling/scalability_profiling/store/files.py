@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.store.artifacts import roots_of
 from scalability_profiling.store.base import (
     History,
     Store,
@@ -84,7 +85,7 @@ class FileStore(Store):
     def artifact(self, run: StoredRun, path: str) -> bytes:
         with contextlib.suppress(OSError):
             return (self._folders[run.run_id] / "artifacts" / path).read_bytes()
-        return read_artifact(run, path, [self._root, self._root.parent / "mlartifacts"])
+        return read_artifact(run, path, roots_of(self._root.as_uri()))
 
 
 def _read_meta(path: Path) -> dict[str, Any]:

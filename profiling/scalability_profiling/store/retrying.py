@@ -24,23 +24,12 @@ def pause(seconds: float) -> None:
     time.sleep(seconds * random.SystemRandom().uniform(0.5, 1.5))
 
 
-class Retrying:
-    """Stands in for an MLflow client. A repeated `create_run` can leave a second run."""
-
-    def __init__(self, client: object) -> None:
-        self._client = client
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._client, name)
-
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            for pause_s in PAUSES_S:
-                try:
-                    return method(*arguments, **keywords)
-                except Exception as error:
-                    if not _PASSING.search(str(error)):
-                        raise
-                pause(pause_s)
-            return method(*arguments, **keywords)
-
-        return call
+def retried(call: Callable[[], Any]) -> Any:
+    for pause_s in PAUSES_S:
+        try:
+            return call()
+        except Exception as error:
+            if not _PASSING.search(str(error)):
+                raise
+        pause(pause_s)
+    return call()

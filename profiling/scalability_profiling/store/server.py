@@ -27,7 +27,6 @@ _ABSENCE_KEPT_FOR_S = 3600
 class ServerStore(ClientStore):
     def __init__(self, uri: str) -> None:
         super().__init__(uri)
-        self._uri = uri
         self._cache = RunCache(redact(uri))
         self._has_bulk = uri.startswith(("http:", "https:"))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.store.artifacts import roots_beside
 from scalability_profiling.store.base import (
     History,
     Store,
@@ -22,6 +23,7 @@ from scalability_profiling.store.base import (
     read_artifact,
 )
 from scalability_profiling.store.client import ClientStore
+from scalability_profiling.store.settings import DEFAULT_WORKSPACE, workspace
 from scalability_profiling.tracking import describe_error, redact
 
 Execute = Callable[[str, Mapping[str, Any]], Sequence[Any]]
@@ -57,8 +59,22 @@ class SqlStore(Store):
         return True
 
     def experiments(self) -> list[StoredExperiment]:
-        rows = self._query(f"SELECT {_COLUMNS['experiments']} FROM experiments")
-        return [StoredExperiment(str(key), name, stage != "active") for key, name, stage in rows]
+        return [one for where, one in self._all_experiments() if where == workspace()]
+
+    def workspaces_with(self, name: str) -> list[str]:
+        return sorted({where for where, one in self._all_experiments() if one.name == name})
+
+    def _all_experiments(self) -> list[tuple[str, StoredExperiment]]:
+        """Return each experiment with its workspace. A store without any is one for all."""
+        try:
+            rows = self._query(f"SELECT {_COLUMNS['experiments']}, workspace FROM experiments")
+        except ScalabilityError:
+            rows = self._query(f"SELECT {_COLUMNS['experiments']} FROM experiments")
+            rows = [(*row, workspace()) for row in rows]
+        return [
+            (where or DEFAULT_WORKSPACE, StoredExperiment(str(key), name, stage != "active"))
+            for key, name, stage, where in rows
+        ]
 
     def experiment_tags(self, experiment_id: str) -> dict[str, str]:
         rows = self._query(
@@ -144,7 +160,7 @@ class _CopiedStore(ClientStore):
     parallel_reads = 1
 
     def __init__(self, path: Path) -> None:
-        self._roots = _artifact_roots(path)
+        self._roots = roots_beside(path)
         self._scratch = tempfile.TemporaryDirectory(prefix="scalability-")
         super().__init__(f"sqlite:///{shutil.copy(path, self._scratch.name)}", name=str(path))
 
@@ -177,7 +193,7 @@ def open_sqlite(path: Path) -> Store:
         str(path),
         lambda statement, values: connection.execute(statement, values).fetchall(),
         connection.close,
-        _artifact_roots(path),
+        roots_beside(path),
     )
     if store.has_known_schema():
         return store
@@ -191,8 +207,7 @@ def open_database(uri: str) -> Store:
     import sqlalchemy
 
     try:
-        timeout = "timeout" if uri.startswith("mssql") else "connect_timeout"
-        engine = sqlalchemy.create_engine(uri, connect_args={timeout: 6})
+        engine = sqlalchemy.create_engine(uri, connect_args=connection_limit(uri))
         engine.connect().close()
     except Exception as error:
         raise ScalabilityError(
@@ -213,5 +228,6 @@ def open_database(uri: str) -> Store:
     return store
 
 
-def _artifact_roots(database: Path) -> list[Path]:
-    return [database.parent, database.parent / "mlartifacts"]
+def connection_limit(uri: str) -> dict[str, int]:
+    """Return the driver's arguments that give up soon on a database that does not answer."""
+    return {"timeout" if uri.startswith("mssql") else "connect_timeout": 6}
