@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from scalability_profiling.errors import InputError
@@ -149,6 +150,8 @@ class Records:
     excluded: tuple[Exclusion, ...]
     #: How the source was read, where that was a choice.
     notes: tuple[str, ...] = ()
+    #: The tables that it was read from, as absolute paths. A report must not replace them.
+    files: tuple[Path, ...] = ()
 
 
 def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Records:

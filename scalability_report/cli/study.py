@@ -112,6 +112,7 @@ def study(
     command again to do only what is missing. On SLURM, --gpus-per-node asks for GPUs.
     """
     from scalability_profiling.store.settings import configure_process
+    from scalability_report.document.ownership import DOCUMENTS, check_replaceable
     from scalability_report.launch.attempts import locked
     from scalability_report.launch.runner import Runner
 
@@ -126,6 +127,7 @@ def study(
         for text in runner.preview():
             click.echo(text.encode(errors="surrogateescape"))
         return
+    check_replaceable(spec.folder, DOCUMENTS)  # Before any job is spent.
     if not report_only:
         runner.check_launcher()
     elif not spec.folder.is_dir():

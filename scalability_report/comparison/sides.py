@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.nesting import load_json
 from scalability_profiling.tracking import describe_error
 from scalability_report.document.export import SCHEMA_VERSION
 from scalability_report.study import Basis, Exclusion
@@ -76,10 +76,10 @@ def read_side(path: Path) -> Side:
                 data += file.read()
             else:
                 raise ValueError("it does not start with {")
-        report = json.loads(data, object_pairs_hook=_without_repeats)
+        report = load_json(data, object_pairs_hook=_without_repeats)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({describe_error(error)}). {_REMEDY}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         cause = describe_error(error) if data.strip() else "it is empty"
         raise InputError(f"{path} is not a report in JSON: {cause}. {_REMEDY}") from None
     return parse_side(report, str(path))

@@ -13,6 +13,7 @@ from pathlib import Path
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.recording.environment import usable_cores
 from scalability_report.api import Study
+from scalability_report.document.ownership import DOCUMENTS, check_replaceable
 from scalability_report.launch.attempts import locked
 from scalability_report.launch.results import publish
 from scalability_report.launch.runner import Runner
@@ -28,6 +29,7 @@ def run_demo(
 ) -> Study:
     if importlib.util.find_spec("torch") is None:
         raise InputError("The demo trains with PyTorch, which is missing. Run `pip install torch`.")
+    check_replaceable(out, DOCUMENTS)  # Before any job is spent.
     gpus = _count_gpus()
     sizes = sizes or [size for size in (1, 2, 4, 8) if size <= (gpus or usable_cores())]
     if gpus and sizes[-1] > gpus:

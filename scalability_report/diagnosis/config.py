@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.nesting import TooDeepError, check_yaml_depth
 from scalability_profiling.tracking import describe_error
 from scalability_report.diagnosis.evidence import MAX_RANKS
 from scalability_report.diagnosis.topology import Layout
@@ -78,7 +80,9 @@ class Stated:
 def beside(paths: Sequence[Path]) -> Stated:
     """A `config.yaml` among the logs may be another program's, so one without a layout is none."""
     for path in paths:
-        if (config := (path if path.is_dir() else path.parent) / "config.yaml").is_file():
+        # Unlike pathlib's, these raise nothing in a folder that the user may not enter.
+        config = (path if os.path.isdir(path) else path.parent) / "config.yaml"  # noqa: PTH112
+        if os.path.isfile(config):  # noqa: PTH113
             try:
                 values = _values(config)
             except InputError:
@@ -113,9 +117,10 @@ def _values(path: Path) -> dict[str, object]:
             raise InputError(f"{path} is over 1 MiB. Keep only its TP, PP and world_size.")
         wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
         text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").expandtabs(2)
+        check_yaml_depth(text)
         # The nodes, since loading would hide a key that is given twice, and expand aliases.
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except (OSError, yaml.YAMLError, TooDeepError, RecursionError) as error:
         raise InputError(
             f"{path} cannot be read ({describe_error(error)}). Correct it, or use --tp and --pp."
         ) from None

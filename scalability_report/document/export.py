@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,9 @@ def collective_rows(results: Results) -> list[Row]:
     ]
 
 
-def write_json(results: Results, plan: Plan, figures: Sequence[str], target: Path) -> None:
+def write_json(
+    results: Results, plan: Plan, figures: Sequence[str], digests: Mapping[str, str], target: Path
+) -> None:
     # Late: it loads Matplotlib, which the rows above do without.
     from scalability_report.document.explanation import (
         finding_rows,
@@ -92,6 +94,7 @@ def write_json(results: Results, plan: Plan, figures: Sequence[str], target: Pat
         "collectives": collective_rows(results),
         "runs": run_rows(results),
         "figures": figures,
+        "sha256": digests,
     }
     text = json.dumps(report, indent=1, ensure_ascii=False, allow_nan=False)
     target.write_text(text + "\n", "utf-8", errors="replace")

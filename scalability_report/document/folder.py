@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.tracking import describe_error
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
-from scalability_report.document import export
+from scalability_report.document import export, ownership
 from scalability_report.document.compose import compose, verdict
 from scalability_report.document.html import write_html
 from scalability_report.document.markup import as_latex, as_markdown
@@ -26,7 +25,6 @@ from scalability_report.figures.style import save, styled
 from scalability_report.wording import printable
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
-_DOCUMENTS = ("report.pdf", "report.html", "report.json", "summary.csv", "tables.md", "tables.tex")
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,8 @@ def write_report(
 ) -> Report:
     from scalability_report.document.pdf import write_pdf  # Late: it loads the typesetter.
 
+    inputs = results.records.files
+    ownership.check_replaceable(folder, ownership.DOCUMENTS, inputs)  # Before the slow drawing.
     results = replace(results, warnings=(*plan.warnings, *results.warnings))
     charts = [
         *plan_planning_charts(plan),
@@ -79,11 +79,13 @@ def write_report(
         write_pdf(document, fonts, stage, stage / "report.pdf")
         write_html(document, stage, stage / "report.html")
         export.write_csv(export.point_rows(results), stage / "summary.csv")
-        export.write_json(results, plan, figures, stage / "report.json")
         (stage / "tables.md").write_text(as_markdown(document), "utf-8")
         (stage / "tables.tex").write_text(as_latex(document), "utf-8")
-        names = [*_DOCUMENTS, *figures]
-        swap_in(stage, folder, names, _earlier_figures(folder))
+        digests = {name: ownership.digest((stage / name).read_bytes()) for name in ownership.TABLES}
+        export.write_json(results, plan, figures, digests, stage / "report.json")
+        names = [*ownership.DOCUMENTS, *figures]
+        # An earlier figure that the new report lacks would pass for one of its own.
+        swap_in(stage, folder, names, ownership.earlier_figures(folder), inputs)
     files = tuple(folder / name for name in names)
     pdf, html = folder / "report.pdf", folder / "report.html"
     return Report(pdf, html, files, results.warnings, verdict(results, plan))
@@ -109,19 +111,20 @@ def staging(folder: Path) -> Iterator[Path]:
         ) from None
 
 
-def _earlier_figures(folder: Path) -> list[str]:
-    """They must go, or a figure that the new report lacks would pass for one of its own."""
-    try:
-        listed = json.loads((folder / "report.json").read_bytes())["figures"]
-        suffixes = tuple(f".{suffix}" for suffix in FIGURE_FORMATS)
-        return [name for name in listed if Path(name).name == name and name.endswith(suffixes)]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
+def swap_in(
+    stage: Path, folder: Path, names: list[str], outdated: list[str], inputs: Sequence[Path] = ()
+) -> None:
+    """Move `names` from `stage` into `folder` and remove `outdated` there: all of it, or nothing.
 
-
-def swap_in(stage: Path, folder: Path, names: list[str], outdated: list[str]) -> None:
-    if blocked := [name for name in names if (folder / name).is_dir()]:
-        raise InputError(f"{folder / blocked[0]} is a folder. Move it, or name another --out.")
+    Only files of ours that are not among `inputs` go. Any other file stays if it is outdated, and
+    raises InputError if it is in the way.
+    """
+    ownership.check_replaceable(folder, names, inputs)
+    outdated = [
+        name
+        for name in outdated
+        if ownership.is_ours(folder / name) and not ownership.is_input(folder / name, inputs)
+    ]
     previous = stage / "previous"
     previous.mkdir()
     moves = [(folder / n, previous / n) for n in {*names, *outdated} if (folder / n).is_file()]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
 import shutil
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.nesting import load_json
 from scalability_profiling.tracking import describe_error
 
 #: Endings that are not an exit status.
@@ -69,7 +69,7 @@ class Attempt:
     @cached_property
     def facts(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self.facts_file.read_bytes()))
+            return dict(load_json(self.facts_file.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(
                 f"{self.facts_file} cannot be read ({describe_error(error)}). Once its job has "

@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.nesting import load_json
 from scalability_profiling.publisher.sync import sync_spool
 from scalability_profiling.spool import RANK_FILES
+from scalability_profiling.tracking import describe_error
 from scalability_report.analysis.results import Options
 from scalability_report.api import Study
 from scalability_report.launch.attempts import attempts_in, job_folder, write_whole
@@ -20,7 +22,7 @@ from scalability_report.launch.recipes import differences
 from scalability_report.study import Exclusion, Run, assemble
 from scalability_report.wording import listing
 
-_ORDER = "report-order.json"
+ORDER_FILE = "report-order.json"
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,17 @@ class ReportOrder:
     writing: dict[str, Any]
 
     def save(self, study: Path) -> None:
-        write_whole(study / _ORDER, json.dumps(asdict(self), indent=1, default=str))
+        write_whole(study / ORDER_FILE, json.dumps(asdict(self), indent=1, default=str))
 
     @classmethod
     def load(cls, study: Path) -> ReportOrder:
-        return cls(**json.loads((study / _ORDER).read_bytes()))
+        try:
+            return cls(**load_json((study / ORDER_FILE).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"{study / ORDER_FILE} cannot be read ({describe_error(error)}). Run the study "
+                "again with --report-only."
+            ) from None
 
 
 def publish(study: Path, jobs: Iterable[str], tracking_uri: str | None) -> str | None:

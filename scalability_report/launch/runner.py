@@ -14,16 +14,18 @@ from pathlib import Path
 from scalability_profiling import processes
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_report.document.ownership import check_replaceable, is_ours
 from scalability_report.launch import attempts, local, recipes, sbatch, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import rank_script
 from scalability_report.launch.estimate import expected_times_s, span
 from scalability_report.launch.outcomes import Outcome, Survey
-from scalability_report.launch.results import ReportOrder
+from scalability_report.launch.results import ORDER_FILE, ReportOrder
 from scalability_report.launch.spec import Job, Spec
 from scalability_report.wording import counted
 
 _MAX_POLL_S = 30.0
+_REPORT_SCRIPT, _REPORT_RECEIPT = "report.sbatch", "report.slurm-id"
 
 
 class Runner:
@@ -108,6 +110,7 @@ class Runner:
         slurm.read_queue()  # If SLURM is down, say so once.
         missing = self.missing()
         if missing or self.having("active"):
+            self._check_report_job_files()
             order.save(self.spec.folder)
         if missing and self.spec.slurm.layout(1) is None:
             self._tell("Without --gpus-per-node, the study asks for no GPUs.")
@@ -169,14 +172,21 @@ class Runner:
     def _report_jobs(self, queue: list[slurm.Entry]) -> list[slurm.Entry]:
         return [entry for entry in queue if entry.name == self._report_name and entry.is_active]
 
+    def _check_report_job_files(self) -> None:
+        names = [ORDER_FILE, _REPORT_SCRIPT]
+        # SLURM writes these two, so only our script beside them shows that they are ours.
+        if not is_ours(self.spec.folder / _REPORT_SCRIPT):
+            names += [_REPORT_RECEIPT, sbatch.REPORT_LOG]
+        check_replaceable(self.spec.folder, names)
+
     def _submit_report(self, after: list[str], lock: int) -> None:
         spec, name = self.spec, self._report_name
-        script = spec.folder / "report.sbatch"
+        script = spec.folder / _REPORT_SCRIPT
         attempts.write_whole(script, sbatch.report_script(spec, name, after))
         options = sbatch.report_options(spec, name, after)
         # In a variable, so that no file holds its credentials.
         store = {"MLFLOW_TRACKING_URI": resolve_tracking_uri(spec.tracking_uri)}
-        if refusal := slurm.submit(script, options, spec.folder / "report.slurm-id", lock, store):
+        if refusal := slurm.submit(script, options, spec.folder / _REPORT_RECEIPT, lock, store):
             self._tell(
                 f"Warning: the job that writes the report was refused ({refusal}). Set "
                 "slurm.report_options, or run this again with --report-only when the jobs are done."

@@ -6,13 +6,13 @@ import codecs
 import datetime
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.nesting import TooDeepError, load_toml
 from scalability_profiling.recording.settings import COLLECTIVES_MODES
 from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_profiling.tracking import describe_error
@@ -20,11 +20,6 @@ from scalability_report.launch import sbatch
 from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, Job, Slurm, Spec, Strategy, slug
 from scalability_report.launch.table import Flag, Table
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
 
@@ -42,19 +37,27 @@ _SET_BY_US = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPO
 _MAX_NAME_LENGTH = 200
 _MAX_WORKERS = 10**6
 _MAX_JOBS = 10_000
+#: A study file has about 1 KiB.
+_MAX_FILE_BYTES = 2**20
 
 
 def read_study_file(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"The study file cannot be read ({describe_error(error)}).") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of 1 MiB. Name a study's TOML file.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return load_toml(data.decode("utf-16" if wide else "utf-8-sig"))
+    except TooDeepError as error:
+        raise InputError(f"{path} cannot be read: {error}. Flatten its keys and lists.") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 

@@ -126,12 +126,15 @@ def _find_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def _traces_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
+    """Also the folders that cannot be listed, so that each is named as unreadable."""
+    refusals: list[OSError] = []
+    for parent, folders, names in os.walk(folder, onerror=refusals.append):
         folders[:] = [name for name in folders if not name.startswith(".")]
         for name in names:
             path = Path(parent, name)
             if name.lower().endswith((".json", ".gz")) and name[0] != "." and not path.is_fifo():
                 yield path
+    yield from (Path(error.filename) for error in refusals)
 
 
 def _reduce_all(files: list[Path]) -> Iterator[RankTrace | str]:

@@ -26,6 +26,7 @@ from scalability_profiling.job.data import (
     make_table,
 )
 from scalability_profiling.job.packing import EMPTY, shared
+from scalability_profiling.nesting import load_json
 
 MANIFEST = "manifest.json"
 
@@ -95,7 +96,7 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
     The tables in `skip` are left empty.
     """
     try:
-        manifest = json.loads(fetch(MANIFEST))
+        manifest = load_json(fetch(MANIFEST))
         check_version(manifest["format_version"])
         digests = dict(manifest["sha256"])
     except DamagedRunError:
@@ -118,7 +119,7 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
     listed = load("ranks")
     if listed is None:
         raise DamagedRunError(f"its {MANIFEST} lists no ranks.parquet")
-    infos = map(json.loads, listed.read(["info"], use_threads=False)["info"].to_pylist())
+    infos = map(load_json, listed.read(["info"], use_threads=False)["info"].to_pylist())
     ranks = {info["rank"]: Rank(info, dict(EMPTY)) for info in infos}
     for name in schema.TABLES:
         before: Table = {}

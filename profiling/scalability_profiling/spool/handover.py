@@ -8,12 +8,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from scalability_profiling.nesting import load_json
+
 _NAME = "publisher.json"
 
 
 def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
     try:
-        return dict(json.loads((job_folder / name).read_text()))
+        return dict(load_json((job_folder / name).read_text()))
     except (OSError, ValueError, TypeError):
         return {}
 

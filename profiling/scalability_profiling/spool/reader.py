@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import functools
 import gc
-import json
 import multiprocessing
 import os
 import tempfile
@@ -13,7 +13,7 @@ import time
 import zlib
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -22,7 +22,8 @@ from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.forking import forkable_cores
 from scalability_profiling.job.data import Job, Rank, check_version
 from scalability_profiling.job.packing import EMPTY, GrowingTable
-from scalability_profiling.schema import KILLED, RUNNING, TABLES
+from scalability_profiling.nesting import load_json
+from scalability_profiling.schema import KILLED, RUNNING, TABLES, TRACES_FOLDER
 from scalability_profiling.spool import RANK_FILES, stacks_file
 from scalability_profiling.spool.stacks import read_frozen
 
@@ -30,17 +31,26 @@ from scalability_profiling.spool.stacks import read_frozen
 SILENCE_LIMIT_S = 600.0
 
 _FILES_PER_TASK = 128
+_NEVER_JOBS = ("lost+found", TRACES_FOLDER)
 
 
 def find_jobs(spool: Path) -> list[Path]:
-    """The job folders in a spool, which may itself be one job's folder."""
-    if not spool.is_dir():
+    """The job folders in a spool, which may itself be one job's folder.
+
+    A folder that may not be listed is among them, so that reading it tells the user.
+    """
+    try:
+        inside = sorted(spool.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"There is no spool folder at {spool}. Name the folder that the job wrote: "
             "scalability-spool in its working directory, unless SCALABILITY_SPOOL was set."
-        )
-    folders = [spool, *sorted(path for path in spool.iterdir() if path.is_dir())]
-    jobs = [folder for folder in folders if any(folder.glob(RANK_FILES))]
+        ) from None
+    except PermissionError:
+        raise InputError(
+            f"The spool {spool} may not be listed. Ask its owner for access."
+        ) from None
+    jobs = [folder for folder in (spool, *inside) if _may_be_job(folder)]
     if not jobs:
         raise InputError(
             f"{spool} holds no recorded job (no {RANK_FILES} in it or one level down). "
@@ -49,10 +59,29 @@ def find_jobs(spool: Path) -> list[Path]:
     return jobs
 
 
+def _may_be_job(folder: Path) -> bool:
+    """Whether it holds ranks' files, or cannot be listed and so may hold some."""
+    try:
+        return bool(list_rank_files(folder))
+    except DamagedRunError:
+        return not folder.name.startswith(".") and folder.name not in _NEVER_JOBS
+
+
+def list_rank_files(folder: Path, pattern: str = RANK_FILES) -> list[Path]:
+    """The ranks' files, sorted. Unlike `Path.glob`, it does not hide that listing failed."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise _unreadable(folder, error) from None
+    return [folder / name for name in sorted(fnmatch.filter(names, pattern))]
+
+
 def read_header(job_folder: Path) -> dict[str, Any]:
     """What the job is, without reading its measurements."""
-    for path in sorted(job_folder.glob(RANK_FILES)):
-        with path.open("rb") as file:
+    for path in list_rank_files(job_folder):
+        with _open(path) as file:
             header: dict[str, Any] = (_decode(file.readline()) or {}).get("info", {})
         if "format_version" in header:
             check_version(header["format_version"])
@@ -66,8 +95,24 @@ def _decode(line: bytes) -> dict[str, Any] | None:
         return None
     try:
         return dict(msgspec.json.decode(body))
+    except RecursionError:
+        return None
     except ValueError:  # It is much faster, but refuses NaN and lone surrogates.
-        return dict(json.loads(body))
+        with contextlib.suppress(ValueError):
+            return dict(load_json(body))
+    return None
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb", buffering=2**16)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> DamagedRunError:
+    remedy = "; ask its owner for access" if isinstance(error, PermissionError) else ""
+    return DamagedRunError(f"{path} cannot be read ({error.strerror or error}){remedy}")
 
 
 def _no_header(job_folder: Path) -> DamagedRunError:
@@ -93,7 +138,7 @@ class JobReader:
 
     def read(self) -> Job:
         ranks = {}
-        rank, paths = None, sorted(self.folder.glob(RANK_FILES), key=str)
+        rank, paths = None, list_rank_files(self.folder)
         self._files = self._files or _read_side_by_side(paths)
         for path in paths:
             rank = self._files.setdefault(path, _RankFile(path)).read(rank)
@@ -166,7 +211,7 @@ class _RankFile:
     def _catch_up(self) -> None:
         if "status" in self._info:
             return
-        with self._path.open("rb", buffering=2**16) as file:
+        with _open(self._path) as file:
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):

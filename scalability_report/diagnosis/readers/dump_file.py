@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import math
 import pickle
 import re
@@ -12,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NoReturn
 
+from scalability_profiling.nesting import load_json
 from scalability_report.diagnosis.evidence import CODES, MAX_RANKS, RECV, SEND, UNKNOWN
 
 DEFAULT_GROUP: Final = "0"
@@ -29,7 +29,15 @@ _ELEMENT_BYTES: Final = {
     **dict.fromkeys(("Double", "Long", "ComplexFloat"), 8),
 }
 # What reading a field of the wrong type or range raises.
-_MALFORMED: Final = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
+_MALFORMED: Final = (
+    KeyError,
+    IndexError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 
 
 @dataclass(slots=True)
@@ -86,7 +94,7 @@ def parse_dump(content: bytes, lists: dict[str, Sequence[int]]) -> Dump:
     """Raises ValueError. `lists` lets the dumps of a job share their lists of members."""
     try:
         is_json = content.lstrip()[:1] in (b"{", b"[")
-        raw = json.loads(content) if is_json else _PlainData(io.BytesIO(content)).load()
+        raw = load_json(content) if is_json else _PlainData(io.BytesIO(content)).load()
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise ValueError(str(error) or type(error).__name__) from error
     if isinstance(raw, list):  # The first version was the entries alone.

@@ -17,7 +17,7 @@ from scalability_profiling import schema
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.job.data import Job
 from scalability_profiling.spool import RANK_FILES, rank_file, stacks_file
-from scalability_profiling.spool.reader import JobReader, read_header
+from scalability_profiling.spool.reader import JobReader, list_rank_files, read_header
 from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_profiling.tracking import redact
 from scalability_report.diagnosis.evidence import Evidence
@@ -31,13 +31,23 @@ _BROKEN_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
 
 def read_spool(path: Path) -> Evidence | None:
     """None if `path` is no spool, job folder or spool file. A rank's file stands for its job."""
+    try:
+        return _read_spool(path)
+    except PermissionError as error:
+        raise InputError(
+            f"{error.filename} cannot be read ({error.strerror}). Ask its owner for access."
+        ) from None
+
+
+def _read_spool(path: Path) -> Evidence | None:
     if path.is_file():
         if not _is_spool_file(path):
             return None
         return _read_job(path, _files_in(path.parent) if _has_our_name(path) else [path], [])
     if not path.is_dir():
         return None
-    folders = [path] if _files_in(path) else sorted(filter(_files_in, path.iterdir()))
+    # A folder that cannot be listed need not be a job's, and `find_files` has warned of it.
+    folders = [path] if _holds_ranks(path) else sorted(filter(_holds_ranks, path.iterdir()))
     if not folders:
         return None
     latest, *others = sorted(folders, key=_started_ms, reverse=True)
@@ -109,9 +119,16 @@ def _read_job(named: Path, files: list[Path], warnings: list[str]) -> Evidence:
         return _convert(str(named), JobReader(folder).read, warnings)
 
 
+def _holds_ranks(folder: Path) -> bool:
+    try:
+        return bool(_files_in(folder))
+    except DamagedRunError:
+        return False
+
+
 def _files_in(folder: Path) -> list[Path]:
-    plain = set(folder.glob(RANK_FILES))
-    packed = (path for path in folder.glob(_PACKED_FILES) if path.with_suffix("") not in plain)
+    plain = set(list_rank_files(folder))
+    packed = (p for p in list_rank_files(folder, _PACKED_FILES) if p.with_suffix("") not in plain)
     return sorted([*plain, *packed])
 
 

@@ -20,6 +20,10 @@ MAX_FILE_BYTES = 20 * 2**20
 MAX_UNPACKED_BYTES = 100 * 2**20
 MAX_ROWS = 50_000
 MAX_COLUMNS = 1000
+#: Empty cells and quoted text count too. A spreadsheet pads a row to at most 16,384 cells.
+MAX_SEPARATORS_PER_ROW = 100_000
+
+_MARKDOWN_RULE = re.compile(r"[\s:=-]*|```\w*")
 
 #: Only a spreadsheet has cells that are not text.
 Cell = str | float | datetime.timedelta
@@ -56,7 +60,7 @@ def read_grids(path: Path) -> list[Grid]:
     grids, faults = [], []
     for separator in separators:
         try:
-            grids.append(Grid(_kept(path, _split(text, separator)), separator))
+            grids.append(Grid(_kept(path, _split(path, text, separator)), separator))
         except csv.Error as error:
             faults.append(error)
     if not grids:
@@ -79,13 +83,28 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def _split(text: str, separator: str) -> Iterator[tuple[int, list[Cell]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    number = 1
+def _split(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[Cell]]]:
+    number, separators = 1, 0
+
+    def lines() -> Iterator[str]:
+        """Refuse a row before the CSV reader makes an object of each of its cells."""
+        nonlocal separators
+        for line in io.StringIO(text, newline=""):
+            separators += line.count(separator)
+            if separators > MAX_SEPARATORS_PER_ROW:
+                raise InputError(
+                    f"{path}: row {number} is over the limit of {MAX_SEPARATORS_PER_ROW:,} "
+                    f"separators. Keep one row for each run, with at most {MAX_COLUMNS:,} columns."
+                )
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        if not all(re.fullmatch(r"[\s:=-]*|```\w*", cell) for cell in cells):  # Markdown.
+        if not any(cells[MAX_COLUMNS:]):
+            del cells[MAX_COLUMNS:]
+        if any(cells) and not all(_MARKDOWN_RULE.fullmatch(cell) for cell in cells):
             yield number, [*cells]
-        number = reader.line_num + 1
+        number, separators = reader.line_num + 1, 0
 
 
 def _kept(path: Path, rows: Iterator[tuple[int, list[Cell]]]) -> list[tuple[int, list[Cell]]]:

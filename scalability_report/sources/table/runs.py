@@ -71,7 +71,8 @@ def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | 
         notes[f"These columns are not used: {listing(unused, 12)}."] = None
     if layout.comma_assumed:
         notes["Commas are read as decimal marks; --decimal . reads them as thousands."] = None
-    return replace(assemble(title or path.stem, path.name, found), notes=tuple(notes))
+    records = assemble(title or path.stem, path.name, found)
+    return replace(records, notes=tuple(notes), files=(path.resolve(),))
 
 
 class _Measured(Row):
