@@ -29,17 +29,16 @@ def main(
 
     from scalability_profiling.integrations.script import record_script
     from scalability_profiling.recording import supervision
-    from scalability_profiling.store.uri import resolve_tracking_uri
 
     steps = given.pop("profile_steps")
     given["profile"] = given["profile"] and (steps or True)
     try:
         options = supervision.Options(**{**given, "params": dict(given["params"])})
-        supervision.settings_for(
+        settings = supervision.settings_for(
             **{name: value for name, value in vars(options).items() if not name.startswith("max_")}
         )
         if options.tracking_uri:  # The script may change its working directory.
-            options = replace(options, tracking_uri=resolve_tracking_uri(options.tracking_uri))
+            options = replace(options, tracking_uri=settings.tracking_uri)
         run = record_script(options, [f for f in flags if f != "--"], _without_python(command))
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
@@ -52,7 +51,7 @@ def _without_python(command: list[str]) -> list[str]:
         command = command[1:]
     if command[:1] == ["-u"]:
         command = command[1:]
-        for stream in (sys.stdout, sys.stderr):
+        for stream in filter(None, (sys.stdout, sys.stderr)):  # One that is closed is None.
             stream.reconfigure(line_buffering=True, write_through=True)  # type: ignore[union-attr]
     if command in ([], ["-m"]):
         raise InputError("Name the training script after --, as in: -- train.py --lr 0.1")

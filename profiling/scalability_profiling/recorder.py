@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
 
+from scalability_profiling.copies import Original
 from scalability_profiling.errors import InputError
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.loops import Timed, timed_epochs, timed_steps
 from scalability_profiling.recording.session import Session
-from scalability_profiling.recording.settings import check_count, check_name
+from scalability_profiling.recording.settings import Settings, check_count, check_name
+from scalability_profiling.recording.stopwatch import Stopwatch
+from scalability_profiling.recording.trials import Trial, move_on
 
 __all__ = ["Recorder"]
 
@@ -27,6 +28,7 @@ class Recorder:
 
     Bad arguments raise at once. After that a fault in the recording is a warning, never an error.
     Under `scalability record`, arguments that are left out come from the command's options.
+    A copy records nothing, unless it hands a recorder that is still unused to another process.
 
     Args:
         experiment: The MLflow experiment, shared by all the jobs of a study. By default
@@ -35,7 +37,7 @@ class Recorder:
             "non-distributed" for one rank, which then serves as the baseline of other strategies.
         tracking_uri: By default MLFLOW_TRACKING_URI, else mlflow.db in the working directory.
         run_name: By default the strategy, the size and a short id.
-        params: Further MLflow params, such as hyperparameters.
+        params: Further MLflow params, such as hyperparameters. Secrets in them are masked.
         samples_per_epoch: Over all ranks, where the loader does not show it.
         samples_per_step: Over all ranks, where a step is not one batch whose first dimension
             counts the samples.
@@ -65,7 +67,8 @@ class Recorder:
         gpus: Iterable[int | str] | int | str | None = None,
         hang_timeout_s: float | None = None,
     ) -> None:
-        self._settings = supervision.settings_for(
+        #: None in a copy that records nothing.
+        self._settings: Settings | None = supervision.settings_for(
             experiment=experiment,
             strategy=strategy,
             tracking_uri=tracking_uri,
@@ -79,15 +82,25 @@ class Recorder:
             gpus=gpus,
             hang_timeout_s=hang_timeout_s,
         )
-        self._session: Session | None = None
-        self._closed = False
-        self._supervisor = supervision.current
-        self._supervisor.attaches = False
-        self._supervisor.claim()
+        self._trial: Trial | None = None
+        _announce_recorder()
+
+    def __getstate__(self) -> dict[str, Any]:
+        used = self._trial is not None or self._settings is None
+        settings = None if used else self._settings
+        return {**vars(self), "_trial": None, "_settings": settings, "_original": Original(used)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        original = state.pop("_original", Original(was_used=True))  # Earlier releases wrote none.
+        vars(self).update(state, _trial=None)
+        if original.is_handed_over:
+            _announce_recorder()
+        else:
+            self._settings = None
 
     def __enter__(self) -> Recorder:
-        if self._closed:
-            self._session, self._closed = None, False  # Entering again records another job.
+        if self._trial and self._trial.ended:
+            self._trial = None  # Entering again records another job.
         self._started()
         return self
 
@@ -97,7 +110,8 @@ class Recorder:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(error)
+        if self._trial:
+            self._trial.end(error)
 
     @overload
     def epochs(self, epochs: int, *, start: int = 0) -> Timed[int]: ...
@@ -110,39 +124,51 @@ class Recorder:
             epochs = range(first, check_count("The number of epochs", epochs, least=0))
         elif start:
             raise InputError("start goes with a number of epochs. Pass range(start, end) instead.")
-        return Timed(epochs, functools.partial(timed_epochs, self._started().stopwatch))
+        return self._timed(epochs, timed_epochs)
 
     def steps(self, loader: Iterable[T]) -> Timed[T]:
         """Time each fetch from `loader`, and the step that follows it."""
-        return Timed(loader, functools.partial(timed_steps, self._started().stopwatch))
+        return self._timed(loader, timed_steps)
 
     def section(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Time a block apart from epochs and steps. It need not run on every rank."""
-        return self._started().stopwatch.section(check_name("A section's name", name))
+        name, trial = check_name("A section's name", name), self._started()
+        return trial.session.stopwatch.section(name) if trial else contextlib.nullcontext()
 
     def close(self) -> None:
         """End the run, and wait a few seconds for it to be published.
 
         In a `finally` or `except` block, the exception at hand sets the run's status.
         """
-        self._end(sys.exc_info()[1])
+        if self._trial:
+            self._trial.end_during(sys.exc_info()[1])
 
-    def _started(self) -> Session:
-        if self._session is None:
-            self._session = Session(self._settings)
-            atexit.register(self._end_at_exit)
-            self._supervisor.endings.append(self._end)
-            self._session.begin()
-        return self._session
+    def _started(self) -> Trial | None:
+        """Return the running trial, and start it if need be. An inert copy has none."""
+        if self._trial:
+            self._trial.take_turn()
+        elif self._settings:
+            self._trial = Trial(Session(self._settings), self)
+            self._trial.take_turn()
+            self._trial.session.begin()
+        return self._trial
 
-    def _end(self, error: BaseException | None) -> None:
-        if self._session is not None and not self._closed:
-            self._closed = True
-            atexit.unregister(self._end_at_exit)
-            if self._end in self._supervisor.endings:
-                self._supervisor.endings.remove(self._end)
-            self._session.end(error)
+    def _timed(
+        self, source: Iterable[T], timing: Callable[[Stopwatch, Iterable[T]], Iterator[T]]
+    ) -> Timed[T]:
+        trial = self._started()
 
-    def _end_at_exit(self) -> None:
-        # Python leaves an uncaught exception here. At a prompt it may be an old, harmless one.
-        self._end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        def iterate(items: Iterable[T]) -> Iterator[T]:
+            if trial is None:
+                return iter(items)
+            self._started()  # The loop may begin long after it was made.
+            return timing(trial.session.stopwatch, items)
+
+        return Timed(source, iterate)
+
+
+def _announce_recorder() -> None:
+    """Tell `scalability record` that the script records itself, and end earlier trials' turns."""
+    supervision.current.attaches = False
+    supervision.current.claim()
+    move_on()

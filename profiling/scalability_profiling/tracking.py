@@ -2,42 +2,35 @@
 
 from __future__ import annotations
 
-import os
 import re
 
-# A database's password may hold a slash. Digits before one are a web server's port.
-_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)\S*@|[^/\s]*@)")
-_QUERY_SECRET = re.compile(
-    r"(?i)([?&;][\w-]*(?:password|pwd|token|secret|sig|signature|api[_-]?key)=)[^&;\s]*"
-)
-_SECRET_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS|AWS|AZURE|PG).*(PASSWORD|TOKEN|SECRET|_KEY)$")
+from scalability_profiling.masking import known_secrets, mask, redact
+
+__all__ = ["describe_error", "redact", "text_of"]
+
+#: Only so much of a text is kept, since some errors and params hold a whole tensor or file.
+_MAX_TEXT_LENGTH = 20_000
 
 
-def redact(text: str) -> str:
-    """Remove the credentials from every URI in a text."""
-    return _QUERY_SECRET.sub(r"\1***", _USER_INFO.sub("", text))
+def text_of(value: object) -> str:
+    """Return the start of `str(value)`, or a placeholder if the value's own `__str__` raises."""
+    try:
+        return str(value)[:_MAX_TEXT_LENGTH]
+    except (Exception, SystemExit):
+        return f"<{type(value).__name__} that cannot be printed>"
 
 
 def describe_error(error: BaseException) -> str:
     """One line about another library's error, fit to print or store."""
-    text = " ".join(_without_secrets(str(error)).split()) or type(error).__name__
+    known = known_secrets()
+    text = " ".join(mask(text_of(error), known).split()) or type(error).__name__
     # HTTP clients wrap the cause in several lines about pools and retries.
     if cause := re.search(r"\[Errno -?\d+\] ([\w ]+)|(Read timed out|timed out)", text):
-        path = getattr(error, "filename", None)
-        text = (cause[1] or cause[2]).strip() + (f": {path}" if path else "")
+        path = error.filename if isinstance(error, OSError) else None
+        text = (cause[1] or cause[2]).strip() + (f": {mask(text_of(path), known)}" if path else "")
     elif status := re.search(r"(?:too many|with error code) (40[13]|429|5\d\d) ", text):
         refused = status[1] in ("401", "403")
         text = f"the server answered {status[1]}" + ", refusing the credentials" * refused
     elif "Connection aborted" in text:
         text = "the server closed the connection without a reply"
-    return redact(text)[:300]
-
-
-def _without_secrets(text: str) -> str:
-    """Libraries and gateways quote a header or a setting that they cannot use."""
-    text = re.sub(r"\b(Basic|Bearer) [\w+/=.~-]{8,}", r"\1 ***", text)
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.match(name):
-            for word in value.split():
-                text = text.replace(word, "***") if len(word) >= 6 else text
-    return text
+    return text[:300]

@@ -10,6 +10,7 @@ import sys
 from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_profiling.tracking import redact
 from scalability_report.launch.attempts import Attempt
+from scalability_report.launch.hiding import Hider
 from scalability_report.launch.spec import Job, Spec
 
 # Left over from another launch, these would give every rank the same place.
@@ -27,7 +28,7 @@ def rank_command(folder: str) -> list[str]:
     return [sys.executable, "-m", "scalability_report.launch.rank", folder]
 
 
-def rank_script(spec: Spec, job: Job, attempt: Attempt, run_name: str) -> str:
+def rank_script(spec: Spec, job: Job, attempt: Attempt, run_name: str, hider: Hider) -> str:
     """The user's arguments are in a file, because every launcher interprets some of them.
 
     torchrun fills in `${local_rank}`, and mpirun and srun start another program after `:`.
@@ -51,11 +52,11 @@ def rank_script(spec: Spec, job: Job, attempt: Attempt, run_name: str) -> str:
     }
     command = [
         shlex.join(["exec", sys.executable, "-m", "scalability_profiling.record"]),
-        *map(shlex.quote, options),
-        shlex.join(["--", *training_command(job)]),
+        *hider.quote(options),
+        " ".join(["--", *hider.quote(training_command(job))]),
     ]
     lines = ["#!/bin/sh", f"cd {shlex.quote(str(spec.directory))} || exit"]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines += [f"export {hider.assignment(name, value)}" for name, value in variables.items()]
     return "\n".join([*lines, " \\\n  ".join(command), ""])
 
 

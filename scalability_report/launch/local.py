@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from collections.abc import Iterable, Mapping
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.recording.environment import usable_cores
@@ -36,9 +37,12 @@ def crowding(spec: Spec, workers: int) -> str | None:
     )
 
 
-def launch_command(spec: Spec, job: Job, attempt: Attempt) -> list[str]:
+def launch_command(spec: Spec, job: Job, attempt: Attempt, secrets: Iterable[str]) -> list[str]:
+    """`secrets` names the variables that the ranks need from this process."""
     if spec.launcher == "mpirun":
         command = ["mpirun", "-n", str(job.workers), *_mpi_options(spec.launcher_args)]
+        if _is_open_mpi():  # It passes no variable to other hosts unasked.
+            command += [word for name in secrets for word in ("-x", name)]
         return [*command, *spec.launcher_args, *rank_command(str(attempt.folder))]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1"]
     command += [f"--nproc-per-node={job.workers}", "--rdzv-backend=c10d"]
@@ -48,13 +52,13 @@ def launch_command(spec: Spec, job: Job, attempt: Attempt) -> list[str]:
     return [*command, *rank_command(str(attempt.folder).replace("$", "$$"))[1:]]
 
 
-def run_job(spec: Spec, job: Job, attempt: Attempt, lock: int) -> None:
+def run_job(spec: Spec, job: Job, attempt: Attempt, lock: int, secrets: Mapping[str, str]) -> None:
     """When this returns or raises, no process of the job is left."""
     supervisor = [sys.executable, "-m", "scalability_report.launch.supervisor", str(attempt.folder)]
     with attempt.log.open("ab") as log:
         process = subprocess.Popen(
-            [*supervisor, *launch_command(spec, job, attempt)],
-            env={**clean_environment(), "OMP_NUM_THREADS": str(spec.threads)},
+            [*supervisor, *launch_command(spec, job, attempt, secrets)],
+            env={**clean_environment(), **secrets, "OMP_NUM_THREADS": str(spec.threads)},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

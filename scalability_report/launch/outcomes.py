@@ -12,6 +12,7 @@ from typing import Literal
 
 from scalability_profiling import processes
 from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.masking import known_secrets, mask
 from scalability_profiling.schema import FINISHED
 from scalability_profiling.spool.reader import JobReader, find_jobs
 from scalability_profiling.tracking import describe_error
@@ -66,7 +67,8 @@ class Outcome:
         lines = lines[: next(ends, None)][-_LOG_LINES:]
         if not (lines and self.attempt):
             return f"{self.reason}."
-        ending = "\n".join(f"    {line[:400]}" for line in lines)
+        known = known_secrets()
+        ending = "\n".join(f"    {mask(line, known)[:400]}" for line in lines)
         return f"{self.reason}. From the end of {self.attempt.log}:\n{ending}"
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.masking import known_secrets, mask, mask_param, mask_words
 from scalability_report.launch import inputs
 from scalability_report.launch.attempts import Attempt, attempts_in
 from scalability_report.launch.commands import training_command
 from scalability_report.launch.spec import Job, Spec, Strategy
 from scalability_report.wording import listing
+
+_COMMAND_LINES = ("the command", "the recording options", "the launcher")
 
 
 def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
@@ -28,7 +31,25 @@ def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
     if spec.launcher == "slurm":
         ignored = ("account", "time", "report_options")
         parts |= {f"slurm.{k}": v for k, v in vars(spec.slurm).items() if k not in ignored}
-    return dict(json.loads(json.dumps(parts)))
+    return _masked(json.loads(json.dumps(parts)))
+
+
+def _masked(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a recipe without its secrets. So a renewed key is no change to the study.
+
+    Stored recipes pass through here too, since earlier releases kept the secrets.
+    """
+    known, masked = known_secrets(), dict(parts)
+    for key, value in parts.items():
+        if key in _COMMAND_LINES:
+            masked[key] = shlex.join(mask_words(shlex.split(value), known))
+        elif isinstance(value, dict):
+            masked[key] = {name: mask_param(name, text, known) for name, text in value.items()}
+        elif isinstance(value, list):
+            masked[key] = [mask(line, known) for line in value]
+        elif isinstance(value, str):
+            masked[key] = mask(value, known)
+    return masked
 
 
 def watched_files(spec: Spec, jobs: Sequence[Job]) -> dict[str, inputs.Digests]:
@@ -53,7 +74,7 @@ def check_unchanged(spec: Spec, kept: Iterable[Attempt]) -> None:
     recipes = {strategy.name: recipe(spec, strategy) for strategy in spec.strategies}
     changes: dict[str, None] = {}
     for attempt in kept:
-        before, now = attempt.facts["recipe"], recipes[attempt.facts["strategy"]]
+        before, now = _masked(attempt.facts["recipe"]), recipes[attempt.facts["strategy"]]
         for key in (key for key in now if key in before and before[key] != now[key]):
             changes[f"{key} (before: {before[key]!r:.200})"] = None
         changes |= dict.fromkeys(inputs.changed_files(attempt.facts["files"], spec.directory))
@@ -70,7 +91,8 @@ def differences(attempts: Iterable[Attempt]) -> list[str]:
     first: dict[tuple[str, str], Any] = {}
     found: dict[str, None] = {}
     for facts in (attempt.facts for attempt in attempts):
-        entries = [((facts["strategy"], key), value) for key, value in facts["recipe"].items()]
+        parts = _masked(facts["recipe"])
+        entries = [((facts["strategy"], key), value) for key, value in parts.items()]
         entries += [(("", name), digest) for name, digest in facts["files"].items() if digest]
         found |= {key[1]: None for key, value in entries if first.setdefault(key, value) != value}
     return list(found)

@@ -13,12 +13,14 @@ from pathlib import Path
 
 from scalability_profiling import processes
 from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.masking import known_secrets, mask_words
 from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.document.ownership import check_replaceable, is_ours
 from scalability_report.launch import attempts, local, recipes, sbatch, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import rank_script
 from scalability_report.launch.estimate import expected_times_s, span
+from scalability_report.launch.hiding import Hider
 from scalability_report.launch.outcomes import Outcome, Survey
 from scalability_report.launch.results import ORDER_FILE, ReportOrder
 from scalability_report.launch.spec import Job, Spec
@@ -76,18 +78,18 @@ class Runner:
         """The launches and scripts of the missing jobs. Nothing is stored."""
         spec, missing = self.spec, self.missing()
         for job in missing:
-            attempt, files = self._draft(job)
+            attempt, files, secrets = self._draft(job)
             launch = (
                 ["sbatch", str(attempt.batch_script)]
                 if spec.launcher == "slurm"
-                else local.launch_command(spec, job, attempt)
+                else local.launch_command(spec, job, attempt, secrets)
             )
-            yield f"### {job.label}\n{shlex.join(launch)}\n"
+            yield f"### {job.label}\n{shlex.join(mask_words(launch, known_secrets()))}\n"
             del files[attempt.facts_file]
             yield from (f"# {path}\n{text}" for path, text in files.items())
         if missing and spec.launcher == "slurm":
             script = sbatch.report_script(spec, self._report_name, ["JOB_IDS"])
-            yield f"### The report, after the other jobs\n{script}"
+            yield f"### The report, after the other jobs\n{Hider().script(script)}"
 
     def run_here(self, lock: int) -> Iterator[tuple[Job, Outcome]]:
         """Run the missing jobs one after the other, and give each one's outcome."""
@@ -101,7 +103,8 @@ class Runner:
             left_s = expected_times_s(missing[index:], self.jobs, self.outcomes)
             left = f" (about {span(sum(left_s))} left)" if left_s else ""
             self._tell(f"[{index + 1}/{len(missing)}] {job.label} of {self.spec.repeats}{left}")
-            local.run_job(self.spec, job, self._claim(job), lock)
+            attempt, secrets = self._claim(job)
+            local.run_job(self.spec, job, attempt, lock, secrets)
             self.outcomes |= self._survey.look([job.name])
             yield job, self.outcomes[job.name]
 
@@ -115,9 +118,11 @@ class Runner:
         if missing and self.spec.slurm.layout(1) is None:
             self._tell("Without --gpus-per-node, the study asks for no GPUs.")
         for index, job in enumerate(missing, start=1):
-            attempt = self._claim(job)
+            attempt, secrets = self._claim(job)
             options = sbatch.job_options(self.spec, job, attempt, attempt.facts["name"])
-            refusal = slurm.submit(attempt.batch_script, options, attempt.receipt_file, lock)
+            refusal = slurm.submit(
+                attempt.batch_script, options, attempt.receipt_file, lock, secrets
+            )
             if refusal:
                 attempts.write_whole(attempt.refusal_file, refusal)
             news = refusal or f"SLURM job {attempt.slurm_id()}"
@@ -181,23 +186,25 @@ class Runner:
 
     def _submit_report(self, after: list[str], lock: int) -> None:
         spec, name = self.spec, self._report_name
-        script = spec.folder / _REPORT_SCRIPT
-        attempts.write_whole(script, sbatch.report_script(spec, name, after))
+        script, hider = spec.folder / _REPORT_SCRIPT, Hider()
+        attempts.write_whole(script, hider.script(sbatch.report_script(spec, name, after)))
         options = sbatch.report_options(spec, name, after)
         # In a variable, so that no file holds its credentials.
         store = {"MLFLOW_TRACKING_URI": resolve_tracking_uri(spec.tracking_uri)}
-        if refusal := slurm.submit(script, options, spec.folder / _REPORT_RECEIPT, lock, store):
+        receipt = spec.folder / _REPORT_RECEIPT
+        if refusal := slurm.submit(script, options, receipt, lock, store | hider.variables):
             self._tell(
                 f"Warning: the job that writes the report was refused ({refusal}). Set "
                 "slurm.report_options, or run this again with --report-only when the jobs are done."
             )
 
-    def _claim(self, job: Job) -> Attempt:
-        attempt, files = self._draft(job)
+    def _claim(self, job: Job) -> tuple[Attempt, dict[str, str]]:
+        attempt, files, secrets = self._draft(job)
         attempts.claim(attempt, files)
-        return attempt
+        return attempt, secrets
 
-    def _draft(self, job: Job) -> tuple[Attempt, dict[Path, str]]:
+    def _draft(self, job: Job) -> tuple[Attempt, dict[Path, str], dict[str, str]]:
+        """Return the next attempt, its files, and the variables that hold the files' secrets."""
         spec, folder = self.spec, attempts.job_folder(self.spec.folder, job.name)
         # After the attempt that we judged: if another command has come between, the claim fails.
         attempt = attempts.following(folder, self.outcomes[job.name].attempt)
@@ -217,7 +224,8 @@ class Runner:
             "owner": processes.identify(os.getpid()),
         }
         files = {attempt.facts_file: json.dumps(facts, indent=1)}
+        hider = Hider()
         if spec.launcher == "slurm":
-            files[attempt.batch_script] = sbatch.job_script(spec, job, attempt, name)
-        files[attempt.rank_script] = rank_script(spec, job, attempt, name)
-        return attempt, files
+            files[attempt.batch_script] = hider.script(sbatch.job_script(spec, job, attempt, name))
+        files[attempt.rank_script] = rank_script(spec, job, attempt, name, hider)
+        return attempt, files, hider.variables

@@ -6,11 +6,12 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.masking import known_secrets, mask
 from scalability_report.launch.attempts import parse_receipt
 from scalability_report.launch.commands import clean_environment
 
@@ -24,6 +25,7 @@ _HARMFUL = re.compile(
     r"|SLURM_(?!CONF|JWT|CLUSTERS$|ACCOUNT$|MPI_TYPE$|HINT$)\w+"
 )
 _NEVER_STARTS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|.*Max\w*PerJob.*")
+_EXPORT = re.compile(r"""^#SBATCH.*\s--export[= ]["']?([^\s"']+)""", re.MULTILINE)
 _VARIABLE_OF = {"TIME": "TIMELIMIT"}
 _ANSWER_WAIT_S = 300
 
@@ -106,7 +108,7 @@ def submit(
     env = {name: value for name, value in _environment().items() if name not in rivals}
     with receipt.open("wb") as output:
         process = subprocess.Popen(
-            ["sbatch", "--parsable", str(script)],
+            ["sbatch", "--parsable", *_export_option(script, env, variables or {}), str(script)],
             env={**env, **(variables or {})},
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -117,7 +119,18 @@ def submit(
         complaint = process.communicate()[1].decode(errors="replace")
     if process.returncode == 0 or parse_receipt(receipt.read_text(errors="replace")):
         return None
+    complaint = mask(complaint, known_secrets())
     return " ".join(complaint.split()) or f"sbatch exited with {process.returncode}"
+
+
+def _export_option(script: Path, env: Mapping[str, str], names: Collection[str]) -> list[str]:
+    """Return the option that lets these variables through, if the user's --export would not."""
+    stated = _EXPORT.findall(script.read_text(errors="replace"))
+    chosen = (env.get("SBATCH_EXPORT") or (stated[-1] if stated else "ALL")).split(",")
+    if not names or chosen[0].upper() == "ALL":
+        return []
+    kept = [entry for entry in chosen if entry.upper() not in ("NONE", "NIL")]
+    return [f"--export={','.join([*kept, *names])}"]
 
 
 def cancel_if_pending(entries: Sequence[Entry]) -> None:

@@ -20,7 +20,7 @@ def file(clock, monkeypatch):
     """Six epochs of 2 s, each with a section of 50 s, flushed in many small records."""
     monkeypatch.setattr(writer, "FLUSH_INTERVAL_S", 1e6)
     with as_rank() as recorder:
-        flush = recorder._session._spool.flush
+        flush = recorder._trial.session.spool.flush
         for _ in recorder.epochs(6):
             for _ in recorder.steps(range(2)):
                 clock.sleep(1)
@@ -79,7 +79,7 @@ def test_a_later_format_is_refused_with_the_remedy(file):
 def test_records_wait_while_the_disk_is_full(clock, caplog):
     with as_rank() as recorder, Path("/dev/full").open("wb") as full:
         for epoch in recorder.epochs(4):
-            spool = recorder._session._spool
+            spool = recorder._trial.session.spool
             clock.sleep(1)
             if epoch == 2:
                 real = os.dup(spool._descriptor)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import time
 import weakref
 from typing import Any
 
+from scalability_profiling.announce import get_logger
 from scalability_profiling.collectives.calls import COLLECTIVES, Call, Group, Listener
 from scalability_profiling.collectives.device_timing import DeviceTiming
 from scalability_profiling.collectives.host_timing import HostTiming
@@ -15,7 +15,7 @@ from scalability_profiling.collectives.operators import Operator
 from scalability_profiling.device import waiting
 from scalability_profiling.tracking import describe_error
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 class Tracker:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import difflib
 import functools
-import logging
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
-from scalability_profiling.announce import announce
+from scalability_profiling.announce import announce, get_logger
 from scalability_profiling.bandwidth import operation_of
 from scalability_profiling.collectives import hook
 from scalability_profiling.collectives.calls import COLLECTIVES, Call
@@ -25,6 +24,7 @@ from scalability_profiling.comms.helpers import (
     with_caller,
 )
 from scalability_profiling.comms.ledger import Ledger
+from scalability_profiling.copies import Original
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 
@@ -37,7 +37,7 @@ _QUEUED = (
     "exceed the wall time and bandwidths are too low."
 )
 _UNTIL_WAIT = "On gloo, an asynchronous send, receive or reduce-scatter lasts until wait() returns."
-_log = logging.getLogger("scalability_profiling.comms")
+_log = get_logger("scalability_profiling.comms")
 
 
 class CommsLogger:
@@ -60,9 +60,19 @@ class CommsLogger:
         #: Sequence numbers start anew each time that capture does.
         self._captures = 0
         self._caveats: set[str] = set()
-        self._enabled = self._turned_off = self._reporting = False
+        self._enabled = self._turned_off = self._reporting = self._inert = False
         if comms_config is not None:
             self.configure(comms_config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and no figures. It captures only if it is handed over unused."""
+        idle = {"_ledger": None, "_tracker": None, "_before": {}, "_enabled": False}
+        return {**vars(self), **idle, "_original": Original(self._inert or self._captures > 0)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        original = state.pop("_original")
+        vars(self).update(state)
+        self._ledger, self._caveats, self._inert = Ledger(), set(), not original.is_handed_over
 
     @property
     def comms_dict(self) -> dict[str, dict[int, list[Any]]]:
@@ -81,6 +91,8 @@ class CommsLogger:
 
     @enabled.setter
     def enabled(self, value: bool) -> None:
+        if self._inert:
+            return
         self._enabled = bool(value)
         if value and self._tracker is None:
             try:

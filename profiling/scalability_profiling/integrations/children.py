@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-import logging
 import multiprocessing.process
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations import hooks
 from scalability_profiling.launcher import initialised_distributed
 from scalability_profiling.recording import supervision
@@ -23,7 +23,7 @@ from scalability_profiling.recording.supervision import Options, Supervisor
 
 Supervise = Callable[[Options], AbstractContextManager[Supervisor]]
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 class Children:
@@ -33,7 +33,7 @@ class Children:
         self, options: Options, flags: list[str], command: list[str], supervise: Supervise
     ) -> None:
         self._options, self._flags, self._supervise = options, flags, supervise
-        self._target = command[:2] if command[0] == "-m" else [os.path.realpath(command[0])]
+        self._target = _target_of(command)
         self._pid = os.getpid()
         #: Children leave word here of what they did.
         self._folder: Path | None = None
@@ -100,11 +100,21 @@ class Children:
             return command
         if not all(isinstance(word, str) for word in command) or command[0] != sys.executable:
             return command
-        target = list(command[1:3]) if command[1] == "-m" else [os.path.realpath(command[1])]
-        if target != self._target or not ("LOCAL_RANK" in environment or "RANK" in environment):
+        has_rank = "LOCAL_RANK" in environment or "RANK" in environment
+        if not has_rank or _target_of(command[1:]) != self._target:
             return command
         self._copied = True
         return [command[0], "-m", "scalability_profiling.record", *self._flags, "--", *command[1:]]
+
+
+def _target_of(command: Sequence[str]) -> list[str]:
+    """Return what Python runs for these arguments: -m and a module, or a script's real path."""
+    if command[0] == "-m":
+        return list(command[:2])
+    try:
+        return [os.path.realpath(command[0])]
+    except OSError:  # The working directory is gone.
+        return [command[0]]
 
 
 @dataclass

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec
 
 from scalability_profiling import schema
+from scalability_profiling.announce import get_logger
+from scalability_profiling.copies import is_starting_process
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import Listener, Pass
 from scalability_profiling.integrations.pace import VALIDATION, Pace
@@ -20,7 +21,7 @@ from scalability_profiling.tracking import describe_error
 
 P = ParamSpec("P")
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 def _guarded(
@@ -52,11 +53,12 @@ class Driver(Listener):
     """Frameworks have no hook around a fetch, so the loaders themselves are watched.
 
     A step runs from the end of the one before. An epoch ends with its last step, whatever the
-    framework does before it says so.
+    framework does before it says so. Without settings, the driver is inert.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings | None) -> None:
         self._settings = settings
+        self._was_used = False
         self.pace: Pace | None = None
         self._previous: Listener | None = None
         self._datasets: list[Any] = []
@@ -67,16 +69,28 @@ class Driver(Listener):
         self._idle_ns: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Driver, (self._settings,)  # Trainers are pickled to start ranks.
+        """Trainers are pickled to start ranks. Any other copy of a used driver is inert."""
+        running = self.pace is not None and not self.pace.ended
+        works = not self._was_used or (is_starting_process() and not running)
+        return Driver, (self._settings if works else None,)
+
+    @property
+    def is_inert(self) -> bool:
+        return self._settings is None
 
     def prepare(self) -> None:
         """Call before the framework first iterates over its loader."""
+        if self.is_inert:
+            return
         hooks.watch_loaders()
         supervision.current.claim()
         if not hooks.is_listening():
             hooks.listen(Listener())
 
     def begin(self) -> None:
+        if self._settings is None:
+            return
+        self._was_used = True
         if self.pace and not self.pace.ended:  # The last attempt raised, and nobody told us.
             self.end(RuntimeError("training was started again"))
         self.prepare()
@@ -160,8 +174,9 @@ class Driver(Listener):
 
     def _end_early(self, error: BaseException | None) -> None:
         """The script is ending, and the framework has not said that training is over."""
-        unfinished = RuntimeError("training was left before its end")
-        self.end(error or (None if supervision.current.stops else unfinished))
+        if error is None and not supervision.current.stops:
+            error = RuntimeError("training was left before its end")
+        self.end(error)
 
     def fail(self, error: Exception) -> None:
         self.end(error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations.imports import when_imported
 from scalability_profiling.recording import supervision
 from scalability_profiling.tracking import describe_error
@@ -18,7 +18,7 @@ from scalability_profiling.tracking import describe_error
 #: In place of a batch: the fetch only started the loader, found it used up, or raised.
 STARTED, EXHAUSTED, FAILED = object(), object(), object()
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 @dataclass(eq=False)

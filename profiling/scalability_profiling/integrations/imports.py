@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
-import logging
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_log = logging.getLogger("scalability_profiling")
+from scalability_profiling.announce import get_logger
+
+_log = get_logger()
 
 Action = Callable[[Any], None]
 

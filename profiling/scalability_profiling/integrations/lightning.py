@@ -37,6 +37,9 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._stepped = False
         self._handles: list[Any] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_handles": []}  # They lead to all of an optimizer's hooks.
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self._driver.prepare()
@@ -98,7 +101,8 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
 
 def attach(trainer: Any) -> None:
-    if not any(isinstance(callback, ScalabilityCallback) for callback in trainer.callbacks):
+    ours = [c for c in trainer.callbacks if isinstance(c, ScalabilityCallback)]
+    if all(callback._driver.is_inert for callback in ours):
         trainer.callbacks.insert(0, ScalabilityCallback())
 
 

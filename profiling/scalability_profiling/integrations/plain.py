@@ -8,7 +8,6 @@ loader, a step runs from update to update. No decision depends on a clock, so al
 from __future__ import annotations
 
 import contextlib
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from scalability_profiling import schema
+from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.asides import Asides, Spells, Verdict, Visit
 from scalability_profiling.integrations.hooks import Listener, Pass
@@ -30,7 +30,7 @@ MAX_UPDATES_OF_A_BATCH = 16
 #: A script that imports `Recorder` may take so many trial steps before it makes one.
 TRIAL_STEPS = 100
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 class PlainLoop(Listener):

@@ -8,7 +8,6 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
-import logging
 import multiprocessing
 import os
 import runpy
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import scalability_profiling
+from scalability_profiling.announce import get_logger
 from scalability_profiling.errors import InputError
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.children import Children
@@ -29,6 +29,7 @@ from scalability_profiling.integrations.plain import PlainLoop
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.supervision import Options, Supervisor
+from scalability_profiling.tracking import describe_error
 
 #: After a limit, threads and processes that wait for the script's own end get this long.
 GRACE_S = 30.0
@@ -39,7 +40,7 @@ _TRAINERS = {
     "transformers.trainer": ("transformers", "train"),
 }
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 def record_script(options: Options, flags: list[str], command: list[str]) -> Callable[[], None]:
@@ -148,7 +149,9 @@ def _attach_before(integration: str, method: str, module: Any) -> None:
             try:
                 importlib.import_module(f"{__package__}.{integration}").attach(trainer)
             except Exception as error:
-                _log.warning("scalability: no callback could be attached: %r", error)
+                _log.warning(
+                    "scalability: no callback could be attached: %s", describe_error(error)
+                )
         return original(trainer, *arguments, **keywords)
 
     setattr(module.Trainer, method, attached)
@@ -160,9 +163,14 @@ def _prepare(command: list[str]) -> Callable[[], None]:
     vars(main).update(__builtins__=builtins, __annotations__={})
     safe_path = getattr(sys.flags, "safe_path", False)
 
-    def enter(folder: str, argv: list[str]) -> None:
+    try:
+        here = [str(Path.cwd())]
+    except OSError:  # It is gone, so `python -m` did not put it first on the path.
+        here = []
+
+    def enter(folders: list[str], argv: list[str]) -> None:
         if not safe_path:
-            sys.path[0] = folder
+            sys.path[: len(here)] = folders
         sys.argv[:] = argv
         _kept.append(sys.modules["__main__"])
         sys.modules["__main__"] = main
@@ -170,21 +178,21 @@ def _prepare(command: list[str]) -> Callable[[], None]:
     # What `python -m` itself calls. The public functions restore `__main__` when they return.
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if command[0] == "-m":
-        enter(str(Path.cwd()), ["-m", *command[2:]])
+        enter(here, ["-m", *command[2:]])
         if importlib.util.find_spec(command[1].partition(".")[0] or "?") is None:
             raise InputError(f"There is no module named {command[1]!r}. Check the name after -m.")
         return functools.partial(run_module, command[1])
-    path = Path(command[0]).absolute()
-    if not path.exists():
+    path = Path(*here, command[0])
+    if not (path.is_absolute() and path.exists()):
         raise InputError(
             f"There is no script {command[0]!r}. After --, give a Python file or -m and a module. "
             "A launcher goes first: torchrun -m scalability_profiling.record -- train.py"
         )
     if path.is_dir() or path.suffix in (".zip", ".pyz"):
-        enter(str(path), command)
+        enter([str(path)], command)
         return functools.partial(run_module, "__main__", False)
     source = path.read_bytes()
-    enter(str(path.resolve().parent), command)
+    enter([str(path.resolve().parent)], command)
     loader = importlib.machinery.SourceFileLoader("__main__", os.fspath(path))
     vars(main).update(__file__=os.fspath(path), __cached__=None, __loader__=loader)
     return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))

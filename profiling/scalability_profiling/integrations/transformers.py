@@ -81,5 +81,6 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
 
 def attach(trainer: Any) -> None:
-    if not any(isinstance(c, ScalabilityCallback) for c in trainer.callback_handler.callbacks):
+    ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, ScalabilityCallback)]
+    if all(callback._driver.is_inert for callback in ours):
         trainer.add_callback(ScalabilityCallback())

@@ -26,6 +26,7 @@ from scalability_profiling.job.data import (
     make_table,
 )
 from scalability_profiling.job.packing import EMPTY, shared
+from scalability_profiling.masking import mask_facts
 from scalability_profiling.nesting import load_json
 
 MANIFEST = "manifest.json"
@@ -120,7 +121,7 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
     if listed is None:
         raise DamagedRunError(f"its {MANIFEST} lists no ranks.parquet")
     infos = map(load_json, listed.read(["info"], use_threads=False)["info"].to_pylist())
-    ranks = {info["rank"]: Rank(info, dict(EMPTY)) for info in infos}
+    ranks = {info["rank"]: Rank(mask_facts(info), dict(EMPTY)) for info in infos}
     for name in schema.TABLES:
         before: Table = {}
         for number, part in _parts_by_rank(name, load(name)):

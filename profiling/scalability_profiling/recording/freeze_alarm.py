@@ -14,6 +14,8 @@ import threading
 import time
 from pathlib import Path
 
+from scalability_profiling.spool import create_file
+
 #: faulthandler reads stacks without a lock, so it must not go off merely because the host is busy.
 MIN_DELAY_S = 1.0
 
@@ -27,8 +29,7 @@ class FreezeAlarm:
         self._path = path
         self._delay_s = max(delay_s, MIN_DELAY_S)
         self._suspect_s = float("inf")
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-        self._descriptor: int | None = os.open(path, flags, 0o666)
+        self._descriptor: int | None = create_file(path)
         _guard_forks()
 
     def put_off(self) -> None:

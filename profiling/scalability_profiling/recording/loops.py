@@ -25,6 +25,9 @@ class Timed(Generic[T]):
         self._make = make
         self._stepped: Iterator[T] | None = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Timed, (self._source, iter)  # A copy yields the same, and times nothing.
+
     def __iter__(self) -> Iterator[T]:
         return self._stepped or self._make(self._source)
 
@@ -53,11 +56,13 @@ def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
             yield item
             cut = False
         finally:
+            watch.loop_ran_out = False
             if epoch is not None and watch.epoch is epoch:
                 watch.end_epoch(cut=cut)
                 # An epoch that a resumed job passes over does not count against the limit.
                 worked = watch.steps > steps or supervisor.updates > updates
                 supervisor.epochs += worked or not supervisor.has_optimizer
+    watch.loop_ran_out = True
 
 
 def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
@@ -67,6 +72,7 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
     limit = supervisor.options.max_steps
     if supervisor.stops or (watch.is_idle and _at_limit(watch)):
         supervisor.stop()
+    watch.loop_ran_out = False
     try:
         timed = begin(loop)
         for batch in source:
@@ -80,6 +86,7 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
                 watch.end_epoch(cut=True, short=True)
                 supervisor.stop()
             timed = begin(loop)
+        watch.loop_ran_out = True
     finally:
         watch.end_loop(loop)
         supervisor.epochs += bool(loop.steps) and watch.is_idle  # Without epochs, passes count.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import logging
+import contextlib
 import os
 import shlex
 import subprocess
@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from scalability_profiling import processes
+from scalability_profiling.announce import get_logger
 from scalability_profiling.schema import FINISHED, RUNNING
 from scalability_profiling.spool.handover import read_state, write_state
 from scalability_profiling.tracking import redact
@@ -21,7 +22,7 @@ EXIT_WAIT_S = 13.0
 #: Of that wait, how much may come before a failed script's traceback. The rest comes after it.
 TRACEBACK_WAIT_S = 2.0
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 def publishing_is_on() -> bool:
@@ -39,9 +40,10 @@ def _setting() -> str:
 
 def start_publisher(job_folder: Path, tracking_uri: str) -> None:
     # It runs in the job's folder, where none of the user's modules can shadow a library.
-    search = [
-        str(Path(p).resolve()) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p
-    ]
+    search = []
+    for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        with contextlib.suppress(OSError):  # It is relative, and the working directory is gone.
+            search.append(str(Path(entry).resolve()))
     search.append(str(Path(__file__).parents[2]))
     process = subprocess.Popen(
         [sys.executable, "-m", "scalability_profiling.publisher", str(job_folder)],

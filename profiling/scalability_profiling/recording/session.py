@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import sys
@@ -39,7 +40,9 @@ class Session:
     ) -> None:
         self._held = held
         self._settings = settings
-        self._spool_folder = default_spool()
+        self._spool_folder: Path | None = None
+        with contextlib.suppress(OSError):  # The working directory may be gone.
+            self._spool_folder = default_spool()
         self._pid = os.getpid()
         now_ns = time.perf_counter_ns()
         self._origin_ns = origin_ns = origin_ns or now_ns
@@ -105,7 +108,7 @@ class Session:
         with guarded(self._spool, "Stopping the measurements"):
             self.stopwatch.close()
             self._sampler.close()
-        cause = f"{type(error).__name__}: {describe_error(error)}" if error else None
+        cause = None if error is None else f"{type(error).__name__}: {describe_error(error)}"
         self._spool.describe(status=status, error=None if status == schema.FINISHED else cause)
         with guarded(self._spool, "Finishing the run"):
             self._spool.close()
@@ -120,6 +123,8 @@ class Session:
         self._joined = True
         with guarded(self._spool, "Recording"):
             try:
+                if self._spool_folder is None:
+                    raise FileNotFoundError("the working directory is gone")
                 self._open_spool(self._spool_folder)
             except OSError as error:
                 spare = spare_spool()
@@ -140,7 +145,7 @@ class Session:
             with guarded(self._spool, "Finding the node's CPUs"):
                 self._sampler.attach_cpus()
         self._capture_collectives()
-        if self._rank == 0 and publishing.publishing_is_on():
+        if self._rank == 0 and publishing.publishing_is_on() and self._settings.store_is_found:
             with guarded(self._spool, "Starting the publisher"):
                 publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
         if timeout_s := self._settings.hang_timeout_s:
@@ -204,6 +209,14 @@ class Session:
         if rescued := self._spool.rescue():
             where = f"the spool's disk is full, so its end is on {socket.gethostname()}"
             publishing.announce_sync(rescued, uri, where)
+        elif not folder.is_dir():
+            self._spool.note(
+                f"{folder} was removed while the job ran, so what was not yet published is lost. "
+                "Point SCALABILITY_SPOOL at a folder that stays."
+            )
+        elif not self._settings.store_is_found:
+            if self._rank == 0:
+                publishing.announce_sync(folder, uri, "its store's working directory is gone")
         elif publishing.publishing_is_on():
             # Rank 0's publisher cannot see the spool of a node that has its own.
             apart = self.stopwatch.local_rank == 0 and not rank_file(folder, 0).exists()

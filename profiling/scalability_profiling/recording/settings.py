@@ -5,14 +5,15 @@ from __future__ import annotations
 import numbers
 import operator
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from scalability_profiling.copies import is_starting_process
 from scalability_profiling.errors import InputError
+from scalability_profiling.masking import known_secrets, mask_param, remember_secrets
 from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.tracking import redact
+from scalability_profiling.tracking import redact, text_of
 
 MAX_NAME_LENGTH = 250
 MAX_PARAMS = 1000
@@ -20,11 +21,6 @@ MAX_PARAM_LENGTH = 6000
 MAX_HANG_TIMEOUT_S = 1_000_000
 #: The words that `--collectives` takes, and the `collectives` of `Recorder` that each stands for.
 COLLECTIVES_MODES: dict[str, bool | str] = {"on": True, "off": False, "timed": "timed"}
-
-_SECRET_NAME = re.compile(
-    r"passw(or)?d|secret|api[_-]?key|(^|(access|auth|api|hf|hub|session|tracking)[_-]?)token$",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,22 @@ class Settings:
     collectives: bool | str
     gpus: list[int | str] | None
     hang_timeout_s: float | None
+    #: False if `tracking_uri` is a relative path, and the working directory is gone.
+    store_is_found: bool = True
+
+    def __deepcopy__(self, memo: object) -> Settings:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may become a file, so only one that starts a process has the credentials."""
+        uri = self.tracking_uri if is_starting_process() else redact(self.tracking_uri)
+        return {**vars(self), "tracking_uri": uri}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from_env = os.environ.get("MLFLOW_TRACKING_URI", "")
+        if redact(from_env) == state["tracking_uri"]:
+            state = {**state, "tracking_uri": from_env}
+        vars(self).update(state)
 
 
 def check_settings(
@@ -68,10 +80,12 @@ def check_settings(
         samples_per_epoch = check_count("samples_per_epoch", samples_per_epoch, least=1)
     if samples_per_step is not None:
         samples_per_step = check_count("samples_per_step", samples_per_step, least=1)
+    uri, store_is_found = _find_store(tracking_uri)
     return Settings(
         experiment=check_name("The experiment", experiment),
         strategy=None if strategy is None else check_name("strategy", strategy),
-        tracking_uri=resolve_tracking_uri(tracking_uri),
+        tracking_uri=uri,
+        store_is_found=store_is_found,
         run_name=None if run_name is None else check_name("run_name", run_name),
         params=_check_params({} if params is None else params),
         samples_per_epoch=samples_per_epoch,
@@ -119,12 +133,22 @@ def _check_params(params: Mapping[str, object]) -> dict[str, str]:
         raise InputError(
             f"params must be a dict of at most {MAX_PARAMS} entries, such as vars(arguments)."
         )
+    texts = {text_of(key): text_of(value) for key, value in params.items()}
+    remember_secrets(texts)
+    known = known_secrets()
+    # Masked before they are cut, since half a secret is no longer recognised.
     return {
-        _storable(str(key)): "***"
-        if _SECRET_NAME.search(str(key))
-        else _storable(redact(str(value))[:MAX_PARAM_LENGTH])
-        for key, value in params.items()
+        _storable(key): _storable(mask_param(key, value, known)[:MAX_PARAM_LENGTH])
+        for key, value in texts.items()
     }
+
+
+def _find_store(given: str | os.PathLike[str] | None) -> tuple[str, bool]:
+    """Return the store's URI and True, or its relative path and False if that leads nowhere."""
+    try:
+        return resolve_tracking_uri(given), True
+    except OSError:  # The working directory has been removed.
+        return os.fspath(given or os.environ.get("MLFLOW_TRACKING_URI") or "mlflow.db"), False
 
 
 def _check_gpus(gpus: Iterable[int | str] | int | str) -> list[int | str]:

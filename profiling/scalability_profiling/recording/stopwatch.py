@@ -68,6 +68,8 @@ class Stopwatch:
             spool, settings.profile, settings.keep_traces, self._own_pause, self._device
         )
         self.local_rank = 0
+        #: Whether a `Recorder`'s latest loop came to its end, with no `break` or exception.
+        self.loop_ran_out = False
         #: The one that trains.
         self.thread = threading.get_ident()
         self._closed = False

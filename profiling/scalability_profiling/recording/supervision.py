@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -10,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from scalability_profiling.announce import get_logger
 from scalability_profiling.recording.settings import Settings, check_settings
 
 #: A script that catches the stop this often is ended without unwinding.
 MAX_STOPS = 5
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 class LimitReached(SystemExit):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import shlex
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 
 from scalability_profiling import schema
+from scalability_profiling.announce import get_logger
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.freeze_alarm import FreezeAlarm
 from scalability_profiling.recording.guard import guarded
@@ -25,7 +25,7 @@ MIN_INTERVAL_S, MAX_INTERVAL_S = 0.02, 1.0
 #: A timeout shorter than a step would otherwise fill the job's output.
 MAX_WARNINGS = 5
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 class Watchdog:

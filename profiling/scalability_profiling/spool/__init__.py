@@ -5,11 +5,14 @@ A file is a series of lines, each a CRC-32 in hexadecimal, a space and a JSON re
 
 from __future__ import annotations
 
+import fcntl
 import os
 import tempfile
 from pathlib import Path
 
 RANK_FILES = "rank-*.spool"
+
+_STANDARD_STREAMS = 3
 
 
 def default_spool() -> Path:
@@ -23,6 +26,20 @@ def spare_spool() -> Path:
     if spare.lstat().st_uid != os.getuid():
         raise PermissionError(f"{spare} belongs to another user")
     return spare
+
+
+def create_file(path: Path) -> int:
+    """Create a file to append to, and return its descriptor.
+
+    That is never the number of a standard stream that was closed, whose output would end up here.
+    """
+    first = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+    if first >= _STANDARD_STREAMS:
+        return first
+    try:
+        return fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, _STANDARD_STREAMS)
+    finally:
+        os.close(first)
 
 
 def rank_file(job_folder: Path, rank: int) -> Path:

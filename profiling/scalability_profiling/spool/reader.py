@@ -22,6 +22,7 @@ from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.forking import forkable_cores
 from scalability_profiling.job.data import Job, Rank, check_version
 from scalability_profiling.job.packing import EMPTY, GrowingTable
+from scalability_profiling.masking import mask_facts
 from scalability_profiling.nesting import load_json
 from scalability_profiling.schema import KILLED, RUNNING, TABLES, TRACES_FOLDER
 from scalability_profiling.spool import RANK_FILES, stacks_file
@@ -85,7 +86,7 @@ def read_header(job_folder: Path) -> dict[str, Any]:
             header: dict[str, Any] = (_decode(file.readline()) or {}).get("info", {})
         if "format_version" in header:
             check_version(header["format_version"])
-            return header
+            return mask_facts(header)
     raise _no_header(job_folder)
 
 
@@ -193,7 +194,7 @@ class _RankFile:
             status = self._info.get("status", RUNNING if alive else KILLED)
         beside = neighbour.tables if neighbour else EMPTY
         tables = {name: table.whole(beside[name]) for name, table in self._tables.items()}
-        info = {**self._info, "status": status}
+        info = mask_facts({**self._info, "status": status})  # Earlier releases masked less.
         if "watchdog" in info and "status" not in self._info:
             info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
         return Rank(info, tables)

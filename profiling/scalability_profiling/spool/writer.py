@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gzip
 import json
-import logging
 import os
 import shutil
 import threading
@@ -16,14 +15,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from scalability_profiling.announce import get_logger
+from scalability_profiling.masking import mask_facts
 from scalability_profiling.schema import TABLES, TRACES_FOLDER
-from scalability_profiling.spool import spare_spool
+from scalability_profiling.spool import create_file, spare_spool
+from scalability_profiling.tracking import describe_error
 
 FLUSH_INTERVAL_S = 1.0
 HEARTBEAT_INTERVAL_S = 30.0
 MAX_UNWRITTEN_BYTES = 16 * 2**20
 
-_log = logging.getLogger("scalability_profiling")
+_log = get_logger()
 
 
 class SpoolWriter:
@@ -66,7 +68,7 @@ class SpoolWriter:
 
     def open(self, path: Path, header: dict[str, Any]) -> None:
         """Create the file, write the header as a record of its own, and start flushing."""
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        self._descriptor = create_file(path)
         self._path = path
         self._encode({"info": header})
         self.flush()
@@ -95,7 +97,8 @@ class SpoolWriter:
                 try:
                     prepare()
                 except Exception as error:
-                    self.note(f"Part of the recording failed: {type(error).__name__}: {error}")
+                    cause = f"{type(error).__name__}: {describe_error(error)}"
+                    self.note(f"Part of the recording failed: {cause}")
             if self._descriptor is None:
                 return
             record = self._drain()
@@ -151,6 +154,8 @@ class SpoolWriter:
 
     def _encode(self, record: dict[str, Any]) -> None:
         record = {"sequence": self._sequence, "time_ns": self.now_ns(), **record}
+        if "info" in record:
+            record["info"] = mask_facts(record["info"])
         self._sequence += 1
         self._last_record_s = time.monotonic()
         # Past the limit a record is dropped, and the reader sees the hole in the sequence.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-import logging
 import socketserver
 import threading
 from collections.abc import Callable
@@ -11,9 +10,10 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
+from scalability_profiling.announce import get_logger
 from scalability_profiling.tracking import describe_error
 
-_log = logging.getLogger("scalability_profiling.straggler")
+_log = get_logger("scalability_profiling.straggler")
 
 
 class ControlPort(socketserver.ThreadingTCPServer):

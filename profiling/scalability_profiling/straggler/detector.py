@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 import socket
 import threading
@@ -11,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from scalability_profiling.announce import announce
+from scalability_profiling.announce import announce, get_logger
+from scalability_profiling.copies import Original
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.launcher import detect_placement, initialised_distributed
 from scalability_profiling.meters.base import Meter, Reading
@@ -31,7 +31,7 @@ from scalability_profiling.straggler.sections import SectionTimer
 
 DEFAULT_PORT = 65535
 
-_log = logging.getLogger("scalability_profiling.straggler")
+_log = get_logger("scalability_profiling.straggler")
 
 
 class StragglerDetector:
@@ -58,6 +58,9 @@ class StragglerDetector:
             detector = StragglerDetector._instance = super().__new__(cls)
             detector._switch(False)
         return StragglerDetector._instance
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _copy_of, (Original(self._configured or isinstance(self, _InertDetector)),)
 
     def configure(
         self,
@@ -267,3 +270,28 @@ class StragglerDetector:
         with self._lock:
             self._toggle = not self._toggle
             return self._on != self._toggle
+
+
+class _InertDetector(StragglerDetector):
+    """A copy of the detector. It is always off, and leaves the process's own detector alone."""
+
+    _on = False
+
+    def __new__(cls) -> _InertDetector:
+        return object.__new__(cls)
+
+    def configure(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    def __enter__(self) -> StragglerDetector:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+    def _switch(self, on: bool) -> None:
+        pass
+
+
+def _copy_of(original: Original) -> StragglerDetector:
+    return StragglerDetector() if original.is_handed_over else _InertDetector()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict, deque
 from time import perf_counter_ns
 
+from scalability_profiling.announce import get_logger
 from scalability_profiling.device import cuda
 from scalability_profiling.device.choice import DeviceChoice
 from scalability_profiling.device.cuda import Event
 from scalability_profiling.device.waiting import WaitingRule
 
-_log = logging.getLogger("scalability_profiling.straggler")
+_log = get_logger("scalability_profiling.straggler")
 
 
 class SectionTimer:

@@ -1,0 +1,63 @@
+"""End a `Recorder`'s session, and decide whether the script's error is that session's.
+
+A sweep may make a recorder for each trial and close none. All then end with the script, but the
+error that ends the script belongs only to the trial that was running.
+"""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import weakref
+
+from scalability_profiling.recording import supervision
+from scalability_profiling.recording.session import Session
+
+#: The trials that the script has not moved on from.
+_current: list[Trial] = []
+
+
+def move_on() -> None:
+    """Note that the script turns to a recorder. Trials that it is not in the middle of are over."""
+    _current[:] = [trial for trial in _current if not trial.session.stopwatch.is_idle]
+
+
+class Trial:
+    """One session of a recorder. It ends with the script at the latest."""
+
+    def __init__(self, session: Session, recorder: object) -> None:
+        self.session = session
+        self.ended = False
+        self._recorder = weakref.ref(recorder)
+        self._endings = supervision.current.endings
+        self._endings.append(self.end_during)
+        atexit.register(self._end_at_exit)
+
+    def take_turn(self) -> None:
+        """Note that the script is using this trial's recorder."""
+        if _current != [self] and not self.ended:
+            move_on()
+            if self not in _current:
+                _current.append(self)
+
+    def end_during(self, error: BaseException | None) -> None:
+        """End while the script handles `error`, which counts unless the trial was over before."""
+        # A traceback keeps its frames' variables, so a dropped recorder was in none of them.
+        dropped = self._recorder() is None and self.session.stopwatch.loop_ran_out
+        was_over = self not in _current or (dropped and not isinstance(error, SystemExit))
+        self.end(None if was_over else error)
+
+    def end(self, error: BaseException | None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        atexit.unregister(self._end_at_exit)
+        if self.end_during in self._endings:
+            self._endings.remove(self.end_during)
+        if self in _current:
+            _current.remove(self)
+        self.session.end(error)
+
+    def _end_at_exit(self) -> None:
+        # Python leaves an uncaught exception here. At a prompt it may be an old, harmless one.
+        self.end_during(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
