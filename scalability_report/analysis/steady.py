@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
+from scalability_profiling.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
 from scalability_profiling.schema import FINISHED
 from scalability_report.study import Exclusion, Measurement, Run
 from scalability_report.wording import counted
@@ -24,10 +25,7 @@ class SteadyRun:
     @property
     def energy_wh(self) -> float | None:
         """Where some epochs have no reading, the others' mean power stands for them too."""
-        known = [m for m in self.counted if m.energy_wh is not None]
-        if not known:
-            return None
-        return sum(m.energy_wh or 0 for m in known) / sum(m.time_s for m in known) * self.time_s
+        return mean_energy_wh([m.time_s for m in self.counted], [m.energy_wh for m in self.counted])
 
     @property
     def total_energy_wh(self) -> float | None:
@@ -58,18 +56,11 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
 
     if run.status != FINISHED and not unfinished:
         return exclude(f"its status is {run.status}")
-    warmup = 1 if warmup_epochs is None else warmup_epochs
-    if len(run.epochs) > warmup:
-        epochs = run.epochs[warmup:]
-        # An epoch that was mostly profiled says little that the others do not say better.
-        measured = tuple(m for m in epochs if m.replaced_steps <= m.steps / 2)
-        return SteadyRun(run, measured or epochs)
-    if run.epochs and warmup > 1:
+    warmup = WARMUP_EPOCHS if warmup_epochs is None else warmup_epochs
+    if warmup > WARMUP_EPOCHS and 0 < len(run.epochs) <= warmup:
         return exclude(f"it has {counted(len(run.epochs), 'epoch')}, and {warmup} are warm-up")
-    if run.settled:
-        return SteadyRun(run, (run.settled,))
-    if run.epochs:
-        return SteadyRun(run, run.epochs)
+    if periods := counted_periods(run.epochs, run.settled, warmup):
+        return SteadyRun(run, periods)
     return exclude("it completed no epoch or step in recorder.epochs() or recorder.steps()")
 
 

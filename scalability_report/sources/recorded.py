@@ -62,14 +62,14 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
 
 def _to_measurement(period: Period, summary: JobSummary) -> Measurement:
     readings = period.readings
-    power_w, cpu_w = readings.get("power_w"), readings.get("cpu_power_w")
+    cpu_w = readings.get("cpu_power_w")
     return Measurement(
         time_s=period.full_time_s,
         number=period.number,
         step_time_s=period.step_time_s,
         fetch_s=period.fetch_s,
         data_loading_s=period.data_loading_s,
-        energy_wh=None if power_w is None else power_w * period.full_time_s / 3600,
+        energy_wh=period.full_energy_wh,
         utilization_pct=readings.get("utilization_pct"),
         completed=period.steps / period.full_steps if period.full_steps else 1.0,
         steps=period.steps,

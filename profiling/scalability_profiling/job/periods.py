@@ -37,6 +37,12 @@ class Period:
     caution: str | None = None
     readings: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def full_energy_wh(self) -> float | None:
+        """The GPUs' energy during `full_time_s`, or None without a reading of their power."""
+        power_w = self.readings.get("power_w")
+        return None if power_w is None else power_w * self.full_time_s / 3600
+
 
 def epoch_periods(timeline: Timeline) -> list[Period]:
     """Every epoch, but those that were profiled from their first step to their last."""

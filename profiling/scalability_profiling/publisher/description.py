@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
-from statistics import fmean
+from collections.abc import Callable, Mapping
 
 from scalability_profiling import schema
 from scalability_profiling.job.data import Job, format_numbers
+from scalability_profiling.job.steady import steady_figures
 from scalability_profiling.job.summary import JobSummary
 
 NOTE_TAG = "mlflow.note.content"
 #: Of the description that we last wrote. One that differs from it is the user's.
 NOTE_DIGEST_TAG = "scalability.note_digest"
+LONGEST_NAME = 80
 
-_LONGEST_NAME = 80
 # Anything but letters, digits and the marks that start nothing in the middle of a line.
 _MARKUP = re.compile(r"[^\w ,.()/+'-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|(?<=-)-", re.IGNORECASE)
 
@@ -27,14 +27,28 @@ def note_tags(note: str, present: Mapping[str, str]) -> dict[str, str]:
     return {NOTE_TAG: note, NOTE_DIGEST_TAG: _digest(note)} if ours and current != note else {}
 
 
-def describe_job(job: Job, summary: JobSummary) -> str:
-    """Markdown. MLflow's run table shows it unrendered, so it reads as plain text too."""
+def one_line(text: str, longest: int = LONGEST_NAME) -> str:
+    """Return a user's text on one line, without control characters, and cut to this length."""
+    text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def as_text(text: str) -> str:
+    """A name that Markdown shows as it is. Every dialect reads character references."""
+    return _MARKUP.sub(lambda m: f"&#{ord(m[0])};" if m[0].isascii() else m[0], one_line(text))
+
+
+def describe_job(job: Job, summary: JobSummary, escape: Callable[[str], str] = as_text) -> str:
+    """Return plain sentences, with the user's names escaped: by default for Markdown.
+
+    They have no markup of their own, because MLflow's run table shows a description unrendered.
+    """
     facts = summary.facts
-    setup = [f"{_counted(job.world_size, 'worker')} with {as_text(job.info['strategy'])}"]
+    setup = [f"{_counted(job.world_size, 'worker')} with {escape(job.info['strategy'])}"]
     if not job.has_ended:
         return f"{setup[0]}."
     if facts.gpu_model:
-        setup.append(f"on {as_text(facts.gpu_model)}")
+        setup.append(f"on {escape(facts.gpu_model)}")
     if facts.nodes and facts.nodes > 1:
         setup.append(_counted(facts.nodes, "node"))
     if facts.global_batch_size:
@@ -48,29 +62,26 @@ def describe_job(job: Job, summary: JobSummary) -> str:
     return " ".join(filter(None, sentences))
 
 
-def as_text(text: str) -> str:
-    """A name that Markdown shows as it is. Every dialect reads character references."""
-    text = "".join(c if c.isprintable() else " " for c in text)
-    text = " ".join(text.split())
-    short = text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
-    return _MARKUP.sub(lambda m: f"&#{ord(m[0])};" if m[0].isascii() else m[0], short)
+def format_figure(value: float) -> str:
+    """Return at least three significant digits."""
+    return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:#.3g}"
 
 
 def _pace(summary: JobSummary) -> str:
     """The time that a report gives this run by default."""
-    if summary.has_epochs and len(summary.periods) > 1:
-        later = summary.periods[1:]
-        counted = [period for period in later if period.replaced_steps <= period.steps / 2] or later
-        basis = f"over {_counted(len(counted), 'epoch')} after warm-up"
-    elif summary.settled:
-        counted, basis = [summary.settled], "once steps had settled"
-    else:
+    steady = steady_figures(summary)
+    if steady is None:
         return ""
-    if any(period.full_steps > period.steps for period in counted):
+    if steady.counted[0] is summary.settled:
+        basis = "once steps had settled"
+    elif steady.counted[0] is summary.periods[0]:
+        basis = "warm-up included"
+    else:
+        basis = f"over {_counted(len(steady.counted), 'epoch')} after warm-up"
+    if any(period.full_steps > period.steps for period in steady.counted):
         basis += ", scaled up to whole epochs"
-    time_s = fmean(period.full_time_s for period in counted)
-    shown = f"{time_s:,.0f}" if time_s >= 99.95 else f"{time_s:#.3g}"
-    return f"{shown} s per {'epoch' if summary.has_epochs else 'step'}, {basis}."
+    unit = "epoch" if summary.has_epochs else "step"
+    return f"{format_figure(steady.time_s)} s per {unit}, {basis}."
 
 
 def _counted(count: int, noun: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 
 from scalability_profiling.job.data import Job
 from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.job.steady import steady_figures
 from scalability_profiling.job.summary import JobSummary
 from scalability_profiling.store.writing import Point
 
@@ -19,6 +20,15 @@ _GPU_METRICS = (
     "throttled_fraction",
 )
 _RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
+
+
+def is_revisable(point: Point) -> bool:
+    """Whether a later, different value should supersede this one.
+
+    A later profile changes the fractions. The steady figures change when another node publishes
+    its ranks, or when a job that looked dead goes on.
+    """
+    return point.key.startswith(("computation_", "steady_"))
 
 
 def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
@@ -65,6 +75,9 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
     added, started_ms = next(iter(job.ranks.values())).tables["metrics"], job.info["started_ms"]
     for name, step, time_ns, value in zip(*(added[c].tolist() for c in added), strict=True):
         points.append(Point(_key(name), value, started_ms + time_ns // 10**6, step))
+    if summary.periods or job.has_ended:
+        # Also a param, but MLflow sorts those as text.
+        points.append(Point("world_size", float(job.world_size), started_ms, 0))
     once: dict[str, float | None] = {}
     if summary.profile and (
         job.has_ended or all(r.info.get("profile") for r in job.ranks.values())
@@ -72,6 +85,7 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
         once["computation_fraction"] = summary.profile.computation_fraction
         once["computation_vs_other"] = summary.profile.computation_vs_other
     if job.has_ended:
+        once.update(_steady_metrics(summary))
         once.update({_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:100]})
         for operation in dict.fromkeys(one.operation for one in summary.traffic):
             own = [one for one in summary.traffic if one.operation == operation]
@@ -81,6 +95,19 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
             largest = max(own, key=lambda one: one.size_bytes)
             once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
     return points + [Point(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
+
+
+def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:
+    """The report's figures. MLflow's run table shows the others only at their last epoch."""
+    steady = steady_figures(summary)
+    if steady is None:
+        return {}
+    return {
+        "steady_epoch_time_s": steady.time_s if summary.has_epochs else None,
+        "steady_step_time_s": steady.step_time_s,
+        "steady_samples_per_s": steady.samples_per_s,
+        "steady_energy_wh": steady.energy_wh,
+    }
 
 
 def _ended_ms(job: Job) -> int:

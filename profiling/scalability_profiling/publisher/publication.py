@@ -12,7 +12,8 @@ from scalability_profiling.job.data import Job, check_version, format_numbers
 from scalability_profiling.job.summary import JobSummary, summarise_job
 from scalability_profiling.publisher import receipts
 from scalability_profiling.publisher.description import describe_job, note_tags
-from scalability_profiling.publisher.entries import job_metrics, job_params
+from scalability_profiling.publisher.entries import is_revisable, job_metrics, job_params
+from scalability_profiling.publisher.preview import PREVIEW_NAME, preview
 from scalability_profiling.publisher.uploads import Uploads
 from scalability_profiling.publisher.view import experiment_tags
 from scalability_profiling.store.retrying import pause
@@ -132,6 +133,8 @@ class Publication:
         if summary:
             complete = uploads.has_parts and job.has_ended and not job.absent_ranks
             self._log(job, summary.result(), correct=complete)
+            if job.has_ended:
+                self._writes += uploads.store_preview(PREVIEW_NAME, preview(job, summary.result()))
         if job.status != self.status:
             if job.status == schema.RUNNING:
                 self._run.reopen()
@@ -174,11 +177,10 @@ class Publication:
         # Of several values for one step, the first counts.
         for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
             known = self._logged.get((point.key, point.step))
-            # A metric cannot be taken back, so as a rule each step gets one value. The fractions
-            # can be superseded, by a later profile.
+            # A metric cannot be taken back, so as a rule each step gets one value.
             if known is None:
                 points[point.key, point.step] = point
-            elif (correct or point.key.startswith("computation_")) and _differ(known, point):
+            elif (correct or is_revisable(point)) and _differ(known, point):
                 later_ms = max(point.timestamp_ms, known.timestamp_ms + 1)
                 points[point.key, point.step] = point._replace(timestamp_ms=later_ms)
         tags = {}

@@ -64,6 +64,16 @@ class Uploads:
                 self._store_tables(paths)
         self._store_traces(job)
 
+    def store_preview(self, name: str, content: bytes) -> bool:
+        """Put a file at the top of the run's artifacts, and return whether that changed them."""
+        size_bytes = len(content)
+        is_alike = self._run.files_in(None).get(name) == size_bytes
+        if is_alike and self._run.download(name, size_bytes) == content:
+            return False
+        with tempfile.TemporaryDirectory(prefix="scalability-") as scratch:
+            Path(scratch, name).write_bytes(content)
+            return self._run.upload(Path(scratch, name))
+
     def _store_tables(self, paths: list[Path]) -> None:
         in_place = schema.TAG_TABLES not in self._run.tags
         if in_place and all(self._upload(path, schema.ARTIFACT_FOLDER) for path in paths):
