@@ -62,7 +62,7 @@ def kept(name: str, write: Callable[[Path], object]) -> Path:
     return folder
 
 
-def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
+def measure(command: Sequence[object], cwd: Path | None = None, exits_with: int = 0) -> Cost:
     """The peak is that of the largest process."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start_s = time.perf_counter()
@@ -72,7 +72,7 @@ def measure(command: Sequence[object], cwd: Path | None = None) -> Cost:
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
+        if process.returncode != exits_with:
             sys.exit(f"{command[:4]} failed:\n{errors.read()[-3000:]}")
         return Cost(wall_s, usage.ru_maxrss / 1024, output.read(), usage.ru_utime + usage.ru_stime)
 

@@ -36,7 +36,7 @@ def sync(spool: Path | None, tracking_uri: str | None, again: bool) -> None:
     if "store" in faults:
         fail(
             f"{counted(len(faults), 'job')} could not be published. Nothing is lost: run this "
-            "again when the cause is mended, or name another with --tracking-uri.",
+            "again when the cause is mended, or name another store with --tracking-uri.",
             1,
         )
     if faults:

@@ -52,6 +52,8 @@ def ui(
     with contextlib.suppress(KeyboardInterrupt), serving(uri, port) as wait:
         url = f"http://{HOST}:{port}{page.route}"
         result(url)
+        for name, route in page.links:
+            tell(f"The runs of “{name}”: http://{HOST}:{port}{route}")
         tell("Press Ctrl-C to stop.")
         if os.environ.get("SSH_CONNECTION"):
             tell(f"From your own computer, first run: ssh -L {port}:{HOST}:{port} THIS_HOST")

@@ -11,7 +11,7 @@ from pathlib import Path
 from scalability_profiling.errors import InputError
 from scalability_profiling.nesting import TooDeepError, check_yaml_depth
 from scalability_profiling.tracking import describe_error
-from scalability_report.diagnosis.evidence import MAX_RANKS
+from scalability_report.diagnosis.evidence import MAX_WORLD_SIZE
 from scalability_report.diagnosis.topology import Layout
 
 MAX_BYTES = 2**20
@@ -34,9 +34,13 @@ class Stated:
 
     def __post_init__(self) -> None:
         for name, value in self.known.items():
-            if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= MAX_RANKS:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, int)
+                or not 0 < value <= MAX_WORLD_SIZE
+            ):
                 raise InputError(
-                    f"{name} must be a whole number from 1 to {MAX_RANKS:,}: {value!r}."
+                    f"{name} must be a whole number from 1 to {MAX_WORLD_SIZE:,}: {value!r}."
                 )
 
     @property

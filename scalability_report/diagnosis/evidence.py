@@ -28,7 +28,10 @@ UNKNOWN: Final = -1
 PENDING: Final = 0
 COMPLETED: Final = 1
 
+#: A rank or a size beyond this is a damaged field, and its line is skipped.
 MAX_RANKS: Final = 1_000_000
+#: The largest job that is examined. Every rank costs time and memory, even a silent one.
+MAX_WORLD_SIZE: Final = 250_000
 
 _TYPES: Final[dict[str, Any]] = {
     "stream": np.int32,

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalability_profiling.errors import InputError
 from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
+    MAX_WORLD_SIZE,
     MEGATRACE,
     NCCL_LOG,
     RECORDING,
@@ -54,6 +56,8 @@ class Examination:
 
 def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Examination:
     found = sorted(found, key=lambda evidence: _FOR_HANGS.index(evidence.format))
+    for evidence in found:
+        _check_size(evidence)
     sized = next((evidence.world_size for evidence in found if evidence.world_size), None)
     highest = max(rank for evidence in found for rank in (0, *evidence.ranks))
     given = stated.layout(
@@ -100,6 +104,15 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     return Examination(
         test, topologies, layout, given is not None, hang, timing, unique, blind_spots
     )
+
+
+def _check_size(evidence: Evidence) -> None:
+    highest = max((evidence.world_size or 1) - 1, *evidence.ranks, 0)
+    if highest >= MAX_WORLD_SIZE:
+        raise InputError(
+            f"By the {evidence.format}, the job has a rank {highest}, but the limit is "
+            f"{MAX_WORLD_SIZE:,} ranks. If that number is damage, remove the lines that have it."
+        )
 
 
 def _shows_speed(timing: Timing) -> bool:

@@ -20,7 +20,7 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.nesting import load_json
 from scalability_report.wording import listing
 
-#: People edit these, and an edit leaves their traits as they were. So report.json has their digests.
+#: People edit these, which leaves their traits as they were. So report.json has their digests.
 TABLES = ("summary.csv", "tables.md", "tables.tex")
 DOCUMENTS = ("report.pdf", "report.html", "report.json", *TABLES)
 

@@ -8,11 +8,15 @@ from urllib.parse import quote
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.publisher.view import VIEW_KEY, VIEW_TAG
-from scalability_profiling.store.base import StoredRun
+from scalability_profiling.store.base import Store, StoredRun
 from scalability_profiling.store.reading import open_store
 from scalability_profiling.store.uri import is_database, local_path, sqlite_path
 from scalability_profiling.tracking import redact
 from scalability_report.sources.mlflow import find_experiment
+
+#: Without the workflow, MLflow opens its pages for tracing.
+_FOR_TRAINING = "workflowType=machine_learning"
+_MOST_LINKS = 20
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Page:
     #: What follows the server's address.
     route: str
     warnings: tuple[str, ...] = ()
+    #: For the list of experiments: some of their names, each with the route to its runs.
+    links: tuple[tuple[str, str], ...] = ()
 
 
 def is_served(uri: str) -> bool:
@@ -27,29 +33,33 @@ def is_served(uri: str) -> bool:
 
 
 def find_page(uri: str, experiment: str | None) -> Page:
-    """Without a name: the store's only experiment that has runs, else the list of all."""
+    """Without a name: the runs of the store's only experiment, else the list of all."""
     if not (is_served(uri) or is_database(uri) or local_path(uri)):
         raise InputError(
             f"The pages of {redact(uri)} cannot be opened from here. Name a database, a folder or "
             "an http(s) server with --tracking-uri."
         )
-    listing = Page("/#/experiments")
+    listing = f"/#/experiments?{_FOR_TRAINING}"
     if experiment is None and is_served(uri):
-        return listing
+        return Page(listing)
     with contextlib.closing(open_store(uri)) as store:
         if experiment is not None:
-            ids = [find_experiment(store, experiment, uri)]
+            names = {find_experiment(store, experiment, uri): experiment}
         else:
-            ids = [one.experiment_id for one in store.experiments() if not one.deleted]
-            # MLflow makes experiment 0 by itself.
-            ids = [one for one in ids if one != "0" or len(ids) == 1 or store.runs(one)]
-        if len(ids) != 1:
-            return listing
-        runs = store.runs(ids[0])
-        has_view = VIEW_TAG in store.experiment_tags(ids[0])
-    # Without the workflow, MLflow opens its pages for tracing.
-    route = f"/#/experiments/{quote(ids[0], safe='')}/runs?workflowType=machine_learning"
-    return Page(route + f"&viewStateShareKey={VIEW_KEY}" * has_view, _moved(uri, runs))
+            names = {one.experiment_id: one.name for one in store.experiments() if not one.deleted}
+            if len(names) > 1 and "0" in names and not store.runs("0"):
+                del names["0"]  # MLflow makes this one by itself.
+        routes = {key: _route_to_runs(store, key) for key in list(names)[-_MOST_LINKS:]}
+        if len(routes) != 1:
+            return Page(listing, links=tuple((names[key], routes[key]) for key in routes))
+        ((key, route),) = routes.items()
+        return Page(route, _moved(uri, store.runs(key)))
+
+
+def _route_to_runs(store: Store, experiment_id: str) -> str:
+    route = f"/#/experiments/{quote(experiment_id, safe='')}/runs?{_FOR_TRAINING}"
+    has_view = VIEW_TAG in store.experiment_tags(experiment_id)
+    return f"{route}&viewStateShareKey={VIEW_KEY}" if has_view else route
 
 
 def _moved(uri: str, runs: list[StoredRun]) -> tuple[str, ...]:

@@ -196,7 +196,7 @@ def test_experiments_of_one_name_in_two_workspaces_stay_apart(clock, store, monk
     monkeypatch.delenv("MLFLOW_WORKSPACE")
     scalability("sync", check=True)  # Each job remembers its workspace.
     assert Study.from_mlflow("synthetic").summary().epoch_time_s.tolist() == [8]
-    with pytest.raises(InputError, match="but in “vision”. Set MLFLOW_WORKSPACE"):
+    with pytest.raises(InputError, match=r"but in “vision”\. Set MLFLOW_WORKSPACE"):
         Study.from_mlflow("only there")
     monkeypatch.setenv("MLFLOW_WORKSPACE", "vision")
     assert Study.from_mlflow("synthetic").summary().epoch_time_s.tolist() == [3]

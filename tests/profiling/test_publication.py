@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 from pytest import approx
 
 from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.publisher.view import VIEW_TAG
 from scalability_profiling.store.settings import configure_process
 from scalability_report import Study
 from tests.support.recording import SPOOL, as_rank, record_job
@@ -45,6 +46,28 @@ def test_a_job_becomes_one_run_however_often_it_is_published(clock, kind, reques
     assert sorted((m.step, m.value) for m in history) == [(0, 16), (1, 8), (2, 8)]
     study = Study.from_mlflow(name, tracking_uri=uri, run_names="bob's run")
     assert study.summary().equals(Study.from_spool(SPOOL).summary())
+
+
+def test_the_run_table_gets_the_reports_figures_and_a_page_to_preview(clock, store):
+    with as_rank(run_name="<b>x</b>", samples_per_epoch=1000) as recorder:
+        for time_s in recorder.epochs([30, 8, 12]):
+            clock.sleep(time_s)
+    sync()
+    (run,) = runs_of(store)
+    expected = {"world_size": 1, "steady_epoch_time_s": 10, "steady_samples_per_s": 100}
+    assert run.data.metrics.items() >= {**expected, "epoch_time_s": 12}.items()
+    assert Study.from_mlflow("synthetic").summary().epoch_time_s.tolist() == [10]
+    (page,) = Path("mlartifacts").rglob("scalability-summary.html")
+    assert "<h1>&lt;b&gt;x&lt;/b&gt;</h1>" in page.read_text()
+    assert "10.0 s per epoch" in page.read_text()
+
+
+def test_a_view_that_the_user_changed_stays(clock, store):
+    client = MlflowClient(store)
+    client.create_experiment("synthetic", tags={VIEW_TAG: "mine"})
+    record_job(clock)
+    sync()
+    assert client.get_experiment_by_name("synthetic").tags == {VIEW_TAG: "mine"}
 
 
 def test_a_name_that_a_file_store_cannot_hold_is_explained(clock, tmp_path):

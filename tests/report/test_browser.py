@@ -5,11 +5,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from scalability_profiling.publisher.preview import PREVIEW_NAME
 from scalability_profiling.publisher.sync import sync_spool
 from scalability_report import Study
 from scalability_report.publishing import RUN_NAME, publish_report
 from tests.support.browser import chromium, open_page
-from tests.support.recording import SPOOL, record_job
+from tests.support.recording import SPOOL, as_rank, record_job
 from tests.support.studies import make_run, make_study
 from tests.support.ui import is_running, running_ui
 
@@ -53,23 +54,23 @@ def test_the_page_stands_alone_and_fits_a_phone_and_a_desktop(browser, tmp_path)
 
 
 def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(browser, clock, store):
-    for size, epoch_s in [(1, 88.0), (2, 47.0), (16, 7.5)]:
-        record_job(clock, size, epoch_s, run_name=f"size-{size}", strategy=MARKUP)
+    for size, epoch_s in [(2, 47.0), (16, 7.5), (1, 88.0)]:
+        for rank in range(size):
+            with as_rank(rank, size, run_name=f"size-{size}", strategy=MARKUP) as recorder:
+                for factor in recorder.epochs([3, 0.8, 1.2]):  # The steady mean is not the last.
+                    clock.sleep(epoch_s * factor)
     assert not any(outcome.fault for outcome in sync_spool(SPOOL, store))
     publish_report(Study.from_mlflow("synthetic").report("out").files, "synthetic", store)
     with running_ui("--experiment", "synthetic") as (process, url):
         page, _ = open_page(browser, 1920, url.partition("#")[0])
         page.goto(url)
 
-        def cell(run, column):
-            row = page.locator(".ag-row", has_text=run).first.get_attribute("row-index")
+        def cell(row, column):
             return page.locator(f'[row-index="{row}"] [col-id*="{column}"]').inner_text()
 
-        shown = [
-            (cell(run, "world_size"), cell(run, "epoch_time_s")) for run in ("size-2", "size-16")
-        ]
+        shown = [(cell(row, "world_size"), cell(row, "epoch_time_s")) for row in range(3)]
         page.screenshot(path="table.png")
-        assert shown == [("2", "47"), ("16", "7.5")]
+        assert shown == [("1", "88"), ("2", "47"), ("16", "7.5")]
 
         page.goto(f"{page.url}&compareRunsMode=CHART")
         chart = page.locator('[data-testid*="runs-card"]', has_text="epoch_time_s").first
@@ -80,8 +81,13 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
         page.get_by_role("link", name="size-16").click()
         page.get_by_text(f"16 workers with {MARKUP}. 7.50 s per epoch").wait_for()
         page.screenshot(path="description.png")
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text(PREVIEW_NAME, exact=True).first.click()
+        summary = page.frame_locator("iframe").locator("body")
+        summary.get_by_text(f"16 workers with {MARKUP}. 7.50 s per epoch").wait_for()
+        page.screenshot(path="summary.png")
 
-        page.go_back()
+        page.goto(url)
         page.get_by_role("link", name=RUN_NAME).click()
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("report.html", exact=True).click()
@@ -95,3 +101,18 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
         page.screenshot(path="pdf.png")
         family = psutil.Process(process.pid).children(recursive=True)
     assert (process.returncode, list(filter(is_running, family))) == (0, [])
+
+
+def test_the_list_of_experiments_leads_to_their_runs(browser, clock, store):
+    for name in ("first", "second"):
+        record_job(clock, experiment=name, run_name=f"run of {name}")
+    assert not any(outcome.fault for outcome in sync_spool(SPOOL, store))
+    with running_ui() as (_, url):
+        page, _ = open_page(browser, 1920, url.partition("#")[0])
+        page.goto(url)
+        page.get_by_role("link", name="second", exact=True).click()
+        try:
+            page.get_by_role("link", name="run of second").wait_for()
+        finally:
+            page.screenshot(path="runs.png")
+        assert page.get_by_role("link", name="run of first").count() == 0

@@ -54,7 +54,12 @@ def test_the_only_experiment_needs_no_name(clock, store):
     publish_job(clock, store)
     assert find_page(store, None).route.startswith("/#/experiments/1/runs?")
     publish_job(clock, store, "second")
-    assert find_page(store, None).route == "/#/experiments"
+    page = find_page(store, None)
+    assert page.route == "/#/experiments?workflowType=machine_learning"
+    assert [(name, route.partition("?")[0]) for name, route in page.links] == [
+        ("synthetic", "/#/experiments/1/runs"),
+        ("second", "/#/experiments/2/runs"),
+    ]
     assert "Did you mean “second”" in ui("--experiment", "secnod").stderr
 
 

@@ -66,8 +66,8 @@ class CommsLogger:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and no figures. It captures only if it is handed over unused."""
-        idle = {"_ledger": None, "_tracker": None, "_before": {}, "_enabled": False}
-        return {**vars(self), **idle, "_original": Original(self._inert or self._captures > 0)}
+        state = {**vars(self), "_ledger": None, "_tracker": None, "_before": {}, "_enabled": False}
+        return {**state, "_original": Original(self._inert or self._captures > 0)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         original = state.pop("_original")

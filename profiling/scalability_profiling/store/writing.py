@@ -182,7 +182,7 @@ class OwnRun:
         self.params, self.tags = set(data.params), dict(data.tags)
 
     def points(self) -> Iterator[Point]:
-        """Yield all its metrics' values. Of several for a step, the one that MLflow shows is last."""
+        """Yield its metrics' values. Of several for a step, the one that MLflow shows is last."""
         for key in self._metric_keys:
             history = self._writer.call(self._client.get_metric_history, self.run_id, key)
             for one in sorted(history, key=lambda metric: (metric.timestamp, metric.value)):
