@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 from matplotlib.figure import Figure
 
+from scalability_profiling.spool.reader import find_jobs
 from scalability_report import InputError, Study
 from scalability_report.cli import main
 from tests.support.absurd import ABSURD
@@ -104,7 +105,8 @@ def test_a_study_refuses_before_it_spends_a_job():
     Path("train.py").write_text("")
     Path("study").mkdir()
     Path("study/report.pdf").write_text("mine")
-    status, message = command("study", "--experiment=x", "--workers=1", "--out=study", "train.py")
+    options = ["--experiment=x", "--workers=1", "--out=study"]
+    status, message = command("study", *options, "--", "train.py")
     assert (status, contents("study")) == (2, {"report.pdf": b"mine"})
     assert "report.pdf" in message
 
@@ -119,7 +121,7 @@ def test_a_diagnosis_replaces_only_its_own_page():
 
 def test_a_job_that_may_not_be_listed_is_named_and_fails_sync(clock, store):
     record_job(clock, 2)
-    (hidden,) = SPOOL.iterdir()
+    (hidden,) = find_jobs(SPOOL)
     record_job(clock, 1)
     hidden.chmod(0)
     # In a namespace of its own, even root is bound by a folder's permissions.

@@ -67,14 +67,13 @@ def test_no_command_migrates_a_database_and_the_spool_keeps_the_job(store):
     Path("trace.json").write_text(json.dumps({"traceEvents": [kernel]}))
     script = write_script(TRAIN)
     refused = [
-        scalability("trace", "trace.json", "--experiment=old", **old),
+        scalability("trace", "trace.json", "--experiment=old", "--strategy=ddp", **old),
         scalability("study", "--experiment=old", "--workers=1", "--out=study", "--", script, **old),
-        scalability("doctor", **old),
     ]
     trained = run(script, **old)
     refused.append(scalability("sync"))
-    assert [done.returncode != 0 for done in refused] == [True] * 4
-    for done in (trained, *refused):
+    assert [done.returncode != 0 for done in refused] == [True] * 3
+    for done in (trained, scalability("doctor", **old), *refused):
         assert "mlflow db upgrade" in " ".join((done.stdout + done.stderr).split()), done.args
     assert Path("old.db").read_bytes() == before
     assert "published to" in sync(store)
@@ -194,8 +193,12 @@ def test_experiments_of_one_name_in_two_workspaces_stay_apart(clock, store, monk
     record_job(clock, 1, 3.0)
     record_job(clock, experiment="only there")
     monkeypatch.delenv("MLFLOW_WORKSPACE")
+    record_job(clock, experiment="only here")
+    assert "no workspace 'audio'" in scalability("sync", MLFLOW_WORKSPACE="audio").stderr
     scalability("sync", check=True)  # Each job remembers its workspace.
-    assert Study.from_mlflow("synthetic").summary().epoch_time_s.tolist() == [8]
+    for name in ("synthetic", "only here"):
+        assert Study.from_mlflow(name).summary().epoch_time_s.tolist() == [8]
+    assert len(list(Path("mlartifacts").rglob("manifest.json"))) == 4
     with pytest.raises(InputError, match=r"but in “vision”\. Set MLFLOW_WORKSPACE"):
         Study.from_mlflow("only there")
     monkeypatch.setenv("MLFLOW_WORKSPACE", "vision")

@@ -50,8 +50,8 @@ def test_a_job_becomes_one_run_however_often_it_is_published(clock, kind, reques
 
 def test_the_run_table_gets_the_reports_figures_and_a_page_to_preview(clock, store):
     with as_rank(run_name="<b>x</b>", samples_per_epoch=1000) as recorder:
-        for time_s in recorder.epochs([30, 8, 12]):
-            clock.sleep(time_s)
+        for epoch in recorder.epochs(3):
+            clock.sleep([30, 8, 12][epoch])
     sync()
     (run,) = runs_of(store)
     expected = {"world_size": 1, "steady_epoch_time_s": 10, "steady_samples_per_s": 100}

@@ -57,8 +57,8 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
     for size, epoch_s in [(2, 47.0), (16, 7.5), (1, 88.0)]:
         for rank in range(size):
             with as_rank(rank, size, run_name=f"size-{size}", strategy=MARKUP) as recorder:
-                for factor in recorder.epochs([3, 0.8, 1.2]):  # The steady mean is not the last.
-                    clock.sleep(epoch_s * factor)
+                for epoch in recorder.epochs(3):  # The steady mean is not the last.
+                    clock.sleep(epoch_s * [3, 0.8, 1.2][epoch])
     assert not any(outcome.fault for outcome in sync_spool(SPOOL, store))
     publish_report(Study.from_mlflow("synthetic").report("out").files, "synthetic", store)
     with running_ui("--experiment", "synthetic") as (process, url):

@@ -83,6 +83,10 @@ class Store(abc.ABC):
         named = (experiment for experiment in self.experiments() if experiment.name == name)
         return min(named, key=lambda experiment: experiment.deleted, default=None)
 
+    def workspaces(self) -> list[str]:
+        """Return the workspaces that the store is known to have."""
+        return []
+
     def workspaces_with(self, name: str) -> list[str]:
         """Return the other workspaces that are known to have an experiment of this name."""
         return []

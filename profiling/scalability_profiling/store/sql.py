@@ -61,6 +61,10 @@ class SqlStore(Store):
     def experiments(self) -> list[StoredExperiment]:
         return [one for where, one in self._all_experiments() if where == workspace()]
 
+    def workspaces(self) -> list[str]:
+        """Raises ScalabilityError for a schema from before workspaces."""
+        return [name for (name,) in self._query("SELECT name FROM workspaces")]
+
     def workspaces_with(self, name: str) -> list[str]:
         return sorted({where for where, one in self._all_experiments() if one.name == name})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from scalability_profiling.errors import InputError
+from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.store import artifacts, settings
 from scalability_profiling.store.opening import open_client
+from scalability_profiling.store.reading import open_store
 from scalability_profiling.store.retrying import retried
 from scalability_profiling.store.uri import exact_uri, is_database, local_path, sqlite_path
 
@@ -21,6 +23,7 @@ from scalability_profiling.store.uri import exact_uri, is_database, local_path, 
 CALL_TIMEOUT_S = 10
 SLOWEST_BYTES_PER_S = 100_000
 _PAGE_SIZE = 1000
+_WORKSPACES_ON = "MLFLOW_ENABLE_WORKSPACES"
 
 
 class Point(NamedTuple):
@@ -51,10 +54,11 @@ class Writer:
             settings.RETRIES: "0",
             "MLFLOW_ALLOW_FILE_STORE": "true",
         }
-        if is_database(self.uri) and settings.workspace() != settings.DEFAULT_WORKSPACE:
-            self._defaults["MLFLOW_ENABLE_WORKSPACES"] = "true"
+        if is_database(self.uri):
+            self._defaults |= _workspace_settings(self.uri)
         with settings.defaults(self._defaults):
             self.client = open_client(self.uri)
+            self._has_workspaces = os.environ.get(_WORKSPACES_ON, "").lower() in ("true", "1")
 
     def call(
         self, method: Callable[..., Any], *arguments: Any, size_bytes: int = 0, **keywords: Any
@@ -65,6 +69,11 @@ class Writer:
             return retried(lambda: method(*arguments, **keywords))
 
     def experiment_named(self, name: str) -> Experiment | None:
+        if "'" in name and local_path(self.uri) is not None:
+            raise InputError(
+                "MLflow's file store cannot hold an experiment with ' in its name; publish to a "
+                "database, such as sqlite:///mlflow.db"
+            )
         found = self.call(self.client.get_experiment_by_name, name)
         return None if found is None else _experiment(found)
 
@@ -86,11 +95,6 @@ class Writer:
         """Find or make the experiment. `new_tags` gives the tags to add to those that it has."""
         from mlflow.exceptions import MlflowException
 
-        if "'" in name and local_path(self.uri) is not None:
-            raise InputError(
-                "MLflow's file store cannot hold an experiment with ' in its name; publish to a "
-                "database, such as sqlite:///mlflow.db"
-            )
         experiment = self.experiment_named(name)
         if experiment is None:
             location, tags = self._artifact_location(name), dict(new_tags({}))
@@ -154,7 +158,7 @@ class Writer:
     def _artifact_location(self, experiment: str) -> str | None:
         """Return a folder beside an embedded database, so that the two can be copied together."""
         database = sqlite_path(self.uri)
-        if database is None:
+        if database is None or self._has_workspaces:  # Then MLflow chooses.
             return None
         readable = re.sub(r"[^A-Za-z0-9]+", "-", experiment)[:40].strip("-")
         digest = hashlib.sha256(experiment.encode()).hexdigest()[:8]
@@ -245,6 +249,25 @@ class OwnRun:
 
     def _files(self) -> Any:
         return self._writer.call(artifacts.repository, self._place, self._writer.uri)
+
+
+def _workspace_settings(uri: str) -> dict[str, str]:
+    """Return what MLflow's client must be told of a database with workspaces, as its server is."""
+    named, wanted = {settings.DEFAULT_WORKSPACE}, settings.workspace()
+    # A database that is yet to be made has none, and opening it reports any other fault.
+    with contextlib.suppress(ScalabilityError), contextlib.closing(open_store(uri)) as store:
+        named.update(store.workspaces())
+    if wanted not in named:
+        raise InputError(
+            f"the database has no workspace {wanted!r}; set {settings.WORKSPACE} to one of "
+            + ", ".join(sorted(named))
+        )
+    if len(named) == 1:
+        return {}
+    variables = {_WORKSPACES_ON: "true", settings.WORKSPACE: wanted}
+    if database := sqlite_path(uri):  # Else artifacts would go to the working directory.
+        variables["_MLFLOW_SERVER_ARTIFACT_ROOT"] = (database.parent / artifacts.FOLDER).as_uri()
+    return variables
 
 
 def _experiment(found: Any) -> Experiment:
