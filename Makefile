@@ -8,9 +8,9 @@ BENCHMARKS := step_cost itwinai_report startup overhead long_job large_job growt
 	collectives diagnosis_speed findings devices diagnosis_accuracy forecasts refusals
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test faults integration lint benchmark install
+.PHONY: demo test faults integration lint benchmark install pins
 
-demo: $(READY)
+demo: $(VENV)/.demo
 	$(BIN)/scalability demo
 
 test: $(READY)
@@ -36,12 +36,25 @@ benchmark: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
+# Move every pin to the newest release that requirements-dev.txt allows.
+pins:
+	$(PYTHON) -m venv --clear $(VENV)
 	$(BIN)/python -m pip install -r requirements-dev.txt
+	sed -i '2,$$d' constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' >>constraints.txt
+
+$(READY): pyproject.toml requirements-dev.txt constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -r requirements-dev.txt -c constraints.txt
+	touch $@ $(VENV)/.demo
+
+# The demo needs only the package and torch.
+$(VENV)/.demo: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e . $$(grep '^torch==' requirements-dev.txt)
 	touch $@
 
-$(OLD_MLFLOW)/.installed: | $(READY)
+$(OLD_MLFLOW)/.installed: tests/support/old-mlflow.txt | $(READY)
 	$(PYTHON) -m venv $(OLD_MLFLOW)
-	$(OLD_MLFLOW)/bin/python -m pip install 'mlflow==2.22.*' 'sqlalchemy<2.1' 'setuptools<80'
+	$(OLD_MLFLOW)/bin/python -m pip install -r $<
 	touch $@
