@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 from common import SCALABILITY, SHARED, judge, kept, measure, peer_python, typical
@@ -12,6 +13,7 @@ from synthetic import SyntheticJob, spool_of
 
 #: In an epoch, over all ranks.
 BATCHES = 2048
+MLFLOW = version("mlflow")
 
 # What its command does by default. The command itself imports much that a report does not need.
 PEER = """
@@ -33,7 +35,7 @@ def store(repeats: int) -> str:
     def write(folder: Path) -> None:
         measure([sys.executable, tool, _uri(folder), "--repeats", repeats], folder)
 
-    return _uri(kept(f"itwinai-store-{repeats}", write))
+    return _uri(kept(f"itwinai-store-{repeats}-{MLFLOW}", write))
 
 
 def own_store() -> tuple[str, str]:
@@ -51,7 +53,7 @@ def own_store() -> tuple[str, str]:
     def publish(folder: Path) -> None:
         measure([*SCALABILITY, "sync", spool, "--tracking-uri", _uri(folder)], folder)
 
-    return _uri(kept("own-store", publish)), spool.name
+    return _uri(kept(f"own-store-{MLFLOW}", publish)), spool.name
 
 
 def _uri(folder: Path) -> str:
@@ -59,8 +61,10 @@ def _uri(folder: Path) -> str:
 
 
 def itwinai_command() -> list[str]:
-    needs = ["pandas<3", "mlflow==3.18.*", "seaborn", "scipy", "typer", "omegaconf"]
-    return [peer_python("itwinai", ["--no-deps", "itwinai==0.4.2"], needs), "-c", PEER, store(3)]
+    # Both read one database, whose schema is that of our MLflow.
+    needs = ["pandas<3", f"mlflow=={MLFLOW}", "seaborn", "scipy", "typer", "omegaconf"]
+    python = peer_python(f"itwinai-{MLFLOW}", ["--no-deps", "itwinai==0.4.2"], needs)
+    return [python, "-c", PEER, store(3)]
 
 
 def main() -> bool:
