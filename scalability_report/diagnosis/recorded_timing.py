@@ -135,11 +135,16 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
             f"The others waited {number(serial_s)} s for occasional work on {alone}, such as a "
             "checkpoint. Inside recorder.section() it is reported apart."
         )
-    if (uneven_s := sum(one.uneven_s for one in found)) > least_s:
+    if (uneven_s := pace.jitter_share() * judged.length_s.sum()) > least_s:
+        lost = f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was"
+        if pace.stragglers:
+            lost = (
+                f"Without the slow ranks, steps would still lose {number(uneven_s)} s: each waits "
+                "for whichever of the others is"
+            )
         yield (
-            f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was "
-            "slowest in it. Give ranks equal work in each step, and collect garbage at the same "
-            "step on all."
+            f"{lost} slowest in it. Give ranks equal work in each step, and collect garbage at "
+            "the same step on all."
         )
     if pace.rests_on_profile:
         yield (

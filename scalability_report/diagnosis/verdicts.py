@@ -81,7 +81,7 @@ def slow_sentence(slow: SlowRank, timing: Timing) -> str:
     text = (
         f"R{_who(slow, timing)[1:]} was slow {_when(slow, timing)}. Its own work made it "
         f"{number(slow.late_s)} s late, against at most {number(slow.others_late_s, 2)} s for any "
-        f"healthy rank, and it stood out in {slow.hits} of {counted(slow.windows, unit)} "
+        f"rank not named, and it stood out in {slow.hits} of {counted(slow.windows, unit)} "
         f"({chance}). Its cost is {limit}the {number(slow.lost_s)} s {basis}"
     )
     exact = slow.from_step_times or timing.topology.evidence.format == RECORDING
@@ -101,6 +101,8 @@ def _when(slow: SlowRank, timing: Timing) -> str:
     throughout = slow.until_s - slow.from_s > 0.95 * (bounds_s[-1] - bounds_s[0])
     decimals = 1 if slow.until_s - slow.from_s > 2 else 3
     span = f"from {slow.from_s:,.{decimals}f} s to {slow.until_s:,.{decimals}f} s"
+    if throughout and (pace := timing.topology.evidence.pace) and pace.by_profile(slow.rank):
+        return f"in the profiled steps and presumably throughout, {span}"
     return f"throughout, {span}" if throughout else f"{span} after {timing.origin}"
 
 

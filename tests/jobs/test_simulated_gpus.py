@@ -10,7 +10,7 @@ from pytest import approx
 
 from scalability_report import Study, diagnose
 from tests.support.gpu.ground_truth import CASES, examine, record
-from tests.support.gpu.jobs import POWER_W, Scenario
+from tests.support.gpu.jobs import POWER_W, Scenario, run
 from tests.support.processes import scalability
 from tests.support.recording import SPOOL
 
@@ -42,12 +42,45 @@ def test_figures_and_ranks_match_the_truth(name, ahead, collectives):
     assert found.step_error < 0.01
     assert max(found.exposed_error, found.busbw_error or 0, *found.cost_errors) < 0.1
     assert found.ranks_right
-    assert found.kinds == ([case.kind] if case.kind else [])
+    assert sorted(found.kinds) == sorted(filter(None, [case.kind, *case.beside]))
 
 
 def recorded(scenario, **recording):
     truth = record(scenario, SPOOL, **recording)
     return truth, Study.from_spool(SPOOL, experiment="truth"), diagnose(SPOOL).to_dict()
+
+
+def test_ranks_that_wait_for_rank_0s_occasional_work_are_not_blamed():
+    _, study, found = recorded(Scenario(slow={0: 3}, slow_during=range(0, 99, 6)))
+    assert [(one.kind, one.ranks) for one in study.findings().itertuples()] == [("serial", [0])]
+    assert found["slow_ranks"] == []
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_chance_lead_in_the_profiled_steps_names_no_rank(seed):
+    _, study, found = recorded(Scenario(size=2, jitter=0.2, seed=seed))
+    assert not any(one.ranks for one in study.findings().itertuples())
+    assert found["slow_ranks"] == []
+
+
+def test_ranks_that_take_turns_are_jitter_to_both_commands_by_default():
+    _, study, found = recorded(Scenario("ddp", size=2, in_turn=1.6))
+    assert study.findings().detail.tolist() == ["changing"]
+    assert (found["slow_ranks"], "to jitter" in found["remarks"][0]) == ([], True)
+
+
+def test_a_rank_that_slows_down_after_the_first_epoch_is_not_slow_throughout():
+    scenario = Scenario(slow={1: 1.5}, slow_during=range(24, 99))
+    _, _, found = recorded(scenario, collectives="timed")
+    assert "throughout" not in found["verdict"]
+    assert found["slow_ranks"][0]["lost_s"] == approx(48 * 0.05, rel=0.05)
+
+
+def test_a_starved_first_stage_costs_all_its_waiting():
+    _, study, _ = recorded(Scenario("pipeline", slow_fetch_s={0: 0.2}))
+    (finding,) = study.findings().itertuples()
+    lost_s = study.summary().epoch_time_s[0] - run(Scenario("pipeline")).epoch_s
+    assert (finding.detail, finding.ranks, finding.cost_s) == ("input", [0], approx(lost_s, 0.1))
 
 
 @pytest.mark.parametrize("collectives", [True, "timed"])

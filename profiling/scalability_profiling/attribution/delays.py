@@ -49,8 +49,11 @@ class Slowness:
     columns: Mask
     #: How much longer steps were then than at other times, which it cannot cost more than.
     most_per_step_s: float = np.inf
-    #: The share of its extra work by which steps are longer. Below 1 only in a pipeline.
+    #: The share of its extra work by which steps are longer. Below 1 in a pipeline, and
+    #: beside transfers that take longer than the computation.
     felt_share: float = 1.0
+    #: In the profiled steps its GPU was idle for most of its extra time.
+    on_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Delays:
     #: as a share of a usual rank's work.
     straggler_input: float
     straggler_excess: float
+    #: Whether the profile shows its GPU idle for most of that work, and so its host at fault.
+    straggler_on_host: bool
     #: Of the other ranks: waiting for batches, and for whichever is slowest in each step.
     loading_s: float
     uneven_s: float
@@ -140,7 +145,7 @@ def find_delays(work: Work, stall_s: Floats, slow: Mapping[int, Slowness]) -> De
         critical_s = _path_s(whole_s, weight, work.meetings)
         del whole_s
     straggler_s = cost_of_stragglers_s(work, slow) if slow else 0.0
-    from_input = excess = 0.0
+    from_input, excess, on_host = 0.0, 0.0, False
     if extra_totals_s.any():
         worst = int(extra_totals_s.argmax())
         then = weight * (extra_s[worst] > 0)
@@ -148,6 +153,7 @@ def find_delays(work: Work, stall_s: Floats, slow: Mapping[int, Slowness]) -> De
         from_input = float(np.clip(extra_stall_s / extra_totals_s[worst], 0, 1))
         usual_s = work.shared_s[rows[worst]] @ weight - extra_totals_s[worst]
         excess = float(extra_totals_s[worst] / max(usual_s, 1e-9))
+        on_host = slow[rows[worst]].on_host
     busy_s = work.shared_s - stall_s
     if rows:  # Once mended, a straggler would have a usual rank's batches too.
         busy_s[rows] = np.median(np.delete(busy_s, rows, axis=0), axis=0)
@@ -162,6 +168,7 @@ def find_delays(work: Work, stall_s: Floats, slow: Mapping[int, Slowness]) -> De
         straggler_s=straggler_s,
         straggler_input=from_input,
         straggler_excess=excess,
+        straggler_on_host=on_host,
         loading_s=min(max(loading_s, 0), _path_s(stall_s, weight, work.meetings)),
         uneven_s=busy_path_s - float(totals_s.mean()),
         usual_work_s=max(float(lower_median(totals_s)) - once_s, 0),

@@ -126,7 +126,8 @@ def describe(group: Sequence[int], work_s: Floats, length_s: Floats) -> list[Str
 
 def _is_confined(excess_s: Floats, length_s: Floats, during: slice) -> bool:
     """Whether these windows are a part of the job, outside which a rank was like the others."""
-    if length_s[during].sum() > _CONCENTRATED * length_s.sum():
+    few_outside = len(length_s) - len(length_s[during]) < _LEAST_EPISODE_STEPS
+    if few_outside and length_s[during].sum() > _CONCENTRATED * length_s.sum():
         return False
     usual_lead = float(np.median(np.delete(excess_s / length_s, during)))
     beyond_s = excess_s - usual_lead * length_s

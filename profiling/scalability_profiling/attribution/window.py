@@ -19,6 +19,11 @@ _USUAL = 0.25
 _ROUGHLY = 1.1
 #: A step this much shorter than the usual one had a head start: hosts run on while a GPU waits.
 _HEAD_START_SHARE = 0.1
+#: For a normal distribution: from the 10th to the 30th percentile, and between two draws.
+_DEVIATIONS_FROM_10_TO_30, _DEVIATIONS_OF_MEDIAN_CHANGE = 0.757, 0.954
+#: Three standard deviations of one rank's lead over another, in those of a step. A step is the
+#: longest of the ranks' work, which scatters 1.7 times less than the difference of two.
+_CHANCE_LEAD = 3 * 1.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +77,41 @@ def inflation_s(window: Window, lengths_s: Floats) -> float:
     return max(usual_s(window.lengths_s) - usual_s(lengths_s), 0)
 
 
-def stragglers_in(window: Window, inflation_s: float) -> list[Straggler]:
-    """Return the ranks that the others waited for by more than the profiler can explain."""
+def scatter_s(lengths_s: Floats) -> float:
+    """Estimate the standard deviation of steps, without checkpoints or changes of pace.
+
+    The spread of the short steps ignores the former, and the change from step to step the latter.
+    """
+    if len(lengths_s) < 2:
+        return 0.0
+    by_spread_s = np.ptp(np.quantile(lengths_s, (0.1, 0.3))) / _DEVIATIONS_FROM_10_TO_30
+    by_change_s = np.median(np.abs(np.diff(lengths_s))) / _DEVIATIONS_OF_MEDIAN_CHANGE
+    return float(min(by_spread_s, by_change_s))
+
+
+def felt_beside_transfers(window: Window, slow: list[int]) -> float:
+    """Return the share of slow ranks' extra work by which a step is longer.
+
+    A rank delays the others only by making them wait in a call. Where transfers run beside the
+    computation and take longer than it, most of its extra work is done while they are busy anyway.
+    """
+    if window.waiting_s is None:
+        return 1.0
+    extra_s = np.median(np.delete(window.exposed_s, slow)) - window.exposed_s[slow].min()
+    waiting_s = np.median(np.delete(window.waiting_s, slow))
+    return float(waiting_s / extra_s) if waiting_s < extra_s else 1.0
+
+
+def stragglers_in(window: Window, inflation_s: float, scatter_s: float = 0) -> list[Straggler]:
+    """Return the ranks that the others waited for by more than the profiler or chance explains.
+
+    `scatter_s` is that of the job's other steps, since so few steps cannot show their own.
+    """
     work_s = -window.step_exposed_s
     steps = work_s.shape[1]
     length_s = np.full(steps, max(window.step_s - inflation_s, 1e-9))
-    return describe(steady_group(work_s, length_s, inflation_s * steps), work_s, length_s)
+    allowance_s = inflation_s * steps + _CHANCE_LEAD * scatter_s * steps**0.5
+    return describe(steady_group(work_s, length_s, allowance_s), work_s, length_s)
 
 
 def deflated(window: Window, busy_s: Floats, *, has_stragglers: bool) -> Window:

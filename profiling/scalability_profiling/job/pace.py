@@ -16,7 +16,7 @@ from scalability_profiling.attribution.arrays import Floats, Integers, row_block
 from scalability_profiling.attribution.delays import Slowness, Work
 from scalability_profiling.attribution.replay import felt_share
 from scalability_profiling.attribution.stragglers import LEAST_LEAD, Straggler
-from scalability_profiling.attribution.window import stragglers_in
+from scalability_profiling.attribution.window import felt_beside_transfers, stragglers_in
 from scalability_profiling.job.data import Job, format_numbers
 from scalability_profiling.job.periods import Period, epoch_periods, first_settled, steps_period
 from scalability_profiling.job.profiled import profiled_parts_s, profiled_programs
@@ -100,6 +100,19 @@ class Pace:
         """Whether the profiled steps are the evidence against the rank with this number."""
         ranks, named = self.measured.timeline.ranks, self.measured.window_stragglers
         return self.rests_on_profile and any(ranks[one.rank].number == number for one in named)
+
+    def jitter_share(self) -> float:
+        """Return the share of the job's time that steps wait for ranks which are not named."""
+        on_gpus = bool(self.measured.timeline.ranks[0].info.get("cuda_gpus"))
+        lost_s = all_s = 0.0
+        for split, _ in self.works():
+            assert split.work is not None
+            times, stall_s = split.times, self.measured.stall_s(split.columns)
+            found = delays.find_delays(split.work, stall_s, self.slowness_in(split))
+            lost_s, all_s = lost_s + found.uneven_s, all_s + float(times.own_s.max())
+            if times.waits_for_jitter(on_gpus=on_gpus) and not is_pipeline(self.measured.traffic):
+                lost_s += max(times.unexplained_waiting_s(found), 0)
+        return lost_s / max(all_s, 1e-9)
 
     def works(self) -> Iterator[tuple[Split, Work]]:
         """Yield the job's work after its warm-up, period by period, each column counted once."""
@@ -188,9 +201,11 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
             work_s[rows, at] += np.add.reduceat(split.work.shared_s[rows, chosen], starts, axis=1)
         if split.assumed_s is not None:
             # Differences that the profiled steps do not bear out would seem to recur in every step.
-            chance_s = split.assumed_s - np.median(np.delete(split.assumed_s, named))
-            chance_s[named] = 0
-            work_s[:, at] += np.outer(chance_s, counts)
+            # A straggler's are borne out, and serial work has been set aside already.
+            rest = np.setdiff1d(np.arange(len(work_s)), [*named, *split.work.serial_ranks])
+            if len(rest):
+                chance_s = split.assumed_s[rest] - np.median(split.assumed_s[rest])
+                work_s[np.ix_(rest, at)] += np.outer(chance_s, counts)
     length_s = np.add.reduceat(timeline.net_ns.max(axis=0)[columns], firsts) / 1e9
     return StepWindows(columns, firsts, np.maximum(length_s, 1e-9), work_s)
 
@@ -215,21 +230,38 @@ def _slowness(
             )
             most_s = max(then_s - else_s, 0)
         columns &= is_step if is_step.any() else True
-        slowness[one.rank] = Slowness(columns, most_s, 1.0 if felt is None else felt)
+        on_host = _idles(measured, one.rank)
+        slowness[one.rank] = Slowness(columns, most_s, 1.0 if felt is None else felt, on_host)
     return slowness
+
+
+def _idles(measured: Measured, rank: int) -> bool:
+    """Whether a rank led in the profiled steps more by its GPU's idle time than by its kernels."""
+    window, named = measured.window, [one.rank for one in measured.window_stragglers]
+    if not (window and rank in named and measured.timeline.ranks[rank].info.get("cuda_gpus")):
+        return False
+    lead_s = window.rest_s - window.compute_s
+    return bool(lead_s[rank] > np.median(np.delete(lead_s, named)))
 
 
 def _felt_share(measured: Measured) -> float | None:
     """Return the share of a straggler's extra work that lengthens a step. None if it is unknown."""
-    if not is_pipeline(measured.traffic):
-        return 1.0
     window, named = measured.window, [one.rank for one in measured.window_stragglers]
-    if not (window and named) or window.overlap_s.sum() > _MOST_OVERLAP * window.exposed_s.sum():
+    has_stages = is_pipeline(measured.traffic)
+    if not (window and named):
+        return None if has_stages else 1.0
+    overlaps = window.overlap_s.sum() > _MOST_OVERLAP * window.exposed_s.sum()
+    if not has_stages:
+        return felt_beside_transfers(window, named) if overlaps else 1.0
+    if overlaps or not (programs := profiled_programs(measured.timeline)):
         return None
-    programs = profiled_programs(measured.timeline)
     work_s = window.compute_s + window.rest_s
-    usual_s = np.median(np.delete(work_s, named))
-    return felt_share(programs, {r: usual_s / work_s[r] for r in named}) if programs else None
+    usual_s, usual_stall_s = (np.median(np.delete(s, named)) for s in (work_s, window.stall_s))
+    replayed = felt_share(programs, {r: usual_s / work_s[r] for r in named})
+    # A batch comes before the pipeline fills, so the wait for it is felt whole.
+    extra_s = max((work_s[named] - usual_s).sum(), 1e-9)
+    from_input = float(np.clip((window.stall_s[named] - usual_stall_s).sum() / extra_s, 0, 1))
+    return None if replayed is None else from_input + (1 - from_input) * replayed
 
 
 def _why_unknown(measured: Measured) -> str:
@@ -252,8 +284,18 @@ def _blind_spots(
         return
     remedy = f"To judge every step, record with {TIMED}."
     longer = measured.inflation_s / max(window.step_s - measured.inflation_s, 1e-9)
-    excused = {one.rank for one in stragglers_in(window, 0)} - {one.rank for one in found}
-    if not found and (excused or longer > _MOST_INFLATION):
+    excused = {one.rank for one in stragglers_in(window, 0)}
+    if (
+        not found
+        and not measured.window_stragglers
+        and (by_chance := stragglers_in(window, measured.inflation_s))
+    ):
+        numbers = format_numbers(timeline.ranks[one.rank].number for one in by_chance)
+        yield (
+            f"The others waited for rank {numbers} in the {len(window.lengths_s)} profiled steps, "
+            f"but the job's steps vary so much that this may be chance. {remedy}"
+        )
+    elif not found and (excused or longer > _MOST_INFLATION):
         numbers = format_numbers(timeline.ranks[rank].number for rank in excused)
         what = f"why the others waited for rank {numbers} in them" if excused else "a slow rank"
         yield (

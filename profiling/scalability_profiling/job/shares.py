@@ -50,6 +50,24 @@ class RankTimes:
     steps: float
     delays: Delays | None
 
+    def waits_for_jitter(self, *, on_gpus: bool) -> bool:
+        """Whether its unexplained waiting is jitter.
+
+        On CPUs, ranks leave a timed collective at different times and so wait in the next, which
+        is part of communication.
+        """
+        return on_gpus or self.exposed_from == "profile"
+
+    def unexplained_waiting_s(self, delays: Delays) -> float:
+        """Return the time that neither the steps' longest work nor their transfers account for.
+
+        Ranks spend it waiting for each other at several places within a step or, where only the
+        profile shows their work, for a different rank in each step.
+        """
+        if self.exposed_transfer_s is None:
+            return 0.0
+        return float(self.own_s.max() - delays.critical_s - self.exposed_transfer_s.mean())
+
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -118,19 +136,26 @@ class Measured:
         return any(r.tables["device_starts"]["in_background"].any() for r in self.timeline.ranks)
 
     @cached_property
-    def inflation_s(self) -> float:
-        """How much longer a profiled step was than the job's usual one."""
+    def _ordinary_steps_s(self) -> Floats:
+        """The lengths of the steps outside the profile, less the wait for their batches."""
         timeline = self.timeline
         lengths_ns = [
             (timeline.net_ns[rows] - timeline.stall_ns[rows]).max(axis=0)
             for rows in row_blocks(timeline.net_ns)
         ]
-        lengths_s = np.max(lengths_ns, axis=0)[timeline.lacks(UNUSABLE | STEP_FIRST)] / 1e9
-        return windows.inflation_s(self.window, lengths_s) if self.window else 0.0
+        return np.asarray(np.max(lengths_ns, axis=0)[timeline.lacks(UNUSABLE | STEP_FIRST)] / 1e9)
+
+    @cached_property
+    def inflation_s(self) -> float:
+        """How much longer a profiled step was than the job's usual one."""
+        return windows.inflation_s(self.window, self._ordinary_steps_s) if self.window else 0.0
 
     @cached_property
     def window_stragglers(self) -> list[Straggler]:
-        return windows.stragglers_in(self.window, self.inflation_s) if self.window else []
+        if self.window is None:
+            return []
+        scatter_s = windows.scatter_s(self._ordinary_steps_s)
+        return windows.stragglers_in(self.window, self.inflation_s, scatter_s)
 
     def split(self, period: Period) -> Split | None:
         """Return None if the period has no usable column."""

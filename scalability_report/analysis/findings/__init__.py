@@ -21,8 +21,10 @@ THRESHOLDS = {
     "data_loading": 0.10,
     "communication": 0.15,
     "oversubscribed": 0.20,
-    "changing": 0.20,
+    "changing": 0.10,
 }
+#: Ranks on CPUs share their cores with everything else on the host, so healthy ones jitter more.
+_LEAST_JITTER_ON_CPUS = 0.20
 
 
 def find(all_series: Sequence[Series]) -> list[Finding]:
@@ -40,6 +42,8 @@ def find(all_series: Sequence[Series]) -> list[Finding]:
 
 def _matters(cause: Cause, point: Point, share_of_threshold: float = 1) -> bool:
     least = THRESHOLDS.get(cause.detail or "") or THRESHOLDS.get(cause.kind, 0)
+    if cause.detail == "changing" and not point.runs[0].run.facts.gpus:
+        least = _LEAST_JITTER_ON_CPUS
     return (cause.cost_s or 0) >= share_of_threshold * least * point.time_s
 
 

@@ -10,7 +10,6 @@ from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.findings.model import (
     Cause,
     each_run,
-    has_pipeline,
     hosts_of,
     mean_s,
     unexplained_waiting_s,
@@ -31,10 +30,7 @@ def communication(point: Point) -> Cause:
         point,
         lambda t, _: 0 if t.exposed_transfer_s is None else float(t.exposed_transfer_s.mean()),
     )
-    cost_s = transfer_s
-    # On CPUs, ranks leave a collective at different times, and wait for each other in the next.
-    if transfer_s and not point.runs[0].run.facts.gpus and not has_pipeline(point):
-        cost_s += unexplained_waiting_s(point)
+    cost_s = transfer_s + unexplained_waiting_s(point, as_jitter=False) if transfer_s else 0.0
     what = "Computation does not hide the communication."
     traffic = [one for one in traffic_of(point) if one.operation != "barrier" or one.calls > 20]
     if not traffic:

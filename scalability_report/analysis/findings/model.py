@@ -64,18 +64,18 @@ def has_pipeline(point: Point) -> bool:
     return any(is_pipeline(steady.run.traffic) for steady in point.runs)
 
 
-def unexplained_waiting_s(point: Point) -> float:
-    """Return the time that neither the steps' longest work nor their transfers account for.
+def unexplained_waiting_s(point: Point, *, as_jitter: bool) -> float:
+    """Return the part of `RankTimes.unexplained_waiting_s` that is jitter, or else communication.
 
-    Ranks spend it waiting for each other at several places within a step.
+    In a pipeline it is the schedule's, and neither.
     """
+    on_gpus = bool(point.runs[0].run.facts.gpus)
 
-    def left_s(times: RankTimes, delays: Delays) -> float:
-        if times.exposed_transfer_s is None:
-            return 0.0
-        return float(times.own_s.max() - delays.critical_s - times.exposed_transfer_s.mean())
+    def part_s(times: RankTimes, delays: Delays) -> float:
+        wanted = times.waits_for_jitter(on_gpus=on_gpus) == as_jitter
+        return times.unexplained_waiting_s(delays) if wanted else 0.0
 
-    return max(mean_s(point, left_s), 0)
+    return 0.0 if has_pipeline(point) else max(mean_s(point, part_s), 0)
 
 
 def hosts_of(point: Point, ranks: Collection[int]) -> tuple[str, ...]:

@@ -26,6 +26,10 @@ _SLOW_COMPUTE = (
     "Look for work that the other ranks do not have, or for another process on the same device. "
     "If the same hardware is slow in other jobs, have it checked or leave it out."
 )
+_SLOW_HOST = (
+    "Its GPU computes as fast as the others, and waits for the script. Look for Python work or "
+    "I/O that only this rank does, and for other processes on its cores."
+)
 _SLOW_INPUT = (
     "Check the storage and the loader workers of that host, and whether its shard has larger "
     "samples."
@@ -49,9 +53,11 @@ def straggler(point: Point) -> Cause | None:
     hosts, detail = hosts_of(point, ranks), "input" if from_input >= 0.5 else "compute"
     its, it = ("its", "It") if len(ranks) == 1 else ("their", "The worst")
     others = "other" if point.world_size - len(ranks) == 1 else "others"
+    is_idle = weighted(lambda d: d.straggler_on_host) > 0.5
+    slow_part = "host" if detail == "compute" and is_idle else detail
     longer = percent(weighted(lambda d: d.straggler_excess), 0)
     what = (
-        f"{who(ranks, hosts)} held the {others} up{_in_runs(point, blame)}: {its} {detail} is "
+        f"{who(ranks, hosts)} held the {others} up{_in_runs(point, blame)}: {its} {slow_part} is "
         f"slow. {it} took {longer}\u00a0% longer over its steps than a usual rank"
     )
     if from_input >= _NOTABLE_INPUT:
@@ -60,8 +66,10 @@ def straggler(point: Point) -> Cause | None:
     ranks_of = {host.name: host.ranks for s in point.runs for host in s.run.machines.hosts}
     if blame.alike and (whole := repeats.whole_hosts(set(ranks), ranks_of)):
         what += f" Every rank on {listing(whole, 3)} is slow, which points to the node itself."
-    remedy = _SLOW_INPUT if detail == "input" else _SLOW_COMPUTE
-    if detail == "compute" and has_pipeline(point):
+    if any(times.exposed_from == "profile" for run in each_run(point) for times, _ in run):
+        what += " The profiled steps show this, and are taken to stand for the others."
+    remedy = {"input": _SLOW_INPUT, "host": _SLOW_HOST, "compute": _SLOW_COMPUTE}[slow_part]
+    if slow_part == "compute" and has_pipeline(point):
         remedy += " In a pipeline, a stage may simply have more layers than the others."
     return Cause("straggler", blame.cost_s, what, remedy, ranks, hosts, detail)
 
@@ -70,14 +78,12 @@ def jitter(point: Point, straggler: Cause | None) -> Cause:
     """Waiting for ranks that take turns at being late, within a run or from one run to the next."""
     cost_s = mean_s(point, lambda _, delays: delays.uneven_s + delays.straggler_s)
     cost_s -= (straggler.cost_s or 0) if straggler else 0
-    # On CPUs such waiting is part of communication, and in a pipeline it is the schedule's.
-    if point.runs[0].run.facts.gpus and not has_pipeline(point):
-        cost_s += unexplained_waiting_s(point)
+    cost_s += unexplained_waiting_s(point, as_jitter=True)
     among = "the other ranks" if straggler else "the ranks"
     return Cause(
         "straggler",
         cost_s,
-        f"Each step waits for its slowest rank, and none of {among} is that every time.",
+        f"Each step waits for its slowest rank, and none of {among} is clearly the slowest.",
         "Give ranks equal work in each step, as by grouping samples of like length, and run "
         "garbage collection at the same step on all.",
         detail="changing",

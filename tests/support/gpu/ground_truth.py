@@ -20,6 +20,8 @@ class Case:
     ranks: tuple = ()
     #: What the Scenario has with and without the fault.
     setting: dict = field(default_factory=dict)
+    #: The findings that it has with and without the fault.
+    beside: tuple = ()
 
 
 def _slow(program, *ranks):
@@ -36,6 +38,9 @@ CASES = {
     "DDP with overlap": Case("ddp"),
     "DDP with overlap, slow GPU": _slow("ddp", 1),
     "DDP with overlap, slow link": Case("ddp", {"busbw_gb_s": 8}, "communication"),
+    "DDP with overlap, slow GPU behind a slow link": replace(
+        _slow("ddp", 1), setting={"busbw_gb_s": 8}, beside=("communication",)
+    ),
     "sharded": Case("sharded"),
     "sharded, slow GPU": _slow("sharded", 3),
     "sharded by asynchronous calls": Case("sharded_async"),

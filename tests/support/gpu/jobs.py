@@ -44,6 +44,8 @@ class Scenario:
     #: By rank: how many times longer its kernels take, in the steps `slow_during`.
     slow: dict = field(default_factory=dict)
     slow_during: range = range(10**9)
+    #: In every step, the next rank's kernels take so many times longer.
+    in_turn: float = 1.0
     #: The loader's time for a batch, and by rank where that differs.
     fetch_s: float = 0.001
     slow_fetch_s: dict = field(default_factory=dict)
@@ -180,6 +182,7 @@ def _train(scenario, rank, node, draw, recorder):
             number = epoch * scenario.steps + index
             factor = own_speed * max(draw.gauss(1, scenario.jitter), 0.1)
             factor *= scenario.slow.get(rank, 1) if number in scenario.slow_during else 1
+            factor *= scenario.in_turn if number % scenario.size == rank else 1
             factor *= 3 if number == 0 else 1  # Warm-up.
             launched = len(node.kernels)
             node.sleep(PYTHON_S)
