@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import json
 import shlex
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.masking import known_secrets, mask, mask_param, mask_words
+from scalability_profiling.masking import (
+    holds_random_word,
+    known_secrets,
+    mask,
+    mask_param,
+    mask_words,
+)
 from scalability_report.launch import inputs
 from scalability_report.launch.attempts import Attempt, attempts_in
 from scalability_report.launch.commands import training_command
@@ -16,6 +23,7 @@ from scalability_report.launch.spec import Job, Spec, Strategy
 from scalability_report.wording import listing
 
 _COMMAND_LINES = ("the command", "the recording options", "the launcher")
+_CHECKSUMS = 4096
 
 
 def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
@@ -37,18 +45,27 @@ def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
 def _masked(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Return a recipe without its secrets. So a renewed key is no change to the study.
 
-    Stored recipes pass through here too, since earlier releases kept the secrets.
+    A masked word that does not look random may be a setting after all. It leaves a checksum that
+    is too short to give it away. Stored recipes pass through here too, since earlier releases kept
+    the secrets.
     """
     known, masked = known_secrets(), dict(parts)
+    words: list[tuple[str, str]] = []
     for key, value in parts.items():
         if key in _COMMAND_LINES:
-            masked[key] = shlex.join(mask_words(shlex.split(value), known))
+            shown = mask_words(shlex.split(value), known)
+            masked[key] = shlex.join(shown)
+            words += zip(shlex.split(value), shown, strict=True)
         elif isinstance(value, dict):
             masked[key] = {name: mask_param(name, text, known) for name, text in value.items()}
+            words += [(value[name], masked[key][name]) for name in sorted(value)]
         elif isinstance(value, list):
             masked[key] = [mask(line, known) for line in value]
         elif isinstance(value, str):
             masked[key] = mask(value, known)
+    if doubtful := [word for word, shown in words if word != shown and not holds_random_word(word)]:
+        checksum = zlib.crc32(json.dumps(doubtful).encode()) % _CHECKSUMS
+        masked.setdefault("a value that is masked as a secret", f"checksum {checksum}")
     return masked
 
 

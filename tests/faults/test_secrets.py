@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
+from scalability_profiling.spool.reader import JobReader, find_jobs
 from scalability_report import Study
 from scalability_report.cli import main
 from tests.faults.jobs import runs_of, sync
@@ -68,7 +69,8 @@ def test_a_spool_that_holds_secrets_does_not_pass_them_on(clock, store):
     sync(SPOOL, store)
     Study.from_spool(SPOOL).report("out")
     assert [one.data.params["wandb_key"] for one in runs_of(store, "synthetic")] == ["***"] * 2
-    assert "refused *** and --api-key=***" in Path("out/report.json").read_text()
+    errors = {JobReader(folder).read().info["error"] for folder in find_jobs(SPOOL)}
+    assert errors == {None, "ValueError: refused *** and --api-key=***"}
     assert sorted(files_with_a_secret(".")) == sorted(SPOOL.glob("*/*.spool"))
 
 
@@ -86,7 +88,7 @@ def test_a_study_launches_and_resumes_without_storing_its_secrets(store):
         return arguments, key
 
     study("old-hunter2", "--dry-run", "--launcher=slurm", "--setup=export A_TOKEN=b-hunter2")
-    given = [study("old-hunter2"), study("new-hunter2", "--repeats=2")]
+    given = [study("hunter2" + "0a" * 8), study("hunter2" + "1b" * 8, "--repeats=2")]
     assert [(note["arguments"], note["env"]["HF_TOKEN"]) for note in starts()] == given
     scripts_own = [Path("study.toml"), *Path().glob("start-*.json")]
     assert sorted(files_with_a_secret(".")) == sorted(scripts_own)

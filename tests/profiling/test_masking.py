@@ -62,6 +62,12 @@ def test_only_the_secret_is_masked(form):
         ("Invalid API key: abc", "Invalid API key: ***"),
         ("the token 0123456789abcdef01 has expired", "the token *** has expired"),
         ("vendor_key=0123456789abcdef01", "vendor_key=***"),
+        ("HF_TOKEN_WRITE=0123456789abcdef01", "HF_TOKEN_WRITE=***"),
+        ("api_tokens=['0123456789abcdef01'], n=1", "api_tokens=***, n=1"),
+        ("['wandb', 'login', '0123456789abcdef01']", "['wandb', 'login', '***']"),
+        ("[{'name': 'API_KEY', 'value': 'abc'}]", "[{'name': 'API_KEY', 'value': '***'}]"),
+        ("password: |\n  abc\n  def\nlr: 1", "password: |\n  ***\nlr: 1"),
+        ("sent Basic dXNlcjpwYXNz", "sent Basic ***"),
         (f"rejected hf_{'a' * 34}.", "rejected ***."),
         ("['s3://me:pw@b/x?sig=abc', 'y']", "['s3://b/x?sig=***', 'y']"),
         ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----\nx", "***\nx"),
@@ -76,6 +82,8 @@ def test_secrets_are_found_by_their_place_or_form(text, expected):
     [
         "the token has expired, and the password is wrong",
         "KeyError: 'api_key'",
+        "Basic training on sk-learn-digits-classification-large",
+        "secret_len=100, n_secrets=4, env=[{'name': 'MODE', 'value': 'fast'}]",
         "['token', 'label']",
         "{'use_auth_token': True, 'hub_token': None, 'think_token': '<think>', 'token': 50256}",
         "api_key: ${oc.env:KEY}",
@@ -106,10 +114,19 @@ def test_no_character_lets_a_part_of_a_secret_through(name, middle):
 
 
 def test_a_secret_param_is_masked_where_other_facts_quote_it():
-    facts = {"params": {"a": "{'api_key': 'swordfish'}", "b": "swordfish"}, "error": "no swordfish"}
+    facts = {"params": {"a": "{'api_key': 'hunter2'}", "b": "hunter2"}, "error": "no hunter2"}
     assert mask_facts(facts) == {
         "params": {"a": "{'api_key': '***'}", "b": "***"},
         "error": "no ***",
+    }
+
+
+def test_a_plain_word_is_masked_only_under_the_name_that_makes_it_suspect():
+    params = {"auth": "disabled", "amp": "disabled", "wandb": "{'key': 'abc'}"}
+    assert mask_facts({"params": params})["params"] == {
+        "auth": "***",
+        "amp": "disabled",
+        "wandb": "{'key': '***'}",
     }
 
 

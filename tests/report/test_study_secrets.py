@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scalability_report import InputError
 from scalability_report.launch import recipes, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.hiding import Hider
@@ -84,3 +85,17 @@ def test_a_study_whose_folder_has_its_secrets_from_an_earlier_release_goes_on():
     }
     Path("job.json").write_text(json.dumps({"strategy": "a", "recipe": before, "files": {}}))
     recipes.check_unchanged(spec, [Attempt(Path())])
+
+
+def test_a_setting_that_is_mistaken_for_a_secret_still_counts_as_a_change():
+    def spec_with(dataset):
+        strategy = Strategy("a", ("t.py", "--hf-key", dataset), (1,))
+        return Spec("x", (strategy,), Path(), Path())
+
+    first = spec_with("imagenet")
+    facts = {"strategy": "a", "recipe": recipes.recipe(first, first.strategies[0]), "files": {}}
+    Path("job.json").write_text(json.dumps(facts))
+    assert "imagenet" not in Path("job.json").read_text()
+    recipes.check_unchanged(first, [Attempt(Path())])
+    with pytest.raises(InputError, match="masked as a secret"):
+        recipes.check_unchanged(spec_with("cifar10"), [Attempt(Path())])

@@ -1,11 +1,13 @@
 """The one place that decides what a secret is, and hides it. See docs/secrets.md."""
 
 from scalability_profiling.masking.known import known_secrets, remember_secrets
+from scalability_profiling.masking.names import holds_random_word
 from scalability_profiling.masking.records import mask_facts, mask_param, mask_words
 from scalability_profiling.masking.text import find_secrets, mask, redact
 
 __all__ = [
     "find_secrets",
+    "holds_random_word",
     "known_secrets",
     "mask",
     "mask_facts",

@@ -12,20 +12,20 @@ _SERVICES = (
 # The patterns below read a name as lower-case words joined by "_", without its digits.
 _ALWAYS = re.compile(
     r"passw(or)?d|passphrase|secrets?(_|key|$)|credentials?(_|$)|api_?keys?(_|$)"
-    r"|(^|_)(auth|authorization|cookie|webhook(_url)?|connection_string)$|_pwd?$"
+    r"|(^|_)(auth|authorization|cookie|webhook(_url)?|connection_string)$|_pwd?$|^pw$"
     r"|(^|(^|_)(db|smtp|ftp|user|admin|proxy|redis|mysql)_)pass$"
     r"|(^|_)(access|auth|api|hf|hub|session|tracking|refresh|bearer)_?token$"
     r"|(^|_)(access|auth|private|license|ssh|encryption|signing|account|client|app|master"
     rf"|storage|subscription|{_SERVICES})_?key(_id)?$"
 )
-_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|directory|length|py)$")
+_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|directory|len|length|size|count|py)$|^(n|num)_")
 _TOKEN = re.compile(r"(^|_)token$")
 _MODELS_TOKEN = re.compile(
     r"(^|_)(pad|padding|eos|bos|eot|eod|eom|sos|unk|sep|cls|class|mask|blank|start|end|stop"
     r"|special|image|video|audio|prefix|suffix|middle|placeholder|initializer|delimiter|sentinel"
-    r"|per|first|last|next|max|min|num|n|new)_token$"
+    r"|instance|pooling|per|first|last|next|max|min|num|n|new)_token$"
 )
-_KEY = re.compile(r"(^|_)key$")
+_IF_RANDOM = re.compile(r"(^|_)(keys?|tokens?|login)(_|$)")
 
 #: A switch, an unset value, or a reference to a variable, as in Hydra's `${oc.env:TOKEN}`.
 _NO_VALUE = re.compile(r"(?i)|none|null|true|false|\*\*\*|\[\]|\{\}|\$\{[^{},]*\}")
@@ -38,7 +38,7 @@ _LONG_RUN = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-")
 def could_be_secret(name: str) -> bool:
     """Whether some value would be a secret under this name."""
     words = _words(name)
-    return any(pattern.search(words) for pattern in (_ALWAYS, _TOKEN, _KEY))
+    return any(pattern.search(words) for pattern in (_ALWAYS, _TOKEN, _IF_RANDOM))
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -54,7 +54,11 @@ def is_secret(name: str, value: str) -> bool:
         return True
     if _TOKEN.search(words):
         return not (_MODELS_TOKEN.search(words) or _IN_A_VOCABULARY.fullmatch(value))
-    return bool(_KEY.search(words)) and looks_random(value)
+    return bool(_IF_RANDOM.search(words)) and holds_random_word(value)
+
+
+def holds_random_word(text: str) -> bool:
+    return any(map(looks_random, re.findall(r"[\w+/=.-]+", text)))
 
 
 def looks_random(value: str) -> bool:

@@ -14,12 +14,18 @@ from scalability_profiling.masking.text import MASK, find_secrets, mask
 MIN_KNOWN_LENGTH = 6
 
 _ASSIGNMENT = re.compile(r"([+~]*([\w./-]+)=)(.*)", re.DOTALL)
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]*")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 
 
 def mask_param(name: str, value: str, known: Collection[str] = ()) -> str:
-    """Mask the whole value if the name is a secret's, else the secrets that are nested in it."""
-    return MASK if is_secret(name, value) else mask(value, known)
+    """Mask the whole value if the name is a secret's, else the secrets that are nested in it.
+
+    A known secret that is a plain word, such as "disabled", is no secret under another name.
+    """
+    if is_secret(name, value):
+        return MASK
+    return mask(value, [secret for secret in known if not _PLAIN_WORD.fullmatch(secret)], name)
 
 
 def mask_words(words: Sequence[str], known: Collection[str] = ()) -> list[str]:
@@ -52,7 +58,7 @@ def secret_values(settings: Iterable[tuple[str, str]]) -> frozenset[str]:
     for name, value in settings:
         if is_secret(name, value):
             values.append(value.strip())
-        values += [value[start:end] for start, end in find_secrets(value)]
+        values += [value[start:end] for start, end in find_secrets(value, name=name)]
     return frozenset(v for v in values if len(v) >= MIN_KNOWN_LENGTH and not v.isdecimal())
 
 

@@ -19,9 +19,10 @@ _QUERY_SECRET = re.compile(
 )
 _SELF_EVIDENT = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|(?:github_pat|wandb_v1)_\w{30,}"
-    r"|(?:glpat|xox[abprs])-[\w-]{20,}|sk-[\w-]{32,}|A[KS]IA[A-Z0-9]{16}\b"
+    r"|(?:glpat|xox[abprs])-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b"
+    r"|sk-(?=[\w-]{0,200}[A-Za-z0-9]{16})[\w-]{32,}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
-    r"|(?:(?<=\bBasic )|(?<=\bBearer ))[\w+/=.~-]{8,}"
+    r"|(?:(?<=\bBasic )(?![A-Za-z][a-z-]*(?![\w+/=]))|(?<=\bBearer ))[\w+/=.~-]{8,}"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
 )
@@ -34,6 +35,7 @@ _NAME = re.compile(
 )
 _OPENING_QUOTE = re.compile(rf"b?({_QUOTE})")
 _SCHEME = re.compile(r"(?:Basic|Bearer|Token) +")
+_YAML_BLOCK = re.compile(r"[|>][+-]?\n( +)(.*(?:\n\1.*)*)")
 # It ends at a space, or where the next setting starts.
 _BARE_VALUE = re.compile(r"""(?:(?![,;&][\w.+-]{1,200}=|,['"]|\\n)\S)*""")
 _BRACKET_OR_STRING = re.compile(r"""[\[\](){}]|'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*\"""")
@@ -44,19 +46,22 @@ def redact(text: str) -> str:
     return _QUERY_SECRET.sub(rf"\1{MASK}", _USER_INFO.sub("", text))
 
 
-def mask(text: str, known: Collection[str] = ()) -> str:
-    """Replace each secret with `***`. Values in `known` are masked wherever they stand."""
+def mask(text: str, known: Collection[str] = (), name: str = "") -> str:
+    """Replace each secret with `***`. Values in `known` are masked wherever they stand.
+
+    `name` is that of the setting whose value the text is.
+    """
     text = _USER_INFO.sub("", text)
     parts, done = [], 0
-    for start, end in find_secrets(text, known):
+    for start, end in find_secrets(text, known, name):
         parts += [text[done:start], MASK]
         done = end
     return "".join([*parts, text[done:]])
 
 
-def find_secrets(text: str, known: Collection[str] = ()) -> list[Span]:
+def find_secrets(text: str, known: Collection[str] = (), name: str = "") -> list[Span]:
     """Return where the secrets are, in order and without overlaps."""
-    spans = [*_named_values(text), *(match.span() for match in _SELF_EVIDENT.finditer(text))]
+    spans = [*_named_values(text, name), *(m.span() for m in _SELF_EVIDENT.finditer(text))]
     spans += [(match.start(), match.end() - 1) for match in _USER_INFO.finditer(text)]
     for match in _QUERY_SECRET.finditer(text):
         spans.append((match.end(1), match.start() + len(match[0].rstrip("'\",)]}"))))
@@ -72,14 +77,18 @@ def find_secrets(text: str, known: Collection[str] = ()) -> list[Span]:
     return merged
 
 
-def _named_values(text: str) -> Iterator[Span]:
+def _named_values(text: str, parent: str) -> Iterator[Span]:
     """Find the values in `name=value`, `'name': value`, `--name value` and `'name', 'value'`."""
-    position, parent = 0, ""
+    position, stated_name = 0, ""
     while match := _NAME.search(text, position):
         position = match.end()
         name = match["name"]
         if name == "key":  # It takes its meaning from the table that it is in.
             name = f"{parent}.key"
+        elif name == "name" and match["assigns"]:  # As in [{"name": "API_KEY", "value": ...}].
+            stated_name = text[slice(*_value_after(match))]
+        elif name == "value":
+            name, stated_name = stated_name, ""
         elif text.startswith(("{", "\n"), position):
             parent = name
         if not could_be_secret(name):
@@ -103,6 +112,8 @@ def _value_after(name: re.Match[str]) -> Span:
         return quote.end(), _closing(text, quote.end(), quote[1])
     if text.startswith(("[", "(", "{"), start):
         return start, _closing_bracket(text, start)
+    if block := _YAML_BLOCK.match(text, start):
+        return block.span(2)
     if scheme := _SCHEME.match(text, start):
         start = scheme.end()
     before = text[name.start() - 1 : name.start()]
