@@ -81,9 +81,10 @@ def write_report(
         export.write_csv(export.point_rows(results), stage / "summary.csv")
         (stage / "tables.md").write_text(as_markdown(document), "utf-8")
         (stage / "tables.tex").write_text(as_latex(document), "utf-8")
-        digests = {name: ownership.digest((stage / name).read_bytes()) for name in ownership.TABLES}
-        export.write_json(results, plan, figures, digests, stage / "report.json")
         names = [*ownership.DOCUMENTS, *figures]
+        others = (name for name in names if name != "report.json")
+        digests = {name: ownership.digest((stage / name).read_bytes()) for name in others}
+        export.write_json(results, plan, figures, digests, stage / "report.json")
         # An earlier figure that the new report lacks would pass for one of its own.
         swap_in(stage, folder, names, ownership.earlier_figures(folder), inputs)
     files = tuple(folder / name for name in names)

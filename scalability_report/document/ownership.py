@@ -1,7 +1,7 @@
 """Tell the files that we wrote, which may be replaced, from everyone else's.
 
-A file is known by its content, not by a list beside it. So a folder that was copied, or that an
-earlier release wrote, is known as well. Each trait below is one that every release has had.
+A report's files are known by their digests in its report.json, so that an edited one is spared. Any
+other file, and a report of a release that noted no digests, is known by traits of its content.
 """
 
 from __future__ import annotations
@@ -20,9 +20,7 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.nesting import load_json
 from scalability_report.wording import listing
 
-#: People edit these, which leaves their traits as they were. So report.json has their digests.
-TABLES = ("summary.csv", "tables.md", "tables.tex")
-DOCUMENTS = ("report.pdf", "report.html", "report.json", *TABLES)
+DOCUMENTS = ("report.pdf", "report.html", "report.json", "summary.csv", "tables.md", "tables.tex")
 
 #: Far above a report of thousands of runs. A larger file is not even read.
 _MAX_BYTES = 2**28
@@ -62,8 +60,9 @@ def is_ours(path: Path) -> bool:
     """Whether it is a file as we write it under this name. We write no links."""
     try:
         data = _read_plain_file(path)
-        if path.name in TABLES and (digests := _read_report(path.parent).get("sha256")):
-            return isinstance(digests, dict) and digests.get(path.name) == digest(data)
+        digests = _read_report(path.parent).get("sha256")
+        if isinstance(digests, dict) and path.name in digests:
+            return bool(digests[path.name] == digest(data))
         if path.name in _TRAITS:
             return bool(_TRAITS[path.name](data))
         return _is_figure(path, data)

@@ -82,11 +82,19 @@ def test_a_users_figure_with_the_name_of_ours_stays(results, suffix):
     assert contents(results) == before
 
 
-def test_a_table_that_the_user_edited_stays(results):
-    with (results / "tables.tex").open("a") as file:
-        file.write("% my caption\n")
-    with pytest.raises(InputError, match=r"tables\.tex"):
+@pytest.mark.parametrize("name", ["tables.tex", "report.html"])
+def test_a_document_that_the_user_edited_stays(results, name):
+    with (results / name).open("a") as file:
+        file.write("my caption\n")
+    with pytest.raises(InputError, match=name):
         Study.from_csv("runs.csv").report(results)
+
+
+def test_an_edited_figure_is_not_removed_as_outdated(results):
+    with (results / "efficiency_plot.svg").open("a") as file:
+        file.write("<!-- my arrow -->")
+    Study.from_csv("runs.csv").report(results, formats=["png"])
+    assert [path.name for path in results.glob("*.svg")] == ["efficiency_plot.svg"]
 
 
 @pytest.mark.parametrize("has_digests", [True, False], ids=["this release", "the first release"])
