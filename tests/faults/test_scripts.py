@@ -151,7 +151,11 @@ def test_found_loops_and_callbacks_bear_all_three_faults_at_once(clock, framewor
     monkeypatch.setattr(frameworks.Model, "forward", fail_later)
     spool = SPOOL.resolve()
     monkeypatch.setenv("SCALABILITY_SPOOL", str(spool))
-    options = {"default_root_dir": spool.parent} if framework == "lightning" else {}
+    options = (
+        {"default_root_dir": spool.parent, "enable_checkpointing": False}
+        if framework == "lightning"
+        else {}
+    )
     if options:
         import scalability_profiling.integrations.lightning  # noqa: F401
     with Path("errors").open("w") as closed:
@@ -215,6 +219,9 @@ def test_only_the_trial_that_raises_fails(launch, sweep):
         ("train(make(1), 1); 1 / 0", ["FINISHED"]),
         ("train(first := make(0), 0); make(1); 1 / 0", ["FINISHED"]),
         ("train(own := make(1), 1); 1 / 0", ["FAILED"]),
+        ("for n in (1, 0):\n    model = 1 / n\n    train(own := make(n), n)", ["FINISHED"]),
+        ("for n in (0, 1):\n    own = make(n)\n    1 / (1 - n)\n    train(own, n)", ["FINISHED"]),
+        ("for n in (1, 0):\n    train(own := make(n), n)\n    saved = 1 / 0", ["FAILED"]),
         ("for _ in make(0).epochs(1):\n    train(make(2), 2)", ["FAILED", "FAILED"]),
     ],
 )

@@ -275,3 +275,8 @@ def test_a_moved_store_keeps_new_files_beside_it(clock, empty_store, name, how):
     assert len(Study.from_mlflow("synthetic", tracking_uri=f"laptop/{name}").runs()) == 2
     client = Writer(resolve_tracking_uri(f"laptop/{name}")).client
     assert "/laptop/" in client.get_run(run_id).info.artifact_uri
+
+
+def test_sqlites_own_form_of_uri_is_not_taken_for_a_folder():
+    with pytest.raises(InputError, match="Give sqlite:///PATH"):
+        resolve_tracking_uri("sqlite:///file:/data/mlflow.db?uri=true")

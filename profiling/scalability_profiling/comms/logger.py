@@ -66,7 +66,7 @@ class CommsLogger:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and no figures. It captures only if it is handed over unused."""
-        state = {**vars(self), "_ledger": None, "_tracker": None, "_before": {}, "_enabled": False}
+        state = dict(vars(self), _ledger=None, _tracker=None, _before={}, _enabled=False)
         return {**state, "_original": Original(self._inert or self._captures > 0)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

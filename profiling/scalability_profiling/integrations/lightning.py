@@ -38,7 +38,9 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._handles: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_handles": []}  # They lead to all of an optimizer's hooks.
+        # The handles lead to all of an optimizer's hooks, and Lightning's `log` to the whole model.
+        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {**own, "_handles": []}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

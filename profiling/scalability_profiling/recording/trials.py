@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import sys
+import traceback
 import weakref
 
 from scalability_profiling.recording import supervision
@@ -27,6 +28,8 @@ class Trial:
 
     def __init__(self, session: Session, recorder: object) -> None:
         self.session = session
+        #: The line that each function of the script was at when the trial began.
+        self._began_at = {frame.f_code: line for frame, line in traceback.walk_stack(None)}
         self.ended = False
         self._recorder = weakref.ref(recorder)
         self._endings = supervision.current.endings
@@ -45,7 +48,18 @@ class Trial:
         # A traceback keeps its frames' variables, so a dropped recorder was in none of them.
         dropped = self._recorder() is None and self.session.stopwatch.loop_ran_out
         was_over = self not in _current or (dropped and not isinstance(error, SystemExit))
-        self.end(None if was_over else error)
+        self.end(None if was_over or self._comes_from_a_later_round(error) else error)
+
+    def _comes_from_a_later_round(self, error: BaseException | None) -> bool:
+        """Whether it was raised above the line that began the trial, as in building the next model.
+
+        Only a loop that has come round since then can have got there.
+        """
+        for frame, line in traceback.walk_tb(error.__traceback__ if error else None):
+            began_line = self._began_at.get(frame.f_code, line)
+            if line != began_line:
+                return line < began_line
+        return False
 
     def end(self, error: BaseException | None) -> None:
         if self.ended:

@@ -27,6 +27,8 @@ def resolve_tracking_uri(given: str | os.PathLike[str] | None) -> str:
     if redact(from_env) == uri:
         uri = from_env  # We print and store URIs without credentials; the variable has them.
     if match := _SQLITE.match(uri):
+        if match["path"].startswith("file:"):
+            raise InputError(f"{uri} uses SQLite's own form of URI. Give sqlite:///PATH instead.")
         return f"sqlite:///{_absolute(match['path'])}{uri[match.end() :]}"
     if uri.startswith("file:"):
         return _absolute(unquote(urlsplit(uri).path)).as_uri()
