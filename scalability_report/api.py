@@ -13,7 +13,7 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
-from scalability_report.analysis.results import Options, analyse
+from scalability_report.analysis.results import AnalysisOptions, analyse
 from scalability_report.document import export, plan_rows
 from scalability_report.document.tables import summary_table
 from scalability_report.document.terminal import format_table
@@ -53,7 +53,7 @@ class Study:
     def __init__(
         self,
         records: Records,
-        options: Options,
+        options: AnalysisOptions,
         experiment: str | None = None,
         tracking_uri: str | None = None,
     ) -> None:
@@ -84,7 +84,7 @@ class Study:
         Runs of `Recorder` and of itwinai are recognised. For others, name one of the three
         metrics, and the param or tag that holds the size and, optionally, the strategy.
         """
-        options = Options(warmup_epochs, scaling, include_unfinished, assume_watts)
+        options = AnalysisOptions(warmup_epochs, scaling, include_unfinished, assume_watts)
         keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
         uri = resolve_tracking_uri(tracking_uri)
         return cls(
@@ -104,7 +104,7 @@ class Study:
         assume_watts: float | None = None,
     ) -> Study:
         """Read jobs from their spool folder. Name the experiment if it holds several."""
-        options = Options(warmup_epochs, scaling, include_unfinished, assume_watts)
+        options = AnalysisOptions(warmup_epochs, scaling, include_unfinished, assume_watts)
         return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options, experiment)
 
     @classmethod
@@ -123,7 +123,7 @@ class Study:
 
         `sheet` and `decimal` ("." or ",") are needed only where the file is ambiguous.
         """
-        options = Options(warmup_epochs, scaling, assume_watts=assume_watts)
+        options = AnalysisOptions(warmup_epochs, scaling, assume_watts=assume_watts)
         return cls(
             read_table(Path(path).expanduser(), experiment, sheet, decimal), options, experiment
         )

@@ -47,14 +47,14 @@ listen(lambda call: None, time_devices=False)
 
 
 @dataclass(frozen=True)
-class Check:
+class Capability:
     subject: str
     ok: bool
     found: str
     remedy: str | None = None
 
 
-def examine_node(tracking_uri: str | None) -> Iterator[Check]:
+def examine_node(tracking_uri: str | None) -> Iterator[Capability]:
     yield from _torch()
     yield _gpus()
     yield _cpus()
@@ -63,25 +63,27 @@ def examine_node(tracking_uri: str | None) -> Iterator[Check]:
     yield _mlflow(resolve_tracking_uri(tracking_uri))
 
 
-def _torch() -> Iterator[Check]:
+def _torch() -> Iterator[Capability]:
     command = [sys.executable, "-c", _TORCH_TRIAL]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=False)
     except subprocess.TimeoutExpired:
-        yield Check("PyTorch", False, "it did not load in 3 minutes", "Check the GPU driver.")
+        yield Capability("PyTorch", False, "it did not load in 3 minutes", "Check the GPU driver.")
         return
     fault = done.stderr.strip().rpartition("\n")[2]
     if not done.stdout:
-        yield Check("PyTorch", False, fault, "Install torch to record. Reports do not need it.")
+        yield Capability(
+            "PyTorch", False, fault, "Install torch to record. Reports do not need it."
+        )
         return
-    yield Check("PyTorch", True, done.stdout.strip())
+    yield Capability("PyTorch", True, done.stdout.strip())
     if done.returncode:
-        yield Check("Collectives", False, fault, "Upgrade torch, or pass collectives=False.")
+        yield Capability("Collectives", False, fault, "Upgrade torch, or pass collectives=False.")
     else:
-        yield Check("Collectives", True, "they can be captured")
+        yield Capability("Collectives", True, "they can be captured")
 
 
-def _gpus() -> Check:
+def _gpus() -> Capability:
     remedy = (
         "Run on a GPU node, with NVIDIA's driver or with ROCm's amdsmi package. Otherwise, "
         "`scalability report --assume-watts W` gives an estimate."
@@ -90,10 +92,10 @@ def _gpus() -> Check:
         with contextlib.closing(open_gpu_meter()) as meter:
             described = list(_describe_gpus(meter))
     except ScalabilityError as error:
-        return Check("GPU energy", False, f"{error}, and amdsmi found no AMD GPU", remedy)
+        return Capability("GPU energy", False, f"{error}, and amdsmi found no AMD GPU", remedy)
     found = "\n".join([f"{meter.name} lists {counted(len(described), 'GPU')}", *dict(described)])
     ok = bool(described) and all(has_energy for _, has_energy in described)
-    return Check("GPU energy", ok, found, None if ok else remedy)
+    return Capability("GPU energy", ok, found, None if ok else remedy)
 
 
 def _describe_gpus(meter: Meter) -> Iterator[tuple[str, bool]]:
@@ -122,55 +124,59 @@ def _describe_gpus(meter: Meter) -> Iterator[tuple[str, bool]]:
         yield f"{index}: {gpu.model}, {gpu.uuid}: {offer}", has_energy
 
 
-def _cpus() -> Check:
+def _cpus() -> Capability:
     try:
-        return Check("CPU energy", True, f"RAPL reads {counted(RaplMeter().count(), 'package')}")
+        return Capability(
+            "CPU energy", True, f"RAPL reads {counted(RaplMeter().count(), 'package')}"
+        )
     except ScalabilityError as error:
         remedy = "On a physical node, ask its administrator for read access to RAPL's energy_uj."
-        return Check("CPU energy", False, str(error), remedy)
+        return Capability("CPU energy", False, str(error), remedy)
 
 
-def _launcher() -> Check:
+def _launcher() -> Capability:
     try:
         placement = placement_from(os.environ)
         size = require_world_size(placement)
     except ScalabilityError as error:
         cause, _, remedy = str(error).partition(". ")
-        return Check("Launcher", False, cause, remedy)
+        return Capability("Launcher", False, cause, remedy)
     if placement.launcher == "none":
-        return Check("Launcher", True, "none, so rank 0 of 1; torchrun, srun or mpirun start more")
+        return Capability(
+            "Launcher", True, "none, so rank 0 of 1; torchrun, srun or mpirun start more"
+        )
     place = f"rank {placement.rank} of {size}, local rank {placement.local_rank}"
-    return Check("Launcher", True, f"{placement.launcher}: {place}")
+    return Capability("Launcher", True, f"{placement.launcher}: {place}")
 
 
-def _spool() -> Check:
+def _spool() -> Capability:
     folder = default_spool()
     if fault := _why_not_writable(folder):
-        return Check(
+        return Capability(
             "Spool", False, fault, "Point SCALABILITY_SPOOL at a folder that all nodes write."
         )
-    return Check("Spool", True, f"{folder} can be written")
+    return Capability("Spool", True, f"{folder} can be written")
 
 
-def _mlflow(uri: str) -> Check:
+def _mlflow(uri: str) -> Capability:
     remedy = (
         "Set MLFLOW_TRACKING_URI, or set SCALABILITY_PUBLISH=0 and run `scalability sync` later."
     )
     database = sqlite_path(uri)
     path = database or local_path(uri)
     if path and (fault := _why_not_writable(path.parent if database else path)):
-        return Check("MLflow", False, fault, remedy)
+        return Capability("MLflow", False, fault, remedy)
     if path and not path.exists():
-        return Check("MLflow", True, f"{path} does not exist yet; the first job creates it")
+        return Capability("MLflow", True, f"{path} does not exist yet; the first job creates it")
     if path and not os.access(path, os.W_OK):
-        return Check("MLflow", False, f"{path} is read-only", remedy)
+        return Capability("MLflow", False, f"{path} is read-only", remedy)
     try:
         with contextlib.closing(open_store(uri)) as store:
             count = len(store.experiments())
         require_current_schema(exact_uri(uri))
     except ScalabilityError as error:
-        return Check("MLflow", False, str(error), remedy)
-    return Check("MLflow", True, f"{redact(uri)} answers, with {counted(count, 'experiment')}")
+        return Capability("MLflow", False, str(error), remedy)
+    return Capability("MLflow", True, f"{redact(uri)} answers, with {counted(count, 'experiment')}")
 
 
 def _why_not_writable(folder: Path) -> str | None:

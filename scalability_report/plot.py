@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scalability_profiling.errors import InputError
-from scalability_report.analysis.results import Options, analyse
+from scalability_report.analysis.results import AnalysisOptions, analyse
 from scalability_report.analysis.series import series_order
 from scalability_report.figures.bars import Bars, draw_bars
 from scalability_report.figures.charts import SPEEDUP, TIME, plan_charts
@@ -92,7 +92,9 @@ def _curves(frame: pd.DataFrame, name: str) -> tuple[Figure, Axes]:
     records = assemble("the frame", "a frame", runs)
     for fault in records.excluded:
         raise InputError(f"The row of {fault.run} cannot be drawn: {fault.reason}.")
-    (chart,) = (chart for chart in plan_charts(analyse(records, Options())) if chart.name == name)
+    (chart,) = (
+        chart for chart in plan_charts(analyse(records, AnalysisOptions())) if chart.name == name
+    )
     with styled(choose_fonts(strategy for strategy, _, _ in rows)):
         return chart.draw()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_report.analysis.results import Options, analyse
+from scalability_report.analysis.results import AnalysisOptions, analyse
 from scalability_report.document import itwinai
 from scalability_report.sources.mlflow import read_mlflow
 from scalability_report.study import NoRunsError
@@ -79,7 +79,7 @@ def computation_data_report(
 
 
 def _report(
-    part: itwinai.Part,
+    part: itwinai.ReportPart,
     plot_dir: Path | str,
     client: MlflowClient,
     experiment: str,
@@ -90,7 +90,7 @@ def _report(
     suffix = itwinai.check_suffix(suffix)
     try:
         records = read_mlflow(experiment, resolve_tracking_uri(client.tracking_uri), run_names)
-        results = analyse(records, Options())
+        results = analyse(records, AnalysisOptions())
     except NoRunsError as error:
         _LOG.warning("%s", error)
         return None

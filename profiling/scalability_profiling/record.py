@@ -33,7 +33,7 @@ def main(
     steps = given.pop("profile_steps")
     given["profile"] = given["profile"] and (steps or True)
     try:
-        options = supervision.Options(**{**given, "params": dict(given["params"])})
+        options = supervision.RecordOptions(**{**given, "params": dict(given["params"])})
         settings = supervision.settings_for(
             **{name: value for name, value in vars(options).items() if not name.startswith("max_")}
         )

@@ -42,7 +42,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Backtest:
     """A measured size, as the smaller ones would have predicted it."""
 
     size: int
@@ -52,10 +52,10 @@ class Trial:
     doublings: float
 
 
-def backtest(costs: Costs) -> list[Trial]:
+def backtest(costs: Costs) -> list[Backtest]:
     """Of the three largest sizes that have two or more below them."""
     return [
-        Trial(size, _predict(costs[:i], size)[0] / cost - 1, math.log2(size / costs[i - 1][0]))
+        Backtest(size, _predict(costs[:i], size)[0] / cost - 1, math.log2(size / costs[i - 1][0]))
         for i, (size, cost) in enumerate(costs)
         if i >= max(2, len(costs) - 3)
     ]

@@ -9,13 +9,18 @@ from numbers import Real
 from scalability_profiling.errors import InputError
 from scalability_report.analysis.cautions import gather_cautions
 from scalability_report.analysis.scaling import Series, measure_series
-from scalability_report.analysis.series import Group, describe_workload, find_baseline, form_groups
+from scalability_report.analysis.series import (
+    SeriesRuns,
+    describe_workload,
+    find_baseline,
+    form_groups,
+)
 from scalability_report.analysis.steady import SteadyRun, steady_run
 from scalability_report.study import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
 
 
 @dataclass(frozen=True)
-class Options:
+class AnalysisOptions:
     warmup_epochs: int | None = None
     scaling: Scaling | None = None
     include_unfinished: bool = False
@@ -35,7 +40,7 @@ class Options:
 @dataclass(frozen=True)
 class Results:
     records: Records
-    options: Options
+    options: AnalysisOptions
     series: tuple[Series, ...]
     excluded: tuple[Exclusion, ...]
     warnings: tuple[str, ...]
@@ -50,7 +55,7 @@ class Results:
         return list(dict.fromkeys(series.basis for series in self.series))
 
 
-def analyse(records: Records, options: Options) -> Results:
+def analyse(records: Records, options: AnalysisOptions) -> Results:
     judged = [
         steady_run(r, options.warmup_epochs, options.include_unfinished) for r in records.runs
     ]
@@ -79,7 +84,7 @@ def analyse(records: Records, options: Options) -> Results:
     )
 
 
-def _labels(groups: Sequence[Group]) -> list[str]:
+def _labels(groups: Sequence[SeriesRuns]) -> list[str]:
     aspects = [{**describe_workload(group), "basis": f"by {group.basis}"} for group in groups]
     labels: list[str] = []
     for group, own in zip(groups, aspects, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
 
-from scalability_report.analysis.series import WORK_TOLERANCE, Group, Replicates
+from scalability_report.analysis.series import WORK_TOLERANCE, Replicates, SeriesRuns
 from scalability_report.analysis.steady import mean_of_known
 from scalability_report.study import Basis, Scaling
 
@@ -96,7 +96,7 @@ def infer_law(sizes: Sequence[Replicates]) -> Law:
 
 
 def measure_series(
-    group: Group,
+    group: SeriesRuns,
     baseline: Replicates | None,
     given: Scaling | None,
     assume_watts: float | None,

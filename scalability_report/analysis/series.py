@@ -23,7 +23,7 @@ Replicates = tuple[SteadyRun, ...]
 
 
 @dataclass(frozen=True)
-class Group:
+class SeriesRuns:
     """The runs of a series, by size."""
 
     sizes: tuple[Replicates, ...]
@@ -52,7 +52,7 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def form_groups(runs: Sequence[SteadyRun]) -> list[Group]:
+def form_groups(runs: Sequence[SteadyRun]) -> list[SeriesRuns]:
     groups = []
     kinds = group_by(runs, lambda r: (r.run.strategy, r.run.basis, r.run.workload, _hardware(r)))
     for alike in kinds.values():
@@ -61,7 +61,7 @@ def form_groups(runs: Sequence[SteadyRun]) -> list[Group]:
     return sorted(groups, key=_order)
 
 
-def find_baseline(group: Group, groups: Sequence[Group]) -> Replicates | None:
+def find_baseline(group: SeriesRuns, groups: Sequence[SeriesRuns]) -> Replicates | None:
     """The non-distributed runs that stand in for the group's missing one-worker runs."""
     if group.first.run.world_size == 1:
         return None
@@ -83,7 +83,7 @@ def find_baseline(group: Group, groups: Sequence[Group]) -> Replicates | None:
     )
 
 
-def describe_workload(group: Group) -> dict[str, str]:
+def describe_workload(group: SeriesRuns) -> dict[str, str]:
     """What stays the same across the series' sizes, in words, by aspect."""
     runs, words = group.representatives, {}
     if group.first.run.workload:
@@ -111,7 +111,7 @@ def series_order(strategy: str) -> tuple[bool, str]:
     return strategy != NON_DISTRIBUTED, strategy
 
 
-def _separate(variants: list[Replicates]) -> list[Group]:
+def _separate(variants: list[Replicates]) -> list[SeriesRuns]:
     """Where a size was run with several workloads, draw the longest lines through them."""
     at_size = group_by((v[0] for v in variants), lambda r: r.run.world_size).values()
     ways: list[Sequence[Callable[[SteadyRun], Hashable]]] = []
@@ -123,7 +123,7 @@ def _separate(variants: list[Replicates]) -> list[Group]:
     while variants:
         lines = [line for keys in itertools.product(*ways) for line in _lines(variants, keys)]
         longest = max(lines, key=len)
-        groups.append(Group(tuple(sorted(longest, key=lambda v: v[0].run.world_size))))
+        groups.append(SeriesRuns(tuple(sorted(longest, key=lambda v: v[0].run.world_size))))
         taken = {id(variant) for variant in longest}
         variants = [variant for variant in variants if id(variant) not in taken]
     return groups
@@ -156,7 +156,7 @@ def _constant(values: Iterable[float | None], tolerance: float = 0) -> float | N
     return known[0]
 
 
-def _order(group: Group) -> tuple[object, ...]:
+def _order(group: SeriesRuns) -> tuple[object, ...]:
     first = group.first
     workload = (first.run.workload, _hardware(first) or "", _batch(first) or 0, _data(first) or 0)
     return (group.basis, series_order(group.strategy), *workload)

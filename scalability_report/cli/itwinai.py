@@ -37,7 +37,7 @@ def generate_scalability_report(
     """Write itwinai's tables and figures. `report` gives more, and a PDF."""
     from scalability_profiling.forking import forkable_cores
     from scalability_profiling.store.uri import resolve_tracking_uri
-    from scalability_report.analysis.results import Options, analyse
+    from scalability_report.analysis.results import AnalysisOptions, analyse
     from scalability_report.document import itwinai
     from scalability_report.sources.mlflow import read_mlflow
 
@@ -45,7 +45,7 @@ def generate_scalability_report(
     with progress("Reading runs") as show:
         uri = resolve_tracking_uri(tracking_uri)
         records = read_mlflow(experiment_name, uri, run_names, show, brief=True)
-    results = analyse(records, Options())
+    results = analyse(records, AnalysisOptions())
     parts = [itwinai.EPOCH_TIME, itwinai.GPU_DATA, itwinai.COMPUTATION]
     parts += [itwinai.COMMUNICATION] * include_communication
     footnote = None if no_warnings else _RAY_FOOTNOTE

@@ -14,7 +14,7 @@ from scalability_profiling.errors import InputError
 from scalability_report.cli.report import OUTPUT_OPTIONS, REQUEST_OPTIONS, report
 
 if TYPE_CHECKING:
-    from scalability_report.launch.table import Table
+    from scalability_report.launch.table import SettingsTable
 
 _READING = ("warmup_epochs", "scaling", "assume_watts")
 _NAMES = (*_READING, *REQUEST_OPTIONS, *OUTPUT_OPTIONS, "publish")
@@ -22,7 +22,7 @@ _NAMES = (*_READING, *REQUEST_OPTIONS, *OUTPUT_OPTIONS, "publish")
 SHARED = {option.name: option for option in report.params if option.name in _NAMES}
 
 
-def choose(context: click.Context, table: Table) -> tuple[dict[str, Any], dict[str, Any]]:
+def choose(context: click.Context, table: SettingsTable) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for reading and for writing, from the flags and else a file's [report]."""
     table.allow(_NAMES)
     chosen = {name: context.params[name] for name in _NAMES}
@@ -45,7 +45,9 @@ def choose(context: click.Context, table: Table) -> tuple[dict[str, Any], dict[s
     return reading, chosen
 
 
-def _convert(context: click.Context, table: Table, option: click.Parameter, name: str) -> Any:
+def _convert(
+    context: click.Context, table: SettingsTable, option: click.Parameter, name: str
+) -> Any:
     if name == "publish":
         return table.switch(name)
     given = table.get(name)
@@ -65,11 +67,11 @@ def _convert(context: click.Context, table: Table, option: click.Parameter, name
 def _check(reading: Mapping[str, Any], writing: Mapping[str, Any]) -> None:
     """Now, and not after the jobs have run."""
     from scalability_report.analysis.request import make_request
-    from scalability_report.analysis.results import Options
+    from scalability_report.analysis.results import AnalysisOptions
     from scalability_report.document.folder import check_formats
     from scalability_report.sources.nccl_tests import read_nccl_tests
 
-    Options(**reading)
+    AnalysisOptions(**reading)
     make_request(**{name: writing[name] for name in REQUEST_OPTIONS})
     try:
         check_formats(writing["formats"])

@@ -183,7 +183,7 @@ def _read(
     from scalability_profiling.tracking import redact
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.settings import make_spec, read_study_file
-    from scalability_report.launch.table import Flag, Table
+    from scalability_report.launch.table import Flag, SettingsTable
 
     training = context.meta[_TRAINING]
     if len(files) + bool(training) != 1 or any(path.suffix == ".py" for path in files):
@@ -199,7 +199,9 @@ def _read(
         flags |= {"script": Flag("SCRIPT", training[0]), "args": Flag("ARGS", training[1:])}
     values = read_study_file(file) if file else {}
     spec = make_spec(values, flags, file)
-    reading, writing = report_options.choose(context, Table(values, file=file).table("report"))
+    reading, writing = report_options.choose(
+        context, SettingsTable(values, file=file).table("report")
+    )
     if spec.launcher == "slurm":
         writing["gpus_per_node"] = writing["gpus_per_node"] or spec.slurm.gpus_per_node
     uri = redact(resolve_tracking_uri(spec.tracking_uri))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from scalability_report.comparison.matching import Pair
 from scalability_report.comparison.noise import Noise
-from scalability_report.comparison.sides import CATEGORIES, Measured
+from scalability_report.comparison.sides import CATEGORIES, ComparedPoint
 from scalability_report.study import Basis
 from scalability_report.wording import listing
 
@@ -139,6 +139,6 @@ def _breakdown_change(pair: Pair) -> tuple[dict[str, float | None] | None, list[
     return parts, [remark, *remarks] if lacking else remarks
 
 
-def _adds_up(point: Measured) -> bool:
+def _adds_up(point: ComparedPoint) -> bool:
     total_s = sum(filter(None, (point.breakdown_s or {}).values()))
     return math.isclose(total_s, point.time_s, rel_tol=0.005)

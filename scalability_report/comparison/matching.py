@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scalability_report.analysis.series import group_by
-from scalability_report.comparison.sides import Measured
+from scalability_report.comparison.sides import ComparedPoint
 from scalability_report.wording import listing
 
 _NAMES = {
@@ -29,8 +29,8 @@ _WORK_AND_HARDWARE = (
 
 @dataclass(frozen=True)
 class Pair:
-    a: Measured
-    b: Measured
+    a: ComparedPoint
+    b: ComparedPoint
 
     @property
     def differences(self) -> list[str]:
@@ -81,7 +81,7 @@ class Unmatched:
 
 
 def match(
-    a: Sequence[Measured], b: Sequence[Measured], allow_differences: bool
+    a: Sequence[ComparedPoint], b: Sequence[ComparedPoint], allow_differences: bool
 ) -> tuple[list[Pair], list[Unmatched]]:
     sided = [*(("A", point) for point in a), *(("B", point) for point in b)]
     pairs, unmatched = [], []
@@ -104,7 +104,7 @@ def match(
     return pairs, unmatched
 
 
-def _alike(left: list[Measured], right: list[Measured]) -> list[Pair]:
+def _alike(left: list[ComparedPoint], right: list[ComparedPoint]) -> list[Pair]:
     """A point that fits two of the other side's gets neither: a guess could be the wrong one."""
     fitting = [Pair(one, other) for one in left for other in right]
     fitting = [pair for pair in fitting if not (_other_measure(pair) or pair.differences)]
@@ -128,7 +128,7 @@ def _other_measure(pair: Pair) -> str | None:
     return None
 
 
-def _why_alone(side: str, point: Measured, others: Sequence[Measured]) -> str:
+def _why_alone(side: str, point: ComparedPoint, others: Sequence[ComparedPoint]) -> str:
     sizes = {other.world_size for other in others if other.strategy == point.strategy}
     if point.world_size in sizes:
         other = "B" if side == "A" else "A"
@@ -137,7 +137,7 @@ def _why_alone(side: str, point: Measured, others: Sequence[Measured]) -> str:
     return f"only {side} has this {'size' if sizes else 'strategy'}"
 
 
-def _unmatched(side: str, point: Measured, reason: str) -> Unmatched:
+def _unmatched(side: str, point: ComparedPoint, reason: str) -> Unmatched:
     return Unmatched(side, point.strategy, point.workload, point.world_size, reason)
 
 

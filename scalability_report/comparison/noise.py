@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import NormalDist, median
 
 from scalability_report.comparison.matching import Pair
-from scalability_report.comparison.sides import Measured
+from scalability_report.comparison.sides import ComparedPoint
 
 #: The chance that any size at all is called changed when none is.
 FALSE_ALARMS = 0.05
@@ -91,5 +91,5 @@ def _pooled(pair: Pair) -> tuple[float, int]:
     return squares / max(degrees, 1), degrees
 
 
-def _variance(point: Measured) -> float:
+def _variance(point: ComparedPoint) -> float:
     return ((point.time_std_s or 0) / point.time_s) ** 2

@@ -27,7 +27,7 @@ _SIZES_IN_WORDS = re.compile(r"(global )?batch [\d,]+|[\d,]+ samples( per worker
 
 
 @dataclass(frozen=True)
-class Measured:
+class ComparedPoint:
     """A strategy and workload at one size."""
 
     strategy: str
@@ -51,7 +51,7 @@ class Measured:
 @dataclass(frozen=True)
 class Side:
     name: str
-    points: tuple[Measured, ...]
+    points: tuple[ComparedPoint, ...]
     excluded: tuple[Exclusion, ...]
     run_ids: frozenset[str]
 
@@ -118,7 +118,7 @@ def parse_side(report: Mapping[str, Any], name: str) -> Side:
     return Side(name, tuple(points), excluded, frozenset(ids))
 
 
-def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
+def _point(row: object, runs: list[dict[str, Any]]) -> ComparedPoint:
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
     strategy, size = _text(row, "strategy"), _count(row, "world_size")
@@ -136,7 +136,7 @@ def _point(row: object, runs: list[dict[str, Any]]) -> Measured:
     keys = ("strategy", "workload", "world_size")
     runs = [run for run in runs if all(run.get(key) == row.get(key) for key in keys)]
     times_s = _run_times_s(runs, basis)
-    return Measured(
+    return ComparedPoint(
         strategy=strategy,
         workload=_text(row, "workload"),
         world_size=size,

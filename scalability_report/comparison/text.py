@@ -8,7 +8,7 @@ from scalability_report.analysis.series import group_by
 from scalability_report.comparison.changes import Change
 from scalability_report.comparison.matching import Unmatched
 from scalability_report.comparison.noise import FALSE_ALARMS
-from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.model import Column, RowGroup, TextTable
 from scalability_report.document.terminal import format_table
 from scalability_report.study import UNITS, Basis
 from scalability_report.wording import NOT_MEASURED, counted, listing, number
@@ -54,7 +54,7 @@ def headline(changes: Sequence[Change]) -> str:
     return "\n".join(sentences)
 
 
-def _table(basis: Basis, changes: Sequence[Change]) -> Table:
+def _table(basis: Basis, changes: Sequence[Change]) -> TextTable:
     scale, unit = UNITS[basis]
     columns = (
         Column("Workers"),
@@ -78,7 +78,7 @@ def _table(basis: Basis, changes: Sequence[Change]) -> Table:
     )
     if any(change.assumed_spread for change in changes):
         caption += " ~ marks noise that is assumed, not measured."
-    return Table(caption, columns, groups)
+    return TextTable(caption, columns, groups)
 
 
 def _row(change: Change, scale: int) -> tuple[str, ...]:

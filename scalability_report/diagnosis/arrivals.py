@@ -9,7 +9,7 @@ import numpy as np
 
 from scalability_profiling.attribution.arrays import Floats, median
 from scalability_report.diagnosis.evidence import CODES
-from scalability_report.diagnosis.grid import Grid, grid_of
+from scalability_report.diagnosis.grid import CallGrid, grid_of
 from scalability_report.diagnosis.topology import Topology
 
 #: No member can leave these before the last has come.
@@ -21,7 +21,7 @@ _SYMMETRIC = [
 @dataclass(frozen=True)
 class Arrivals:
     topology: Topology
-    grids: Sequence[Grid]
+    grids: Sequence[CallGrid]
     #: For each row of the operations; NaN without a time.
     time_s: Floats
     #: The same, but NaN for a call whose lateness is no one's fault or cannot be known.

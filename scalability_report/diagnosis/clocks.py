@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from scalability_profiling.attribution.arrays import Floats, median, quantile
 from scalability_report.diagnosis.evidence import RECORDING
-from scalability_report.diagnosis.grid import Grid, grid_of
+from scalability_report.diagnosis.grid import CallGrid, grid_of
 from scalability_report.diagnosis.inference import LARGE_SIZE
 from scalability_report.diagnosis.topology import Communicator, Topology
 
@@ -67,7 +67,7 @@ def _of_communicators(
 
 
 def _of_grids(
-    topology: Topology, grids: list[Grid], origin_ns: int
+    topology: Topology, grids: list[CallGrid], origin_ns: int
 ) -> tuple[dict[int, int], float]:
     table, ranks = topology.evidence.operations, grids[0].ranks
     rows = np.concatenate([grid.rows[:, -_MAX_CALLS:] for grid in grids], axis=1)

@@ -25,7 +25,7 @@ from scalability_report.document.model import (
     Paragraph,
     Picture,
     RowGroup,
-    Table,
+    TextTable,
 )
 from scalability_report.wording import NOT_MEASURED, counted, number, percent
 
@@ -77,11 +77,11 @@ def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool
     return Document(headline(found), read + layout, tuple(blocks))
 
 
-def _table(caption: str, columns: Sequence[Column], rows: Sequence[Row], of: int) -> Table:
+def _table(caption: str, columns: Sequence[Column], rows: Sequence[Row], of: int) -> TextTable:
     cut = f" These are {len(rows)} of {of:,} rows; --verbose and --json give all." * (
         len(rows) < of
     )
-    return Table(caption + cut, tuple(columns), (RowGroup("", "", tuple(rows)),))
+    return TextTable(caption + cut, tuple(columns), (RowGroup("", "", tuple(rows)),))
 
 
 def _words(*titles: str) -> list[Column]:
@@ -171,7 +171,7 @@ def _steps(patterns: Patterns, origin: str) -> Items:
     return Items(tuple(map(Item, items)))
 
 
-def _periods(patterns: Patterns, most: int | None) -> Table:
+def _periods(patterns: Patterns, most: int | None) -> TextTable:
     rows = [
         (
             period.communicator,
@@ -188,7 +188,7 @@ def _periods(patterns: Patterns, most: int | None) -> Table:
     return _table("The calls that repeat, on the first rank.", columns, rows, len(patterns.periods))
 
 
-def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
+def _rank_tables(timing: Timing, most: int | None) -> Iterator[TextTable]:
     last, slow = timing.last_arrivals, {one.rank for one in timing.slow_ranks}
     everyone = list(timing.topology.evidence.ranks)
     slow_s = last.slow_s["Total"] if last else np.zeros(timing.topology.world_size)
@@ -198,10 +198,10 @@ def _rank_tables(timing: Timing, most: int | None) -> Iterator[Table]:
     yield from _rate_table(timing, ranks)
 
 
-def _arrival_tables(last: LastArrivals, ranks: Sequence[int], of: int) -> Iterator[Table]:
+def _arrival_tables(last: LastArrivals, ranks: Sequence[int], of: int) -> Iterator[TextTable]:
     above = {column: last.times_last_above_least(column) for column in COLUMNS}
 
-    def table(caption: str, unit: str, cell: Callable[[str, int], str]) -> Table:
+    def table(caption: str, unit: str, cell: Callable[[str, int], str]) -> TextTable:
         rows = [
             (str(r), *(cell(c, r) if last.participations[c][r] else "n/a" for c in COLUMNS))
             for r in ranks
@@ -227,7 +227,7 @@ def _arrival_tables(last: LastArrivals, ranks: Sequence[int], of: int) -> Iterat
         )
 
 
-def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[Table]:
+def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[TextTable]:
     chosen = set(ranks)
     rows = [
         (
@@ -261,7 +261,7 @@ def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[Table]:
         yield _table(caption, columns, rows, len(timing.rates))
 
 
-def _groups(layout: Layout, most: int | None) -> Table:
+def _groups(layout: Layout, most: int | None) -> TextTable:
     groups = []
     for role in (TP, PP, DP):
         found = layout.groups(role)
@@ -269,4 +269,6 @@ def _groups(layout: Layout, most: int | None) -> Table:
         remark = f"{counted(len(found), 'group')} of {len(found[0])}"
         remark += "; --verbose lists all" * (len(rows) < len(found))
         groups.append(RowGroup(role, remark, rows if len(found[0]) > 1 else ()))
-    return Table("The groups of the layout.", (Column("Group"), *_words("Ranks")), tuple(groups))
+    return TextTable(
+        "The groups of the layout.", (Column("Group"), *_words("Ranks")), tuple(groups)
+    )

@@ -14,7 +14,7 @@ from scalability_report.diagnosis.topology import Communicator
 
 
 @dataclass(frozen=True)
-class Grid:
+class CallGrid:
     communicator: Communicator
     ranks: NDArray[np.int64]
     sequence: NDArray[np.int64]
@@ -30,7 +30,7 @@ class Grid:
         return np.asarray(self.rows.max(axis=0))
 
 
-def grid_of(evidence: Evidence, communicator: Communicator) -> Grid:
+def grid_of(evidence: Evidence, communicator: Communicator) -> CallGrid:
     table, ranks = evidence.operations, sorted(communicator.streams)
     own = [evidence.rows_of_stream(communicator.streams[rank]) for rank in ranks]
     own = [r[~is_pairwise(table.operation[r]) & (table.time_ns[r] >= 0)][::-1] for r in own]
@@ -40,4 +40,4 @@ def grid_of(evidence: Evidence, communicator: Communicator) -> Grid:
     for member, (backwards, number) in enumerate(zip(own, numbers, strict=True)):
         # Of grouped calls that share a number, the first is written last, and stays.
         rows[member, np.searchsorted(sequence, number)] = backwards
-    return Grid(communicator, np.array(ranks, dtype=np.int64), sequence, rows)
+    return CallGrid(communicator, np.array(ranks, dtype=np.int64), sequence, rows)

@@ -9,8 +9,8 @@ import numpy as np
 
 from scalability_profiling.attribution.arrays import median, quantile
 from scalability_report.diagnosis.evidence import Evidence
-from scalability_report.diagnosis.grid import Grid
-from scalability_report.diagnosis.series import Series, is_pairwise
+from scalability_report.diagnosis.grid import CallGrid
+from scalability_report.diagnosis.series import CallSeries, is_pairwise
 from scalability_report.diagnosis.tensor_groups import tensor_size
 from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicator, Layout
 
@@ -64,8 +64,8 @@ def role_in(layout: Layout, members: Sequence[int]) -> str | None:
 
 def layout_from_families(
     evidence: Evidence,
-    families: Sequence[Sequence[Series]],
-    solitary: Sequence[Series],
+    families: Sequence[Sequence[CallSeries]],
+    solitary: Sequence[CallSeries],
     world_size: int,
 ) -> Layout | None:
     """`world_size` may be too small, if the last ranks left no file."""
@@ -96,7 +96,7 @@ def layout_from_families(
     return Layout(tp, pp, -(-stage // tp))
 
 
-def _leads_further(transfers: Sequence[Series]) -> bool:
+def _leads_further(transfers: Sequence[CallSeries]) -> bool:
     """A pipeline's ends have one neighbour each. A last rank with two is not the last."""
     calls: dict[int, float] = defaultdict(float)
     for one in transfers:
@@ -107,7 +107,7 @@ def _leads_further(transfers: Sequence[Series]) -> bool:
 
 
 def _is_gradients(
-    family: Sequence[Series], busiest: dict[int, Series], stage: int, pp: int
+    family: Sequence[CallSeries], busiest: dict[int, CallSeries], stage: int, pp: int
 ) -> bool:
     """Calls that recur beside the busiest stream, unless they must be the embedding's."""
     stages = {one.rank // stage for one in family}
@@ -119,20 +119,20 @@ def _is_gradients(
     )
 
 
-def busiest_streams(families: Sequence[Sequence[Series]]) -> dict[int, Series]:
+def busiest_streams(families: Sequence[Sequence[CallSeries]]) -> dict[int, CallSeries]:
     """Each rank's stream with the most collectives of some size."""
-    busiest: dict[int, Series] = {}
+    busiest: dict[int, CallSeries] = {}
     for family in sorted(families, key=lambda f: np.median([one.sequence[-1] for one in f])):
         if len(family) > 1 and not family[0].pairwise and is_bulk(family):
             busiest |= {one.rank: one for one in family}
     return busiest
 
 
-def is_bulk(family: Sequence[Series]) -> bool:
+def is_bulk(family: Sequence[CallSeries]) -> bool:
     return bool(np.median([one.largest_size for one in family]) >= LARGE_SIZE)
 
 
-def leave_by_replica(evidence: Evidence, grid: Grid, layout: Layout) -> bool:
+def leave_by_replica(evidence: Evidence, grid: CallGrid, layout: Layout) -> bool:
     """Whether the ranks of one replica often go on together, well before or after the others."""
     table, rows = evidence.operations, grid.rows[:, -200:]
     after = np.minimum(rows + 1, len(table) - 1)
@@ -155,7 +155,7 @@ def leave_by_replica(evidence: Evidence, grid: Grid, layout: Layout) -> bool:
     return bool(apart.sum() >= max(3, 0.05 * len(apart)))
 
 
-def _stage_size(families: Sequence[Sequence[Series]], world_size: int) -> int | None:
+def _stage_size(families: Sequence[Sequence[CallSeries]], world_size: int) -> int | None:
     """The ranks of a stage send and receive in one pattern, and the next stage in another."""
     patterns: dict[int, tuple[int, ...]] = defaultdict(tuple)
     for index, family in enumerate(families):

@@ -13,7 +13,7 @@ from scalability_profiling.attribution.arrays import Floats, Integers, median
 from scalability_profiling.attribution.arrivals import OwnLateness, Windows
 from scalability_profiling.attribution.stragglers import first_of_each_window
 from scalability_report.diagnosis.arrivals import Arrivals
-from scalability_report.diagnosis.grid import Grid
+from scalability_report.diagnosis.grid import CallGrid
 from scalability_report.diagnosis.patterns import Patterns
 from scalability_report.diagnosis.pipeline import first_pass_delays
 from scalability_report.diagnosis.series import is_pairwise
@@ -204,7 +204,7 @@ def _carries(
     return carried
 
 
-def _stage_middle(grid: Grid, time_s: Floats, twins: Integers) -> Floats:
+def _stage_middle(grid: CallGrid, time_s: Floats, twins: Integers) -> Floats:
     """For each member and call, the lower median of the arrivals from its stage."""
     middle_s = np.empty(time_s.shape)
     firsts = np.flatnonzero(np.diff(twins[grid.ranks], prepend=-1)).tolist()

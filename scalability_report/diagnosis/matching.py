@@ -14,7 +14,7 @@ from scalability_report.diagnosis import inference
 from scalability_report.diagnosis.clocks import clock_offsets
 from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
 from scalability_report.diagnosis.grid import grid_of
-from scalability_report.diagnosis.series import Series, families, series_of
+from scalability_report.diagnosis.series import CallSeries, families, series_of
 from scalability_report.diagnosis.topology import (
     DP,
     GLOBAL,
@@ -115,7 +115,7 @@ def _contradiction(given: Layout | None, inferred: Layout | None) -> list[str]:
 
 
 def _recovered(
-    found: Sequence[Sequence[Series]],
+    found: Sequence[Sequence[CallSeries]],
     layout: Layout | None,
     world_size: int,
     absent: Sequence[int],
@@ -132,7 +132,7 @@ def _recovered(
                     family, name, role, lambda _: range(world_size), absent if everyone else ()
                 )
         return
-    pipelines: dict[int, Series] = {}
+    pipelines: dict[int, CallSeries] = {}
     for family in found:
         for one in family if family[0].pairwise and layout.pp > 1 else ():
             if one.rank not in pipelines or len(one.sequence) > len(pipelines[one.rank].sequence):
@@ -153,8 +153,8 @@ def _recovered(
 
 
 def _roles(
-    found: Sequence[Sequence[Series]], layout: Layout, absent: int
-) -> Iterator[tuple[Sequence[Series], str]]:
+    found: Sequence[Sequence[CallSeries]], layout: Layout, absent: int
+) -> Iterator[tuple[Sequence[CallSeries], str]]:
     """A family that fits no role is left out, since wrong peers would blame the wrong rank."""
     busiest = inference.busiest_streams(found) if layout.tp > 1 else {}
     has_gradients: set[int] = set()
@@ -222,7 +222,7 @@ def _without_strays(found: Communicator, topology: Topology) -> Communicator:
 
 
 def _divided(
-    family: Sequence[Series],
+    family: Sequence[CallSeries],
     name: str,
     role: str,
     group_of: Callable[..., range],

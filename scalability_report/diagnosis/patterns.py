@@ -24,7 +24,7 @@ _DRIFT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Period:
+class RepeatingCall:
     """One kind of call, as its communicator's members saw it between them."""
 
     communicator: str
@@ -42,7 +42,7 @@ class Patterns:
     bounds_s: Floats
     #: NaN where the log has a gap, so that several steps may have passed.
     step_s: Floats
-    periods: Sequence[Period]
+    periods: Sequence[RepeatingCall]
 
     @property
     def usual_s(self) -> float:
@@ -239,7 +239,7 @@ def _settled(step_s: Floats) -> int:
     return 1
 
 
-def _period(kind: _Kind, bounds_s: Floats, step_s: Floats) -> Period | None:
+def _period(kind: _Kind, bounds_s: Floats, step_s: Floats) -> RepeatingCall | None:
     whole = np.isfinite(step_s)
     for began_s, ended_s in kind.gaps_s:
         first, last = np.searchsorted(bounds_s, [began_s, ended_s])
@@ -254,7 +254,7 @@ def _period(kind: _Kind, bounds_s: Floats, step_s: Floats) -> Period | None:
     lacking = whole & (counts < usual) & (around < 0)
     lacking[[0, -1]] = False
     calls = float(usual if regular else counts[whole].mean())
-    return Period(
+    return RepeatingCall(
         kind.communicator,
         OPERATIONS[kind.operation],
         None if kind.size == UNKNOWN else kind.size,

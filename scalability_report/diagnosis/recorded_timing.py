@@ -16,7 +16,7 @@ from scalability_profiling.job.timeline import Timeline
 from scalability_report.diagnosis import statistics
 from scalability_report.diagnosis.arrivals import Arrivals, find_arrivals
 from scalability_report.diagnosis.hangs.verdict import named
-from scalability_report.diagnosis.patterns import Patterns, Period, find_patterns
+from scalability_report.diagnosis.patterns import Patterns, RepeatingCall, find_patterns
 from scalability_report.diagnosis.timing import Timing
 from scalability_report.diagnosis.topology import Topology
 from scalability_report.wording import number
@@ -74,7 +74,7 @@ def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
 
 def _periods(
     arrivals: Arrivals, patterns: Patterns, shift_s: float, timeline: Timeline
-) -> list[Period]:
+) -> list[RepeatingCall]:
     """Return the calls that repeat, with the steps that lack one numbered as the recorded steps."""
     if (by_calls := find_patterns(arrivals)) is None:
         return []

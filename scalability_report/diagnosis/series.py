@@ -25,7 +25,7 @@ _SPREAD = np.sort(np.arange(_COMPARED_CALLS) * (5**0.5 - 1) / 2 % 1)
 
 
 @dataclass(frozen=True)
-class Series:
+class CallSeries:
     """A stream's calls, with one entry for those that share a sequence number."""
 
     stream: int
@@ -48,7 +48,7 @@ def is_pairwise(operation: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray((operation == SEND) | (operation == RECV))
 
 
-def series_of(evidence: Evidence, stream: int) -> Series | None:
+def series_of(evidence: Evidence, stream: int) -> CallSeries | None:
     rows, table = evidence.rows_of_stream(stream), evidence.operations
     if not len(rows):
         return None
@@ -66,7 +66,7 @@ def series_of(evidence: Evidence, stream: int) -> Series | None:
     uneven = pairwise | (operation == CODES["all_to_all"])
     token = (np.where(uneven, 0, size) * 16 + operation + 1) ** 2
     firsts = np.flatnonzero(np.diff(sequence, prepend=sequence[0] - 1))
-    return Series(
+    return CallSeries(
         stream,
         evidence.streams[stream].rank,
         sequence[firsts],
@@ -80,9 +80,9 @@ def series_of(evidence: Evidence, stream: int) -> Series | None:
     )
 
 
-def families(series: Sequence[Series]) -> list[list[Series]]:
+def families(series: Sequence[CallSeries]) -> list[list[CallSeries]]:
     """Each has at most one stream of a rank, and is in the order of ranks."""
-    alike: list[list[Series]] = []
+    alike: list[list[CallSeries]] = []
     holding: dict[int, list[int]] = defaultdict(list)
     for one in sorted(series, key=lambda s: -len(s.sequence)):
         sample = _sample(one)
@@ -101,14 +101,14 @@ def families(series: Sequence[Series]) -> list[list[Series]]:
     return [family for group in alike for family in _one_per_rank(group)]
 
 
-def _sample(one: Series) -> NDArray[np.intp]:
+def _sample(one: CallSeries) -> NDArray[np.intp]:
     count = len(one.sequence)
     if count <= _COMPARED_CALLS:
         return np.arange(count)
     return np.unique((_SPREAD * count).astype(np.intp))
 
 
-def _distance(one: Series, sample: NDArray[np.intp], model: Series) -> float:
+def _distance(one: CallSeries, sample: NDArray[np.intp], model: CallSeries) -> float:
     """Infinite unless both can belong to one communicator."""
     if one.pairwise != model.pairwise:
         return np.inf
@@ -145,12 +145,12 @@ def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.b
     )
 
 
-def _one_per_rank(group: Sequence[Series]) -> list[list[Series]]:
+def _one_per_rank(group: Sequence[CallSeries]) -> list[list[CallSeries]]:
     """Every rank issues the calls of look-alike communicators in the same order."""
-    by_rank: dict[int, list[Series]] = defaultdict(list)
+    by_rank: dict[int, list[CallSeries]] = defaultdict(list)
     for one in group:
         by_rank[one.rank].append(one)
-    split: dict[int, list[Series]] = defaultdict(list)
+    split: dict[int, list[CallSeries]] = defaultdict(list)
     for _, own in sorted(by_rank.items()):
         if len(own) > 1:
             common = own[0].sequence

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.attribution.arrays import Floats
-from scalability_report.diagnosis.series import Series
+from scalability_report.diagnosis.series import CallSeries
 
 _MAX_TP = 64
 _LEAST_NOISE = 0.07
 
 
-def tensor_size(busiest: dict[int, Series], stage: int, *, exact: bool) -> tuple[int, float]:
+def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> tuple[int, float]:
     """The likeliest size below the stage's, and by how many standard errors it shows."""
     pairs = [
         (second.rank, *_compare(first, second))
@@ -52,7 +52,7 @@ def _score(edge: NDArray[np.bool_], sign: Floats) -> float:
     return float(contrast / noise / (1 / edge.sum() + 1 / (~edge).sum()) ** 0.5)
 
 
-def _compare(first: Series, second: Series) -> tuple[float, float]:
+def _compare(first: CallSeries, second: CallSeries) -> tuple[float, float]:
     """Two signs that no clock offset affects.
 
     One is how widely the lag between the streams varies, as a logarithm. The other is the least

@@ -30,7 +30,7 @@ from scalability_report.document.model import (
     Paragraph,
     Picture,
     RowGroup,
-    Table,
+    TextTable,
 )
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.losses import BREAKDOWN, LOSS, label_of
@@ -249,7 +249,7 @@ def _provenance(results: Results) -> Paragraph | None:
 
 def _parts_table(
     results: Results, parts_of: Callable[[Series, Point], Parts | None], caption: str
-) -> Table | None:
+) -> TextTable | None:
     groups = []
     for series in results.series:
         rows = []
@@ -266,10 +266,10 @@ def _parts_table(
         groups += [RowGroup(series.label, f"per {series.basis}", tuple(rows))] if rows else []
     titles = [*(label_of(name).capitalize() for name in CATEGORIES), "Sum"]
     columns = (Column("Workers"), *(Column(title, "s") for title in titles))
-    return Table(caption, columns, tuple(groups)) if groups else None
+    return TextTable(caption, columns, tuple(groups)) if groups else None
 
 
-def _factors_table(results: Results) -> Table | None:
+def _factors_table(results: Results) -> TextTable | None:
     groups = []
     for series in results.series:
         factors = [(point, asdict(factors_of(series, point)).values()) for point in series.points]
@@ -288,4 +288,4 @@ def _factors_table(results: Results) -> Table | None:
         "overhead."
     )
     columns = (Column("Workers"), *(Column(title, "%") for title in titles))
-    return Table(caption, columns, tuple(groups)) if groups else None
+    return TextTable(caption, columns, tuple(groups)) if groups else None

@@ -24,7 +24,7 @@ Value = Callable[[Series, Point], float | None]
 
 
 @dataclass(frozen=True)
-class Part:
+class ReportPart:
     title: str
     figures: tuple[str, ...]
     size_column: str
@@ -40,7 +40,7 @@ def _per_epoch(name: str) -> Value:
     return lambda series, point: getattr(point, name) if series.basis == "epoch" else None
 
 
-EPOCH_TIME = Part(
+EPOCH_TIME = ReportPart(
     "Epoch time",
     (charts.TIME, charts.SPEEDUP),
     "global_world_size",
@@ -52,7 +52,7 @@ EPOCH_TIME = Part(
         ),
     },
 )
-GPU_DATA = Part(
+GPU_DATA = ReportPart(
     "GPU data",
     (charts.ENERGY, charts.UTILIZATION),
     "global_world_size",
@@ -62,13 +62,13 @@ GPU_DATA = Part(
         "energy_wh_per_epoch": (_per_epoch("energy_wh"), "Wh"),
     },
 )
-COMMUNICATION = Part(
+COMMUNICATION = ReportPart(
     "Computation vs communication",
     (charts.COMMUNICATION,),
     "num_gpus",
     {"computation_fraction": (_percent("computation_fraction"), "%")},
 )
-COMPUTATION = Part(
+COMPUTATION = ReportPart(
     "Computation vs other",
     (charts.OTHER,),
     "num_gpus",
@@ -86,7 +86,7 @@ def check_suffix(suffix: str) -> str:
 
 def write_figures(
     results: Results,
-    parts: Sequence[Part],
+    parts: Sequence[ReportPart],
     folder: Path,
     suffix: str,
     ray_footnote: str | None,
@@ -111,7 +111,7 @@ def write_figures(
     return [folder / name for name in names]
 
 
-def format_part(results: Results, part: Part) -> str | None:
+def format_part(results: Results, part: ReportPart) -> str | None:
     """None if nothing in it was measured."""
     points = [(series, point) for series in results.series for point in series.points]
     columns = {

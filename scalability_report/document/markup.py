@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from scalability_report.document.model import Column, Document, RowGroup, Table
+from scalability_report.document.model import Column, Document, RowGroup, TextTable
 from scalability_report.wording import printable
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$#!@]|(?<=www)\.|:(?=\S)")
@@ -41,8 +41,8 @@ def as_latex(document: Document) -> str:
     return "\n\n".join([preamble, *map(_latex_table, _tables(document))]) + "\n"
 
 
-def _tables(document: Document) -> list[Table]:
-    return [block for block in document.blocks if isinstance(block, Table)]
+def _tables(document: Document) -> list[TextTable]:
+    return [block for block in document.blocks if isinstance(block, TextTable)]
 
 
 def _head(column: Column) -> str:
@@ -57,7 +57,7 @@ def _markdown(text: str) -> str:
     return _MARKDOWN.sub(lambda match: f"\\{match[0]}", printable(text))
 
 
-def _markdown_table(table: Table) -> str:
+def _markdown_table(table: TextTable) -> str:
     """Markdown has no cell that spans a row, so a group's title gets a column."""
     named = any(group.title for group in table.groups)
     heads = ["Series"] * named + [_markdown(_head(column)) for column in table.columns]
@@ -76,7 +76,7 @@ def _latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", escaped)
 
 
-def _latex_table(table: Table) -> str:
+def _latex_table(table: TextTable) -> str:
     def row(cells: list[str] | tuple[str, ...]) -> str:
         return " & ".join(map(_latex, cells)) + r" \\"
 

@@ -48,7 +48,7 @@ class RowGroup:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     caption: str
     columns: tuple[Column, ...]
     groups: tuple[RowGroup, ...]
@@ -61,7 +61,7 @@ class Picture:
     caption: str
 
 
-Block = Heading | Paragraph | Items | Table | Picture
+Block = Heading | Paragraph | Items | TextTable | Picture
 
 
 @dataclass(frozen=True)

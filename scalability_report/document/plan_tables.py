@@ -12,7 +12,7 @@ from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point
 from scalability_report.document.answer import limit, planned_work
-from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.model import Column, RowGroup, TextTable
 from scalability_report.study import UNITS, Basis
 from scalability_report.wording import NOT_MEASURED, listing, number, percent
 
@@ -22,7 +22,7 @@ Columns = dict[Column, Callable[[T], str]]
 _FORECAST = "≈"
 
 
-def choices_table(plan: Plan, basis: Basis) -> Table | None:
+def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
     """The sizes that are best at something, with their totals if work is planned."""
     request = plan.request
     parts = [part for part in plan.parts if part.series.basis == basis and part.advice]
@@ -59,7 +59,7 @@ def choices_table(plan: Plan, basis: Basis) -> Table | None:
     return _table(caption, (*columns, *(totals if planned else each)), groups)
 
 
-def allocation_table(plan: Plan) -> Table | None:
+def allocation_table(plan: Plan) -> TextTable | None:
     parts = [part for part in plan.parts if part.allocations]
     columns: Columns[Allocation] = {
         Column("Workers"): lambda row: f"{row.world_size:,}",
@@ -81,7 +81,7 @@ def allocation_table(plan: Plan) -> Table | None:
     return _table(caption, tuple(columns), groups)
 
 
-def forecast_table(plan: Plan, basis: Basis) -> Table | None:
+def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
     def value(time_s: float) -> float:
         return 1 / time_s if basis == "sample" else time_s
 
@@ -186,7 +186,7 @@ def _group(part: SeriesPlan, items: Sequence[T], columns: Columns[T], remark: st
     return RowGroup(part.series.label, remark, rows)
 
 
-def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) -> Table | None:
+def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) -> TextTable | None:
     """Without the columns in which nothing is known."""
     rows = [row for group in groups for row in group.rows]
     kept = [i for i in range(len(columns)) if any(row[i] != NOT_MEASURED for row in rows)]
@@ -196,4 +196,4 @@ def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) 
         RowGroup(g.title, g.remark, tuple(tuple(row[i] for i in kept) for row in g.rows))
         for g in groups
     )
-    return Table(caption, tuple(columns[i] for i in kept), narrowed) if rows else None
+    return TextTable(caption, tuple(columns[i] for i in kept), narrowed) if rows else None

@@ -9,7 +9,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
-from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.model import Column, RowGroup, TextTable
 from scalability_report.study import UNITS, Basis
 from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
 
@@ -19,7 +19,7 @@ _SCALED = "*"
 _ESTIMATED = "~"
 
 
-def summary_table(results: Results, basis: Basis) -> Table:
+def summary_table(results: Results, basis: Basis) -> TextTable:
     series = [one for one in results.series if one.basis == basis]
     points = [point for one in series for point in one.points]
     on_gpus = any(point.gpu_hours is not None for point in points)
@@ -62,7 +62,7 @@ def summary_table(results: Results, basis: Basis) -> Table:
     return _by_point(caption, columns, series, describe_law)
 
 
-def work_table(results: Results) -> Table | None:
+def work_table(results: Results) -> TextTable | None:
     def fact(name: str) -> Cell:
         def cell(point: Point) -> str:
             values = {getattr(steady.run.facts, name) for steady in point.runs} - {None}
@@ -95,7 +95,7 @@ def work_table(results: Results) -> Table | None:
     )
 
 
-def sections_table(results: Results) -> Table | None:
+def sections_table(results: Results) -> TextTable | None:
     groups = []
     for series in results.series:
         rows = []
@@ -118,7 +118,7 @@ def sections_table(results: Results) -> Table | None:
         "Named sections, on the rank that spent longest in each (at most 20 for a size). They are "
         "not part of the times, cost or energy above."
     )
-    return Table(caption, columns, tuple(groups)) if groups else None
+    return TextTable(caption, columns, tuple(groups)) if groups else None
 
 
 def _sizes_with_foreign_dies(points: list[Point]) -> list[str]:
@@ -131,7 +131,7 @@ def _sizes_with_foreign_dies(points: list[Point]) -> list[str]:
     return [f"{size:,}" for size in sorted(sizes)]
 
 
-def cpu_energy_table(results: Results) -> Table | None:
+def cpu_energy_table(results: Results) -> TextTable | None:
     series = [s for s in results.series if any(p.cpu_energy_wh is not None for p in s.points)]
     columns: dict[Column, Cell] = {
         Column("Workers"): lambda p: f"{p.world_size:,}",
@@ -147,7 +147,7 @@ def cpu_energy_table(results: Results) -> Table | None:
     return _by_point(caption, columns, series, lambda s: f"per {s.basis}") if series else None
 
 
-def hardware_table(results: Results) -> Table | None:
+def hardware_table(results: Results) -> TextTable | None:
     rows: dict[str, dict[str, list[SteadyRun]]] = {}
     for steady in results.runs:
         facts = steady.run.facts
@@ -170,7 +170,7 @@ def hardware_table(results: Results) -> Table | None:
 
     group = RowGroup("", "", tuple((name, cell(values)) for name, values in rows.items()))
     columns = (Column("Part", numeric=False), Column("As recorded by the jobs", numeric=False))
-    return Table("Hardware and software.", columns, (group,)) if rows else None
+    return TextTable("Hardware and software.", columns, (group,)) if rows else None
 
 
 def describe_law(series: Series) -> str:
@@ -199,7 +199,7 @@ def _by_point(
     columns: dict[Column, Cell],
     series: Sequence[Series],
     remark: Callable[[Series], str],
-) -> Table:
+) -> TextTable:
     groups = tuple(
         RowGroup(
             one.label,
@@ -208,7 +208,7 @@ def _by_point(
         )
         for one in series
     )
-    return Table(caption, tuple(columns), groups)
+    return TextTable(caption, tuple(columns), groups)
 
 
 def _time(point: Point) -> str:

@@ -6,7 +6,7 @@ import textwrap
 
 from rich.cells import cell_len
 
-from scalability_report.document.model import Document, Heading, Items, Paragraph, Table
+from scalability_report.document.model import Document, Heading, Items, Paragraph, TextTable
 from scalability_report.wording import NOT_MEASURED, printable
 
 _WIDTH = 100
@@ -22,7 +22,7 @@ def format_document(document: Document) -> str:
             parts.append(_fill(block.text))
         elif isinstance(block, Items):
             parts.append(format_items(block))
-        elif isinstance(block, Table):
+        elif isinstance(block, TextTable):
             parts.append(format_table(block))
     return "\n\n".join(parts)
 
@@ -43,7 +43,7 @@ def _fill(text: str, bullet: str = "") -> str:
     )
 
 
-def format_table(table: Table) -> str:
+def format_table(table: TextTable) -> str:
     """Columns in which nothing was measured are left out, so that it fits a terminal."""
     rows = [row for group in table.groups for row in group.rows]
     shown = [i for i in range(len(table.columns)) if any(row[i] != NOT_MEASURED for row in rows)]

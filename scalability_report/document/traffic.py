@@ -5,7 +5,7 @@ from __future__ import annotations
 from scalability_profiling.job.traffic import Traffic
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.results import Results
-from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.model import Column, RowGroup, TextTable
 from scalability_report.wording import byte_size, counted, number
 
 MAX_ROWS = 12
@@ -21,7 +21,7 @@ _COLUMNS = (
 )
 
 
-def traffic_table(results: Results) -> Table | None:
+def traffic_table(results: Results) -> TextTable | None:
     groups, mixed, bounded = [], False, False
     for series in results.series:
         for point in series.points:
@@ -43,7 +43,7 @@ def traffic_table(results: Results) -> Table | None:
     )
     caption += " ≈ marks the mean of several sizes." * mixed
     caption += " ≤ and ≥ mark calls that gloo ends only when they are waited for." * bounded
-    return Table(caption, _COLUMNS, tuple(groups)) if groups else None
+    return TextTable(caption, _COLUMNS, tuple(groups)) if groups else None
 
 
 def _row(one: Traffic) -> tuple[str, ...]:

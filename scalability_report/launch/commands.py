@@ -11,7 +11,7 @@ from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_profiling.tracking import redact
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.hiding import Hider
-from scalability_report.launch.spec import Job, Spec
+from scalability_report.launch.spec import PlannedJob, Spec
 
 # Left over from another launch, these would give every rank the same place.
 _STALE = re.compile(
@@ -28,7 +28,7 @@ def rank_command(folder: str) -> list[str]:
     return [sys.executable, "-m", "scalability_report.launch.rank", folder]
 
 
-def rank_script(spec: Spec, job: Job, attempt: Attempt, run_name: str, hider: Hider) -> str:
+def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hider: Hider) -> str:
     """The user's arguments are in a file, because every launcher interprets some of them.
 
     torchrun fills in `${local_rank}`, and mpirun and srun start another program after `:`.
@@ -60,6 +60,6 @@ def rank_script(spec: Spec, job: Job, attempt: Attempt, run_name: str, hider: Hi
     return "\n".join([*lines, " \\\n  ".join(command), ""])
 
 
-def training_command(job: Job) -> list[str]:
+def training_command(job: PlannedJob) -> list[str]:
     script, *arguments = job.strategy.command
     return [script, *map(job.fill, arguments)]

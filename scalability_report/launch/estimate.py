@@ -6,17 +6,17 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from scalability_report.launch.outcomes import Outcome
-from scalability_report.launch.spec import Job
+from scalability_report.launch.outcomes import JobOutcome
+from scalability_report.launch.spec import PlannedJob
 
 
 def expected_times_s(
-    wanted: Sequence[Job], jobs: Sequence[Job], outcomes: Mapping[str, Outcome]
+    wanted: Sequence[PlannedJob], jobs: Sequence[PlannedJob], outcomes: Mapping[str, JobOutcome]
 ) -> list[float]:
     """For each wanted job, the time of those most like it. Empty until one is done."""
     done = [job for job in jobs if outcomes[job.name].state == "done"]
 
-    def expected_s(job: Job) -> float:
+    def expected_s(job: PlannedJob) -> float:
         distances = [
             (one.strategy != job.strategy, abs(math.log(one.workers / job.workers))) for one in done
         ]

@@ -16,7 +16,7 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.recording.environment import usable_cores
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import clean_environment, rank_command
-from scalability_report.launch.spec import Job, Spec
+from scalability_report.launch.spec import PlannedJob, Spec
 from scalability_report.wording import counted
 
 
@@ -37,7 +37,9 @@ def crowding(spec: Spec, workers: int) -> str | None:
     )
 
 
-def launch_command(spec: Spec, job: Job, attempt: Attempt, secrets: Iterable[str]) -> list[str]:
+def launch_command(
+    spec: Spec, job: PlannedJob, attempt: Attempt, secrets: Iterable[str]
+) -> list[str]:
     """`secrets` names the variables that the ranks need from this process."""
     if spec.launcher == "mpirun":
         command = ["mpirun", "-n", str(job.workers), *_mpi_options(spec.launcher_args)]
@@ -52,7 +54,9 @@ def launch_command(spec: Spec, job: Job, attempt: Attempt, secrets: Iterable[str
     return [*command, *rank_command(str(attempt.folder).replace("$", "$$"))[1:]]
 
 
-def run_job(spec: Spec, job: Job, attempt: Attempt, lock: int, secrets: Mapping[str, str]) -> None:
+def run_job(
+    spec: Spec, job: PlannedJob, attempt: Attempt, lock: int, secrets: Mapping[str, str]
+) -> None:
     """When this returns or raises, no process of the job is left."""
     supervisor = [sys.executable, "-m", "scalability_report.launch.supervisor", str(attempt.folder)]
     with attempt.log.open("ab") as log:

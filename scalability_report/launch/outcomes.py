@@ -39,13 +39,13 @@ _LAUNCHER_EPILOGUE = re.compile(r"[EW]\d{4} .*elastic.*(failed \(exitcode|closin
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedAttempt:
     experiment: str
     run: Run
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     #: A stuck job is in the queue, so it is neither waited for nor submitted again.
     state: Literal["new", "active", "stuck", "done", "failed"]
     #: The latest.
@@ -53,8 +53,8 @@ class Outcome:
     #: Completes "The job ...".
     reason: str = "has not been run"
     duration_s: float | None = None
-    recordings: tuple[Recording, ...] = ()
-    queued: slurm.Entry | None = None
+    recordings: tuple[RecordedAttempt, ...] = ()
+    queued: slurm.QueuedJob | None = None
 
     @property
     def is_missing(self) -> bool:
@@ -77,11 +77,11 @@ class Survey:
 
     def __init__(self, study: Path) -> None:
         self._study = study
-        self._judged: dict[Attempt, Outcome] = {}
+        self._judged: dict[Attempt, JobOutcome] = {}
 
     def look(
-        self, jobs: Iterable[str], queue: list[slurm.Entry] | None = None
-    ) -> dict[str, Outcome]:
+        self, jobs: Iterable[str], queue: list[slurm.QueuedJob] | None = None
+    ) -> dict[str, JobOutcome]:
         """Receipts are read before the queue and endings after it, so no job slips between."""
         latest = {job: attempts_in(job_folder(self._study, job))[-1:] for job in jobs}
         open_ends = [one for found in latest.values() for one in found if one.ending() is None]
@@ -91,11 +91,13 @@ class Survey:
         return {
             job: self._outcome(found[0], numbers.get(found[0]), queue or [])
             if found
-            else Outcome("new")
+            else JobOutcome("new")
             for job, found in latest.items()
         }
 
-    def _outcome(self, attempt: Attempt, number: str | None, queue: list[slurm.Entry]) -> Outcome:
+    def _outcome(
+        self, attempt: Attempt, number: str | None, queue: list[slurm.QueuedJob]
+    ) -> JobOutcome:
         # Ids come round again, but a site or its user may rename a job.
         entries = [entry for entry in queue if entry.name == attempt.facts["name"]]
         ending = attempt.ending()
@@ -105,19 +107,19 @@ class Survey:
         if entry and entry.is_active:
             if entry.is_stuck:
                 reason = f"cannot start ({entry.reason}); `scancel {entry.id}` removes it"
-                return Outcome("stuck", attempt, reason)
-            return Outcome("active", attempt, f"is {entry.state.lower()} in SLURM", queued=entry)
+                return JobOutcome("stuck", attempt, reason)
+            return JobOutcome("active", attempt, f"is {entry.state.lower()} in SLURM", queued=entry)
         if attempt in self._judged:
             return self._judged[attempt]
         outcome = _judge(attempt, *ending) if ending else _without_ending(attempt, number, entry)
         if outcome.state == "done":
             self._judged[attempt] = outcome
         elif entry and entry.state == "COMPLETED" and _may_lag(attempt, entry):
-            return Outcome("active", attempt, "has ended, but its files have not all appeared")
+            return JobOutcome("active", attempt, "has ended, but its files have not all appeared")
         return outcome
 
 
-def _may_lag(attempt: Attempt, entry: slurm.Entry) -> bool:
+def _may_lag(attempt: Attempt, entry: slurm.QueuedJob) -> bool:
     if time.time() - entry.ended_s > FILE_DELAY_S:
         return False
     if attempt.ending() is None:
@@ -128,27 +130,29 @@ def _may_lag(attempt: Attempt, entry: slurm.Entry) -> bool:
         return False
 
 
-def _without_ending(attempt: Attempt, number: str | None, entry: slurm.Entry | None) -> Outcome:
+def _without_ending(
+    attempt: Attempt, number: str | None, entry: slurm.QueuedJob | None
+) -> JobOutcome:
     if entry:
         late = entry.state == "TIMEOUT"
         reason = "reached SLURM's time limit" if late else f"ended in SLURM as {entry.state}"
-        return Outcome("failed", attempt, reason)
+        return JobOutcome("failed", attempt, reason)
     if attempt.refusal_file.exists():
-        return Outcome("failed", attempt, f"was refused ({attempt.refusal_file.read_text()})")
+        return JobOutcome("failed", attempt, f"was refused ({attempt.refusal_file.read_text()})")
     if number:
-        return Outcome("failed", attempt, "left SLURM's queue without an exit status")
+        return JobOutcome("failed", attempt, "left SLURM's queue without an exit status")
     owner = attempt.facts["owner"]
     alive = processes.is_alive(owner)
     if alive is None:
         alive = time.time() - attempt.facts_file.stat().st_mtime < SILENCE_LIMIT_S
     if alive and owner != processes.identify(os.getpid()):
-        return Outcome("active", attempt, "is in the hands of another command")
-    return Outcome("failed", attempt, "was cut off without an exit status")
+        return JobOutcome("active", attempt, "is in the hands of another command")
+    return JobOutcome("failed", attempt, "was cut off without an exit status")
 
 
-def _judge(attempt: Attempt, status: str, duration_s: float) -> Outcome:
-    def failed(reason: str) -> Outcome:
-        return Outcome("failed", attempt, reason, duration_s)
+def _judge(attempt: Attempt, status: str, duration_s: float) -> JobOutcome:
+    def failed(reason: str) -> JobOutcome:
+        return JobOutcome("failed", attempt, reason, duration_s)
 
     if status == TIMED_OUT:
         return failed(f"timed out after {attempt.facts['timeout_s']:g} s")
@@ -173,5 +177,5 @@ def _judge(attempt: Attempt, status: str, duration_s: float) -> Outcome:
         run = read_recorded_run(reader.read, job.info["run_name"], job.info["job_id"])
         if isinstance(run, Exclusion):
             return failed(f"left a recording that cannot be used: {run.reason}")
-        recordings.append(Recording(job.info["experiment"], run))
-    return Outcome("done", attempt, "is done", duration_s, tuple(recordings))
+        recordings.append(RecordedAttempt(job.info["experiment"], run))
+    return JobOutcome("done", attempt, "is done", duration_s, tuple(recordings))

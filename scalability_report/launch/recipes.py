@@ -19,7 +19,7 @@ from scalability_profiling.masking import (
 from scalability_report.launch import inputs
 from scalability_report.launch.attempts import Attempt, attempts_in
 from scalability_report.launch.commands import training_command
-from scalability_report.launch.spec import Job, Spec, Strategy
+from scalability_report.launch.spec import PlannedJob, Spec, Strategy
 from scalability_report.wording import listing
 
 _COMMAND_LINES = ("the command", "the recording options", "the launcher")
@@ -69,7 +69,7 @@ def _masked(parts: Mapping[str, Any]) -> dict[str, Any]:
     return masked
 
 
-def watched_files(spec: Spec, jobs: Sequence[Job]) -> dict[str, inputs.Digests]:
+def watched_files(spec: Spec, jobs: Sequence[PlannedJob]) -> dict[str, inputs.Digests]:
     """By job. All are read at one moment, so that an edit while the study runs shows too."""
     earlier = [one for folder in spec.folder.glob("jobs/*") for one in attempts_in(folder)]
     outputs = {name for one in earlier for name, seen in one.facts["files"].items() if not seen}

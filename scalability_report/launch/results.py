@@ -14,10 +14,10 @@ from scalability_profiling.nesting import load_json
 from scalability_profiling.publisher.sync import sync_spool
 from scalability_profiling.spool import RANK_FILES
 from scalability_profiling.tracking import describe_error
-from scalability_report.analysis.results import Options
+from scalability_report.analysis.results import AnalysisOptions
 from scalability_report.api import Study
 from scalability_report.launch.attempts import attempts_in, job_folder, write_whole
-from scalability_report.launch.outcomes import Outcome
+from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.recipes import differences
 from scalability_report.study import Exclusion, Run, assemble
 from scalability_report.wording import listing
@@ -33,7 +33,7 @@ class ReportOrder:
     jobs: list[str]
     #: Without credentials.
     tracking_uri: str
-    #: The keywords of `Options` and of `Study.report`.
+    #: The keywords of `AnalysisOptions` and of `Study.report`.
     reading: dict[str, Any]
     writing: dict[str, Any]
 
@@ -62,7 +62,7 @@ def publish(study: Path, jobs: Iterable[str], tracking_uri: str | None) -> str |
     return None
 
 
-def gather(order: ReportOrder, outcomes: Mapping[str, Outcome], tracking_uri: str) -> Study:
+def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri: str) -> Study:
     """From the jobs' own recordings: the experiment may hold other runs, or be out of reach."""
     done = [(o.attempt, o.recordings) for o in outcomes.values() if o.attempt and o.recordings]
     if not done:
@@ -88,10 +88,10 @@ def gather(order: ReportOrder, outcomes: Mapping[str, Outcome], tracking_uri: st
     if changed := differences(attempt for attempt, _ in done):
         notes.append(f"The jobs are not all alike: {listing(changed)} changed during the study.")
     records = replace(assemble(order.experiment, "a study's jobs", runs), notes=tuple(notes))
-    return Study(records, Options(**order.reading), order.experiment, tracking_uri)
+    return Study(records, AnalysisOptions(**order.reading), order.experiment, tracking_uri)
 
 
-def _left_out(job: str, outcome: Outcome) -> Exclusion:
+def _left_out(job: str, outcome: JobOutcome) -> Exclusion:
     """With the size of a job that failed, so that the report does not advise it."""
     exclusion = Exclusion(job, f"the job {outcome.reason}")
     facts = outcome.attempt.facts if outcome.attempt and outcome.state == "failed" else {}

@@ -21,9 +21,9 @@ from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import rank_script
 from scalability_report.launch.estimate import expected_times_s, span
 from scalability_report.launch.hiding import Hider
-from scalability_report.launch.outcomes import Outcome, Survey
+from scalability_report.launch.outcomes import JobOutcome, Survey
 from scalability_report.launch.results import ORDER_FILE, ReportOrder
-from scalability_report.launch.spec import Job, Spec
+from scalability_report.launch.spec import PlannedJob, Spec
 from scalability_report.wording import counted
 
 _MAX_POLL_S = 30.0
@@ -38,7 +38,7 @@ class Runner:
     ) -> None:
         self.spec = spec
         self.jobs = spec.jobs()
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, JobOutcome] = {}
         self._tell = tell
         self._accept_changes = accept_changes
         self._survey = Survey(spec.folder)
@@ -52,13 +52,13 @@ class Runner:
         else:
             local.check_launcher(self.spec)
 
-    def refresh(self, queue: list[slurm.Entry] | None = None) -> None:
+    def refresh(self, queue: list[slurm.QueuedJob] | None = None) -> None:
         self.outcomes = self._survey.look((job.name for job in self.jobs), queue)
 
-    def having(self, *states: str) -> list[Job]:
+    def having(self, *states: str) -> list[PlannedJob]:
         return [job for job in self.jobs if self.outcomes[job.name].state in states]
 
-    def missing(self) -> list[Job]:
+    def missing(self) -> list[PlannedJob]:
         """The jobs to launch. Refuses if they would not match those in the folder."""
         self.refresh()
         if not self._accept_changes:
@@ -91,7 +91,7 @@ class Runner:
             script = sbatch.report_script(spec, self._report_name, ["JOB_IDS"])
             yield f"### The report, after the other jobs\n{Hider().script(script)}"
 
-    def run_here(self, lock: int) -> Iterator[tuple[Job, Outcome]]:
+    def run_here(self, lock: int) -> Iterator[tuple[PlannedJob, JobOutcome]]:
         """Run the missing jobs one after the other, and give each one's outcome."""
         missing = self.missing()
         if active := self.having("active"):  # Two jobs at once would slow each other.
@@ -170,11 +170,11 @@ class Runner:
             status += f" About {span(sum(left_s))} of jobs left, without the wait in the queue."
         return status
 
-    def _other_jobs(self, queue: list[slurm.Entry] | None = None) -> list[Outcome]:
+    def _other_jobs(self, queue: list[slurm.QueuedJob] | None = None) -> list[JobOutcome]:
         names = {path.name for path in self.spec.folder.glob("jobs/*")} - self.outcomes.keys()
         return list(self._survey.look(sorted(names), queue).values())
 
-    def _report_jobs(self, queue: list[slurm.Entry]) -> list[slurm.Entry]:
+    def _report_jobs(self, queue: list[slurm.QueuedJob]) -> list[slurm.QueuedJob]:
         return [entry for entry in queue if entry.name == self._report_name and entry.is_active]
 
     def _check_report_job_files(self) -> None:
@@ -198,12 +198,12 @@ class Runner:
                 "slurm.report_options, or run this again with --report-only when the jobs are done."
             )
 
-    def _claim(self, job: Job) -> tuple[Attempt, dict[str, str]]:
+    def _claim(self, job: PlannedJob) -> tuple[Attempt, dict[str, str]]:
         attempt, files, secrets = self._draft(job)
         attempts.claim(attempt, files)
         return attempt, secrets
 
-    def _draft(self, job: Job) -> tuple[Attempt, dict[Path, str], dict[str, str]]:
+    def _draft(self, job: PlannedJob) -> tuple[Attempt, dict[Path, str], dict[str, str]]:
         """Return the next attempt, its files, and the variables that hold the files' secrets."""
         spec, folder = self.spec, attempts.job_folder(self.spec.folder, job.name)
         # After the attempt that we judged: if another command has come between, the claim fails.

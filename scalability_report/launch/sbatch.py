@@ -12,7 +12,7 @@ from scalability_profiling.errors import InputError
 from scalability_report.launch.attempts import TIMED_OUT, Attempt
 from scalability_report.launch.commands import rank_command
 from scalability_report.launch.placeholders import fill
-from scalability_report.launch.spec import Job, Spec
+from scalability_report.launch.spec import PlannedJob, Spec
 
 REPORT_LOG = "report.log"
 
@@ -60,7 +60,7 @@ def check_folders(spec: Spec) -> None:
             )
 
 
-def job_options(spec: Spec, job: Job, attempt: Attempt, name: str) -> list[str]:
+def job_options(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> list[str]:
     slurm = spec.slurm
     nodes, per_node = slurm.layout(job.workers) or (None, None)
     # A minute more, so that our own timeout comes first and is reported as such.
@@ -82,7 +82,7 @@ def job_options(spec: Spec, job: Job, attempt: Attempt, name: str) -> list[str]:
     ]
 
 
-def job_script(spec: Spec, job: Job, attempt: Attempt, name: str) -> str:
+def job_script(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> str:
     layout = spec.slurm.layout(job.workers)
     values = dict(job.values)
     # A name in a script would be code; the numbers are safe anywhere.
@@ -145,7 +145,7 @@ def _common_options(spec: Spec, name: str, log: str) -> list[str]:
     return [*(f"--{key}={value}" for key, value in values.items() if value), "--no-requeue"]
 
 
-def _srun(spec: Spec, job: Job, attempt: Attempt) -> str:
+def _srun(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
     command = ["srun", f"--ntasks={job.workers}", "--kill-on-bad-exit=1", "--export=ALL"]
     if (layout := spec.slurm.layout(job.workers)) and job.workers % layout[0]:
         # srun drops --ntasks-per-node when the workers do not divide evenly.

@@ -18,8 +18,8 @@ from scalability_profiling.store.uri import resolve_tracking_uri
 from scalability_profiling.tracking import describe_error
 from scalability_report.launch import sbatch
 from scalability_report.launch.placeholders import fill, unescape_others
-from scalability_report.launch.spec import LAUNCHERS, Job, Slurm, Spec, Strategy, slug
-from scalability_report.launch.table import Flag, Table
+from scalability_report.launch.spec import LAUNCHERS, PlannedJob, Slurm, Spec, Strategy, slug
+from scalability_report.launch.table import Flag, SettingsTable
 
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
 
@@ -65,7 +65,7 @@ def make_spec(
     values: Mapping[str, Any], flags: Mapping[str, Flag], file: Path | None = None
 ) -> Spec:
     """`values` are the content of `file`, and `flags` replace them."""
-    top = Table(values, flags, file)
+    top = SettingsTable(values, flags, file)
     top.allow(_TOP_KEYS, _HOMES)
     directory = (file.parent if file else Path()).resolve()
     experiment = _name(top, "experiment") or top.fail("experiment", "it is missing.")
@@ -104,14 +104,14 @@ def _own_threads() -> int:
     return max(int(text), 1) if text.isdecimal() else 1
 
 
-def _name(table: Table, key: str) -> str | None:
+def _name(table: SettingsTable, key: str) -> str | None:
     name = table.text(key)
     if name and len(name) > _MAX_NAME_LENGTH:
         table.expected(key, f"at most {_MAX_NAME_LENGTH} characters")
     return name
 
 
-def _store(top: Table) -> str | None:
+def _store(top: SettingsTable) -> str | None:
     uri = top.text("tracking_uri")
     if uri is None:
         return None
@@ -122,7 +122,7 @@ def _store(top: Table) -> str | None:
     return resolve_tracking_uri(uri)
 
 
-def _strategies(top: Table, directory: Path, repeats: int) -> tuple[Strategy, ...]:
+def _strategies(top: SettingsTable, directory: Path, repeats: int) -> tuple[Strategy, ...]:
     listed = top.table("strategies")
     if not listed.values:
         name = _name(top, "strategy") or "distributed"
@@ -139,15 +139,17 @@ def _strategies(top: Table, directory: Path, repeats: int) -> tuple[Strategy, ..
     return tuple(strategies)
 
 
-def _strategy(name: str, tables: Sequence[Table], directory: Path, repeats: int) -> Strategy:
+def _strategy(
+    name: str, tables: Sequence[SettingsTable], directory: Path, repeats: int
+) -> Strategy:
     """The later table adds to `args`, `env` and `params`, and replaces the rest."""
 
-    def holder(key: str) -> Table:
+    def holder(key: str) -> SettingsTable:
         return next((one for one in reversed(tables) if one.get(key) is not None), tables[0])
 
     workers = _workers(holder("workers"))
     bare = Strategy(name, (), workers)
-    jobs = [Job(bare, size, repeat) for size in workers for repeat in range(1, repeats + 1)]
+    jobs = [PlannedJob(bare, size, repeat) for size in workers for repeat in range(1, repeats + 1)]
     command = [_script(holder("script"), directory)]
     env: dict[str, str] = {}
     params: dict[str, str] = {}
@@ -177,7 +179,7 @@ def _strategy(name: str, tables: Sequence[Table], directory: Path, repeats: int)
     return Strategy(name, tuple(command), workers, tuple(recording), params, env)
 
 
-def _collectives_mode(table: Table) -> str:
+def _collectives_mode(table: SettingsTable) -> str:
     """Return "on", "off" or "timed". A file may also say true or false, as `Recorder` does."""
     value = table.get("collectives")
     if value is None or value is True:
@@ -189,7 +191,7 @@ def _collectives_mode(table: Table) -> str:
     return value
 
 
-def _check_entry(table: Table, name: str, *, is_variable: bool) -> None:
+def _check_entry(table: SettingsTable, name: str, *, is_variable: bool) -> None:
     if not is_variable:
         if not name or "=" in name or not name.isprintable():
             table.fail(name, "a param's name is one line without =.")
@@ -201,13 +203,15 @@ def _check_entry(table: Table, name: str, *, is_variable: bool) -> None:
         table.fail(name, "use the key threads, which gives every size the same.")
 
 
-def _checked(table: Table, key: str, text: str, jobs: list[Job]) -> str:
+def _checked(table: SettingsTable, key: str, text: str, jobs: list[PlannedJob]) -> str:
     """The checked text, as each job will fill it in."""
     _filled(table, key, [text], jobs)
     return text if key in table.flags else unescape_others(text, jobs[0].values)
 
 
-def _filled(table: Table, key: str, texts: Iterable[object], jobs: list[Job]) -> list[str]:
+def _filled(
+    table: SettingsTable, key: str, texts: Iterable[object], jobs: list[PlannedJob]
+) -> list[str]:
     strict = key not in table.flags
     try:
         return [fill(str(text), job.values, strict=strict) for text in texts for job in jobs]
@@ -215,7 +219,7 @@ def _filled(table: Table, key: str, texts: Iterable[object], jobs: list[Job]) ->
         table.fail(key, str(error))
 
 
-def _workers(table: Table) -> tuple[int, ...]:
+def _workers(table: SettingsTable) -> tuple[int, ...]:
     sizes = table.get("workers")
     if sizes is None:
         table.fail("workers", "it is missing. List the sizes, such as [1, 2, 4].")
@@ -228,7 +232,7 @@ def _workers(table: Table) -> tuple[int, ...]:
     return tuple(sorted(set(sizes)))
 
 
-def _script(table: Table, directory: Path) -> str:
+def _script(table: SettingsTable, directory: Path) -> str:
     text = table.text("script") or table.fail("script", "it is missing. Name the training script.")
     if text == "-m" and table.words("args"):
         return text
@@ -240,7 +244,7 @@ def _script(table: Table, directory: Path) -> str:
     return f"./{script}" if str(script).startswith("-") else str(script)
 
 
-def _slurm(table: Table) -> Slurm:
+def _slurm(table: SettingsTable) -> Slurm:
     table.allow(SLURM_KEYS, _HOMES)
     setup = table.get("setup")
     slurm = Slurm(
@@ -261,7 +265,7 @@ def _slurm(table: Table) -> Slurm:
     return slurm
 
 
-def _time(table: Table) -> str | None:
+def _time(table: SettingsTable) -> str | None:
     value = table.get("time")
     if value is None:
         return None
@@ -272,7 +276,7 @@ def _time(table: Table) -> str | None:
     return text
 
 
-def _options(table: Table, key: str) -> tuple[str, ...]:
+def _options(table: SettingsTable, key: str) -> tuple[str, ...]:
     options = table.words(key)
     for option in options:
         if fault := sbatch.option_fault(option):
@@ -280,7 +284,7 @@ def _options(table: Table, key: str) -> tuple[str, ...]:
     return options
 
 
-def _template(table: Table) -> str | None:
+def _template(table: SettingsTable) -> str | None:
     path = table.path("template")
     if path is None:
         return None

@@ -35,7 +35,7 @@ class QueueError(ScalabilityError):
 
 
 @dataclass(frozen=True)
-class Entry:
+class QueuedJob:
     id: str
     name: str
     state: str
@@ -62,7 +62,7 @@ def check_slurm() -> None:
             )
 
 
-def read_queue() -> list[Entry]:
+def read_queue() -> list[QueuedJob]:
     """The user's jobs, with those that ended in the last minutes."""
     check_slurm()
     command = ["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
@@ -86,7 +86,7 @@ def read_queue() -> list[Entry]:
         )
     rows = [line.strip().split("|", 4) for line in done.stdout.splitlines() if line.count("|") > 3]
     return [
-        Entry(number, name, state, int(ended) if ended.isdecimal() else 0, reason)
+        QueuedJob(number, name, state, int(ended) if ended.isdecimal() else 0, reason)
         for number, state, ended, reason, name in rows
     ]
 
@@ -133,7 +133,7 @@ def _export_option(script: Path, env: Mapping[str, str], names: Collection[str])
     return [f"--export={','.join([*kept, *names])}"]
 
 
-def cancel_if_pending(entries: Sequence[Entry]) -> None:
+def cancel_if_pending(entries: Sequence[QueuedJob]) -> None:
     if ids := [entry.id for entry in entries if entry.state == "PENDING"]:
         command = ["scancel", "--state=PENDING", *ids]
         subprocess.run(command, env=_environment(), capture_output=True, check=False)

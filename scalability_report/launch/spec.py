@@ -50,7 +50,7 @@ class Slurm:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     strategy: Strategy
     workers: int
     repeat: int
@@ -89,10 +89,10 @@ class Spec:
     tracking_uri: str | None = None
     slurm: Slurm = Slurm()
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[PlannedJob]:
         """Repeats come last, so that a machine's slow hour does not fall on one size."""
         return [
-            Job(strategy, workers, repeat)
+            PlannedJob(strategy, workers, repeat)
             for repeat in range(1, self.repeats + 1)
             for workers in sorted({size for one in self.strategies for size in one.workers})
             for strategy in self.strategies

@@ -21,7 +21,7 @@ class Flag:
 
 
 @dataclass(frozen=True)
-class Table:
+class SettingsTable:
     values: Mapping[str, Any]
     #: These replace the values of the same key.
     flags: Mapping[str, Flag] = field(default_factory=dict)
@@ -46,11 +46,11 @@ class Table:
                 offer = f"It belongs {home}." if home else suggest(key, known, "keys")
                 self.fail(key, f"there is no such key here. {offer}")
 
-    def table(self, key: str, flags: Mapping[str, Flag] | None = None) -> Table:
+    def table(self, key: str, flags: Mapping[str, Flag] | None = None) -> SettingsTable:
         values = self.values.get(key, {})
         if not isinstance(values, dict):
             self.expected(key, f"a table, under the heading [{self.prefix}{key}]")
-        return Table(values, flags or {}, self.file, f"{self.prefix}{key}.")
+        return SettingsTable(values, flags or {}, self.file, f"{self.prefix}{key}.")
 
     def text(self, key: str) -> str | None:
         value = self.get(key)

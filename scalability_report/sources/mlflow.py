@@ -29,7 +29,7 @@ Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
-class Experiment:
+class ChosenRuns:
     """The chosen runs, by who wrote them."""
 
     store: Store
@@ -79,7 +79,7 @@ def read_mlflow(
 @contextlib.contextmanager
 def open_experiment(
     name: str, tracking_uri: str, run_names: RunNames, metric: str | None = None
-) -> Iterator[Experiment]:
+) -> Iterator[ChosenRuns]:
     """A run that has `metric` is read by that, even if itwinai wrote it."""
     with contextlib.closing(open_store(tracking_uri)) as store:
         stored = store.runs(find_experiment(store, name, tracking_uri))
@@ -106,7 +106,7 @@ def open_experiment(
             jobs, run_names, lambda j: j.names if isinstance(j, Family) else (j.name, j.run_id)
         )
         singles = [job for job in chosen if isinstance(job, StoredRun)]
-        yield Experiment(
+        yield ChosenRuns(
             store,
             by_id,
             recorded=[run for run in singles if schema.TAG_JOB_ID in run.tags],

@@ -13,7 +13,7 @@ from pathlib import Path
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.job.data import format_numbers
 from scalability_profiling.recording.environment import usable_cores
-from scalability_report.traces.held import Verdict, judge
+from scalability_report.traces.held import TraceVerdict, judge
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file
 from scalability_report.wording import counted, listing
@@ -33,7 +33,7 @@ class Findings:
     missing_ranks: list[int]
     #: None where the ranks cannot be compared.
     waiting: Waiting | None
-    verdict: Verdict | None
+    verdict: TraceVerdict | None
     warnings: list[str]
 
 

@@ -16,7 +16,7 @@ from scalability_report.traces.ranks import RankTrace
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TraceVerdict:
     #: The latest first.
     ranks: list[int]
     #: How much longer than they the typical other rank was held, also as a share of the span.
@@ -24,7 +24,7 @@ class Verdict:
     share_of_span: float
 
 
-def judge(traces: Mapping[int, Sequence[RankTrace]], waiting: Waiting) -> Verdict | None:
+def judge(traces: Mapping[int, Sequence[RankTrace]], waiting: Waiting) -> TraceVerdict | None:
     ranks = list(traces)
     steps, span_ns = _common_steps(traces)
     transfers_ns = {
@@ -57,7 +57,9 @@ def judge(traces: Mapping[int, Sequence[RankTrace]], waiting: Waiting) -> Verdic
     matched = in_matched.sum(axis=1)
     if len(roles) > 1 and np.median(matched[rest]) - matched[late].max() < lead_ns.min() / 2:
         return None
-    return Verdict([ranks[i] for i in late], int(lead_ns.max()), float(lead_ns.max() / span_ns))
+    return TraceVerdict(
+        [ranks[i] for i in late], int(lead_ns.max()), float(lead_ns.max() / span_ns)
+    )
 
 
 def _role(collective: Collective) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from scalability_profiling.job.data import format_numbers
-from scalability_report.document.model import Column, RowGroup, Table
+from scalability_report.document.model import Column, RowGroup, TextTable
 from scalability_report.document.terminal import format_table
 from scalability_report.traces.analysis import Findings
 from scalability_report.traces.rows import Row, as_data, collective_rows
@@ -135,4 +135,6 @@ def _table(caption: str, cells: Cells, rows: Sequence[Row]) -> str:
     if len(rows) > MAX_ROWS:
         caption += f" These are the first {MAX_ROWS} of {len(rows):,}; --json gives all."
     texts = tuple(tuple(cell(row) for cell in cells.values()) for row in rows[:MAX_ROWS])
-    return format_table(Table(caption, tuple(cells), (RowGroup("", "", texts),))) if rows else ""
+    return (
+        format_table(TextTable(caption, tuple(cells), (RowGroup("", "", texts),))) if rows else ""
+    )

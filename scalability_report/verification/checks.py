@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from scalability_profiling.job.summary import JobSummary, summarise_job
 from scalability_profiling.spool.reader import JobReader, find_jobs
-from scalability_report.verification.timings import Mix, Overhead, Run, Steady
+from scalability_report.verification.timings import Mix, Overhead, Steady, TimedSteps
 from scalability_report.verification.verdicts import (
     TOO_BUSY,
     Check,
@@ -47,7 +47,7 @@ MAX_DISTURBED_SHARE = 0.10
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedFigures:
     """What the recorder and its analysis made of one job."""
 
     summary: JobSummary
@@ -55,7 +55,7 @@ class Recording:
     windows: Mapping[int, slice]
 
 
-def read_recording(spool: Path) -> Recording:
+def read_recording(spool: Path) -> RecordedFigures:
     """Summarise the one job in a spool, as a report does."""
     job = JobReader(find_jobs(spool)[0]).read()
     windows = {
@@ -63,10 +63,10 @@ def read_recording(spool: Path) -> Recording:
         for number, rank in job.ranks.items()
         if (window := rank.info.get("profile"))
     }
-    return Recording(summarise_job(job), windows)
+    return RecordedFigures(summarise_job(job), windows)
 
 
-def check_step_time(steady: Steady, recording: Recording) -> Check:
+def check_step_time(steady: Steady, recording: RecordedFigures) -> Check:
     """Compare step time with a synchronised stopwatch, in each unprofiled epoch but the first."""
     steps_s = [epoch_s / steady.steps_per_epoch for epoch_s in steady.epoch_s]
     pairs = [
@@ -83,7 +83,7 @@ def check_step_time(steady: Steady, recording: Recording) -> Check:
     )
 
 
-def check_compute_time(steady: Steady, recording: Recording) -> Check:
+def check_compute_time(steady: Steady, recording: RecordedFigures) -> Check:
     """Compare the profile's computation in a step with the device's time for the same steps."""
     steps = recording.windows.get(0, slice(None))
     expected_s = fmean(steady.compute.time_s[steps])
@@ -99,7 +99,7 @@ def check_compute_time(steady: Steady, recording: Recording) -> Check:
     )
 
 
-def check_energy(steady: Steady, recording: Recording) -> Check:
+def check_energy(steady: Steady, recording: RecordedFigures) -> Check:
     """Compare energy with integrated power, over the unprofiled epochs of the second half."""
     if isinstance(steady.energy, str):
         return Check("energy", "skipped", unit="J", reason=steady.energy)
@@ -134,7 +134,7 @@ def check_overhead(overhead: Overhead, *, on_gpu: bool) -> Check:
     """
     compute_s = median(run.compute_s for run in overhead.unrecorded)
 
-    def step_s(run: Run) -> float:
+    def step_s(run: TimedSteps) -> float:
         if on_gpu:
             return run.step_s
         return compute_s + (run.step_s - run.compute_s - run.queued_s) + run.background_s
@@ -152,7 +152,7 @@ def check_overhead(overhead: Overhead, *, on_gpu: bool) -> Check:
     )
 
 
-def check_compute_share(ranks: Sequence[Mix], recording: Recording) -> Check:
+def check_compute_share(ranks: Sequence[Mix], recording: RecordedFigures) -> Check:
     """Compare the computation fraction with the two parts of the profiled steps, timed apart."""
     windows = recording.windows or dict.fromkeys(range(len(ranks)), slice(None))
 
@@ -184,7 +184,7 @@ def check_compute_share(ranks: Sequence[Mix], recording: Recording) -> Check:
     )
 
 
-def check_bandwidth(ranks: Sequence[Mix], recording: Recording, *, on_gpus: bool) -> Check:
+def check_bandwidth(ranks: Sequence[Mix], recording: RecordedFigures, *, on_gpus: bool) -> Check:
     """Compare the all-reduce's bus bandwidth with nccl-tests' formula over a stopwatch.
 
     On GPUs the stopwatch times separate bursts, as nccl-tests does. Between CPUs the speed
@@ -252,7 +252,7 @@ def _no_figure(name: str, expected: float, unit: str, why: str | None) -> Check:
 
 
 def _no_profile(
-    name: str, expected: float, unit: str, recording: Recording, steps_s: ArrayLike
+    name: str, expected: float, unit: str, recording: RecordedFigures, steps_s: ArrayLike
 ) -> Check:
     """Fail a check for lack of a profile, or skip it if step time was too unsteady for one."""
     why = recording.summary.profile_reason

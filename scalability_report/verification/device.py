@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from scalability_report.verification.timings import Part
+from scalability_report.verification.timings import StepPart
 
 #: Rows of the square matrices. A product should take 0.3 ms or more, which is far longer than its
 #: call from Python, so that the host runs ahead of a GPU. 2,048 rows do at up to 57 TFLOP/s.
@@ -32,7 +32,7 @@ class Mark:
     queued_s: float
 
 
-class Device:
+class WorkloadDevice:
     """The CUDA or ROCm device of the given index or, for None, one CPU core."""
 
     def __init__(self, gpu_index: int | None) -> None:
@@ -84,11 +84,11 @@ class Device:
             event.record()
         return Mark(time.perf_counter(), event, _queued_so_far_s())
 
-    def between(self, starts: Sequence[Mark], ends: Sequence[Mark]) -> Part:
+    def between(self, starts: Sequence[Mark], ends: Sequence[Mark]) -> StepPart:
         """Return the times from each start to its end, once the device has passed them all."""
         self.synchronised_now_s()
         pairs = list(zip(starts, ends, strict=True))
-        return Part(
+        return StepPart(
             time_s=[_elapsed_s(start, end) for start, end in pairs],
             queued_s=[end.queued_s - start.queued_s for start, end in pairs],
         )

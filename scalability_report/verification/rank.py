@@ -26,11 +26,11 @@ def main(launch: str) -> None:
     import torch.distributed as dist
 
     from scalability_report.verification import workloads
-    from scalability_report.verification.device import Device
+    from scalability_report.verification.device import WorkloadDevice
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     on_gpu = torch.cuda.is_available() if launch == timings.SOLO else launch == timings.GPU_GROUP
-    device = Device(rank if on_gpu else None)
+    device = WorkloadDevice(rank if on_gpu else None)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",  # On ROCm, "nccl" means RCCL.
         store=dist.FileStore("rendezvous", world_size),  # type: ignore[attr-defined]

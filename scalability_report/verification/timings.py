@@ -17,7 +17,7 @@ MIX_TIMED, SLOW_TIMED = "mix-timed", "slow-timed"
 
 
 @dataclass(frozen=True)
-class Part:
+class StepPart:
     """One part of a step, such as its computation, in every step of a job."""
 
     #: How long it took on the device.
@@ -41,13 +41,13 @@ class Steady:
     steps_per_epoch: int
     #: Each epoch's length, from an idle device to an idle device.
     epoch_s: list[float]
-    compute: Part
+    compute: StepPart
     #: Or the reason why no GPU's power could be sampled.
     energy: Energy | str
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedSteps:
     """A few steps in a row. All figures are means over them."""
 
     step_s: float
@@ -63,8 +63,8 @@ class Run:
 class Overhead:
     """Runs of the same steps that took turns, with a recorder and without."""
 
-    recorded: list[Run]
-    unrecorded: list[Run]
+    recorded: list[TimedSteps]
+    unrecorded: list[TimedSteps]
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class Mix:
     """One rank's steps, each of which computes and then all-reduces one buffer."""
 
     size_bytes: int
-    compute: Part
+    compute: StepPart
     #: It includes waiting for peers.
-    all_reduce: Part
+    all_reduce: StepPart
     #: The mean time of a call in each of several bursts of all-reduces with nothing in between.
     burst_s: list[float]
 

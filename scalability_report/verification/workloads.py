@@ -18,7 +18,7 @@ from scalability_profiling import Recorder
 from scalability_profiling.device import cupti
 from scalability_profiling.errors import ScalabilityError
 from scalability_report.verification import timings
-from scalability_report.verification.device import Device
+from scalability_report.verification.device import WorkloadDevice
 from scalability_report.verification.power_log import PowerLog
 from scalability_report.verification.power_sensors import open_sensor
 
@@ -42,14 +42,14 @@ FIRST_BUFFER_BYTES, MAX_BUFFER_BYTES = 4 * 2**20, 512 * 2**20
 BURSTS, CALLS_PER_BURST = 5, 5
 
 
-def run_solo(device: Device) -> timings.SoloTimings:
+def run_solo(device: WorkloadDevice) -> timings.SoloTimings:
     """Run the workloads of a rank that is alone."""
     # Until a device is in use, torch counts with NVML, which can list more than CUDA can open.
     gpus = torch.cuda.device_count() if device.is_gpu else 0
     return timings.SoloTimings(gpus, device.name, run_steady(device), run_overhead(device))
 
 
-def run_steady(device: Device) -> timings.Steady:
+def run_steady(device: WorkloadDevice) -> timings.Steady:
     """Record equal steps with the recorder's defaults, beside a stopwatch and a power log."""
     products = device.products_in(STEP_S)
     properties = torch.cuda.get_device_properties(device.place) if device.is_gpu else None
@@ -82,7 +82,7 @@ def run_steady(device: Device) -> timings.Steady:
     )
 
 
-def run_overhead(device: Device) -> timings.Overhead:
+def run_overhead(device: WorkloadDevice) -> timings.Overhead:
     """Time the same steps with and without a recorder, in turn.
 
     A step holds a collective, so that the cost of capturing it counts. Starting the recorder and
@@ -91,7 +91,7 @@ def run_overhead(device: Device) -> timings.Overhead:
     products = device.products_in(STEP_S)
     gradient = device.zeros(4)
 
-    def run(numbers: Iterable[int]) -> timings.Run:
+    def run(numbers: Iterable[int]) -> timings.TimedSteps:
         starts, ends = [], []
         for number in numbers:
             starts.append(device.mark())
@@ -103,7 +103,7 @@ def run_overhead(device: Device) -> timings.Overhead:
                 start_s = device.synchronised_now_s()
         total_s, queued_s = device.synchronised_now_s() - start_s, device.mark().queued_s
         compute = device.between(starts[1:], ends[1:])
-        return timings.Run(
+        return timings.TimedSteps(
             step_s=total_s / STEPS_PER_RUN,
             compute_s=fmean(compute.time_s),
             background_s=(_background_cpu_s() - background_s) / STEPS_PER_RUN,
@@ -119,7 +119,7 @@ def run_overhead(device: Device) -> timings.Overhead:
     return timings.Overhead(recorded, unrecorded)
 
 
-def run_group(device: Device) -> timings.GroupTimings:
+def run_group(device: WorkloadDevice) -> timings.GroupTimings:
     """Record steps that compute and all-reduce: with equal ranks, and with the last one slow."""
     buffer, burst_s = _choose_buffer(device)
     wanted = device.products_in(COMPUTE_PER_ALL_REDUCE * median(burst_s))
@@ -165,7 +165,7 @@ def _background_cpu_s() -> float:
     return time.process_time() - time.thread_time()
 
 
-def _choose_buffer(device: Device) -> tuple[torch.Tensor, list[float]]:
+def _choose_buffer(device: WorkloadDevice) -> tuple[torch.Tensor, list[float]]:
     """Return a buffer that is large for this link, and the time of a call in each burst on it."""
     size_bytes = FIRST_BUFFER_BYTES
     while True:
@@ -176,7 +176,7 @@ def _choose_buffer(device: Device) -> tuple[torch.Tensor, list[float]]:
         size_bytes *= 2
 
 
-def _time_burst_s(device: Device, buffer: torch.Tensor) -> float:
+def _time_burst_s(device: WorkloadDevice, buffer: torch.Tensor) -> float:
     """Time an all-reduce as nccl-tests does: calls back to back, and the mean over ranks."""
 
     def burst() -> None:
@@ -187,7 +187,7 @@ def _time_burst_s(device: Device, buffer: torch.Tensor) -> float:
     return _mean_over_ranks(device, device.time_s(burst) / CALLS_PER_BURST)
 
 
-def _mean_over_ranks(device: Device, value: float) -> float:
+def _mean_over_ranks(device: WorkloadDevice, value: float) -> float:
     """Return the same number on every rank, so that all decide alike."""
     total = torch.tensor([float(value)], device=device.place)
     dist.all_reduce(total)

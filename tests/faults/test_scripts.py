@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from scalability_profiling.integrations.script import supervised
-from scalability_profiling.recording.supervision import Options
+from scalability_profiling.recording.supervision import RecordOptions
 from scalability_profiling.spool.reader import JobReader, find_jobs
 from tests.support import frameworks
 from tests.support.processes import run, write_script
@@ -164,7 +164,7 @@ def test_found_loops_and_callbacks_bear_all_three_faults_at_once(clock, framewor
     Path("gone").mkdir()
     monkeypatch.chdir("gone")
     Path.cwd().rmdir()
-    with pytest.raises(Odd), supervised(Options("x", profile=False)):
+    with pytest.raises(Odd), supervised(RecordOptions("x", profile=False)):
         getattr(frameworks, framework)(clock, **options)
     assert only_job(spool).status == "FAILED"
 

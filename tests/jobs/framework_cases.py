@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from scalability_profiling.integrations import script
-from scalability_profiling.recording.supervision import Options
+from scalability_profiling.recording.supervision import RecordOptions
 from tests.support import frameworks
 from tests.support.clock import FakeClock
 
@@ -17,6 +17,6 @@ dist.init_process_group("gloo")
 for name in ("plain", "lightning", "pytorch_lightning", "accelerate", "transformers"):
     for limit in (None, 10):
         os.environ["SCALABILITY_SPOOL"] = f"{name}-{limit}"
-        with script.supervised(Options("same", max_steps=limit, profile=False)):
+        with script.supervised(RecordOptions("same", max_steps=limit, profile=False)):
             getattr(frameworks, name)(clock, within=True)
 dist.destroy_process_group()

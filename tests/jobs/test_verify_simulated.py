@@ -38,7 +38,9 @@ def run_rank(workload, rank, size, inboxes):
         mock.patch.multiple(time, perf_counter=lambda: gpu.now_ns / 1e9, sleep=gpu.sleep),
         mock.patch.multiple(torch, randn=lambda *_, device: gpu.tensor(4), mm=product_on(gpu)),
         mock.patch.object(torch.cuda, "set_device", lambda index: setattr(gpu, "current", index)),
-        mock.patch.object(device.Device, "zeros", lambda _, size_bytes: gpu.tensor(size_bytes)),
+        mock.patch.object(
+            device.WorkloadDevice, "zeros", lambda _, size_bytes: gpu.tensor(size_bytes)
+        ),
         mock.patch.object(device, "_queued_so_far_s", lambda: 0.0),
         mock.patch.multiple(
             workloads,
@@ -48,7 +50,7 @@ def run_rank(workload, rank, size, inboxes):
         # Its thread samples in real time, in which the whole job takes an instant.
         mock.patch.object(workloads.PowerLog, "covers", lambda *_: True),
     ):
-        result = workload(device.Device(rank))
+        result = workload(device.WorkloadDevice(rank))
     assert gpu.contexts == {rank}
     timings.timings_file(Path(), rank).write_bytes(msgspec.json.encode(result))
 

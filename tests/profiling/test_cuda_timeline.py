@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 
 from scalability_profiling.integrations.script import supervised
-from scalability_profiling.recording.supervision import Options
+from scalability_profiling.recording.supervision import RecordOptions
 from tests.support.plain_loops import Training
 from tests.support.recording import as_rank, only_job, only_summary
 
@@ -128,7 +128,7 @@ class OnDevice(Training):
 
 @pytest.mark.parametrize("before_work", [False, True])
 def test_an_unchanged_script_may_break_out_of_its_loaders(node, before_work):
-    with supervised(Options("plain", profile=False)):
+    with supervised(RecordOptions("plain", profile=False)):
         training = OnDevice(node)
         for _ in range(3):
             for step, _ in enumerate(training.loader):

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from scalability_profiling.integrations.script import supervised
-from scalability_profiling.recording.supervision import Options
+from scalability_profiling.recording.supervision import RecordOptions
 from scalability_report import Study
 from tests.support import frameworks
 from tests.support.recording import SPOOL, only_job, only_summary
@@ -32,7 +32,7 @@ def epochs():
 @pytest.mark.parametrize("within", [False, True])
 @pytest.mark.parametrize("framework", ALL)
 def test_the_same_training_gives_the_same_figures(clock, framework, within):
-    with supervised(Options("same", profile=False)):
+    with supervised(RecordOptions("same", profile=False)):
         getattr(frameworks, framework)(clock, within)
     summary = only_summary()
     assert epochs() == [(15, 3, 6, 6)] * 3
@@ -48,7 +48,7 @@ def test_the_same_training_gives_the_same_figures(clock, framework, within):
 )
 @pytest.mark.parametrize("framework", ALL)
 def test_limits_end_every_framework_alike(clock, framework, limit, steps):
-    with supervised(Options("same", profile=False, **limit)):
+    with supervised(RecordOptions("same", profile=False, **limit)):
         getattr(frameworks, framework)(clock)
         pytest.fail("the script went on")
     whole, cut = only_summary().periods
@@ -68,7 +68,7 @@ def test_a_callback_records_without_the_command(clock, framework):
 
 @pytest.mark.parametrize("framework", WITH_CALLBACKS)
 def test_a_scripts_own_callback_is_the_only_one(clock, framework):
-    with supervised(Options("study", "ddp", max_epochs=1)):
+    with supervised(RecordOptions("study", "ddp", max_epochs=1)):
         getattr(frameworks, framework)(clock, callbacks=[callback(framework)])
     info = only_job().info
     assert (info["experiment"], info["strategy"], len(epochs())) == ("study", "ddp", 1)
@@ -93,13 +93,13 @@ def test_an_epoch_that_transformers_resumes_is_scaled_up(clock):
 def test_an_exception_fails_the_run(clock, framework, monkeypatch):
     monkeypatch.setattr(frameworks.Model, "forward", lambda self, x, labels: 1 / 0)
     options = {"num_sanity_val_steps": 0} if framework == "lightning" else {}
-    with pytest.raises(ZeroDivisionError), supervised(Options("study")):
+    with pytest.raises(ZeroDivisionError), supervised(RecordOptions("study")):
         getattr(frameworks, framework)(clock, **options)
     assert only_job().status == "FAILED"
 
 
 @pytest.mark.parametrize("framework", WITH_CALLBACKS)
 def test_a_callback_records_collectives_as_the_command_asks(clock, framework):
-    with supervised(Options("off", profile=False, collectives=False)):
+    with supervised(RecordOptions("off", profile=False, collectives=False)):
         getattr(frameworks, framework)(clock, callbacks=[callback(framework)])
     assert "--collectives off turned their capture off" in only_job().info["collectives_reason"]

@@ -14,7 +14,7 @@ from pytest import approx
 
 from scalability_profiling import CommsLogger, Recorder
 from scalability_profiling.integrations.script import supervised
-from scalability_profiling.recording.supervision import Options
+from scalability_profiling.recording.supervision import RecordOptions
 from tests.support import frameworks
 from tests.support.gpu.device import STUCK_S
 from tests.support.plain_loops import Training
@@ -169,7 +169,7 @@ def test_training_that_is_retried_in_a_handler_is_timed_in_full(node, fail):
 @pytest.mark.parametrize("error", [ZeroDivisionError(), SystemExit(1)], ids=repr)
 @pytest.mark.parametrize("where", ["step", "after the update", "validation"])
 def test_an_exception_leaves_an_unchanged_script_at_once(node, fail, where, error):
-    with pytest.raises(type(error)), supervised(Options("stuck", profile=False)):
+    with pytest.raises(type(error)), supervised(RecordOptions("stuck", profile=False)):
         training = Training(node)
         training.epoch()
         for step, _ in enumerate(training.loader):

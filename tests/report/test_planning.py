@@ -16,7 +16,7 @@ from scalability_report.analysis.request import make_request
 from scalability_report.cli import main
 from scalability_report.document.answer import lead, recommendations
 from scalability_report.document.markup import as_latex, as_markdown
-from scalability_report.document.model import Column, Document, RowGroup, Table
+from scalability_report.document.model import Column, Document, RowGroup, TextTable
 from scalability_report.document.plan_tables import choices_table
 from tests.support.studies import make_run, make_study
 
@@ -250,7 +250,7 @@ def test_a_table_is_published_to_the_named_store(monkeypatch):
 def test_exported_tables_keep_names_as_text():
     name = "[a](b) <i>|*_ \\input{x} 5% & $#~^--"
     group = RowGroup(name, "", ((name,),))
-    document = Document("", "", (Table("Sizes.", (Column("Name", numeric=False),), (group,)),))
+    document = Document("", "", (TextTable("Sizes.", (Column("Name", numeric=False),), (group,)),))
     assert r"| \[a\](b) \<i\>\|\*\_ \\input{x} 5% \& \$\#\~^-- |" in as_markdown(document)
     assert (
         r"{[}a{]}(b) \textless{}i\textgreater{}\textbar{}{*}\_ \textbackslash{}input\{x\} 5\% \& "

@@ -11,13 +11,20 @@ from pytest import approx
 from scalability_profiling.job.summary import Profile, Traffic
 from scalability_report.verification import checks
 from scalability_report.verification.text import format_verification
-from scalability_report.verification.timings import Energy, Mix, Overhead, Part, Run, Steady
+from scalability_report.verification.timings import (
+    Energy,
+    Mix,
+    Overhead,
+    Steady,
+    StepPart,
+    TimedSteps,
+)
 from scalability_report.verification.verdicts import Check, Verification, judge, median_noise
 from tests.support.recording import SPOOL, record_job
 
 
 def part(time_s, queued_s=0.0):
-    return Part(time_s, [queued_s] * len(time_s))
+    return StepPart(time_s, [queued_s] * len(time_s))
 
 
 #: What a stopwatch sees of `record_job`, on a device that draws 100 W.
@@ -39,7 +46,7 @@ def recording(clock):
 
 
 def altered(recording, windows=None, **fields):
-    return checks.Recording(replace(recording.summary, **fields), windows or {})
+    return checks.RecordedFigures(replace(recording.summary, **fields), windows or {})
 
 
 def outcome(check):
@@ -174,25 +181,25 @@ def test_a_lacking_profile_is_skipped_if_step_time_never_settled(recording):
     ],
 )
 def test_overhead_on_a_cpu_is_judged_while_its_speed_drifts(added_ms, status):
-    unrecorded = [Run(0.02, 0.02, 0)] * len(added_ms)
+    unrecorded = [TimedSteps(0.02, 0.02, 0)] * len(added_ms)
     computed_s = [0.015 + 0.002 * index for index in range(len(added_ms))]
-    recorded = [Run(s + ms / 1000, s, 0) for s, ms in zip(computed_s, added_ms, strict=True)]
+    recorded = [TimedSteps(s + ms / 1000, s, 0) for s, ms in zip(computed_s, added_ms, strict=True)]
     assert checks.check_overhead(Overhead(recorded, unrecorded), on_gpu=False).status == status
 
 
 @pytest.mark.parametrize(
     ("recorded", "on_gpu", "status"),
     [
-        (Run(0.02, 0.02, background_s=0.002), False, "fail"),
-        (Run(0.02, 0.02, background_s=0.002), True, "pass"),
-        (Run(0.022, 0.022, background_s=0), True, "fail"),
-        (Run(0.022, 0.02, background_s=0, queued_s=0.002), False, "pass"),
+        (TimedSteps(0.02, 0.02, background_s=0.002), False, "fail"),
+        (TimedSteps(0.02, 0.02, background_s=0.002), True, "pass"),
+        (TimedSteps(0.022, 0.022, background_s=0), True, "fail"),
+        (TimedSteps(0.022, 0.02, background_s=0, queued_s=0.002), False, "pass"),
     ],
 )
 def test_overhead_counts_the_recorders_threads_on_a_cpu_and_slower_kernels_on_a_gpu(
     recorded, on_gpu, status
 ):
-    overhead = Overhead([recorded] * 11, [Run(0.02, 0.02, 0)] * 11)
+    overhead = Overhead([recorded] * 11, [TimedSteps(0.02, 0.02, 0)] * 11)
     assert checks.check_overhead(overhead, on_gpu=on_gpu).status == status
 
 

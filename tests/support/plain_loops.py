@@ -5,7 +5,7 @@ from pytest import approx
 from torch.utils.data import DataLoader
 
 from scalability_profiling.integrations.script import supervised
-from scalability_profiling.recording.supervision import Options
+from scalability_profiling.recording.supervision import RecordOptions
 from tests.support.recording import only_summary
 
 
@@ -44,7 +44,7 @@ class Training:
 
 
 def record_script(clock, script, **options):
-    with supervised(Options(**{"experiment": "plain", "profile": False, **options})):
+    with supervised(RecordOptions(**{"experiment": "plain", "profile": False, **options})):
         training = Training(clock)
         script(training)
     return training

@@ -4,7 +4,7 @@ import itertools
 
 from scalability_profiling.job.facts import JobFacts
 from scalability_report import Study
-from scalability_report.analysis.results import Options
+from scalability_report.analysis.results import AnalysisOptions
 from scalability_report.document.prose import method
 from scalability_report.study import Measurement, Run, assemble
 
@@ -33,7 +33,7 @@ def make_run(size, time_s, strategy="ddp", *, batch=None, dataset=None, gpu=None
 
 
 def make_study(*runs, title="synthetic", **options):
-    return Study(assemble(title, "synthetic data", runs), Options(**options))
+    return Study(assemble(title, "synthetic data", runs), AnalysisOptions(**options))
 
 
 def energy_method(study):

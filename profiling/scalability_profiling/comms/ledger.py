@@ -15,7 +15,7 @@ SAMPLE_BUDGET = 200_000
 
 
 @dataclass
-class Entry:
+class LedgerEntry:
     """One operation at one size."""
 
     #: As in `comms_dict`: the count, latencies, algorithm bandwidths and bus bandwidths.
@@ -29,7 +29,7 @@ class Entry:
 class Ledger:
     def __init__(self) -> None:
         self.comms_dict: dict[str, dict[int, list[Any]]] = {}
-        self._entries: dict[tuple[str, int], Entry] = {}
+        self._entries: dict[tuple[str, int], LedgerEntry] = {}
         self._lock = threading.Lock()
 
     def add(
@@ -41,7 +41,7 @@ class Ledger:
             if size_bytes not in sizes and len(sizes) >= MAX_SIZES:
                 size_bytes = 1 << (int(size_bytes) - 1).bit_length()
             if size_bytes not in sizes:  # Also after the user has cleared comms_dict.
-                self._entries[name, size_bytes] = Entry()
+                self._entries[name, size_bytes] = LedgerEntry()
                 sizes[size_bytes] = self._entries[name, size_bytes].public
             entry = self._entries[name, size_bytes]
             entry.public[0] += 1
@@ -57,10 +57,10 @@ class Ledger:
                 for values in (entry.identities, *entry.public[1:]):
                     del values[:-most]
 
-    def snapshot(self) -> dict[tuple[str, int], Entry]:
+    def snapshot(self) -> dict[tuple[str, int], LedgerEntry]:
         with self._lock:
             return {
-                (name, size): Entry(
+                (name, size): LedgerEntry(
                     [e.public[0], *map(list, e.public[1:])], list(e.identities), e.timed, e.total_ms
                 )
                 for name, sizes in self.comms_dict.items()

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from scalability_profiling.comms.helpers import convert_size
-from scalability_profiling.comms.ledger import Entry
+from scalability_profiling.comms.ledger import LedgerEntry
 
-Entries = Mapping[tuple[str, int], Entry]
+Entries = Mapping[tuple[str, int], LedgerEntry]
 
 _START = ("Comm. Op", "Message Size", "Count")
 

@@ -39,7 +39,7 @@ class Visit:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LoopVerdict:
     feeders: list[Visit]
     validations: list[Span]
     #: Stretches in evaluation mode in which no loader was read.
@@ -160,7 +160,7 @@ class Asides:
                 visit.learned |= visit.source.alive
                 break
 
-    def judge(self, *, updated: bool, fed: bool) -> Verdict:
+    def judge(self, *, updated: bool, fed: bool) -> LoopVerdict:
         """Start afresh. `fed` says that a known training loader gave the step a batch."""
         visits = [visit for visit in self._visits.values() if visit.batches]
         feeders = _feeders(visits, fed) if updated else []
@@ -175,7 +175,7 @@ class Asides:
         # An iterator that has not been read yet keeps the cost of starting its workers.
         self._visits = {s: v for s, v in self._visits.items() if s.alive and not s.batches}
         self._evaluations, self._eval_from_ns = [], None
-        return Verdict(feeders, _merged(others), bare)
+        return LoopVerdict(feeders, _merged(others), bare)
 
 
 def _feeders(visits: list[Visit], fed: bool) -> list[Visit]:

@@ -19,9 +19,9 @@ from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations import hooks
 from scalability_profiling.launcher import initialised_distributed
 from scalability_profiling.recording import supervision
-from scalability_profiling.recording.supervision import Options, Supervisor
+from scalability_profiling.recording.supervision import RecordOptions, Supervisor
 
-Supervise = Callable[[Options], AbstractContextManager[Supervisor]]
+Supervise = Callable[[RecordOptions], AbstractContextManager[Supervisor]]
 
 _log = get_logger()
 
@@ -30,7 +30,7 @@ class Children:
     """Follows `multiprocessing`, and copies of the script that are started with a rank."""
 
     def __init__(
-        self, options: Options, flags: list[str], command: list[str], supervise: Supervise
+        self, options: RecordOptions, flags: list[str], command: list[str], supervise: Supervise
     ) -> None:
         self._options, self._flags, self._supervise = options, flags, supervise
         self._target = _target_of(command)
@@ -122,7 +122,7 @@ class _Rank:
     """A process's target, run under a recording of its own."""
 
     target: Callable[..., Any]
-    options: Options
+    options: RecordOptions
     folder: Path
     supervise: Supervise
 

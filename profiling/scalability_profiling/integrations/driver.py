@@ -13,10 +13,10 @@ from scalability_profiling.announce import get_logger
 from scalability_profiling.copies import is_starting_process
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import Listener, Pass
-from scalability_profiling.integrations.pace import VALIDATION, Pace
+from scalability_profiling.integrations.pace import VALIDATION, LoopRecording
 from scalability_profiling.recording import active, supervision
 from scalability_profiling.recording.settings import Settings
-from scalability_profiling.recording.work import Work, batch_length
+from scalability_profiling.recording.work import LoaderWork, batch_length
 from scalability_profiling.tracking import describe_error
 
 P = ParamSpec("P")
@@ -25,7 +25,7 @@ _log = get_logger()
 
 
 def _guarded(
-    method: Callable[Concatenate[Driver, Pace, P], None],
+    method: Callable[Concatenate[Driver, LoopRecording, P], None],
 ) -> Callable[Concatenate[Driver, P], None]:
     """Do nothing outside a recording, and keep a fault away from the training."""
 
@@ -59,7 +59,7 @@ class Driver(Listener):
     def __init__(self, settings: Settings | None) -> None:
         self._settings = settings
         self._was_used = False
-        self.pace: Pace | None = None
+        self.pace: LoopRecording | None = None
         self._previous: Listener | None = None
         self._datasets: list[Any] = []
         self._section: tuple[str, int] | None = None
@@ -98,7 +98,7 @@ class Driver(Listener):
         if active.spools:  # A Recorder or another callback is at work.
             return
         try:
-            self.pace = Pace(self._settings)
+            self.pace = LoopRecording(self._settings)
         except Exception as error:
             _warn(error)
             return
@@ -107,7 +107,13 @@ class Driver(Listener):
 
     @_guarded
     def begin_epoch(
-        self, pace: Pace, work: Work, loaders: Iterable[Any], number: int, *, resumed: bool = False
+        self,
+        pace: LoopRecording,
+        work: LoaderWork,
+        loaders: Iterable[Any],
+        number: int,
+        *,
+        resumed: bool = False,
     ) -> None:
         self._close_section(pace)
         self._close_epoch(pace)
@@ -119,14 +125,14 @@ class Driver(Listener):
         pace.begin_step()
 
     @_guarded
-    def begin_batch(self, pace: Pace, batch: Any = None) -> None:
+    def begin_batch(self, pace: LoopRecording, batch: Any = None) -> None:
         self._resume(pace)
         self._in_batch, self._idle_ns = True, None
         if pace.loader.batch_size is None:
             pace.loader.batch_size = batch_length(batch)
 
     @_guarded
-    def end_batch(self, pace: Pace, *, updated: bool) -> None:
+    def end_batch(self, pace: LoopRecording, *, updated: bool) -> None:
         if not pace.in_step:
             return
         self._in_batch, self._idle_ns = not updated, None
@@ -141,11 +147,11 @@ class Driver(Listener):
             pace.begin_step()
 
     @_guarded
-    def end_epoch(self, pace: Pace) -> None:
+    def end_epoch(self, pace: LoopRecording) -> None:
         self._close_epoch(pace)
 
     @_guarded
-    def begin_section(self, pace: Pace, name: str) -> None:
+    def begin_section(self, pace: LoopRecording, name: str) -> None:
         if self._section and self._section[0] == name and not self._section_over:
             return
         self._close_section(pace)
@@ -154,7 +160,7 @@ class Driver(Listener):
         self._idle_ns = self._idle_ns or self._section[1]
 
     @_guarded
-    def end_section(self, pace: Pace, *, lingering: bool = False) -> None:
+    def end_section(self, pace: LoopRecording, *, lingering: bool = False) -> None:
         """A `lingering` section lasts until training goes on."""
         self._section_over = True
         if not (lingering and pace.in_step):
@@ -211,20 +217,20 @@ class Driver(Listener):
         elif pace.loader.batch_size is None:
             pace.loader.batch_size = batch_length(batch)
 
-    def _resume(self, pace: Pace) -> None:
+    def _resume(self, pace: LoopRecording) -> None:
         self._close_section(pace)
         if not pace.in_step and pace.out_of_steps():
             supervision.current.stop()
         if not pace.in_step and pace.in_epoch:  # The loader holds more than it claimed.
             pace.begin_step()
 
-    def _close_section(self, pace: Pace) -> None:
+    def _close_section(self, pace: LoopRecording) -> None:
         if self._section:
             (name, start_ns), self._section = self._section, None
             pace.watch.settle()
             pace.watch.add_pause(name, schema.PAUSE_SECTION, start_ns, time.perf_counter_ns())
 
-    def _close_epoch(self, pace: Pace) -> None:
+    def _close_epoch(self, pace: LoopRecording) -> None:
         if not pace.in_epoch:
             return
         if pace.in_step and pace.step_batches:

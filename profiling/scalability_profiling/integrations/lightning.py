@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from scalability_profiling.integrations.driver import Driver
 from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION
 from scalability_profiling.recording import supervision
-from scalability_profiling.recording.work import Work, inspect_loader
+from scalability_profiling.recording.work import LoaderWork, inspect_loader
 
 __all__ = ["ScalabilityCallback"]
 
@@ -121,7 +121,7 @@ def _holds_loaders(value: Any) -> bool:
     return hasattr(value, "dataset")
 
 
-def _work(trainer: Any, loaders: list[Any]) -> Work:
+def _work(trainer: Any, loaders: list[Any]) -> LoaderWork:
     work = max(map(inspect_loader, loaders), key=lambda work: work.steps or 0)
     if len(loaders) > 1:  # How they are combined decides the length.
         combined = inspect_loader(getattr(trainer.fit_loop, "_combined_loader", None))

@@ -15,14 +15,14 @@ from scalability_profiling.recording import supervision
 from scalability_profiling.recording.session import Session
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.stopwatch import Loop
-from scalability_profiling.recording.work import Work
+from scalability_profiling.recording.work import LoaderWork
 
 VALIDATION = "validation"
 CHECKPOINT = "checkpoint"
 
 
-class Pace:
-    """One rank's recording. A loader's `Work` is in batches, and the loop's is in steps.
+class LoopRecording:
+    """One rank's recording. A loader's `LoaderWork` is in batches, and the loop's is in steps.
 
     Args:
         origin_ns: The earliest time that will be passed in.
@@ -36,7 +36,7 @@ class Pace:
         self._supervisor = supervision.current
         self._session = Session(settings, origin_ns, held=held)
         self.watch = self._session.stopwatch
-        self.loader = Work()
+        self.loader = LoaderWork()
         self.loop: Loop | None = None
         self.in_epoch = self.in_step = self.ended = False
         #: Steps that ended with an update, and epochs that were closed.
@@ -74,13 +74,13 @@ class Pace:
     def note(self, text: str) -> None:
         self._session.spool.note(text)
 
-    def begin_loop(self, loader: Work) -> None:
+    def begin_loop(self, loader: LoaderWork) -> None:
         self.loader, self.batches = loader, 0
-        self.loop = Loop(Work(), id(loader))
+        self.loop = Loop(LoaderWork(), id(loader))
         self._convert()
 
     def begin_epoch(
-        self, loader: Work, number: int | None = None, start_ns: int | None = None
+        self, loader: LoaderWork, number: int | None = None, start_ns: int | None = None
     ) -> None:
         self.watch.open_epoch(number, start_ns)
         self.in_epoch = True

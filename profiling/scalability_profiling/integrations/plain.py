@@ -17,13 +17,13 @@ from typing import Any
 from scalability_profiling import schema
 from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations import hooks
-from scalability_profiling.integrations.asides import Asides, Spells, Verdict, Visit
+from scalability_profiling.integrations.asides import Asides, LoopVerdict, Spells, Visit
 from scalability_profiling.integrations.hooks import Listener, Pass
 from scalability_profiling.integrations.onlookers import Stopped
-from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION, Pace
+from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION, LoopRecording
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
-from scalability_profiling.recording.work import Work, inspect_loader
+from scalability_profiling.recording.work import LoaderWork, inspect_loader
 
 #: After so many updates on a loader's first batch, the loader was only looked at.
 MAX_UPDATES_OF_A_BATCH = 16
@@ -38,7 +38,7 @@ class PlainLoop(Listener):
         self._supervisor = supervision.current
         self._expects_recorder = expects_recorder
         self._origin_ns = self._ready_ns = time.perf_counter_ns()
-        self._pace: Pace | None = None
+        self._pace: LoopRecording | None = None
         self._asides = Asides(self._step_aside, self._when_settled)
         #: The pass whose epoch is open, and those that feed its steps.
         self._main: Pass | None = None
@@ -132,7 +132,7 @@ class PlainLoop(Listener):
         pace = self._pace or self._start()
         self._learned = self._other_ran_out = False
         fed = self._main is not None and self._ended_ns is None and not self._replaying
-        verdict = Verdict([], [], [])
+        verdict = LoopVerdict([], [], [])
         if self._asides:
             verdict = self._asides.judge(updated=True, fed=fed and bool(pace.step_batches))
             self._add_validations(pace, verdict)
@@ -170,9 +170,9 @@ class PlainLoop(Listener):
         if self._pace:
             self._pace.discard()
 
-    def _start(self) -> Pace:
+    def _start(self) -> LoopRecording:
         start_ns = time.perf_counter_ns()
-        self._pace = pace = Pace(supervision.settings_for(), self._origin_ns, held=True)
+        self._pace = pace = LoopRecording(supervision.settings_for(), self._origin_ns, held=True)
         self._supervisor.endings.append(self.end)
         pace.watch.add_pause("start", schema.PAUSE_RECORDER, start_ns, time.perf_counter_ns())
         if not self._expects_recorder():
@@ -196,7 +196,7 @@ class PlainLoop(Listener):
         self._pace.watch.add_pause(name, schema.PAUSE_SECTION, start_ns, end_ns)
         self._ready_ns = max(self._ready_ns, end_ns)
 
-    def _add_validations(self, pace: Pace, verdict: Verdict) -> None:
+    def _add_validations(self, pace: LoopRecording, verdict: LoopVerdict) -> None:
         for span in verdict.validations:
             self._add_section(VALIDATION, *span)
         if not verdict.bare:
@@ -226,7 +226,7 @@ class PlainLoop(Listener):
             self._updates.clear()
         return optimizer == self._lead
 
-    def _begin_epoch(self, pace: Pace, feeders: list[Visit], optimizer: int) -> None:
+    def _begin_epoch(self, pace: LoopRecording, feeders: list[Visit], optimizer: int) -> None:
         if self._replaying:  # What looked like a cached epoch was work between two real ones.
             pace.end_loop()
             pace.forget_epoch()
@@ -249,12 +249,12 @@ class PlainLoop(Listener):
         if main.source.exhausted:
             self._end_pass(pace)
 
-    def _add_fetches(self, pace: Pace, visits: list[Visit]) -> None:
+    def _add_fetches(self, pace: LoopRecording, visits: list[Visit]) -> None:
         for visit in visits:
             pace.watch.add_fetch(visit.fetch_ns)
             pace.saw_fetch = True
 
-    def _update_in_pass(self, pace: Pace, others: list[Visit], optimizer: int) -> None:
+    def _update_in_pass(self, pace: LoopRecording, others: list[Visit], optimizer: int) -> None:
         self._add_fetches(pace, others)
         self._feeders.update(visit.source for visit in others if visit.source.alive)
         if self._taking_turns:
@@ -275,13 +275,13 @@ class PlainLoop(Listener):
             self._main, self._feeders, self._ready_ns = None, set(), self._update_ns
             self._update_without_pass(pace, [])
 
-    def _update_without_pass(self, pace: Pace, visits: list[Visit]) -> None:
+    def _update_without_pass(self, pace: LoopRecording, visits: list[Visit]) -> None:
         if self._ended_ns is not None:
             self._update_after_pass(pace, self._ended_ns)
             return
         if pace.loop is None:
-            loader = inspect_loader(visits[0].source.loader) if visits else Work()
-            pace.begin_loop(Work(batch_size=loader.batch_size))
+            loader = inspect_loader(visits[0].source.loader) if visits else LoaderWork()
+            pace.begin_loop(LoaderWork(batch_size=loader.batch_size))
             pace.begin_step(min([self._ready_ns, *(visit.start_ns for visit in visits)]))
         if pace.steps == TRIAL_STEPS and not self._replaying:
             self._warn_of_no_epochs("steps come from no pass over a DataLoader. If that stays so")
@@ -289,12 +289,12 @@ class PlainLoop(Listener):
         pace.add_batches(sum(visit.batches for visit in visits))
         self._next_step(pace)
 
-    def _awaits_update(self, pace: Pace) -> bool:
+    def _awaits_update(self, pace: LoopRecording) -> bool:
         """Gradients are left over, or a prefetcher still holds batches."""
         assert self._main is not None
         return self._owes_update or (self._main.exhausted and (pace.steps_left or 0) > 0)
 
-    def _update_after_pass(self, pace: Pace, ended_ns: int) -> None:
+    def _update_after_pass(self, pace: LoopRecording, ended_ns: int) -> None:
         if self._owes_update:
             self._owes_update, self._ended_ns = False, pace.watch.settle()
             pace.steps += 1
@@ -317,7 +317,7 @@ class PlainLoop(Listener):
             pace.begin_step(stray_ns)
             self._next_step(pace)
 
-    def _next_step(self, pace: Pace, at_ns: int | None = None) -> None:
+    def _next_step(self, pace: LoopRecording, at_ns: int | None = None) -> None:
         pace.end_step(at_ns)
         self._updates.clear()
         stop = pace.out_of_steps()
@@ -331,7 +331,7 @@ class PlainLoop(Listener):
             self._supervisor.stop()
         pace.begin_step(at_ns)
 
-    def _end_pass(self, pace: Pace, at_ns: int | None = None) -> None:
+    def _end_pass(self, pace: LoopRecording, at_ns: int | None = None) -> None:
         """The main pass ran out, or was left."""
         assert self._main is not None
         exhausted, worked = self._main.exhausted, bool(self._updates)
@@ -358,7 +358,7 @@ class PlainLoop(Listener):
         if self._ended_ns is not None:
             self._ended_ns = max(self._ended_ns, idle_ns)
 
-    def _end_epoch(self, pace: Pace) -> None:
+    def _end_epoch(self, pace: LoopRecording) -> None:
         if self._main is None or self._replaying:
             pace.end_epoch(self._step_ns, short=True)
         else:

@@ -28,7 +28,7 @@ from scalability_profiling.integrations.onlookers import Counting
 from scalability_profiling.integrations.plain import PlainLoop
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
-from scalability_profiling.recording.supervision import Options, Supervisor
+from scalability_profiling.recording.supervision import RecordOptions, Supervisor
 from scalability_profiling.tracking import describe_error
 
 #: After a limit, threads and processes that wait for the script's own end get this long.
@@ -43,7 +43,9 @@ _TRAINERS = {
 _log = get_logger()
 
 
-def record_script(options: Options, flags: list[str], command: list[str]) -> Callable[[], None]:
+def record_script(
+    options: RecordOptions, flags: list[str], command: list[str]
+) -> Callable[[], None]:
     """Find the script, and give a function that runs it.
 
     `flags` spell out `options`. `command` is a script or `-m` and a module, then its arguments.
@@ -52,7 +54,7 @@ def record_script(options: Options, flags: list[str], command: list[str]) -> Cal
     return functools.partial(_record, _prepare(command), options, children)
 
 
-def _record(run: Callable[[], None], options: Options, children: Children) -> None:
+def _record(run: Callable[[], None], options: RecordOptions, children: Children) -> None:
     children.watch()
     try:
         with supervised(options) as supervisor:
@@ -74,7 +76,7 @@ def _record(run: Callable[[], None], options: Options, children: Children) -> No
 
 
 @contextlib.contextmanager
-def supervised(options: Options) -> Iterator[Supervisor]:
+def supervised(options: RecordOptions) -> Iterator[Supervisor]:
     """Record whatever trains within the block. A limit ends the block, and is no error."""
     before = supervision.current
     supervision.current = supervisor = Supervisor(options, attaches=True)

@@ -9,7 +9,7 @@ from scalability_profiling.job.data import Job
 from scalability_profiling.job.facts import JobFacts
 from scalability_profiling.job.steady import steady_figures
 from scalability_profiling.job.summary import JobSummary
-from scalability_profiling.store.writing import Point
+from scalability_profiling.store.writing import MetricValue
 
 _GPU_METRICS = (
     "power_w",
@@ -22,7 +22,7 @@ _GPU_METRICS = (
 _RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
 
 
-def is_revisable(point: Point) -> bool:
+def is_revisable(point: MetricValue) -> bool:
     """Whether a later, different value should supersede this one.
 
     A later profile changes the fractions. The steady figures change when another node publishes
@@ -48,7 +48,7 @@ def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
     return {key: str(value) for key, value in params.items()}
 
 
-def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
+def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
     facts, points = summary.facts, []
     for period, at_ms in zip(summary.periods, summary.ended_ms, strict=True):
         samples = facts.samples_per_epoch if summary.has_epochs else facts.global_batch_size
@@ -71,13 +71,15 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
             values["collective_transfer_s"] = max(float((times.held_s - times.waiting_s).mean()), 0)
         if period.full_steps > period.steps:
             values["full_epoch_time_s"] = period.full_time_s
-        points += [Point(k, v, at_ms, period.number) for k, v in values.items() if v is not None]
+        points += [
+            MetricValue(k, v, at_ms, period.number) for k, v in values.items() if v is not None
+        ]
     added, started_ms = next(iter(job.ranks.values())).tables["metrics"], job.info["started_ms"]
     for name, step, time_ns, value in zip(*(added[c].tolist() for c in added), strict=True):
-        points.append(Point(_key(name), value, started_ms + time_ns // 10**6, step))
+        points.append(MetricValue(_key(name), value, started_ms + time_ns // 10**6, step))
     if summary.periods or job.has_ended:
         # Also a param, but MLflow sorts those as text.
-        points.append(Point("world_size", float(job.world_size), started_ms, 0))
+        points.append(MetricValue("world_size", float(job.world_size), started_ms, 0))
     once: dict[str, float | None] = {}
     if summary.profile and (
         job.has_ended or all(r.info.get("profile") for r in job.ranks.values())
@@ -94,7 +96,7 @@ def job_metrics(job: Job, summary: JobSummary) -> list[Point]:
                 once[f"collective_time_s/{operation}"] = sum(one.time_s or 0 for one in own)
             largest = max(own, key=lambda one: one.size_bytes)
             once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
-    return points + [Point(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
+    return points + [MetricValue(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
 
 
 def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:

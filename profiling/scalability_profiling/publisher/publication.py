@@ -17,7 +17,7 @@ from scalability_profiling.publisher.preview import PREVIEW_NAME, preview
 from scalability_profiling.publisher.uploads import Uploads
 from scalability_profiling.publisher.view import experiment_tags
 from scalability_profiling.store.retrying import pause
-from scalability_profiling.store.writing import Experiment, OwnRun, Point, Writer
+from scalability_profiling.store.writing import MetricValue, OwnRun, WritableExperiment, Writer
 from scalability_profiling.tracking import describe_error
 
 #: How often to start over because another node wrote to the run meanwhile.
@@ -145,7 +145,7 @@ class Publication:
                 )
             self._writes += 1
 
-    def _find(self, job: Job, *, anywhere: bool) -> tuple[Experiment | None, list[OwnRun]]:
+    def _find(self, job: Job, *, anywhere: bool) -> tuple[WritableExperiment | None, list[OwnRun]]:
         """Return the job's runs and their experiment: the one it went to, else the one it names."""
         writer = self._writer
         run = receipts.remembered_run(job, writer)
@@ -158,7 +158,7 @@ class Publication:
         other = writer.experiment(runs[0].experiment_id) if runs else None
         return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
 
-    def _search(self, experiment: Experiment | None = None) -> list[OwnRun]:
+    def _search(self, experiment: WritableExperiment | None = None) -> list[OwnRun]:
         """Return the job's runs. Every process takes the same one for the first."""
         ids = [(experiment or self.experiment).experiment_id]
         return self._writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
@@ -173,7 +173,7 @@ class Publication:
     def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
         """`correct` supersedes the figures that were logged from only some nodes."""
         params = {k: v for k, v in job_params(job, summary).items() if k not in self._run.params}
-        points: dict[tuple[str, int], Point] = {}
+        points: dict[tuple[str, int], MetricValue] = {}
         # Of several values for one step, the first counts.
         for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
             known = self._logged.get((point.key, point.step))
@@ -215,5 +215,5 @@ def why_not_published(error: Exception) -> str:
     return str(error).rstrip(".") if isinstance(error, ScalabilityError) else describe_error(error)
 
 
-def _differ(known: Point, point: Point) -> bool:
+def _differ(known: MetricValue, point: MetricValue) -> bool:
     return math.isfinite(point.value) and not math.isclose(known.value, point.value, rel_tol=1e-6)

@@ -20,7 +20,7 @@ LOCK_WAIT_S = 30.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SyncResult:
     job: str
     message: str
     #: What went wrong, if anything: "input" for the spool, "store" for MLflow.
@@ -29,7 +29,7 @@ class Outcome:
 
 def sync_spool(
     spool: Path, tracking_uri: str | None = None, *, again: bool = False
-) -> Iterator[Outcome]:
+) -> Iterator[SyncResult]:
     """Publish each job to the given store, else MLFLOW_TRACKING_URI, else the job's own.
 
     `again` also publishes the jobs whose runs were purged from it.
@@ -41,20 +41,20 @@ def sync_spool(
         try:
             job = reader.read()
         except (DamagedRunError, OSError) as error:
-            yield Outcome(folder.name, f"not published: {describe_error(error)}", "input")
+            yield SyncResult(folder.name, f"not published: {describe_error(error)}", "input")
             continue
         uri = resolve_tracking_uri(chosen or job.info["tracking_uri"])
         name = job.info["run_name"]
         if uri in unreachable:
-            yield Outcome(name, unreachable[uri], "store")
+            yield SyncResult(name, unreachable[uri], "store")
             continue
         try:
-            yield Outcome(name, _publish(reader, uri, has_ended=job.has_ended, again=again))
+            yield SyncResult(name, _publish(reader, uri, has_ended=job.has_ended, again=again))
         except Exception as error:
             message = f"not published to {redact(uri)}: {why_not_published(error)}"
             if "API request to" in str(error):  # Do not wait for a dead server once per job.
                 unreachable[uri] = message
-            yield Outcome(name, message, "store")
+            yield SyncResult(name, message, "store")
 
 
 def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> str:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from scalability_profiling import schema
 from scalability_profiling.recording.stopwatch import Loop, Stopwatch
-from scalability_profiling.recording.work import Work
+from scalability_profiling.recording.work import LoaderWork
 
 
 class Hindsight(Stopwatch):
@@ -102,5 +102,5 @@ class Hindsight(Stopwatch):
         origin_ns = self._origin_ns
         self._spool.add(("pauses", name, kind, start_ns - origin_ns, end_ns - origin_ns))
 
-    def describe_work(self, work: Work) -> None:
+    def describe_work(self, work: LoaderWork) -> None:
         self._spool.describe(work=asdict(work))

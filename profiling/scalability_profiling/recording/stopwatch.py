@@ -17,7 +17,7 @@ from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.window import ProfilerWindow
-from scalability_profiling.recording.work import BatchSizes, Loaders, Work, batch_length
+from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork, batch_length
 from scalability_profiling.spool.writer import SpoolWriter
 
 # Without epochs, the device is synchronised once both have passed.
@@ -29,7 +29,7 @@ SYNC_INTERVAL_STEPS = 10
 class Loop:
     """One pass over a loader."""
 
-    work: Work
+    work: LoaderWork
     loader_id: int
     steps: int = 0
     timed: bool = False
@@ -145,7 +145,7 @@ class Stopwatch:
         carried = bool(epoch.flags & schema.EPOCH_CARRIED)
         planned, samples = [], []
         for loop, before in epoch.loops.items():
-            work = Work(batch_size=loop.work.batch_size) if carried else loop.work
+            work = LoaderWork(batch_size=loop.work.batch_size) if carried else loop.work
             planned.append(work.steps)
             samples.append(work.samples(loop.steps - before))
         if first := next((loop for loop in epoch.loops if loop.steps), None):
@@ -311,7 +311,7 @@ class Stopwatch:
         if self._epoch:
             self._epoch.loops.setdefault(loop, loop.steps)
 
-    def _describe_work(self, work: Work, batch: Any) -> None:
+    def _describe_work(self, work: LoaderWork, batch: Any) -> None:
         if work.batch_size is None:
             with guarded(self._spool, "Reading the batch size"):
                 work.batch_size = batch_length(batch)

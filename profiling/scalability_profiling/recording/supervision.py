@@ -23,7 +23,7 @@ class LimitReached(SystemExit):
 
 
 @dataclass(frozen=True)
-class Options:
+class RecordOptions:
     """The options of `scalability record`."""
 
     experiment: str | None = None
@@ -42,7 +42,7 @@ class Options:
 
 @dataclass
 class Supervisor:
-    options: Options = field(default_factory=Options)
+    options: RecordOptions = field(default_factory=RecordOptions)
     #: Each ends a recording that is running, given the error at hand.
     endings: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     #: Tells the automatic recording that the script records itself.

@@ -15,7 +15,7 @@ from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.profiler import Capture, foreign_profiler_running
-from scalability_profiling.recording.work import Work
+from scalability_profiling.recording.work import LoaderWork
 from scalability_profiling.spool.writer import SpoolWriter
 
 EARLIEST_STEP = 4
@@ -87,7 +87,7 @@ class ProfilerWindow:
     def is_open(self) -> bool:
         return self._capture is not None
 
-    def begin_loop(self, step: int, work: Work) -> None:
+    def begin_loop(self, step: int, work: LoaderWork) -> None:
         if self.next_step == _NEVER:
             return
         if work.steps is not None:
@@ -99,7 +99,7 @@ class ProfilerWindow:
             self.next_step = max(EARLIEST_STEP, step + self._last_start(work))
         self._planned = True
 
-    def begin_step(self, step: int, position: int, work: Work) -> bool:
+    def begin_step(self, step: int, position: int, work: LoaderWork) -> bool:
         """True if this step is profiled."""
         self._steps_seen = step
         if self._capture is None and self._idle_steps >= IDLE_RUN_STEPS:
@@ -187,13 +187,13 @@ class ProfilerWindow:
         self._judge_aftermath()
         self.next_step = _NEVER
 
-    def _last_start(self, work: Work) -> int:
+    def _last_start(self, work: LoaderWork) -> int:
         """The last position in the loop at which the window fits. A short batch may recompile."""
         assert work.steps is not None
         spare = work.ends_with_short_batch and work.steps > 4
         return work.steps - spare - self._lead - self._steps
 
-    def _fits(self, position: int, work: Work) -> bool:
+    def _fits(self, position: int, work: LoaderWork) -> bool:
         if work.steps is None:
             return position > 0
         last = self._last_start(work)

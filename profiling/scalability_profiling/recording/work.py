@@ -9,7 +9,7 @@ from typing import Any
 
 
 @dataclass
-class Work:
+class LoaderWork:
     """None means that it could not be seen."""
 
     steps: int | None = None
@@ -50,7 +50,7 @@ class Loaders:
         self._first_size: int | None = None
         self._noticed = False
 
-    def add(self, work: Work) -> str | None:
+    def add(self, work: LoaderWork) -> str | None:
         size = work.dataset_size or work.steps
         self._first_size = self._first_size or size
         if self._noticed or size in (None, self._first_size):
@@ -87,7 +87,7 @@ class BatchSizes:
         )
 
 
-def inspect_loader(source: Any) -> Work:
+def inspect_loader(source: Any) -> LoaderWork:
     loader = source
     if type(source).__module__.startswith("tqdm"):
         loader = _attribute(source, "iterable")
@@ -99,7 +99,7 @@ def inspect_loader(source: Any) -> Work:
     # Accelerate can split each batch among the ranks, and only a batch then shows its size.
     if any(_attribute(part, "split_batches") is True for part in (loader, batcher)):
         batch_size = None
-    return Work(
+    return LoaderWork(
         steps=_length(source),
         batch_size=batch_size,
         dataset_size=_length(_attribute(loader, "dataset")),

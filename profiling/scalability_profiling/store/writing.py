@@ -26,7 +26,7 @@ _PAGE_SIZE = 1000
 _WORKSPACES_ON = "MLFLOW_ENABLE_WORKSPACES"
 
 
-class Point(NamedTuple):
+class MetricValue(NamedTuple):
     key: str
     value: float
     timestamp_ms: int
@@ -34,7 +34,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Experiment:
+class WritableExperiment:
     experiment_id: str
     name: str
     deleted: bool
@@ -68,7 +68,7 @@ class Writer:
         with settings.defaults({**self._defaults, settings.TIMEOUT: str(timeout_s)}):
             return retried(lambda: method(*arguments, **keywords))
 
-    def experiment_named(self, name: str) -> Experiment | None:
+    def experiment_named(self, name: str) -> WritableExperiment | None:
         if "'" in name and local_path(self.uri) is not None:
             raise InputError(
                 "MLflow's file store cannot hold an experiment with ' in its name; publish to a "
@@ -77,7 +77,7 @@ class Writer:
         found = self.call(self.client.get_experiment_by_name, name)
         return None if found is None else _experiment(found)
 
-    def experiment(self, experiment_id: str) -> Experiment | None:
+    def experiment(self, experiment_id: str) -> WritableExperiment | None:
         found = self._unless_missing(self.client.get_experiment, experiment_id)
         return None if found is None else _experiment(found)
 
@@ -91,7 +91,7 @@ class Writer:
 
     def ensure_experiment(
         self, name: str, new_tags: Callable[[Mapping[str, str]], Mapping[str, str]]
-    ) -> Experiment:
+    ) -> WritableExperiment:
         """Find or make the experiment. `new_tags` gives the tags to add to those that it has."""
         from mlflow.exceptions import MlflowException
 
@@ -100,7 +100,7 @@ class Writer:
             location, tags = self._artifact_location(name), dict(new_tags({}))
             try:
                 made = self.call(self.client.create_experiment, name, location, tags)
-                return Experiment(str(made), name, False, tags, location or "", None)
+                return WritableExperiment(str(made), name, False, tags, location or "", None)
             except MlflowException:
                 experiment = self.experiment_named(name)  # Another job may have been faster.
                 if experiment is None:
@@ -113,7 +113,7 @@ class Writer:
         self.tag_experiment(experiment, new_tags(experiment.tags))
         return experiment
 
-    def tag_experiment(self, experiment: Experiment, tags: Mapping[str, str]) -> None:
+    def tag_experiment(self, experiment: WritableExperiment, tags: Mapping[str, str]) -> None:
         from mlflow.exceptions import MlflowException
 
         with contextlib.suppress(MlflowException):  # A server may let us add runs, and no more.
@@ -185,15 +185,15 @@ class OwnRun:
         data = self._writer.call(self._client.get_run, self.run_id).data
         self.params, self.tags = set(data.params), dict(data.tags)
 
-    def points(self) -> Iterator[Point]:
+    def points(self) -> Iterator[MetricValue]:
         """Yield its metrics' values. Of several for a step, the one that MLflow shows is last."""
         for key in self._metric_keys:
             history = self._writer.call(self._client.get_metric_history, self.run_id, key)
             for one in sorted(history, key=lambda metric: (metric.timestamp, metric.value)):
-                yield Point(key, one.value, one.timestamp, one.step)
+                yield MetricValue(key, one.value, one.timestamp, one.step)
 
     def log(
-        self, points: Iterable[Point], params: Mapping[str, str], tags: Mapping[str, str]
+        self, points: Iterable[MetricValue], params: Mapping[str, str], tags: Mapping[str, str]
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
@@ -270,8 +270,8 @@ def _workspace_settings(uri: str) -> dict[str, str]:
     return variables
 
 
-def _experiment(found: Any) -> Experiment:
+def _experiment(found: Any) -> WritableExperiment:
     deleted, location = found.lifecycle_stage != "active", found.artifact_location or ""
-    return Experiment(
+    return WritableExperiment(
         str(found.experiment_id), found.name, deleted, found.tags, location, found.creation_time
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from scalability_profiling.bandwidth import operation_of
-from scalability_profiling.trace.decoding import Event, arguments_of
+from scalability_profiling.trace.decoding import TraceEvent, arguments_of
 
 # By what a type's name contains. The first that matches decides.
 _ELEMENT_BYTES = (
@@ -25,7 +25,7 @@ _ELEMENT_BYTES = (
 
 
 @dataclass(frozen=True)
-class Call:
+class TracedCall:
     """What one event says of a collective. None means that it does not say."""
 
     operation: str | None = None
@@ -48,7 +48,7 @@ class Collective:
     launched_ns: int
 
 
-def describe_call(event: Event) -> Call:
+def describe_call(event: TraceEvent) -> TracedCall:
     arguments = arguments_of(event)
     operation = operation_of(event.name)
     if arguments is None:
@@ -58,7 +58,7 @@ def describe_call(event: Event) -> Call:
         counts = (_whole(arguments.elements_in), _whole(arguments.elements_out))
         size_in, size_out = (None if n is None or not each else n * each for n in counts)
         named = arguments.group_name is not None or arguments.group_ranks is not None
-        return Call(
+        return TracedCall(
             operation_of(arguments.collective),
             size_in,
             size_out,
@@ -74,19 +74,19 @@ def describe_call(event: Event) -> Call:
             # A backend's own event lists just its tensors. An operator's first is the payload.
             tensors = list(zip(shapes, types, strict=True))[: 1 if "::" in event.name else None]
             sizes = [math.prod(map(int, shape)) * _element_bytes(kind) for shape, kind in tensors]
-            return Call(operation, sum(sizes) if all(sizes) else None)
+            return TracedCall(operation, sum(sizes) if all(sizes) else None)
         except (TypeError, ValueError):
             pass
     return _named(operation)
 
 
 @functools.cache
-def _named(operation: str | None) -> Call:
-    return Call(operation)
+def _named(operation: str | None) -> TracedCall:
+    return TracedCall(operation)
 
 
 def combine(
-    calls: Sequence[Call], sole_group_size: int | None, times_ns: tuple[int, int, int]
+    calls: Sequence[TracedCall], sole_group_size: int | None, times_ns: tuple[int, int, int]
 ) -> Collective:
     """`calls` describe one collective, the most trusted first."""
     operation, size_bytes, bytes_out, group_size, group = (

@@ -57,7 +57,7 @@ class Arguments(msgspec.Struct, gc=False):
     group_ranks: Any = msgspec.field(default=None, name="Process Group Ranks")
 
 
-class Event(msgspec.Struct, gc=False):
+class TraceEvent(msgspec.Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -70,20 +70,20 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = _NULL
 
 
-class Header(msgspec.Struct):
-    traceEvents: list[Event]
+class TraceHeader(msgspec.Struct):
+    traceEvents: list[TraceEvent]
     distributedInfo: Any = None
     deviceProperties: Any = None
     baseTimeNanoseconds: Any = None
 
 
-_decode_events = msgspec.json.Decoder(list[Event]).decode
+_decode_events = msgspec.json.Decoder(list[TraceEvent]).decode
 _decode_links = msgspec.json.Decoder(list[_Link | None]).decode
 _decode_arguments = msgspec.json.Decoder(Arguments | None).decode
-_decode_header = msgspec.json.Decoder(Header).decode
+_decode_header = msgspec.json.Decoder(TraceHeader).decode
 
 
-def decode_trace(path: Path, take: Callable[[list[Event]], None]) -> Header:
+def decode_trace(path: Path, take: Callable[[list[TraceEvent]], None]) -> TraceHeader:
     """Hand the events to `take` in batches, and give the rest of the file. Raises TraceError."""
     try:
         with contextlib.closing(_blocks(path)) as blocks:
@@ -98,7 +98,7 @@ def decode_trace(path: Path, take: Callable[[list[Event]], None]) -> Header:
         raise TraceError(f"it cannot be read ({error.strerror or error})") from None
 
 
-def correlations(events: Sequence[Event]) -> list[int | str | None]:
+def correlations(events: Sequence[TraceEvent]) -> list[int | str | None]:
     """What ties a kernel to the call that launched it."""
     try:
         links = _decode_links(b"[%s]" % b",".join([event.args for event in events]))
@@ -107,7 +107,7 @@ def correlations(events: Sequence[Event]) -> list[int | str | None]:
     return [link.correlation if link else None for link in links]
 
 
-def arguments_of(event: Event) -> Arguments | None:
+def arguments_of(event: TraceEvent) -> Arguments | None:
     try:
         arguments: Arguments | None = _decode_arguments(event.args)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -159,7 +159,7 @@ def _blocks(path: Path) -> Any:
                     )
 
 
-def _decode(blocks: Iterator[bytes], take: Callable[[list[Event]], None]) -> Header:
+def _decode(blocks: Iterator[bytes], take: Callable[[list[TraceEvent]], None]) -> TraceHeader:
     head, pending, retry_at = b"", bytearray(), 0
     for block in blocks:
         pending += block
@@ -186,7 +186,7 @@ def _decode(blocks: Iterator[bytes], take: Callable[[list[Event]], None]) -> Hea
         raise TraceError("it is empty")
     try:
         if head.lstrip() == b"[":
-            header = Header(_repairing(_decode_events, rest))
+            header = TraceHeader(_repairing(_decode_events, rest))
         else:
             header = _repairing(_decode_header, rest)
     except msgspec.ValidationError as error:
@@ -200,7 +200,7 @@ def _decode(blocks: Iterator[bytes], take: Callable[[list[Event]], None]) -> Hea
     return header
 
 
-def _whole_events(pending: bytearray) -> list[Event] | None:
+def _whole_events(pending: bytearray) -> list[TraceEvent] | None:
     """Take them off the front of `[event, event, ...`.
 
     Text can only look like the gap between two events, but then what precedes it does not parse.

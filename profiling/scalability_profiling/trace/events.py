@@ -15,15 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.trace.collectives import (
-    Call,
     Collective,
+    TracedCall,
     combine,
     describe_call,
     extended,
 )
 from scalability_profiling.trace.decoding import (
-    Event,
     TraceError,
+    TraceEvent,
     correlations,
     decode_trace,
     nanoseconds,
@@ -119,15 +119,15 @@ class _DeviceWork:
         self._threads: list[Thread] = []
         self._kernel_kinds: dict[str, int] = {}
         #: What each communication kernel says of itself, by its index.
-        self._own_calls: dict[int, Call] = {}
-        self._host_calls: dict[tuple[str, Thread], list[tuple[int, int, Call]]] = {}
+        self._own_calls: dict[int, TracedCall] = {}
+        self._host_calls: dict[tuple[str, Thread], list[tuple[int, int, TracedCall]]] = {}
 
-    def take(self, events: list[Event]) -> None:
-        by_category: defaultdict[str, list[Event]] = defaultdict(list)
+    def take(self, events: list[TraceEvent]) -> None:
+        by_category: defaultdict[str, list[TraceEvent]] = defaultdict(list)
         for event in events:
             by_category[event.cat].append(event)
 
-        def complete(categories: Iterable[str]) -> list[Event]:
+        def complete(categories: Iterable[str]) -> list[TraceEvent]:
             return [e for category in categories for e in by_category[category] if e.ph == "X"]
 
         self._take_work(complete(_KERNELS), complete(_COPIES))
@@ -165,7 +165,7 @@ class _DeviceWork:
             origin=origin,
         )
 
-    def _take_work(self, kernels: list[Event], copies: list[Event]) -> None:
+    def _take_work(self, kernels: list[TraceEvent], copies: list[TraceEvent]) -> None:
         work = kernels + copies
         names = [sys.intern(event.name) for event in work]
         for name in set(names).difference(self._kernel_kinds):
@@ -224,9 +224,9 @@ class _HostWork:
         self._names: list[str] = []
         self._threads: list[Thread] = []
         self._spans: list[Intervals] = []
-        self._transfers: list[tuple[str, Call, list[int]]] = []
+        self._transfers: list[tuple[str, TracedCall, list[int]]] = []
 
-    def take(self, events: list[Event]) -> None:
+    def take(self, events: list[TraceEvent]) -> None:
         events = [event for event in events if event.ph == "X"]
         skipped = (*_HOST_COLLECTIVES, "ProfilerStep#")
         operators = [e for e in events if e.cat in _OPERATORS and not e.name.startswith(skipped)]
@@ -285,12 +285,12 @@ def _nest(
     return self_ns, encloses
 
 
-def _spans(events: Sequence[Event]) -> Intervals:
+def _spans(events: Sequence[TraceEvent]) -> Intervals:
     starts = nanoseconds([event.ts for event in events])
     return np.column_stack([starts, starts + np.maximum(nanoseconds([e.dur for e in events]), 0)])
 
 
-def _start(call: tuple[int, int, Call]) -> int:
+def _start(call: tuple[int, int, TracedCall]) -> int:
     return call[0]
 
 

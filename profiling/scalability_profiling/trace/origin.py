@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from scalability_profiling.trace.decoding import Header
+from scalability_profiling.trace.decoding import TraceHeader
 
 MAX_RANKS = 1_000_000
 
@@ -26,7 +26,7 @@ class Origin:
     base_ns: int
 
 
-def read_origin(header: Header, devices: Collection[object]) -> Origin:
+def read_origin(header: TraceHeader, devices: Collection[object]) -> Origin:
     info = header.distributedInfo if isinstance(header.distributedInfo, dict) else {}
     world_size = _below(info.get("world_size"), MAX_RANKS + 1) or None
     groups = info.get("pg_config")

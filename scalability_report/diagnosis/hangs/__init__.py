@@ -7,12 +7,12 @@ from scalability_report.diagnosis.hangs.blocked import judge_blocked
 from scalability_report.diagnosis.hangs.enqueued import judge_enqueued
 from scalability_report.diagnosis.hangs.log_ends import compare_ends
 from scalability_report.diagnosis.hangs.positions import last_operations
-from scalability_report.diagnosis.hangs.result import Cause, Hang, LastOperation, Wait
+from scalability_report.diagnosis.hangs.result import Hang, HangCause, LastOperation, Wait
 from scalability_report.diagnosis.topology import Topology
 
 __all__ = [
-    "Cause",
     "Hang",
+    "HangCause",
     "LastOperation",
     "Wait",
     "find_hang",

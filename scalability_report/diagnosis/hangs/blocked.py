@@ -25,7 +25,7 @@ from scalability_report.diagnosis.hangs.mismatch import explain, find_mismatches
 from scalability_report.diagnosis.hangs.pending import Standing, find_standing
 from scalability_report.diagnosis.hangs.result import Hang
 from scalability_report.diagnosis.hangs.verdict import (
-    Finding,
+    Suspicion,
     are_few,
     conclude,
     named,
@@ -116,7 +116,7 @@ def _looks_aborted(evidence: Evidence, blocks: Sequence[Block]) -> bool:
     return trimmed and counted and any(block.first_for and block.targets for block in blocks)
 
 
-def _stalled(topology: Topology, standing: Standing, *, stopped: bool) -> Iterator[Finding]:
+def _stalled(topology: Topology, standing: Standing, *, stopped: bool) -> Iterator[Suspicion]:
     awaited = {rank for block in standing.blocks for rank in (*block.absent, *block.held)}
     calls: dict[str, list[int]] = {}
     for rank, call in standing.overtaken.items():
@@ -129,10 +129,10 @@ def _stalled(topology: Topology, standing: Standing, *, stopped: bool) -> Iterat
         # When a member dies in mid-call, those next to it in the ring are left unfinished too.
         telling = len(ranks) == 1 or all(standing.overtaken_calls[rank] > 1 for rank in ranks)
         alone = not topology.missing_ranks or standing.overtaken_calls[ranks[0]] > 1
-        yield Finding(ranks, "stalled", predicate, telling and alone)
+        yield Suspicion(ranks, "stalled", predicate, telling and alone)
 
 
-def _absent(topology: Topology, standing: Standing) -> Iterator[Finding]:
+def _absent(topology: Topology, standing: Standing) -> Iterator[Suspicion]:
     """A rank with nothing unfinished waits for no one, so every wait for it ends there."""
     evidence = topology.evidence
     where: dict[int, Block] = {}
@@ -153,12 +153,12 @@ def _absent(topology: Topology, standing: Standing) -> Iterator[Finding]:
             lost = any(endings.lost_a_peer(evidence.ranks[rank]) for rank in block.waiters)
             state = evidence.ranks[rest[0]]
             how = endings.ending(state, peers_lost_it=lost) if len(rest) == 1 else ""
-            yield Finding(rest, finding.kind, finding.predicate + how, minority)
+            yield Suspicion(rest, finding.kind, finding.predicate + how, minority)
         if inside:
             yield never_arrived(inside, block, certain=False)
         if not minority and 2 * len(block.waiters) < len(ranks):
             predicate = f"called {block}, which most members never did"
-            yield Finding(block.waiters, "mismatch", predicate, certain=False)
+            yield Suspicion(block.waiters, "mismatch", predicate, certain=False)
 
 
 def _grouped(where: dict[int, Block]) -> list[tuple[Block, list[int]]]:
@@ -175,7 +175,7 @@ def _has_status(evidence: Evidence, block: Block, ranks: Collection[int]) -> boo
     return only and counted.issuperset(ranks)
 
 
-def _silent(topology: Topology, standing: Standing, *, explained: bool) -> Iterator[Finding]:
+def _silent(topology: Topology, standing: Standing, *, explained: bool) -> Iterator[Suspicion]:
     """A rank without data may itself wait, so it is blamed only if nothing else explains it."""
     evidence = topology.evidence
     where: dict[int, Block] = {}
@@ -193,7 +193,7 @@ def _silent(topology: Topology, standing: Standing, *, explained: bool) -> Itera
             yield never_arrived(ranks, block, certain=len(where) == 1)
     if hidden:
         predicate = "had nothing unfinished, and may be what a rank without data waits for"
-        yield Finding(hidden, "never_arrived", predicate, certain=False)
+        yield Suspicion(hidden, "never_arrived", predicate, certain=False)
 
 
 def _hidden_behind(topology: Topology, standing: Standing, silent: Collection[int]) -> list[int]:
@@ -208,7 +208,7 @@ def _hidden_behind(topology: Topology, standing: Standing, silent: Collection[in
     return sorted(hidden)
 
 
-def _deadlock(evidence: Evidence, standing: Standing, ring: list[int]) -> Finding:
+def _deadlock(evidence: Evidence, standing: Standing, ring: list[int]) -> Suspicion:
     members = set(ring)
     inside = [b for b in standing.blocks if b.targets and not members.isdisjoint(b.first_for)]
     calls = {rank: block for block in inside for rank in block.first_for if rank in members}
@@ -218,15 +218,15 @@ def _deadlock(evidence: Evidence, standing: Standing, ring: list[int]) -> Findin
     )
     strayed = left_the_pattern(evidence, {rank: standing.oldest[rank] for rank in ring})
     if strayed and are_few(len(strayed), len(evidence.ranks)):
-        return Finding(
+        return Suspicion(
             strayed, "deadlock", f"left the usual order of calls, closing a cycle ({told})"
         )
     odd = [rank for rank, block in calls.items() if sizes[block] == 1]
     if len(sizes) == 2 and len(odd) == 1:
-        return Finding(
+        return Suspicion(
             odd, "deadlock", f"went to another call than the rest, closing a cycle ({told})"
         )
-    return Finding(ring, "deadlock", f"wait for each other ({told})", certain=False)
+    return Suspicion(ring, "deadlock", f"wait for each other ({told})", certain=False)
 
 
 def _is_certain_cycle(blocks: Sequence[Block], ranks: Collection[int]) -> bool:
@@ -235,7 +235,7 @@ def _is_certain_cycle(blocks: Sequence[Block], ranks: Collection[int]) -> bool:
     return any(b.first_for and not members.isdisjoint(b.absent) for b in blocks)
 
 
-def _unawaited(topology: Topology, standing: Standing, stuck: Sequence[int]) -> list[Finding]:
+def _unawaited(topology: Topology, standing: Standing, stuck: Sequence[int]) -> list[Suspicion]:
     """Ranks that their own watchdog found stuck, although no call is seen to wait for them."""
     evidence = topology.evidence
     idle = endings.in_own_code(evidence, [rank for rank in stuck if rank not in standing.oldest])
@@ -248,16 +248,16 @@ def _unawaited(topology: Topology, standing: Standing, stuck: Sequence[int]) -> 
     )
     predicate = "stopped making progress, outside any collective"
     certain = len(idle) == 1 or not unseen
-    return [Finding(idle, "never_arrived", predicate if certain else "stopped", certain)]
+    return [Suspicion(idle, "never_arrived", predicate if certain else "stopped", certain)]
 
 
-def _all_inside(topology: Topology, inside: Sequence[Block]) -> list[Finding]:
+def _all_inside(topology: Topology, inside: Sequence[Block]) -> list[Suspicion]:
     """If only part of the job is in the call that never ends, the fault is in that part."""
     ranks = {rank for block in inside for rank in block.first_for}
     if topology.evidence.format == WATCHDOG or len(ranks) == len(topology.evidence.ranks):
         return []
     predicate = "entered {}, which never ended although no member is missing"
-    return [Finding(b.first_for, "stalled", predicate.format(b), certain=False) for b in inside]
+    return [Suspicion(b.first_for, "stalled", predicate.format(b), certain=False) for b in inside]
 
 
 def _why(inside: Sequence[Block]) -> str:

@@ -8,7 +8,7 @@ from scalability_profiling.job.data import PEER_LOST
 from scalability_profiling.schema import FAILED, FINISHED, KILLED
 from scalability_report.diagnosis.evidence import Evidence, RankState
 from scalability_report.diagnosis.hangs.pending import Standing
-from scalability_report.diagnosis.hangs.verdict import Finding, named
+from scalability_report.diagnosis.hangs.verdict import Suspicion, named
 from scalability_report.diagnosis.topology import Topology
 
 
@@ -27,7 +27,7 @@ def ending(state: RankState, *, peers_lost_it: bool = False) -> str:
     return ""
 
 
-def vanished(topology: Topology, standing: Standing) -> list[Finding] | None:
+def vanished(topology: Topology, standing: Standing) -> list[Suspicion] | None:
     """The ranks whose end made others fail. None if the job was ended as a whole."""
     states = topology.evidence.ranks
     victims = {rank for rank, state in states.items() if lost_a_peer(state)}
@@ -35,9 +35,9 @@ def vanished(topology: Topology, standing: Standing) -> list[Finding] | None:
     crashed = [r for r, s in states.items() if s.status == FAILED and r not in victims]
     if crashed:
         how = ending(states[crashed[0]]).removeprefix(", having ") or "failed"
-        return [Finding(crashed, "never_arrived", f"{how}, {after}")]
+        return [Suspicion(crashed, "never_arrived", f"{how}, {after}")]
     if missing := topology.missing_ranks:
-        return [Finding(missing, "no_data", f"left no data, {after}", len(missing) == 1)]
+        return [Suspicion(missing, "no_data", f"left no data, {after}", len(missing) == 1)]
     awaited = {rank for block in standing.blocks for rank in block.absent}
     gone = {r for r, s in states.items() if s.status not in (FAILED, FINISHED)}
     # A launcher ends the survivors too, but gently enough for them to write their last calls.
@@ -49,7 +49,7 @@ def vanished(topology: Topology, standing: Standing) -> list[Finding] | None:
     if not ranks:
         return []
     certain = len(ranks) == 1 or len(gone) == len(abrupt)
-    return [Finding(ranks, "never_arrived", f"died, {after}", certain)]
+    return [Suspicion(ranks, "never_arrived", f"died, {after}", certain)]
 
 
 def in_own_code(evidence: Evidence, ranks: Collection[int]) -> list[int]:

@@ -31,7 +31,7 @@ from scalability_report.diagnosis.hangs.schedule import due_times_ns, usual_paus
 from scalability_report.diagnosis.hangs.standstill import find_standstill
 from scalability_report.diagnosis.hangs.transfers import are_settled
 from scalability_report.diagnosis.hangs.verdict import (
-    Finding,
+    Suspicion,
     are_few,
     conclude,
     never_arrived,
@@ -149,7 +149,7 @@ def _some_were_under_way(
 
 def _roots(
     topology: Topology, ends: Ends, free: Sequence[int], in_transfer: set[int]
-) -> list[Finding] | None:
+) -> list[Suspicion] | None:
     """Among the ranks that no collective holds. None if they do not look like a hang."""
     evidence = topology.evidence
     piped = bool(is_transfer(evidence, slice(None)).any())
@@ -270,7 +270,7 @@ def _is_overdue(topology: Topology, rank: int, lacks_several: bool) -> bool:
 
 def _silent_partner(
     topology: Topology, ends: Ends, roots: Sequence[int], in_transfer: set[int]
-) -> Finding | None:
+) -> Suspicion | None:
     """The ranks without a log that these may be waiting for."""
     evidence, table, layout = topology.evidence, topology.evidence.operations, topology.layout
     missing = _unseen(topology)
@@ -302,7 +302,7 @@ def _silent_partner(
 
 def _describe(
     topology: Topology, ends: Ends, roots: Sequence[int], *, certain: bool
-) -> list[Finding]:
+) -> list[Suspicion]:
     left, findings = set(roots), []
     for block in sorted(ends.blocks, key=lambda block: (len(block.absent), len(block.waiters))):
         if ranks := left.intersection(block.absent):
@@ -310,17 +310,17 @@ def _describe(
             left -= ranks
     if left:
         predicate = "stopped before a call that was due, while the rest of the pipeline went on"
-        findings.append(Finding(left, "never_arrived", predicate, certain))
+        findings.append(Suspicion(left, "never_arrived", predicate, certain))
     return findings
 
 
-def _deadlock(evidence: Evidence, ends: Ends, ring: list[int]) -> Finding:
+def _deadlock(evidence: Evidence, ends: Ends, ring: list[int]) -> Suspicion:
     strayed = left_the_pattern(evidence, {rank: ends.first_ahead[rank] for rank in ring})
     if strayed and are_few(len(strayed), len(evidence.ranks)):
-        return Finding(
+        return Suspicion(
             strayed, "deadlock", "left the usual order of calls, closing a cycle of waits"
         )
-    return Finding(ring, "deadlock", "wait for each other in different calls", certain=False)
+    return Suspicion(ring, "deadlock", "wait for each other in different calls", certain=False)
 
 
 def _transfers(topology: Topology, ranks: set[int], blamed: set[int]) -> list[Block]:

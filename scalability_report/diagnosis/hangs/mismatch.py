@@ -27,7 +27,7 @@ from scalability_report.diagnosis.hangs.positions import (
     WELL_MATCHED,
     collectives,
 )
-from scalability_report.diagnosis.hangs.verdict import Finding, named
+from scalability_report.diagnosis.hangs.verdict import Suspicion, named
 from scalability_report.diagnosis.topology import GLOBAL, Communicator, Topology
 
 _EQUAL_SIZES: Final = [
@@ -89,7 +89,7 @@ def has_transfers(evidence: Evidence, group: Communicator) -> bool:
     )
 
 
-def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Finding, list[Block]]:
+def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Suspicion, list[Block]]:
     """The majority is right or, without one, whoever keeps to its own pattern."""
     table = evidence.operations
     one_operation = len({int(table.operation[row]) for row in mismatch.rows.values()}) == 1
@@ -115,7 +115,7 @@ def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Finding, list[Block
     if right is None:
         views = ", ".join(f"{side} on {named(sides[side])}" for side in ordered[:4])
         odd = everyone
-        finding = Finding(odd, "mismatch", f"disagree on {call}: {views}", certain=False)
+        finding = Suspicion(odd, "mismatch", f"disagree on {call}: {views}", certain=False)
     else:
         wrong = [side for side in ordered if side != right]
         odd = [rank for side in wrong for rank in sides[side]]
@@ -123,7 +123,7 @@ def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Finding, list[Block
             f"made {call} as {' or '.join(wrong[:3])}, while {named(sides[right])} "
             f"made it as {right}{reason}"
         )
-        finding = Finding(odd, "mismatch", predicate)
+        finding = Suspicion(odd, "mismatch", predicate)
     blocks = []
     for side in ordered[:4]:
         ranks, own = sides[side], set(sides[side])

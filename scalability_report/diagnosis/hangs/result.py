@@ -9,7 +9,7 @@ Kind = Literal["never_arrived", "mismatch", "no_data", "stalled", "deadlock"]
 
 
 @dataclass(frozen=True)
-class Cause:
+class HangCause:
     """Its ranks are culprits or, where the evidence does not single them out, suspects."""
 
     ranks: tuple[int, ...]
@@ -33,7 +33,7 @@ class Hang:
     culprits: tuple[int, ...]
     #: Candidates that the evidence cannot separate. No culprit is among them.
     suspects: tuple[int, ...]
-    causes: tuple[Cause, ...]
+    causes: tuple[HangCause, ...]
     #: Those nearest to the cause come first.
     waits: tuple[Wait, ...]
     headline: str

@@ -9,7 +9,7 @@ from typing import Final
 from scalability_profiling.job.data import format_numbers
 from scalability_report.diagnosis.evidence import FLIGHT_RECORDER, WATCHDOG, Evidence
 from scalability_report.diagnosis.hangs.graph import Block, as_waits
-from scalability_report.diagnosis.hangs.result import Cause, Hang, Kind
+from scalability_report.diagnosis.hangs.result import Hang, HangCause, Kind
 from scalability_report.diagnosis.topology import Topology
 from scalability_report.wording import listing, printable
 
@@ -17,7 +17,7 @@ _RANKS_PER_HOST: Final = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class Suspicion:
     ranks: Collection[int]
     kind: Kind
     #: What follows the ranks' names in a sentence.
@@ -36,13 +36,15 @@ def are_few(count: int, world_size: int) -> bool:
     return count <= max(1, min(world_size // 8, _RANKS_PER_HOST))
 
 
-def never_arrived(ranks: Collection[int], block: Block, *, certain: bool = True) -> Finding:
+def never_arrived(ranks: Collection[int], block: Block, *, certain: bool = True) -> Suspicion:
     verb = "waits" if len(block.waiters) == 1 else "wait"
     predicate = f"never arrived at {block}, where {named(block.waiters)} {verb}"
-    return Finding(ranks, "never_arrived", predicate, certain)
+    return Suspicion(ranks, "never_arrived", predicate, certain)
 
 
-def no_data(topology: Topology, ranks: Collection[int], block: Block, *, certain: bool) -> Finding:
+def no_data(
+    topology: Topology, ranks: Collection[int], block: Block, *, certain: bool
+) -> Suspicion:
     evidence = topology.evidence
     left = {FLIGHT_RECORDER: "left no usable dump", WATCHDOG: "reported no timeout"}
     verb = "waits" if len(block.waiters) == 1 else "wait"
@@ -50,18 +52,18 @@ def no_data(topology: Topology, ranks: Collection[int], block: Block, *, certain
     few = are_few(topology.world_size - len(evidence.ranks), topology.world_size)
     # One rank's word says nothing of how many others there are.
     sized = evidence.world_size is not None or len(evidence.ranks) > 1
-    return Finding(ranks, "no_data", f"{predicate} in {block}", certain and few and sized)
+    return Suspicion(ranks, "no_data", f"{predicate} in {block}", certain and few and sized)
 
 
 def conclude(
-    evidence: Evidence, findings: Iterable[Finding], blocks: Sequence[Block], otherwise: str = ""
+    evidence: Evidence, findings: Iterable[Suspicion], blocks: Sequence[Block], otherwise: str = ""
 ) -> Hang:
     """`otherwise` says what is known if there are no findings."""
     ordered = sorted(findings, key=lambda finding: (not finding.certain, min(finding.ranks)))
     culprits = {rank for finding in ordered if finding.certain for rank in finding.ranks}
     suspects = {rank for finding in ordered for rank in finding.ranks} - culprits
     causes = tuple(
-        Cause(tuple(sorted(finding.ranks)), finding.kind, _sentence(evidence, finding))
+        HangCause(tuple(sorted(finding.ranks)), finding.kind, _sentence(evidence, finding))
         for finding in ordered
     )
     sure = [finding for finding in ordered if finding.certain]
@@ -79,7 +81,7 @@ def conclude(
     )
 
 
-def _sentence(evidence: Evidence, finding: Finding) -> str:
+def _sentence(evidence: Evidence, finding: Suspicion) -> str:
     places: dict[str, list[int]] = {}
     for rank in finding.ranks:
         if rank in evidence.ranks and (line := evidence.ranks[rank].line):

@@ -41,7 +41,7 @@ _MALFORMED: Final = (
 
 
 @dataclass(slots=True)
-class Call:
+class DumpedCall:
     group: str
     operation: int
     sequence: int
@@ -62,7 +62,7 @@ class Call:
 
 @dataclass
 class Dump:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[DumpedCall] = field(default_factory=list)
     members: dict[str, Sequence[int]] = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
     #: The last number enqueued and the last completed.
@@ -162,7 +162,7 @@ def _read_entries(dump: Dump, entries: Sequence[Any]) -> dict[int, str]:
     return names
 
 
-def _read_entry(dump: Dump, entry: Mapping[str, Any], operation: int) -> Call:
+def _read_entry(dump: Dump, entry: Mapping[str, Any], operation: int) -> DumpedCall:
     title = entry["profiling_name"]
     named = entry.get("process_group") or (entry["pg_id"], "")
     group, description = map(str, (named, "") if isinstance(named, str) else named)
@@ -191,7 +191,7 @@ def _read_entry(dump: Dump, entry: Mapping[str, Any], operation: int) -> Call:
         # The watchdog had not seen this one end, so it was the dump that found out.
         dump.written_ns = _integer(entry["time_discovered_completed_ns"])
     ends = _PEERS.search(title) if is_transfer else None
-    return Call(
+    return DumpedCall(
         group=group,
         operation=operation,
         sequence=(transfers or collectives) if is_transfer else collectives,
@@ -205,7 +205,7 @@ def _read_entry(dump: Dump, entry: Mapping[str, Any], operation: int) -> Call:
     )
 
 
-def _close_batch(dump: Dump, closing: Call, closed: set[int]) -> None:
+def _close_batch(dump: Dump, closing: DumpedCall, closed: set[int]) -> None:
     """The calls of a batch stay `scheduled` for ever; only the entry that closes it has a state."""
     calls, first = dump.calls, len(dump.calls)
     while first and first - 1 not in closed:

@@ -20,7 +20,12 @@ from scalability_report.diagnosis.evidence import (
     RankState,
     Stream,
 )
-from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, Call, Dump, parse_dump
+from scalability_report.diagnosis.readers.dump_file import (
+    DEFAULT_GROUP,
+    Dump,
+    DumpedCall,
+    parse_dump,
+)
 from scalability_report.diagnosis.readers.gloo_dumps import reopen_failed_calls
 from scalability_report.wording import listing
 
@@ -225,7 +230,7 @@ def _tabulate(
     return streams, Operations.of(**dict(zip(_COLUMNS, columns, strict=True)))
 
 
-def _row(call: Call, stream: int, members: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
+def _row(call: DumpedCall, stream: int, members: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
     group = members.get(call.group, ())
     peer = group[call.ends[1]] if call.ends and call.ends[1] < len(group) else UNKNOWN
     state = COMPLETED if call.completed else PENDING

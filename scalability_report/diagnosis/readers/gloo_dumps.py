@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from scalability_report.diagnosis.evidence import CODES
-from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, Call, Dump
+from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, Dump, DumpedCall
 
 # The root of these can finish before the others have begun.
 _ROOTED: Final = {CODES[name] for name in ("broadcast", "reduce", "gather", "scatter")}
@@ -18,7 +18,7 @@ _LAST_CALLS: Final = 64
 
 def reopen_failed_calls(dumps: Mapping[int, Dump], *, some_are_missing: bool) -> set[int]:
     """Marks as unfinished the calls that cannot have succeeded, and returns their ranks."""
-    groups: dict[str, dict[int, list[Call]]] = {}
+    groups: dict[str, dict[int, list[DumpedCall]]] = {}
     for rank, dump in dumps.items():
         for call in dump.calls if dump.gloo else ():
             groups.setdefault(call.group, {}).setdefault(rank, []).append(call)
@@ -48,7 +48,7 @@ def reopen_failed_calls(dumps: Mapping[int, Dump], *, some_are_missing: bool) ->
     return failed
 
 
-def _first_disputed(views: Mapping[int, list[Call]], reached: int) -> int | None:
+def _first_disputed(views: Mapping[int, list[DumpedCall]], reached: int) -> int | None:
     seen: dict[int, set[tuple[int, int]]] = {}
     for calls in views.values():
         for call in calls[-_LAST_CALLS:]:
@@ -59,7 +59,7 @@ def _first_disputed(views: Mapping[int, list[Call]], reached: int) -> int | None
     return min(disputed) if disputed and max(disputed) >= reached - 1 else None
 
 
-def _ended_there(dump: Dump, call: Call) -> bool:
+def _ended_there(dump: Dump, call: DumpedCall) -> bool:
     """If the rank went straight on instead, its peer's dump is merely older."""
     later = [other.time_ns for other in dump.calls if other.time_ns > call.time_ns]
     if not later or _written_on_timeout(dump):

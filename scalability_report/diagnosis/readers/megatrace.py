@@ -23,10 +23,10 @@ from scalability_report.diagnosis.evidence import (
 from scalability_report.diagnosis.readers.megatrace_hashes import Spelling, restore_hashes
 from scalability_report.diagnosis.readers.megatrace_runs import latest_run
 from scalability_report.diagnosis.readers.scanning import (
+    ColumnArrays,
     Columns,
     Layouts,
     Scanner,
-    Table,
     UnusableError,
     check_streams,
     operation_code,
@@ -176,7 +176,7 @@ class MegatraceReader:
         )
 
 
-def _cut_ranks(table: Table, rows: NDArray[np.intp], damaged: list[bool]) -> set[int]:
+def _cut_ranks(table: ColumnArrays, rows: NDArray[np.intp], damaged: list[bool]) -> set[int]:
     """A file that holds all ranks is cut at one moment for all of them, and leaves none behind."""
     lasts = rows[np.flatnonzero(np.diff(table["rank"][rows], append=-1))]
     file = table["file"][lasts]
@@ -188,7 +188,7 @@ def _cut_ranks(table: Table, rows: NDArray[np.intp], damaged: list[bool]) -> set
 
 
 def _streams(
-    table: Table,
+    table: ColumnArrays,
     places: list[tuple[int, str, str]],
     identifying: set[str],
     per_stream: bool,

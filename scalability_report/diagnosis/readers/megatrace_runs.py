@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from scalability_profiling.errors import InputError
 from scalability_report.diagnosis.evidence import RECV, SEND
-from scalability_report.diagnosis.readers.scanning import Rows, Table, rows_by_value
+from scalability_report.diagnosis.readers.scanning import ColumnArrays, Rows, rows_by_value
 from scalability_report.wording import counted, listing
 
 #: No process ends and starts again sooner.
@@ -23,7 +23,7 @@ _APART_NS: Final = 60 * 10**9
 _OPENING: Final = 16
 
 
-def latest_run(table: Table, paths: Sequence[Path], warnings: list[str]) -> tuple[Rows, int]:
+def latest_run(table: ColumnArrays, paths: Sequence[Path], warnings: list[str]) -> tuple[Rows, int]:
     """The rows to keep, by rank, and how many were dropped as torn."""
     time = table["time_ns"]
     kept: dict[int, Rows] = {}
@@ -64,7 +64,7 @@ def _ranks(ranks: Sequence[int]) -> str:
     return f"{counted(len(ranks), 'rank')} ({listing(ranks)})"
 
 
-def _without_torn(table: Table, rows: Rows) -> Rows:
+def _without_torn(table: ColumnArrays, rows: Rows) -> Rows:
     """An opCount that has lost digits is below the one before it."""
     suspects = table["torn"][rows]
     if not suspects.any():
@@ -77,7 +77,9 @@ def _without_torn(table: Table, rows: Rows) -> Rows:
     return rows[keep]
 
 
-def _in_order(table: Table, rows: Rows, rank: int, paths: Sequence[Path]) -> tuple[Rows, bool]:
+def _in_order(
+    table: ColumnArrays, rows: Rows, rank: int, paths: Sequence[Path]
+) -> tuple[Rows, bool]:
     """Also says whether files repeat each other."""
     file = table["file"]
     one_file = file[rows[0]] == file[rows[-1]]
@@ -106,7 +108,7 @@ def _in_order(table: Table, rows: Rows, rank: int, paths: Sequence[Path]) -> tup
     return timed, bool(copies.any())
 
 
-def _refuse_rivals(table: Table, rows: Rows, rank: int, paths: Sequence[Path]) -> None:
+def _refuse_rivals(table: ColumnArrays, rows: Rows, rank: int, paths: Sequence[Path]) -> None:
     time = table["time_ns"][rows]
     parts = rows_by_value(table["file"][rows])
     spans = sorted((time[part].min(), time[part].max(), file) for file, part in parts.items())
@@ -118,7 +120,7 @@ def _refuse_rivals(table: Table, rows: Rows, rank: int, paths: Sequence[Path]) -
             )
 
 
-def _links(table: Table, rows: Rows) -> tuple[Rows, Rows, NDArray[np.int64]]:
+def _links(table: ColumnArrays, rows: Rows) -> tuple[Rows, Rows, NDArray[np.int64]]:
     """The positions of successive calls on a stream, and how far opCount moves between them."""
     stream = table["stream"][rows]
     order = np.argsort(stream, kind="stable")
@@ -126,11 +128,11 @@ def _links(table: Table, rows: Rows) -> tuple[Rows, Rows, NDArray[np.int64]]:
     return order[:-1][same], order[1:][same], np.diff(table["sequence"][rows[order]])[same]
 
 
-def _falls(table: Table, rows: Rows) -> int:
+def _falls(table: ColumnArrays, rows: Rows) -> int:
     return int(np.count_nonzero(_links(table, rows)[2] < 0))
 
 
-def _last_restart(table: Table, rows: Rows) -> int:
+def _last_restart(table: ColumnArrays, rows: Rows) -> int:
     """Where the last process begins: after a pause that no counter runs across."""
     save, file = table["save"][rows], table["file"][rows]
     pauses = (np.diff(table["time_ns"][rows]) >= _RESTART_NS) & (np.diff(save) <= 0)
@@ -162,7 +164,7 @@ def _last_restart(table: Table, rows: Rows) -> int:
 def _left_over(
     spans: Mapping[int, tuple[int, int]],
     kept: Mapping[int, Rows],
-    table: Table,
+    table: ColumnArrays,
     warnings: list[str],
 ) -> list[int]:
     """A new run overwrites only the files of the ranks that it starts."""

@@ -22,7 +22,7 @@ from scalability_report.diagnosis.readers.nccl_lines import MARKERS, Lines
 from scalability_report.diagnosis.readers.nccl_numbering import View, allow_for_damage, number_calls
 from scalability_report.diagnosis.readers.nccl_processes import Handle, Member, find_members
 from scalability_report.diagnosis.readers.nccl_ranks import Group, Ranks, communicators, find_ranks
-from scalability_report.diagnosis.readers.scanning import Integers, Table, UnusableError
+from scalability_report.diagnosis.readers.scanning import ColumnArrays, Integers, UnusableError
 from scalability_report.wording import counted, listing
 
 __all__ = ["MARKERS", "NcclReader"]
@@ -125,7 +125,7 @@ def _streams(
     members: Sequence[Member],
     ranks: Ranks,
     world_size: int | None,
-    table: Table,
+    table: ColumnArrays,
     warnings: list[str],
 ) -> list[Stream]:
     """Also adds the columns "stream", "sequence" and "peer"."""

@@ -14,7 +14,7 @@ from scalability_profiling.errors import InputError
 from scalability_report.diagnosis.evidence import UNKNOWN
 from scalability_report.diagnosis.readers.nccl_processes import Member
 from scalability_report.diagnosis.readers.nccl_ranks import communicators, launcher_ranks
-from scalability_report.diagnosis.readers.scanning import Table
+from scalability_report.diagnosis.readers.scanning import ColumnArrays
 from scalability_report.wording import listing
 
 #: Files changed closer together than this may just have been copied in that order.
@@ -40,7 +40,7 @@ class _Job:
         return f"process {self.members[0]} in {self.members[0].paths[0]}"
 
 
-def latest_job(members: list[Member], table: Table, warnings: list[str]) -> list[Member]:
+def latest_job(members: list[Member], table: ColumnArrays, warnings: list[str]) -> list[Member]:
     jobs = [_job(group, table) for group in _connected(members)]
     seats = [seat for job in jobs for seat in job.seats]
     if len(jobs) == 1 or (len(set(seats)) == len(seats) and launcher_ranks(members)):
@@ -103,7 +103,7 @@ def _connected(members: Sequence[Member]) -> Iterable[list[Member]]:
         yield found
 
 
-def _job(members: list[Member], table: Table) -> _Job:
+def _job(members: list[Member], table: ColumnArrays) -> _Job:
     width = max(handle.size for member in members for handle in member.handles)
     seats: set[Hashable] = set()
     claims: set[Hashable] = set()

@@ -15,7 +15,7 @@ from scalability_report.diagnosis.readers.scanning import (
     Columns,
     Integers,
     Layouts,
-    Records,
+    ScannedLines,
     Scanner,
     check_streams,
     operation_code,
@@ -57,7 +57,7 @@ _ELEMENT_BYTES: Final = np.array([1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1, 1])
 _LAST_SECOND: Final = 2**63 // 10**9 - 1
 
 
-class Writer(NamedTuple):
+class LoggingProcess(NamedTuple):
     """A line that has lost its head has the host "" and the pid UNKNOWN."""
 
     file: int
@@ -68,7 +68,7 @@ class Writer(NamedTuple):
 class Site(NamedTuple):
     """What a call's line says of its communicator."""
 
-    writer: Writer
+    writer: LoggingProcess
     #: The calling thread's, which need not be the communicator's.
     device: int
     pointer: str
@@ -77,12 +77,12 @@ class Site(NamedTuple):
     place: int
 
 
-class Event(NamedTuple):
+class OtherLine(NamedTuple):
     """A line that is no whole call. It has a row too, which places it among the calls."""
 
     row: int
     kind: int
-    writer: Writer
+    writer: LoggingProcess
     device: int
     text: str
 
@@ -127,9 +127,9 @@ class Lines:
     def __init__(self) -> None:
         self.files: dict[Path, int] = {}
         self.sites: dict[Site, int] = {}
-        self.events: list[Event] = []
+        self.events: list[OtherLine] = []
         #: What stands before a process's lines, for a sample of them.
-        self.prefixes: dict[Writer, Counter[str]] = defaultdict(Counter)
+        self.prefixes: dict[LoggingProcess, Counter[str]] = defaultdict(Counter)
         self.thinned = False
         self.columns = Columns(
             **dict.fromkeys(("site", "root"), np.int32),
@@ -159,7 +159,7 @@ class Lines:
             writer, device = self._writer(records, file, row)
             text = records.text("body", row).decode(errors="replace")
             what = int(kind[row]) or DAMAGED
-            self.events.append(Event(self.columns.rows + row, what, writer, device, text))
+            self.events.append(OtherLine(self.columns.rows + row, what, writer, device, text))
         check_streams(len(self.sites) + len(self.events) // 4)
         # Up to 2.21 some counts are bytes, with a type of one byte; this is bytes in every version.
         size = count * _ELEMENT_BYTES.take(datatype, mode="clip")
@@ -173,16 +173,16 @@ class Lines:
             operation=records.code & _OPERATION,
         )
 
-    def _writer(self, records: Records, file: int, row: int) -> tuple[Writer, int]:
+    def _writer(self, records: ScannedLines, file: int, row: int) -> tuple[LoggingProcess, int]:
         header = _WRITER.fullmatch(records.text("writer", row).decode())
         if not header:
-            return Writer(file, "", UNKNOWN), UNKNOWN
-        writer = Writer(file, header[1], int(header[2]))
+            return LoggingProcess(file, "", UNKNOWN), UNKNOWN
+        writer = LoggingProcess(file, header[1], int(header[2]))
         if len(self.prefixes[writer]) < 32:
             self.prefixes[writer][records.text("prefix", row).decode(errors="replace")] += 1
         return writer, int(header[3])
 
-    def _site(self, records: Records, file: int, row: int) -> int:
+    def _site(self, records: ScannedLines, file: int, row: int) -> int:
         pointer, size = records.text("comm", row).decode().split(" [nranks=")
         place = records.text("place", row)
         if not (size.isdigit() and len(size) < 8 and 0 < int(size) <= MAX_RANKS):
@@ -193,7 +193,7 @@ class Lines:
         return self.sites.setdefault(site, len(self.sites))
 
 
-def _times(records: Records) -> Integers:
+def _times(records: ScannedLines) -> Integers:
     """A time with no date counts from midnight."""
     seconds, fraction = records.number("seconds"), records.nanoseconds("fraction")
     known = (seconds | fraction) >= 0

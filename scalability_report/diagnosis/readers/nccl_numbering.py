@@ -12,13 +12,18 @@ import numpy as np
 
 from scalability_report.diagnosis.evidence import RECV, SEND, UNKNOWN
 from scalability_report.diagnosis.readers.nccl_processes import Handle
-from scalability_report.diagnosis.readers.scanning import Integers, Rows, Table, rows_by_value
+from scalability_report.diagnosis.readers.scanning import (
+    ColumnArrays,
+    Integers,
+    Rows,
+    rows_by_value,
+)
 
 
 class View:
     """One member's calls on a communicator."""
 
-    def __init__(self, handle: Handle, table: Table) -> None:
+    def __init__(self, handle: Handle, table: ColumnArrays) -> None:
         self.handle = handle
         rows = handle.rows
         operation = table["operation"][rows]
@@ -45,7 +50,7 @@ class View:
         self.last = len(self.collectives)
 
 
-def number_calls(views: Sequence[View], table: Table) -> None:
+def number_calls(views: Sequence[View], table: ColumnArrays) -> None:
     """Fills the column "sequence" for one communicator."""
     sequence = table["sequence"]
     for view in views:
@@ -57,7 +62,7 @@ def number_calls(views: Sequence[View], table: Table) -> None:
         _repair_by_opcount([view for view in views if len(view.opcount)], table)
 
 
-def _repair_by_opcount(views: Sequence[View], table: Table) -> None:
+def _repair_by_opcount(views: Sequence[View], table: ColumnArrays) -> None:
     """A launch is as wide as on the member that shows the most of it."""
     if not any(view.counts for view in views) or any((np.diff(v.opcount) < 0).any() for v in views):
         return
@@ -82,7 +87,7 @@ def _repair_by_opcount(views: Sequence[View], table: Table) -> None:
         view.losses = view.repaired = view.last - len(numbers)
 
 
-def _repair_by_shortfall(views: Sequence[View], table: Table) -> None:
+def _repair_by_shortfall(views: Sequence[View], table: ColumnArrays) -> None:
     """A lost launch is of the one kind of which a member has just so many too few."""
     at = {view.handle.place: view for view in views if view.handle.place != UNKNOWN}
     most = max(len(view.collectives) for view in views)
@@ -108,7 +113,7 @@ def _repair_by_shortfall(views: Sequence[View], table: Table) -> None:
 
 
 def allow_for_damage(
-    damaged: Sequence[int], own: Sequence[View], fullest: Mapping[View, View], table: Table
+    damaged: Sequence[int], own: Sequence[View], fullest: Mapping[View, View], table: ColumnArrays
 ) -> bool:
     """Counts a rank's unreadable lines where only one communicator can have lost them.
 

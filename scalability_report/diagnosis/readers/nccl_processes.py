@@ -17,12 +17,17 @@ from scalability_report.diagnosis.readers.nccl_lines import (
     BIRTH,
     DAMAGED,
     INIT,
-    Event,
     Lines,
+    LoggingProcess,
+    OtherLine,
     Site,
-    Writer,
 )
-from scalability_report.diagnosis.readers.scanning import Rows, Table, UnusableError, rows_by_value
+from scalability_report.diagnosis.readers.scanning import (
+    ColumnArrays,
+    Rows,
+    UnusableError,
+    rows_by_value,
+)
 from scalability_report.wording import listing
 
 _INIT = re.compile(r"comm (0x\w+) rank (\d{1,7}) n[rR]anks (\d{1,7})(?= |$)")
@@ -72,15 +77,17 @@ class Member:
         return f"{self.host}:{self.pid}"
 
 
-def find_members(lines: Lines, table: Table, warnings: list[str]) -> tuple[list[Member], int]:
+def find_members(
+    lines: Lines, table: ColumnArrays, warnings: list[str]
+) -> tuple[list[Member], int]:
     """Also gives the number of calls that could not be read, or be told to be anyone's."""
     paths = list(lines.files)
     rows_of = rows_by_value(table["site"])
     calls = {site: rows_of[number] for site, number in lines.sites.items()}
     true = _unglued(calls, lines.events)
-    sites: dict[Writer, dict[Site, Rows]] = defaultdict(dict)
-    events: dict[Writer, list[Event]] = defaultdict(list)
-    owners: dict[tuple[int, str], set[Writer]] = defaultdict(set)
+    sites: dict[LoggingProcess, dict[Site, Rows]] = defaultdict(dict)
+    events: dict[LoggingProcess, list[OtherLine]] = defaultdict(list)
+    owners: dict[tuple[int, str], set[LoggingProcess]] = defaultdict(set)
     for event in lines.events:
         if event.writer.pid != UNKNOWN:
             events[true.get(event.writer, event.writer)].append(event)
@@ -123,11 +130,13 @@ def find_members(lines: Lines, table: Table, warnings: list[str]) -> tuple[list[
     return members, skipped
 
 
-def _unglued(calls: Mapping[Site, Rows], events: Sequence[Event]) -> dict[Writer, Writer]:
+def _unglued(
+    calls: Mapping[Site, Rows], events: Sequence[OtherLine]
+) -> dict[LoggingProcess, LoggingProcess]:
     """A splice glues other text to the front of a host's name, or takes some of it away."""
-    lines: Counter[Writer] = Counter(event.writer for event in events)
-    pointers: dict[Writer, set[str]] = defaultdict(set)
-    places: dict[Writer, dict[str, str]] = defaultdict(dict)
+    lines: Counter[LoggingProcess] = Counter(event.writer for event in events)
+    pointers: dict[LoggingProcess, set[str]] = defaultdict(set)
+    places: dict[LoggingProcess, dict[str, str]] = defaultdict(dict)
     for site, rows in calls.items():
         lines[site.writer] += len(rows)
         pointers[site.writer].add(site.pointer)
@@ -136,8 +145,8 @@ def _unglued(calls: Mapping[Site, Rows], events: Sequence[Event]) -> dict[Writer
             pointers[event.writer].add(init[1])
             places[event.writer][init[1]] = init[2]
     # Containers give the same pid on every host, so candidates are looked up by the name's end.
-    accepted: dict[Writer, Writer] = {}
-    endings: dict[Writer, list[Writer]] = defaultdict(list)
+    accepted: dict[LoggingProcess, LoggingProcess] = {}
+    endings: dict[LoggingProcess, list[LoggingProcess]] = defaultdict(list)
     true = {}
     for writer in sorted(lines, key=lambda writer: (-lines[writer], len(writer.host))):
         ends = [writer._replace(host=writer.host[cut:]) for cut in range(1, len(writer.host) + 1)]
@@ -157,7 +166,7 @@ def _unglued(calls: Mapping[Site, Rows], events: Sequence[Event]) -> dict[Writer
     return true
 
 
-def _handles(events: Sequence[Event], sites: Mapping[Site, Rows]) -> list[Handle]:
+def _handles(events: Sequence[OtherLine], sites: Mapping[Site, Rows]) -> list[Handle]:
     at: dict[str, list[Handle]] = defaultdict(list)
     for event in events:
         if event.kind != INIT or not (init := _INIT.search(event.text)):
@@ -201,8 +210,8 @@ def _handles(events: Sequence[Event], sites: Mapping[Site, Rows]) -> list[Handle
 
 
 def _lives(
-    handles: Sequence[Handle], events: Sequence[Event]
-) -> Iterable[tuple[list[Handle], list[Event]]]:
+    handles: Sequence[Handle], events: Sequence[OtherLine]
+) -> Iterable[tuple[list[Handle], list[OtherLine]]]:
     """In a container, a restarted process has the same host and pid."""
     # A second copy of the library announces itself too, but the older handles stay in use.
     births = [
@@ -216,7 +225,7 @@ def _lives(
             yield own, [event for event in events if start <= event.row < end]
 
 
-def _once_each(namesakes: list[Member], table: Table, copies: set[Path]) -> list[Member]:
+def _once_each(namesakes: list[Member], table: ColumnArrays, copies: set[Path]) -> list[Member]:
     """Drops a process's copies in other files, and joins the parts of a rotated log."""
     if len(namesakes) == 1:
         return namesakes
@@ -247,7 +256,7 @@ def _once_each(namesakes: list[Member], table: Table, copies: set[Path]) -> list
     return joined
 
 
-def _repeats(process: Member, other: Member, table: Table) -> bool:
+def _repeats(process: Member, other: Member, table: ColumnArrays) -> bool:
     """Whether it is the other's head or tail, as a copy made earlier or an excerpt is."""
     known = {(h.pointer, name) for h in other.handles for name in (None, h.facts.get("commId"))}
     if any((h.pointer, h.facts.get("commId")) not in known for h in process.handles):
@@ -262,7 +271,7 @@ def _repeats(process: Member, other: Member, table: Table) -> bool:
     )
 
 
-def _continue(process: Member, later: Member, table: Table) -> None:
+def _continue(process: Member, later: Member, table: ColumnArrays) -> None:
     latest = {handle.pointer: handle for handle in process.handles}
     for handle in later.handles:
         if handle.stage is not None or not (known := latest.get(handle.pointer)):

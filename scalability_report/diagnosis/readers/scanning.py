@@ -24,7 +24,7 @@ MAX_STREAMS = 2_000_000
 
 Integers = NDArray[np.int64]
 Rows = NDArray[np.intp]
-Table = dict[str, NDArray[Any]]
+ColumnArrays = dict[str, NDArray[Any]]
 Span = tuple[int, int]
 #: What a line holds: for each record, a code of the reader's choice and where its fields lie.
 Layouts = Iterable[tuple[int, Sequence[Span]]]
@@ -57,7 +57,7 @@ def operation_code(name: bytes) -> int:
     return _OPERATIONS.get(plain, CODES["unknown"])
 
 
-class Records:
+class ScannedLines:
     """Those of one block, in order. A field that a record lacks is empty."""
 
     def __init__(
@@ -179,7 +179,7 @@ class Scanner:
         self._counts = np.zeros(0, np.int64)
         self._layouts = np.zeros((1 + 2 * len(self._fields), 0), np.int32)
 
-    def scan(self, block: bytes) -> Records:
+    def scan(self, block: bytes) -> ScannedLines:
         if len(self._shapes) > _MAX_SHAPES or self._bytes > _MAX_SHAPE_BYTES:
             self._forget()
         text = np.frombuffer(block, np.uint8)
@@ -197,7 +197,7 @@ class Scanner:
         if (counts != 1).any():
             starts = np.repeat(starts, counts)
             layout = np.repeat(layout - np.cumsum(counts) + counts, counts) + np.arange(len(starts))
-        return Records(block, self._fields, starts, self._layouts.take(layout, axis=1))
+        return ScannedLines(block, self._fields, starts, self._layouts.take(layout, axis=1))
 
     def _learn(self, lines: Sequence[bytes]) -> None:
         counts = []

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 
 from scalability_report.sources.table.files import Cell
-from scalability_report.sources.table.headers import Header
+from scalability_report.sources.table.headers import ColumnHeader
 from scalability_report.sources.units import SECONDS
 
 MISSING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "?", "tbd"}
@@ -61,7 +61,7 @@ def measure(cell: Cell, mark: str | None, units: Mapping[str, float], bare: floa
     return value * (units[unit] if unit else bare)
 
 
-def seconds(cell: Cell, mark: str | None, header: Header) -> float:
+def seconds(cell: Cell, mark: str | None, header: ColumnHeader) -> float:
     text = _plain(cell)
     if header.has_no_hours and re.fullmatch(r"(\d+ days?, )?[1-9]\d*:\d\d:00", text):
         raise CellError("has hours, though the header has none; a spreadsheet may have added :00")
@@ -120,7 +120,7 @@ def _number(text: str, mark: str | None) -> float:
     return value
 
 
-def _clock_s(clock: re.Match[str], header: Header) -> float:
+def _clock_s(clock: re.Match[str], header: ColumnHeader) -> float:
     days, first, second, third, fraction = clock.groups()
     rest = float("0." + (fraction or ".0")[1:])
     days_s = int(days or 0) * 86400

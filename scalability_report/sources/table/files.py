@@ -30,7 +30,7 @@ Cell = str | float | datetime.timedelta
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """One way to read the file: a sheet, or the text split at one separator."""
 
     #: Each row that is not empty, with its number as an editor shows it.
@@ -39,7 +39,7 @@ class Grid:
     sheet: str | None = None
 
 
-def read_grids(path: Path) -> list[Grid]:
+def read_grids(path: Path) -> list[CellGrid]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -60,7 +60,7 @@ def read_grids(path: Path) -> list[Grid]:
     grids, faults = [], []
     for separator in separators:
         try:
-            grids.append(Grid(_kept(path, _split(path, text, separator)), separator))
+            grids.append(CellGrid(_kept(path, _split(path, text, separator)), separator))
         except csv.Error as error:
             faults.append(error)
     if not grids:
@@ -120,7 +120,7 @@ def _kept(path: Path, rows: Iterator[tuple[int, list[Cell]]]) -> list[tuple[int,
     return kept
 
 
-def _sheets(path: Path, data: bytes) -> list[Grid]:
+def _sheets(path: Path, data: bytes) -> list[CellGrid]:
     import openpyxl
 
     try:
@@ -134,7 +134,7 @@ def _sheets(path: Path, data: bytes) -> list[Grid]:
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some writers state the wrong ones.
                 rows = ([_cell(c.value, c.number_format) for c in row] for row in sheet.iter_rows())
-                grids.append(Grid(_kept(path, enumerate(rows, start=1)), sheet=sheet.title))
+                grids.append(CellGrid(_kept(path, enumerate(rows, start=1)), sheet=sheet.title))
             return grids
     except InputError:
         raise

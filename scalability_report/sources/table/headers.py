@@ -65,7 +65,7 @@ _PATTERNS = {meaning: re.compile(pattern) for meaning, pattern in _MEANINGS.item
 
 
 @dataclass(frozen=True)
-class Header:
+class ColumnHeader:
     index: int
     text: str
     meaning: str | None = None
@@ -80,9 +80,9 @@ class Header:
         return bool(re.search(r"(?i)(?<![:\w])m+(in)?:s", self.text))
 
 
-def read_header(index: int, text: str) -> Header:
+def read_header(index: int, text: str) -> ColumnHeader:
     if len(text) > 200:
-        return Header(index, text)
+        return ColumnHeader(index, text)
     clock = re.search(r"\b(h+:m+(:s+)?|m+(in)?:s+(ec)?)\b", text, re.IGNORECASE)
     name = text.replace(clock[0], "") if clock else text
     name = re.sub(r"(?i)\b(k?)wh\b|(?<=_)k?wh", lambda match: match[0].lower(), name)
@@ -90,7 +90,7 @@ def read_header(index: int, text: str) -> Header:
     if "total" in text.casefold() and words[:1] == ["batch"]:
         words.insert(0, "global")
     if words == ["samples", "per", "epoch"]:
-        return Header(index, text, "dataset_size")
+        return ColumnHeader(index, text, "dataset_size")
     units = {**SECONDS, **WATT_HOURS}
     readings: list[tuple[list[str], str | None]] = []
     if words[-2:-1] == ["per"]:
@@ -115,10 +115,10 @@ def read_header(index: int, text: str) -> Header:
             if times := match.groupdict().get("times"):
                 factor = (factor or 1) * (1e3 if times == "k " else 1e6)
             clock_s = (1.0 if "s" in clock[0].lower() else 60.0) if clock else None
-            return Header(
+            return ColumnHeader(
                 index, text, meaning, factor, is_per_worker(text) or "local" in words, clock_s
             )
-    return Header(index, text)
+    return ColumnHeader(index, text)
 
 
 def _has_unit(meaning: str) -> bool:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_report.sources.table.cells import decimal_mark
-from scalability_report.sources.table.files import Cell, Grid, read_grids
-from scalability_report.sources.table.headers import SIZES, SPEEDS, Header, read_header
+from scalability_report.sources.table.files import Cell, CellGrid, read_grids
+from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader, read_header
 from scalability_report.wording import listing, suggest
 
 HEADER_WITHIN_ROWS = 50
@@ -20,19 +20,19 @@ _NUMERIC = (*SPEEDS, "energy", "step_energy", "utilization", "computation_fracti
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     #: The file, and its sheet.
     where: str
-    headers: list[Header]
+    headers: list[ColumnHeader]
     #: By meaning.
-    columns: dict[str, Header]
+    columns: dict[str, ColumnHeader]
     rows: list[tuple[int, list[Cell]]]
     decimal: str | None
     #: Nothing in the cells shows that a comma is decimal; only the separator suggests it.
     comma_assumed: bool
 
 
-def find_layout(path: Path, sheet: str | None, decimal: str | None) -> Layout:
+def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayout:
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
     grids = read_grids(path)
@@ -113,10 +113,10 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> Layout:
     assumed = not decimal and not marks and not has_other
     decimal = decimal or (marks.pop() if len(marks) == 1 else usual if assumed else None)
     has_comma = any("," in text for text in numbers)
-    return Layout(where, headers, columns, rows, decimal, assumed and has_comma)
+    return TableLayout(where, headers, columns, rows, decimal, assumed and has_comma)
 
 
-def _lacking(headers: list[Header]) -> list[str]:
+def _lacking(headers: list[ColumnHeader]) -> list[str]:
     meanings = {header.meaning for header in headers}
     needs = {
         "the size (world_size, GPUs, workers or nodes)": SIZES,
@@ -125,7 +125,9 @@ def _lacking(headers: list[Header]) -> list[str]:
     return [need for need, some in needs.items() if meanings.isdisjoint(some)]
 
 
-def _refuse_stacked_tables(where: str, grid: Grid, index: int, columns: dict[str, Header]) -> None:
+def _refuse_stacked_tables(
+    where: str, grid: CellGrid, index: int, columns: dict[str, ColumnHeader]
+) -> None:
     for (_, above), (number, cells) in itertools.pairwise(grid.rows[index + 1 :]):
         titled = cells == grid.rows[index][1] and sum(cell != "" for cell in above) == 1
         if titled and "strategy" not in columns:
@@ -135,8 +137,8 @@ def _refuse_stacked_tables(where: str, grid: Grid, index: int, columns: dict[str
             )
 
 
-def _by_meaning(where: str, headers: list[Header]) -> dict[str, Header]:
-    columns: dict[str, Header] = {}
+def _by_meaning(where: str, headers: list[ColumnHeader]) -> dict[str, ColumnHeader]:
+    columns: dict[str, ColumnHeader] = {}
     for header in headers:
         if header.meaning is None:
             continue

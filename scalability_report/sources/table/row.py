@@ -11,8 +11,8 @@ from scalability_profiling.errors import InputError
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.cells import CellError
 from scalability_report.sources.table.files import Cell
-from scalability_report.sources.table.headers import Header
-from scalability_report.sources.table.layout import Layout
+from scalability_report.sources.table.headers import ColumnHeader
+from scalability_report.sources.table.layout import TableLayout
 from scalability_report.wording import unguard_formula
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class Row:
     def __init__(
-        self, layout: Layout, number: int, values: list[Cell], notes: dict[str, None]
+        self, layout: TableLayout, number: int, values: list[Cell], notes: dict[str, None]
     ) -> None:
         self.layout = layout
         self.columns = layout.columns
@@ -66,7 +66,7 @@ class Row:
         except CellError as error:
             raise self.error(self.columns[meaning], str(error)) from None
 
-    def error(self, header: Header, fault: str) -> InputError:
+    def error(self, header: ColumnHeader, fault: str) -> InputError:
         cell = self.values[header.index] if header.index < len(self.values) else ""
         shown = (
             "the cell"

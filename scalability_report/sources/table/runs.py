@@ -12,7 +12,7 @@ from scalability_profiling.job.facts import JobFacts
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.cells import CellError
 from scalability_report.sources.table.files import Cell
-from scalability_report.sources.table.headers import SIZES, SPEEDS, Header
+from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader
 from scalability_report.sources.table.layout import find_layout
 from scalability_report.sources.table.row import Row
 from scalability_report.sources.units import (
@@ -262,7 +262,9 @@ class _Measured(Row):
         return self.read("utilization", parse)
 
 
-def _rate(cell: Cell, mark: str | None, header: Header, size: int, nodes: int | None) -> float:
+def _rate(
+    cell: Cell, mark: str | None, header: ColumnHeader, size: int, nodes: int | None
+) -> float:
     """The whole job's, per second."""
     value, unit = cells.quantity(cell, mark)
     match = re.fullmatch(
@@ -279,7 +281,7 @@ def _rate(cell: Cell, mark: str | None, header: Header, size: int, nodes: int | 
     return value * (1000 if match[1] else 1) * per_second * workers
 
 
-def _is_setting(header: Header, value: Cell) -> bool:
+def _is_setting(header: ColumnHeader, value: Cell) -> bool:
     """A further column may tell rows apart, unless it holds results."""
     is_result = _RESULT.search(header.text) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*%?", str(value))
     return header.meaning in (None, "other_strategy") and not is_result
