@@ -25,7 +25,7 @@ PAIRS = 40
 @contextlib.contextmanager
 def captured() -> Iterator[None]:
     from scalability_profiling.recording.collective_log import CollectiveLog
-    from scalability_profiling.spool.writer import SpoolWriter
+    from scalability_profiling.shared.spool.writer import SpoolWriter
 
     with tempfile.TemporaryDirectory() as folder:
         spool = SpoolWriter(0)

@@ -11,7 +11,7 @@ from common import SCALABILITY, WORK, judge, measure
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from scalability_report.diagnosis.matching import find_topology
+from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.readers import read_evidence
 from tests.support.simulator import simulate, sized_scenario
 

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 from common import kept
 
-from scalability_profiling import schema
-from scalability_profiling.collectives.calls import encode_members
 from scalability_profiling.recording import gpus
 from scalability_profiling.recording.profiler import MAX_OPERATORS
-from scalability_profiling.spool import rank_file
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.schema import encode_members
+from scalability_profiling.shared.spool import rank_file
 
 GPUS_PER_NODE = 4
 BATCH_SIZE = 32

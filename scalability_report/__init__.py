@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from scalability_profiling.errors import InputError, ScalabilityError
 
 if TYPE_CHECKING:
-    from scalability_report.api import Study
     from scalability_report.comparison import Comparison, compare
     from scalability_report.diagnosis import Diagnosis, diagnose
+    from scalability_report.study import Study
     from scalability_report.traces import TraceAnalysis, analyse_traces
 
 __all__ = [
@@ -30,7 +30,7 @@ _MODULES = {
     "compare": "comparison",
     "Diagnosis": "diagnosis",
     "diagnose": "diagnosis",
-    "Study": "api",
+    "Study": "study",
     "TraceAnalysis": "traces",
     "analyse_traces": "traces",
 }

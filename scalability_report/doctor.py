@@ -16,13 +16,18 @@ from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.launcher import placement_from, require_world_size
 from scalability_profiling.meters.base import Meter, is_second_die
 from scalability_profiling.meters.choice import open_gpu_meter
-from scalability_profiling.meters.models import has_two_dies
 from scalability_profiling.meters.rapl import RaplMeter
-from scalability_profiling.spool import default_spool
-from scalability_profiling.store.reading import open_store
-from scalability_profiling.store.uri import exact_uri, local_path, resolve_tracking_uri, sqlite_path
-from scalability_profiling.store.versions import require_current_schema
-from scalability_profiling.tracking import describe_error, redact
+from scalability_profiling.shared.error_text import describe_error, redact
+from scalability_profiling.shared.gpu_models import has_two_dies
+from scalability_profiling.shared.spool import default_spool
+from scalability_profiling.shared.store.reading import open_store
+from scalability_profiling.shared.store.uri import (
+    exact_uri,
+    local_path,
+    resolve_tracking_uri,
+    sqlite_path,
+)
+from scalability_profiling.shared.store.versions import require_current_schema
 from scalability_report.wording import counted, listing
 
 LEAST_FREE_BYTES = 100 * 2**20

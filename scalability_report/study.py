@@ -1,198 +1,305 @@
-"""The records that every source gives, and their validation. None always means not measured."""
+"""`Study`: the runs of an experiment, ready to summarise and report."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+import os
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.facts import JobFacts
-from scalability_profiling.job.holding import Lateness
-from scalability_profiling.job.machines import Machines
-from scalability_profiling.job.shares import RankTimes
-from scalability_profiling.job.summary import Section
-from scalability_profiling.job.traffic import Traffic
-from scalability_profiling.schema import FINISHED
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
+from scalability_report.analysis.plan import make_plan
+from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
+from scalability_report.analysis.results import AnalysisOptions, analyse
+from scalability_report.model import Exclusion, Records, Scaling
+from scalability_report.render.terminal import format_table
+from scalability_report.report import export, plan_rows
+from scalability_report.report.tables import summary_table
+from scalability_report.sources.metrics import MetricKeys
+from scalability_report.sources.mlflow import Progress, read_mlflow
+from scalability_report.sources.nccl_tests import read_nccl_tests
+from scalability_report.sources.selection import RunNames
+from scalability_report.sources.spool import read_spool
+from scalability_report.sources.table.runs import read_table
 
-#: What a time is that of. A run that gives only its throughput has a time per sample.
-Basis = Literal["epoch", "step", "sample"]
-Scaling = Literal["strong", "weak"]
-Source = Literal["recorder", "traces", "itwinai", "metrics", "table"]
+if TYPE_CHECKING:
+    import pandas as pd
 
-#: Cost and energy are shown for this many epochs, steps or samples, under this name.
-UNITS: dict[Basis, tuple[int, str]] = {
-    "epoch": (1, "epoch"),
-    "step": (1, "step"),
-    "sample": (10**6, "million samples"),
-}
-MAX_WORLD_SIZE = 10_000_000
-#: The strategy of runs whose source names none.
-UNNAMED = "training"
+    from scalability_report.report.folder import Report
 
+__all__ = ["Study"]
 
-class NoRunsError(InputError):
-    """The source is there, and holds no run that can be used."""
+_TEXT_COLUMNS = {"gpu_model", "cpu_model", "backend", "launcher", "detail"}
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One whole epoch of a run or, in a run without epochs, its mean step."""
+class Study:
+    """Make one with a `from_` method. They share these keywords:
 
-    time_s: float
-    number: int = 0
-    step_time_s: float | None = None
-    fetch_s: float | None = None
-    data_loading_s: float | None = None
-    energy_wh: float | None = None
-    utilization_pct: float | None = None
-    #: The share of the epoch that ran. Below 1, the figures above are scaled up to the whole.
-    completed: float = 1.0
-    #: The source says that it was scaled up, and not by how much.
-    scaled_up: bool = False
-    #: Steps that were profiled, and are counted at the mean of the others.
-    replaced_steps: int = 0
-    #: The steps that ran, where they were counted.
-    steps: int = 0
-    #: How many GPUs the energy rests on, and how many of those had a hardware counter.
-    measured_gpus: int = 0
-    counter_gpus: int = 0
-    #: The share of the time that the energy's samples cover.
-    energy_coverage: float = 1.0
-    cpu_energy_wh: float | None = None
-    ranks: RankTimes | None = None
-    #: Dies that the energy includes because they share a card's meter, but are not the job's.
-    foreign_dies: int = 0
+    Args:
+        run_names: Only the runs with these names or ids.
+        warmup_epochs: Epochs to leave out at the start of each run. By default one.
+        scaling: "strong" or "weak". By default it is inferred from the recorded work.
+        include_unfinished: Also count what failed, killed and running jobs completed.
+        assume_watts: A GPU's power, for an estimate of energy where none was measured.
 
+    Raises:
+        InputError: The input is wrong, or has no usable run. The message gives the remedy.
+        ScalabilityError: The store could not be read.
+    """
 
-@dataclass(frozen=True)
-class Run:
-    """One job attempt."""
-
-    name: str
-    run_id: str
-    strategy: str
-    world_size: int
-    status: str = FINISHED
-    source: Source = "recorder"
-    basis: Basis = "epoch"
-    #: Warm-up included.
-    epochs: tuple[Measurement, ...] = ()
-    #: With one epoch or none: the figures once step time had settled, and the steps before that.
-    settled: Measurement | None = None
-    warmup_steps: int | None = None
-    facts: JobFacts = field(default_factory=JobFacts)
-    params: dict[str, str] = field(default_factory=dict)
-    sections: tuple[Section, ...] = ()
-    computation_fraction: float | None = None
-    computation_vs_other: float | None = None
-    energy_reason: str | None = None
-    profile_reason: str | None = None
-    warnings: tuple[str, ...] = ()
-    traffic: tuple[Traffic, ...] = ()
-    lateness: Lateness | None = None
-    collectives_reason: str | None = None
-    machines: Machines = field(default_factory=Machines)
-    #: Runs that differ in it are never averaged.
-    workload: str = ""
-    #: What only a table can state. A row may be the mean of several runs.
-    scaling: Scaling | None = None
-    in_nodes: bool = False
-    repeats: int = 1
-    time_std_s: float | None = None
-    energy_estimated: bool = False
-    #: Why a cause of lost time may have been missed, and what would show it. Whole sentences.
-    doubts: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Ceiling:
-    """What nccl-tests measured for one operation: (size in bytes, bus bandwidth in GB/s)."""
-
-    operation: str
-    group_size: int | None
-    points: tuple[tuple[int, float], ...]
-
-
-@dataclass(frozen=True)
-class Exclusion:
-    run: str
-    reason: str
-    run_id: str = ""
-    #: What was tried, where the source tells. Advice and comparisons heed a size that failed.
-    strategy: str | None = None
-    world_size: int | None = None
+    def __init__(
+        self,
+        records: Records,
+        options: AnalysisOptions,
+        experiment: str | None = None,
+        tracking_uri: str | None = None,
+    ) -> None:
+        self._results = analyse(records, options)
+        self._experiment = experiment
+        self._tracking_uri = tracking_uri
 
     @classmethod
-    def of(cls, run: Run, reason: str) -> Exclusion:
-        return cls(run.name, reason, run.run_id, run.strategy, run.world_size)
+    def from_mlflow(
+        cls,
+        experiment: str,
+        *,
+        tracking_uri: str | os.PathLike[str] | None = None,
+        run_names: RunNames = None,
+        warmup_epochs: int | None = None,
+        scaling: Scaling | None = None,
+        include_unfinished: bool = False,
+        assume_watts: float | None = None,
+        time_metric: str | None = None,
+        step_time_metric: str | None = None,
+        throughput_metric: str | None = None,
+        size_key: str | None = None,
+        strategy_key: str | None = None,
+        progress: Progress | None = None,
+    ) -> Study:
+        """Read an experiment. `progress` is called with the runs read so far and their total.
 
-    def at(self, strategy: object, world_size: object) -> Exclusion:
-        """With what an unusable run's labels say, as far as they make sense."""
-        size = str(world_size)
-        return replace(
-            self,
-            strategy=strategy if isinstance(strategy, str) else None,
-            world_size=int(size) if size.isdecimal() and len(size) < 9 else None,
+        Runs of `Recorder` and of itwinai are recognised. For others, name one of the three
+        metrics, and the param or tag that holds the size and, optionally, the strategy.
+        """
+        options = AnalysisOptions(warmup_epochs, scaling, include_unfinished, assume_watts)
+        keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
+        uri = resolve_tracking_uri(tracking_uri)
+        return cls(
+            read_mlflow(experiment, uri, run_names, progress, keys), options, experiment, uri
         )
 
+    @classmethod
+    def from_spool(
+        cls,
+        spool: str | os.PathLike[str],
+        *,
+        experiment: str | None = None,
+        run_names: RunNames = None,
+        warmup_epochs: int | None = None,
+        scaling: Scaling | None = None,
+        include_unfinished: bool = False,
+        assume_watts: float | None = None,
+    ) -> Study:
+        """Read jobs from their spool folder. Name the experiment if it holds several."""
+        options = AnalysisOptions(warmup_epochs, scaling, include_unfinished, assume_watts)
+        return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options, experiment)
 
-@dataclass(frozen=True)
-class Records:
-    """A study as it was read: valid runs, and the reasons for leaving out the others."""
+    @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        experiment: str | None = None,
+        sheet: str | None = None,
+        decimal: str | None = None,
+        warmup_epochs: int | None = None,
+        scaling: Scaling | None = None,
+        assume_watts: float | None = None,
+    ) -> Study:
+        """Read a CSV or .xlsx table with a row per run. `experiment` is the report's title.
 
-    title: str
-    origin: str
-    runs: tuple[Run, ...]
-    excluded: tuple[Exclusion, ...]
-    #: How the source was read, where that was a choice.
-    notes: tuple[str, ...] = ()
-    #: The tables that it was read from, as absolute paths. A report must not replace them.
-    files: tuple[Path, ...] = ()
-
-
-def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Records:
-    """Validate what a source found. Runs that share a name get the start of their id after it."""
-    found = list(found)
-    uses = Counter(item.name if isinstance(item, Run) else item.run for item in found)
-
-    def unique(name: str, run_id: str) -> str:
-        return (
-            f"{name} ({run_id[-8:] if '-' in run_id else run_id[:8]})" if uses[name] > 1 else name
+        `sheet` and `decimal` ("." or ",") are needed only where the file is ambiguous.
+        """
+        options = AnalysisOptions(warmup_epochs, scaling, assume_watts=assume_watts)
+        return cls(
+            read_table(Path(path).expanduser(), experiment, sheet, decimal), options, experiment
         )
 
-    runs, excluded = [], []
-    for item in found:
-        if isinstance(item, Exclusion):
-            excluded.append(replace(item, run=unique(item.run, item.run_id)))
-        elif fault := _fault(item):
-            excluded.append(replace(Exclusion.of(item, fault), run=unique(item.name, item.run_id)))
-        else:
-            runs.append(replace(item, name=unique(item.name, item.run_id)))
-    return Records(title, origin, tuple(runs), tuple(excluded))
+    @property
+    def excluded(self) -> list[Exclusion]:
+        """The runs that were left out, each with its `run` name and `reason`."""
+        return list(self._results.excluded)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was not measured, was scaled up, or looks doubtful."""
+        return list(self._results.warnings)
+
+    def summary(self) -> pd.DataFrame:
+        """A row per strategy, workload and size, as in summary.csv. NaN means not measured."""
+        return _frame(export.point_rows(self._results))
+
+    def runs(self) -> pd.DataFrame:
+        """A row per run that counts."""
+        return _frame(export.run_rows(self._results))
+
+    def collectives(self) -> pd.DataFrame:
+        """A row per point, operation and message size, with counts, times and bus bandwidth."""
+        return _frame(export.collective_rows(self._results))
+
+    def breakdown(self) -> pd.DataFrame:
+        """A row per point, with the parts of its time, their losses and the efficiency factors."""
+        from scalability_report.report.explanation import breakdown_rows
+
+        return _frame(breakdown_rows(self._results))
+
+    def findings(self) -> pd.DataFrame:
+        """A row per cause of lost time at each point, costliest first."""
+        from scalability_report.report.explanation import finding_rows
+
+        rows = finding_rows(self._results)
+        return _frame(rows, ["kind", "strategy", "world_size", "ranks", "cost_s", "message"])
+
+    def forecast(self, sizes: Sizes = None) -> pd.DataFrame:
+        """A row per series and size that was not run; by default one doubling of each series.
+
+        `low_s` and `high_s` should hold the true time 9 times in 10. A size that is refused or
+        doubtful gives a Python warning.
+        """
+        plan = make_plan(self._results, make_request(forecast=sizes))
+        _warn(plan.forecast_warnings)
+        return _frame(
+            plan_rows.forecast_rows(plan),
+            ["strategy", "world_size", "epoch_time_s", "low_s", "high_s"],
+        )
+
+    def advice(self, min_efficiency: float | str = DEFAULT_MIN_EFFICIENCY) -> pd.DataFrame:
+        """A row per series, with the size to ask for, the fastest, cheapest and least energy."""
+        request = make_request(forecast=(), min_efficiency=min_efficiency)
+        return _frame(plan_rows.advice_rows(make_plan(self._results, request)))
+
+    def allocation(
+        self,
+        *,
+        epochs: float | None = None,
+        steps: float | None = None,
+        samples: float | None = None,
+        runs: int | None = None,
+        gpus_per_node: int | None = None,
+        price_per_gpu_hour: float | None = None,
+        grid_intensity: float | None = None,
+        forecast: Sizes = None,
+    ) -> pd.DataFrame:
+        """A row per series and size: what `runs` runs of so many epochs, steps or samples take.
+
+        As in the report, one doubling is forecast; `forecast=()` gives only measured sizes.
+        `grid_intensity` is in g/kWh. What the totals leave out gives a Python warning.
+        """
+        request = make_request(
+            forecast=forecast,
+            epochs=epochs,
+            steps=steps,
+            samples=samples,
+            runs=runs,
+            gpus_per_node=gpus_per_node,
+            price_per_gpu_hour=price_per_gpu_hour,
+            grid_intensity=grid_intensity,
+        )
+        if not request.has_work:
+            raise InputError("An allocation needs the planned work: epochs, steps or samples.")
+        plan = make_plan(self._results, request)
+        _warn(plan.warnings)
+        return _frame(plan_rows.allocation_rows(plan))
+
+    def report(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        formats: str | Iterable[str] = "png",
+        nccl_tests: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+        title: str | None = None,
+        authors: str | Iterable[str] | None = None,
+        forecast: Sizes = None,
+        min_efficiency: float | str = DEFAULT_MIN_EFFICIENCY,
+        epochs: float | None = None,
+        steps: float | None = None,
+        samples: float | None = None,
+        runs: int | None = None,
+        gpus_per_node: int | None = None,
+        price_per_gpu_hour: float | None = None,
+        currency: str | None = None,
+        grid_intensity: float | None = None,
+        publish: bool = False,
+        tracking_uri: str | os.PathLike[str] | None = None,
+    ) -> Report:
+        """Write report.pdf, .html and .json, the tables, and the figures in png, svg or pdf.
+
+        `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling. The
+        keywords from `forecast` on are those of `forecast`, `advice` and `allocation`. `publish`
+        also stores the files in a run of the study's experiment, in `tracking_uri` or else the
+        store that it was read from.
+        """
+        from scalability_report.render.staging import check_formats, write_report
+
+        experiment = self._experiment or ""
+        if publish and not experiment.strip():
+            raise InputError("To publish, make the study with the name of an `experiment`.")
+        request = make_request(
+            forecast=forecast,
+            min_efficiency=min_efficiency,
+            epochs=epochs,
+            steps=steps,
+            samples=samples,
+            runs=runs,
+            gpus_per_node=gpus_per_node,
+            price_per_gpu_hour=price_per_gpu_hour,
+            currency=currency,
+            grid_intensity=grid_intensity,
+        )
+        files = [nccl_tests] if isinstance(nccl_tests, str | os.PathLike) else nccl_tests
+        ceilings = tuple(c for file in files for c in read_nccl_tests(Path(file).expanduser()))
+        results = replace(self._results, ceilings=ceilings)
+        names = authors if isinstance(authors, str) else ", ".join(authors or ())
+        written = write_report(
+            results,
+            make_plan(results, request),
+            Path(out).expanduser(),
+            check_formats(formats),
+            (title or "").strip(),
+            names.strip(),
+        )
+        if not publish:
+            return written
+        from scalability_report.report.publishing import publish_report
+
+        uri = resolve_tracking_uri(tracking_uri or self._tracking_uri)
+        return replace(written, run_id=publish_report(written.files, experiment, uri))
+
+    def __str__(self) -> str:
+        results = self._results
+        return "\n\n".join(format_table(summary_table(results, basis)) for basis in results.bases)
+
+    def _repr_html_(self) -> str:
+        from scalability_report.render.html import as_html
+        from scalability_report.report.compose import overview
+
+        plan = make_plan(self._results, make_request(forecast=()))
+        return as_html(overview(self._results, plan), None, whole_page=False)
 
 
-def _fault(run: Run) -> str | None:
-    if not run.strategy.strip():
-        return "its strategy is empty"
-    if not 1 <= run.world_size <= MAX_WORLD_SIZE:
-        return f"its world size is {run.world_size}, and must be from 1 to {MAX_WORLD_SIZE:,}"
-    for name in ("computation_fraction", "computation_vs_other"):
-        if not _within(getattr(run, name), 1):
-            return f"its {name} is {getattr(run, name)}, and must be from 0 to 1"
-    for measurement in (*run.epochs, *([run.settled] if run.settled else [])):
-        where = f"epoch {measurement.number}" if run.basis == "epoch" else "its steps"
-        if not (_within(measurement.time_s) and measurement.time_s > 0):
-            return f"the time of {where} is {measurement.time_s} s, and must be a positive number"
-        if not _within(measurement.energy_wh):
-            return f"the energy of {where} is {measurement.energy_wh} Wh, and must be 0 or more"
-        if not _within(measurement.utilization_pct, 100):
-            return f"the utilisation of {where} is {measurement.utilization_pct} %, not 0 to 100"
-    return None
+def _warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=3)
 
 
-def _within(value: float | None, most: float = math.inf) -> bool:
-    return value is None or (math.isfinite(value) and 0 <= value <= most * (1 + 1e-9))
+def _frame(rows: list[export.Row], if_empty: list[str] | None = None) -> pd.DataFrame:
+    import pandas as pd
+
+    if not rows:
+        return pd.DataFrame(columns=if_empty)
+    frame = pd.DataFrame(rows)
+    unmeasured = [name for name in frame.columns if frame[name].isna().all()]
+    return frame.astype({name: float for name in unmeasured if name not in _TEXT_COLUMNS})

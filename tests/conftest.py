@@ -77,7 +77,7 @@ def rocm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     """The bytes of a new MLflow database. Creating one takes seconds."""
-    from scalability_profiling.store.opening import open_client
+    from scalability_profiling.shared.store.opening import open_client
 
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
     open_client(f"sqlite:///{path}")

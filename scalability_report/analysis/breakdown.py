@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.study import Measurement
+from scalability_report.model import Measurement
 
 CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
 

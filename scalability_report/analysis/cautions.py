@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from scalability_profiling.schema import FINISHED, NON_DISTRIBUTED
+from scalability_profiling.shared.schema import FINISHED, NON_DISTRIBUTED
 from scalability_report.analysis.scaling import Point, Series, infer_law
 from scalability_report.analysis.series import group_by, keeps_its_batch
 from scalability_report.analysis.steady import SteadyRun

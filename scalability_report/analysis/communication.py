@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from statistics import fmean
 
-from scalability_profiling.job.traffic import Traffic
+from scalability_profiling.shared.job.traffic import Traffic
 from scalability_report.analysis.scaling import Point
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import mean_of_known

@@ -21,7 +21,7 @@ from scalability_report.analysis.request import Request
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
-from scalability_report.study import Exclusion
+from scalability_report.model import Exclusion
 from scalability_report.wording import counted, listing, percent
 
 

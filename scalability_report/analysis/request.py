@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from scalability_profiling.errors import InputError
-from scalability_report.study import MAX_WORLD_SIZE, Basis
+from scalability_report.model import MAX_WORLD_SIZE, Basis
 
 Sizes = int | str | Iterable[int] | None
 

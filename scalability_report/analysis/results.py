@@ -16,7 +16,7 @@ from scalability_report.analysis.series import (
     form_groups,
 )
 from scalability_report.analysis.steady import SteadyRun, steady_run
-from scalability_report.study import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
+from scalability_report.model import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _nothing_usable(title: str, excluded: Sequence[Exclusion]) -> str:
     lines += [f"  {exclusion.run}: {exclusion.reason}" for exclusion in excluded[:10]]
     if len(excluded) > 10:
         lines.append(f"  and {len(excluded) - 10} more")
-    if any(exclusion.reason.startswith("its status") for exclusion in excluded):
+    if any(exclusion.kind == "unfinished" for exclusion in excluded):
         lines.append(
             "`scalability sync` publishes jobs that have ended; --include-unfinished counts what "
             "the others completed."

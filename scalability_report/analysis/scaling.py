@@ -9,7 +9,7 @@ from typing import Literal
 
 from scalability_report.analysis.series import WORK_TOLERANCE, Replicates, SeriesRuns
 from scalability_report.analysis.steady import mean_of_known
-from scalability_report.study import Basis, Scaling
+from scalability_report.model import Basis, Scaling
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from scalability_profiling.schema import NON_DISTRIBUTED
+from scalability_profiling.shared.schema import NON_DISTRIBUTED
 from scalability_report.analysis.steady import SteadyRun
-from scalability_report.study import Basis
+from scalability_report.model import Basis
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from scalability_profiling.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
-from scalability_profiling.schema import FINISHED
-from scalability_report.study import Exclusion, Measurement, Run
+from scalability_profiling.shared.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
+from scalability_profiling.shared.schema import FINISHED
+from scalability_report.model import Exclusion, Measurement, Run
 from scalability_report.wording import counted
 
 
@@ -55,7 +55,7 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
         return Exclusion.of(run, reason)
 
     if run.status != FINISHED and not unfinished:
-        return exclude(f"its status is {run.status}")
+        return Exclusion.of(run, f"its status is {run.status}", "unfinished")
     warmup = WARMUP_EPOCHS if warmup_epochs is None else warmup_epochs
     if warmup > WARMUP_EPOCHS and 0 < len(run.epochs) <= warmup:
         return exclude(f"it has {counted(len(run.epochs), 'epoch')}, and {warmup} are warm-up")

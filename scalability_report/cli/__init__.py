@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
 from scalability_report.cli.compare import compare
 from scalability_report.cli.console import fail
 from scalability_report.cli.demo import demo

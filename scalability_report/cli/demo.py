@@ -43,7 +43,7 @@ def _parse_sizes(_context: click.Context, _option: object, text: str | None) -> 
 )
 def demo(out: Path, workers: list[int] | None, repeats: int | None) -> None:
     """Train a small model at several sizes on this machine, and report how it scales."""
-    from scalability_profiling.store.settings import configure_process
+    from scalability_profiling.shared.store.settings import configure_process
     from scalability_report.demo import run_demo
 
     configure_process()

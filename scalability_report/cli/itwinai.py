@@ -35,10 +35,10 @@ def generate_scalability_report(
     no_warnings: bool,
 ) -> None:
     """Write itwinai's tables and figures. `report` gives more, and a PDF."""
-    from scalability_profiling.forking import forkable_cores
-    from scalability_profiling.store.uri import resolve_tracking_uri
+    from scalability_profiling.shared.forking import forkable_cores
+    from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.analysis.results import AnalysisOptions, analyse
-    from scalability_report.document import itwinai
+    from scalability_report.itwinai import parts as itwinai
     from scalability_report.sources.mlflow import read_mlflow
 
     suffix = itwinai.check_suffix(plot_file_suffix)

@@ -10,7 +10,7 @@ import click
 from scalability_report.cli.console import progress, result, tell_all
 
 if TYPE_CHECKING:
-    from scalability_report.api import Study
+    from scalability_report.study import Study
 
 _ONLY_WITH = {
     **dict.fromkeys(["tracking_uri", "size_key", "strategy_key"], ("MLflow",)),
@@ -155,7 +155,7 @@ def report(
         if source not in sources and options.pop(name):
             raise click.UsageError(f"--{name.replace('_', '-')} does not go with {source}.")
     from scalability_report.analysis.request import make_request
-    from scalability_report.api import Study
+    from scalability_report.study import Study
 
     make_request(**request)  # A mistake shows before a long read.
     options["scaling"] = None if scaling == "auto" else scaling

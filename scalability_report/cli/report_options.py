@@ -68,7 +68,7 @@ def _check(reading: Mapping[str, Any], writing: Mapping[str, Any]) -> None:
     """Now, and not after the jobs have run."""
     from scalability_report.analysis.request import make_request
     from scalability_report.analysis.results import AnalysisOptions
-    from scalability_report.document.folder import check_formats
+    from scalability_report.render.staging import check_formats
     from scalability_report.sources.nccl_tests import read_nccl_tests
 
     AnalysisOptions(**reading)

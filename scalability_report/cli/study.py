@@ -111,10 +111,10 @@ def study(
     The script needs no changes. In its arguments, {workers} stands for the size. Run the same
     command again to do only what is missing. On SLURM, --gpus-per-node asks for GPUs.
     """
-    from scalability_profiling.store.settings import configure_process
-    from scalability_report.document.ownership import DOCUMENTS, check_replaceable
+    from scalability_profiling.shared.store.settings import configure_process
     from scalability_report.launch.attempts import locked
     from scalability_report.launch.runner import Runner
+    from scalability_report.render.ownership import DOCUMENTS, check_replaceable
 
     if dry_run and report_only:
         raise click.UsageError("Give --dry-run or --report-only, not both.")
@@ -179,8 +179,8 @@ def interruptible(advice: str) -> Iterator[None]:
 def _read(
     context: click.Context, files: tuple[Path, ...], options: dict[str, Any]
 ) -> tuple[Spec, ReportOrder]:
-    from scalability_profiling.store.uri import resolve_tracking_uri
-    from scalability_profiling.tracking import redact
+    from scalability_profiling.shared.error_text import redact
+    from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.settings import make_spec, read_study_file
     from scalability_report.launch.table import Flag, SettingsTable
@@ -226,7 +226,7 @@ def _list_failures(runner: Runner) -> None:
 
 
 def _conclude(runner: Runner, order: ReportOrder) -> None:
-    from scalability_profiling.store.uri import resolve_tracking_uri
+    from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import gather, publish
 
     spec = runner.spec

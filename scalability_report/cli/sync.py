@@ -24,9 +24,9 @@ def sync(spool: Path | None, tracking_uri: str | None, again: bool) -> None:
     SPOOL is a spool or one job's folder in it; by default SCALABILITY_SPOOL, else
     scalability-spool.
     """
-    from scalability_profiling.publisher.sync import sync_spool
-    from scalability_profiling.spool import default_spool
-    from scalability_profiling.store.settings import configure_process
+    from scalability_profiling.outside.publisher.sync import sync_spool
+    from scalability_profiling.shared.spool import default_spool
+    from scalability_profiling.shared.store.settings import configure_process
 
     configure_process()
     faults = []

@@ -79,7 +79,7 @@ def trace(
     for path in analysis.save_figures(out, formats=formats, step=step) if out else ():
         tell(f"Saved {path}")
     if publishing:
-        from scalability_profiling.store.settings import configure_process
+        from scalability_profiling.shared.store.settings import configure_process
 
         configure_process()
         for run_id in analysis.publish(**run):

@@ -34,8 +34,8 @@ def ui(
 
     For a store that has its own server, print the page's address.
     """
-    from scalability_profiling.store.uri import exact_uri, resolve_tracking_uri
-    from scalability_profiling.tracking import redact
+    from scalability_profiling.shared.error_text import redact
+    from scalability_profiling.shared.store.uri import exact_uri, resolve_tracking_uri
     from scalability_report.ui.pages import find_page, is_served
     from scalability_report.ui.server import HOST, choose_port, serving
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_report.api import Study
 from scalability_report.comparison import text
 from scalability_report.comparison.changes import Change, measure_change
 from scalability_report.comparison.matching import Unmatched, match
 from scalability_report.comparison.noise import estimate_noise
 from scalability_report.comparison.sides import Side, parse_side, read_side
-from scalability_report.document import export
+from scalability_report.report import export
+from scalability_report.study import Study
 from scalability_report.wording import counted, printable
 
 __all__ = ["Comparison", "compare"]
@@ -190,7 +190,7 @@ def _read(source: Source, tracking_uri: str | os.PathLike[str] | None) -> Side:
 
 
 def _side_of(study: Study) -> Side:
-    from scalability_report.document.explanation import point_fields  # Late: it loads Matplotlib.
+    from scalability_report.report.explanation import point_fields  # Late: it loads Matplotlib.
 
     results = study._results
     fields = [point_fields(series, point) for series in results.series for point in series.points]

@@ -9,7 +9,7 @@ from typing import Literal
 from scalability_report.comparison.matching import Pair
 from scalability_report.comparison.noise import Noise
 from scalability_report.comparison.sides import CATEGORIES, ComparedPoint
-from scalability_report.study import Basis
+from scalability_report.model import Basis
 from scalability_report.wording import listing
 
 Verdict = Literal["slower", "faster", "within_noise"]

@@ -64,24 +64,10 @@ def _margin(pair: Pair, variance: float, degrees: int, chance: float) -> float:
 
 
 def t_quantile(chance: float, degrees: int) -> float:
-    """The value that Student's t exceeds, in either direction, with this chance."""
-    low, high = 0.0, math.pi / 2
-    degrees = min(degrees, 500)
-    for _ in range(50):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _within(angle, degrees) < 1 - chance else (low, angle)
-    return math.sqrt(degrees) * math.tan(high)
+    """Return the value that Student's t exceeds, in either direction, with this chance."""
+    from scipy.special import stdtrit  # Late: it takes a tenth of a second.
 
-
-def _within(angle: float, degrees: int) -> float:
-    """P(|t| < √degrees × tan(angle)), which is a finite series for whole degrees of freedom."""
-    odd = degrees % 2
-    total, term = 0.0, math.cos(angle) ** odd
-    for power in range(odd, degrees - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    total *= math.sin(angle)
-    return (angle + total) * 2 / math.pi if odd else total
+    return float(stdtrit(degrees, 1 - chance / 2))
 
 
 def _pooled(pair: Pair) -> tuple[float, int]:

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.nesting import load_json
-from scalability_profiling.tracking import describe_error
-from scalability_report.document.export import SCHEMA_VERSION
-from scalability_report.study import Basis, Exclusion
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.nesting import load_json
+from scalability_report.model import Basis, Exclusion
+from scalability_report.report.export import SCHEMA_VERSION
 
 CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
 
 _REMEDY = "Give a report.json as `scalability report` wrote it."
-# Other exclusions, such as a table's totals or someone else's MLflow run, were never a job.
+# The first release gave an exclusion no kind. These are its reasons for a job that failed.
 _FAILED_JOB = re.compile("its status is |the job |its “")
 _COUNTS = ("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus")
 # A workload's words for its batch and data depend on which other sizes were run.
@@ -63,7 +63,7 @@ class Side:
             if one.world_size == world_size and one.strategy in (None, strategy):
                 return f"excludes its run ({one.run}: {one.reason})"
         for one in self.excluded:
-            if one.world_size is None and _FAILED_JOB.match(one.reason):
+            if one.world_size is None and one.kind != "unusable":
                 return f"lacks it, and excludes a run of unknown size ({one.run}: {one.reason})"
         return None
 
@@ -109,12 +109,7 @@ def parse_side(report: Mapping[str, Any], name: str) -> Side:
     # A table's rows have ids that only count them.
     ids = {str(run.get("run_id")) for run in runs}
     ids = {one for one in ids if len(one) >= 32}
-    excluded = tuple(
-        Exclusion(str(one.get("run")), str(one.get("reason"))).at(
-            one.get("strategy"), one.get("world_size")
-        )
-        for one in _objects(report.get("excluded"))
-    )
+    excluded = tuple(map(_exclusion, _objects(report.get("excluded"))))
     return Side(name, tuple(points), excluded, frozenset(ids))
 
 
@@ -229,3 +224,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"it gives {key} twice")
         found[key] = value
     return found
+
+
+def _exclusion(row: Mapping[str, Any]) -> Exclusion:
+    run, reason = str(row.get("run")), str(row.get("reason"))
+    failed = row["kind"] != "unusable" if "kind" in row else _FAILED_JOB.match(reason)
+    exclusion = Exclusion(run, reason, kind="failed" if failed else "unusable")
+    return exclusion.at(row.get("strategy"), row.get("world_size"))

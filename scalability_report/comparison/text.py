@@ -8,9 +8,9 @@ from scalability_report.analysis.series import group_by
 from scalability_report.comparison.changes import Change
 from scalability_report.comparison.matching import Unmatched
 from scalability_report.comparison.noise import FALSE_ALARMS
-from scalability_report.document.model import Column, RowGroup, TextTable
-from scalability_report.document.terminal import format_table
-from scalability_report.study import UNITS, Basis
+from scalability_report.model import UNITS, Basis
+from scalability_report.render.document import Column, RowGroup, TextTable
+from scalability_report.render.terminal import format_table
 from scalability_report.wording import NOT_MEASURED, counted, listing, number
 
 

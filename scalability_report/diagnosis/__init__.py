@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_report.diagnosis import config
 from scalability_report.diagnosis.examination import TESTS, Examination, examine
-from scalability_report.diagnosis.export import as_data
+from scalability_report.diagnosis.layout import config
+from scalability_report.diagnosis.output.export import as_data
+from scalability_report.diagnosis.output.verdicts import headline
 from scalability_report.diagnosis.readers import read_evidence
 from scalability_report.diagnosis.readers.recorded import read_run
-from scalability_report.diagnosis.verdicts import headline
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -77,8 +77,8 @@ class Diagnosis:
         return as_data(self._found)
 
     def to_text(self, *, verbose: bool = False) -> str:
-        from scalability_report.diagnosis.compose import compose
-        from scalability_report.document.terminal import format_document
+        from scalability_report.diagnosis.output.compose import compose
+        from scalability_report.render.terminal import format_document
 
         return format_document(compose(self._found, verbose=verbose))
 
@@ -87,6 +87,6 @@ class Diagnosis:
 
     def save(self, out: PathLike, *, verbose: bool = False) -> list[Path]:
         """Write diagnosis.html, and its figures as PNG files."""
-        from scalability_report.diagnosis.drawing import write_page
+        from scalability_report.diagnosis.output.drawing import write_page
 
         return write_page(self._found, Path(out).expanduser(), verbose=verbose)

@@ -10,8 +10,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.job.pace import Pace
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.job.pace import Pace
+from scalability_profiling.shared.schema import OPERATIONS
 
 MEGATRACE: Final = "Megatrace log"
 NCCL_LOG: Final = "NCCL debug log"

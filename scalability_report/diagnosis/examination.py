@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.data import format_numbers
-from scalability_report.diagnosis.config import Stated
+from scalability_profiling.shared.job.data import format_numbers
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
     MAX_WORLD_SIZE,
@@ -20,10 +19,11 @@ from scalability_report.diagnosis.evidence import (
     Evidence,
 )
 from scalability_report.diagnosis.hangs import Hang, find_hang, one_call_behind
-from scalability_report.diagnosis.matching import find_topology
-from scalability_report.diagnosis.recorded_timing import timing_of_recording
-from scalability_report.diagnosis.timing import Timing, timing_of_arrivals
-from scalability_report.diagnosis.topology import Layout, Topology
+from scalability_report.diagnosis.layout.config import Stated
+from scalability_report.diagnosis.layout.matching import find_topology
+from scalability_report.diagnosis.layout.topology import Layout, Topology
+from scalability_report.diagnosis.slow.recorded_timing import timing_of_recording
+from scalability_report.diagnosis.slow.timing import Timing, timing_of_arrivals
 from scalability_report.wording import counted, number
 
 TESTS = ("all", "hang", "slow", "parallel")

@@ -14,7 +14,7 @@ from scalability_report.analysis.scaling import Point, Series
 from scalability_report.figures.bars import Bars, draw_bars
 from scalability_report.figures.curves import Curve, draw_curves
 from scalability_report.figures.style import Look, look_for
-from scalability_report.study import UNITS
+from scalability_report.model import UNITS
 
 TIME = "absolute_epoch_time"
 SPEEDUP = "relative_epoch_time_speedup"

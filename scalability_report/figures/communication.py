@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from scalability_profiling.job.holding import Lateness
-from scalability_profiling.job.traffic import Traffic
+from scalability_profiling.shared.job.holding import Lateness
+from scalability_profiling.shared.job.traffic import Traffic
 from scalability_report.analysis.communication import traffic_of, transfer_and_waiting_s
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.series import group_by
@@ -21,7 +21,7 @@ from scalability_report.figures.curves import plain_number
 from scalability_report.figures.heat import draw_heat
 from scalability_report.figures.stacks import Stack, draw_stacks
 from scalability_report.figures.style import WIDTH_IN, add_legend, look_for, new_figure
-from scalability_report.study import Ceiling
+from scalability_report.model import Ceiling
 from scalability_report.wording import byte_size, counted, printable
 
 BANDWIDTH = "bus_bandwidth_plot"

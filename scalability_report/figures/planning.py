@@ -20,7 +20,7 @@ from scalability_report.analysis.request import Request
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.curves import log_axis, plain_number, size_axis
 from scalability_report.figures.style import GREY, Look, add_legend, look_for, new_figure
-from scalability_report.study import UNITS, Basis
+from scalability_report.model import UNITS, Basis
 
 TRADE_OFF = "time_vs_cost_plot"
 FORECAST = "forecast_plot"

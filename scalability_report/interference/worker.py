@@ -19,7 +19,7 @@ from typing import NoReturn
 import numpy as np
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
 from scalability_report.interference.load import CONTEXT_BYTES, CPU, Load, check_memory
 
 #: Products queued on a GPU between waits for it. More would outlast the stated time.

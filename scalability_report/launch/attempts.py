@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.nesting import load_json
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.nesting import load_json
 
 #: Endings that are not an exit status.
 TIMED_OUT, INTERRUPTED = "timeout", "interrupted"

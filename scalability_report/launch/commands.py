@@ -7,8 +7,8 @@ import re
 import shlex
 import sys
 
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.tracking import redact
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.hiding import Hider
 from scalability_report.launch.spec import PlannedJob, Spec

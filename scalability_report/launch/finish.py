@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.store.settings import configure_process
-from scalability_profiling.store.uri import local_path, resolve_tracking_uri, sqlite_path
+from scalability_profiling.shared.store.settings import configure_process
+from scalability_profiling.shared.store.uri import local_path, resolve_tracking_uri, sqlite_path
 from scalability_report.launch.outcomes import Survey
 from scalability_report.launch.results import ReportOrder, gather, publish
 

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from scalability_profiling.masking import find_secrets, known_secrets, mask_param, mask_words
+from scalability_profiling.shared.masking import find_secrets, known_secrets, mask_param, mask_words
 
 _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*['"\\]?([A-Za-z_]\w*)""")
 # The shell would give such a value a meaning, so it is not the secret itself.

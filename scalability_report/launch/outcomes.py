@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from scalability_profiling import processes
 from scalability_profiling.errors import DamagedRunError, InputError
-from scalability_profiling.masking import known_secrets, mask
-from scalability_profiling.schema import FINISHED
-from scalability_profiling.spool.reader import JobReader, find_jobs
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared import processes
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.masking import known_secrets, mask
+from scalability_profiling.shared.schema import FINISHED
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from scalability_report.launch import slurm
 from scalability_report.launch.attempts import (
     INTERRUPTED,
@@ -24,8 +24,8 @@ from scalability_report.launch.attempts import (
     attempts_in,
     job_folder,
 )
+from scalability_report.model import Exclusion, Run
 from scalability_report.sources.recorded import read_recorded_run
-from scalability_report.study import Exclusion, Run
 from scalability_report.wording import counted
 
 #: A launch from another machine counts as dead when it has shown no life for this long.
@@ -174,8 +174,8 @@ def _judge(attempt: Attempt, status: str, duration_s: float) -> JobOutcome:
             return failed(f"left a recording whose status is {job.status}")
         if job.world_size != workers or job.absent_ranks:
             return failed(f"left a recording of {counted(len(job.ranks), 'rank')}, not {workers}")
-        run = read_recorded_run(reader.read, job.info["run_name"], job.info["job_id"])
+        run = read_recorded_run(reader.read, job.info.run_name, job.info.job_id)
         if isinstance(run, Exclusion):
             return failed(f"left a recording that cannot be used: {run.reason}")
-        recordings.append(RecordedAttempt(job.info["experiment"], run))
+        recordings.append(RecordedAttempt(job.info.experiment, run))
     return JobOutcome("done", attempt, "is done", duration_s, tuple(recordings))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.masking import (
+from scalability_profiling.shared.masking import (
     holds_random_word,
     known_secrets,
     mask,

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.nesting import load_json
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.spool import RANK_FILES
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.nesting import load_json
+from scalability_profiling.shared.spool import RANK_FILES
 from scalability_report.analysis.results import AnalysisOptions
-from scalability_report.api import Study
 from scalability_report.launch.attempts import attempts_in, job_folder, write_whole
 from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.recipes import differences
-from scalability_report.study import Exclusion, Run, assemble
+from scalability_report.model import Exclusion, Run, assemble
+from scalability_report.study import Study
 from scalability_report.wording import listing
 
 ORDER_FILE = "report-order.json"
@@ -93,7 +93,7 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
 
 def _left_out(job: str, outcome: JobOutcome) -> Exclusion:
     """With the size of a job that failed, so that the report does not advise it."""
-    exclusion = Exclusion(job, f"the job {outcome.reason}")
+    exclusion = Exclusion(job, f"the job {outcome.reason}", kind="failed")
     facts = outcome.attempt.facts if outcome.attempt and outcome.state == "failed" else {}
     return exclusion.at(facts.get("strategy"), facts.get("workers"))
 

@@ -11,11 +11,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from scalability_profiling import processes
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.masking import known_secrets, mask_words
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_report.document.ownership import check_replaceable, is_ours
+from scalability_profiling.shared import processes
+from scalability_profiling.shared.masking import known_secrets, mask_words
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.launch import attempts, local, recipes, sbatch, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import rank_script
@@ -24,6 +23,7 @@ from scalability_report.launch.hiding import Hider
 from scalability_report.launch.outcomes import JobOutcome, Survey
 from scalability_report.launch.results import ORDER_FILE, ReportOrder
 from scalability_report.launch.spec import PlannedJob, Spec
+from scalability_report.render.ownership import check_replaceable, is_ours
 from scalability_report.wording import counted
 
 _MAX_POLL_S = 30.0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import datetime
 import os
 import re
@@ -12,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.nesting import TooDeepError, load_toml
 from scalability_profiling.recording.settings import COLLECTIVES_MODES
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.nesting import TooDeepError, load_toml
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
+from scalability_report.decoding import decode_text
 from scalability_report.launch import sbatch
 from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, PlannedJob, Slurm, Spec, Strategy, slug
@@ -49,9 +49,8 @@ def read_study_file(path: Path) -> dict[str, Any]:
         raise InputError(f"The study file cannot be read ({describe_error(error)}).") from None
     if len(data) > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over the limit of 1 MiB. Name a study's TOML file.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return load_toml(data.decode("utf-16" if wide else "utf-8-sig"))
+        return load_toml(decode_text(data, "strict"))
     except TooDeepError as error:
         raise InputError(f"{path} cannot be read: {error}. Flatten its keys and lists.") from None
     except UnicodeDecodeError as error:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.masking import known_secrets, mask
+from scalability_profiling.shared.masking import known_secrets, mask
 from scalability_report.launch.attempts import parse_receipt
 from scalability_report.launch.commands import clean_environment
 

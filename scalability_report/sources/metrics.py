@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling.errors import DamagedRunError, InputError
-from scalability_profiling.job.facts import JobFacts
-from scalability_profiling.job.periods import first_settled
-from scalability_profiling.store.base import (
+from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.job.periods import first_settled
+from scalability_profiling.shared.store.base import (
     History,
     Store,
     StoredRun,
@@ -19,6 +19,7 @@ from scalability_profiling.store.base import (
     last_per_step,
     whole_number,
 )
+from scalability_report.model import UNNAMED, Basis, Exclusion, Measurement, Run
 from scalability_report.sources.units import (
     SECONDS,
     counts_steps,
@@ -26,7 +27,6 @@ from scalability_report.sources.units import (
     is_per_worker,
     unit_in_name,
 )
-from scalability_report.study import UNNAMED, Basis, Exclusion, Measurement, Run
 from scalability_report.wording import listing, suggest
 
 #: As a size key: the number in the run's name, as in bert-4gpu.

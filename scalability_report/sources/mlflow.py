@@ -7,21 +7,21 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from scalability_profiling import schema
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.data import Job, check_version
-from scalability_profiling.job.summary import DETAIL_TABLES, UNUSED_TABLES
-from scalability_profiling.store.base import PARENT_TAG, Store, StoredRun
-from scalability_profiling.store.reading import open_store
-from scalability_profiling.store.settings import workspace
-from scalability_profiling.tracking import redact
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.job.data import Job, check_version
+from scalability_profiling.shared.job.summary import DETAIL_TABLES, UNUSED_TABLES
+from scalability_profiling.shared.store.base import PARENT_TAG, Store, StoredRun
+from scalability_profiling.shared.store.reading import open_store
+from scalability_profiling.shared.store.settings import workspace
+from scalability_report.model import Exclusion, NoRunsError, Records, Run, assemble
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
 from scalability_report.sources.itwinai.runs import to_runs
 from scalability_report.sources.metrics import MetricKeys, check_keys, read_metric_runs
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
-from scalability_report.study import Exclusion, NoRunsError, Records, Run, assemble
 from scalability_report.wording import listing, suggest
 
 #: Told the number of runs read so far, and of all runs.
@@ -155,7 +155,8 @@ def read_recorded(
             return result
         store.forget(run)
         if run.status != schema.FINISHED:
-            result = Exclusion(run.name, f"its status is {run.status}; {result.reason}", run.run_id)
+            reason = f"its status is {run.status}; {result.reason}"
+            result = Exclusion(run.name, reason, run.run_id, kind="unfinished")
         return result.at(run.params.get("strategy"), run.params.get("world_size"))
 
     found = []
@@ -170,7 +171,7 @@ def read_recorded(
 
 
 def load_job(store: Store, run: StoredRun, skip: Collection[str] = ()) -> Job:
-    from scalability_profiling.job.artifacts import (  # It imports pyarrow.
+    from scalability_profiling.shared.job.artifacts import (  # It imports pyarrow.
         read_artifacts,
         tables_folder,
     )

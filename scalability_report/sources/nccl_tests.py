@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from scalability_profiling.bandwidth import bus_factor, operation_of
 from scalability_profiling.errors import InputError
-from scalability_profiling.tracking import describe_error
-from scalability_report.study import Ceiling
+from scalability_profiling.shared.bandwidth import bus_factor, operation_of
+from scalability_profiling.shared.error_text import describe_error
+from scalability_report.decoding import decode_text
+from scalability_report.model import Ceiling
 
 MAX_BYTES = 64 * 2**20
 
@@ -75,8 +75,7 @@ def _text(path: Path) -> str:
         raise InputError(f"--nccl-tests: {describe_error(error)}. Name a saved output.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 64 MiB. Keep only the lines that nccl-tests printed.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decode_text(data)
     return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 

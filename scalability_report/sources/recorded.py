@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.job.data import Job
-from scalability_profiling.job.periods import Period
-from scalability_profiling.job.summary import JobSummary, summarise_job
-from scalability_report.study import Exclusion, Measurement, Run
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.periods import Period
+from scalability_profiling.shared.job.summary import JobSummary, summarise_job
+from scalability_report.model import Exclusion, Measurement, Run
 
 
 def read_recorded_run(
@@ -35,7 +35,7 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
     return Run(
         name=name,
         run_id=run_id,
-        strategy=job.info["strategy"],
+        strategy=job.info.strategy,
         world_size=job.world_size,
         status=status or job.status,
         source="traces" if job.is_from_traces else "recorder",
@@ -45,7 +45,7 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
         settled=_to_measurement(summary.settled, summary) if summary.settled else None,
         warmup_steps=None if job.is_from_traces else summary.warmup_steps,
         facts=summary.facts,
-        params=job.info["params"],
+        params=job.info.params,
         sections=tuple(summary.sections),
         computation_fraction=profile.computation_fraction if profile else None,
         computation_vs_other=profile.computation_vs_other if profile else None,

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from scalability_profiling.errors import DamagedRunError, InputError
-from scalability_profiling.spool.reader import JobReader, find_jobs, read_header
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.job.info import RankInfo
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs, read_header
+from scalability_report.model import Exclusion, Records, Run, assemble
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
-from scalability_report.study import Exclusion, Records, Run, assemble
 from scalability_report.wording import suggest
 
 
 def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Records:
-    headers: dict[Path, dict[str, Any]] = {}
+    headers: dict[Path, RankInfo] = {}
     damaged: list[Run | Exclusion] = []
     for folder in find_jobs(spool):
         try:
             headers[folder] = read_header(folder)
         except (DamagedRunError, OSError) as error:
             damaged.append(Exclusion(folder.name, describe_error(error), folder.name))
-    experiments = sorted({header["experiment"] for header in headers.values()})
+    experiments = sorted({header.experiment for header in headers.values()})
     if experiment is None and len(experiments) > 1:
         raise InputError(
             f"{spool} holds several experiments, so name one with --experiment. "
@@ -32,17 +32,17 @@ def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Reco
         offer = suggest(experiment, experiments, "experiments")
         raise InputError(f"There is no experiment named “{experiment}” in {spool}. {offer}")
     title = experiment or (experiments[0] if experiments else spool.name)
-    jobs = [(folder, header) for folder, header in headers.items() if header["experiment"] == title]
-    jobs.sort(key=lambda job: job[1]["started_ms"])
+    jobs = [(folder, header) for folder, header in headers.items() if header.experiment == title]
+    jobs.sort(key=lambda job: job[1].started_ms)
     found = [
         _read_job(folder, header)
         for folder, header in select_runs(
-            jobs, run_names, lambda job: (job[1]["run_name"], job[1]["job_id"])
+            jobs, run_names, lambda job: (job[1].run_name, job[1].job_id)
         )
     ]
     return assemble(title, "a spool", found + ([] if run_names else damaged))
 
 
-def _read_job(folder: Path, header: dict[str, Any]) -> Run | Exclusion:
-    run = read_recorded_run(JobReader(folder).read, header["run_name"], header["job_id"])
-    return run if isinstance(run, Run) else run.at(header.get("strategy"), header.get("world_size"))
+def _read_job(folder: Path, header: RankInfo) -> Run | Exclusion:
+    run = read_recorded_run(JobReader(folder).read, header.run_name, header.job_id)
+    return run if isinstance(run, Run) else run.at(header.strategy, header.world_size)

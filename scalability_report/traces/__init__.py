@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.recording.settings import check_count, check_name
-from scalability_profiling.store.uri import resolve_tracking_uri
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.traces.analysis import Findings, examine
 from scalability_report.traces.rows import as_data
 
@@ -50,7 +50,7 @@ class TraceAnalysis:
         self, out: PathLike, *, formats: str | Iterable[str] = "png", step: int | None = None
     ) -> list[Path]:
         """Write trace_ranks, and trace_timeline of one step, by default a middle one."""
-        from scalability_report.document.folder import check_formats
+        from scalability_report.render.staging import check_formats
         from scalability_report.traces.drawing import write_figures
 
         return write_figures(self._findings, Path(out).expanduser(), check_formats(formats), step)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.job.data import format_numbers
-from scalability_profiling.recording.environment import usable_cores
+from scalability_profiling.errors import InputError
+from scalability_profiling.shared.forking import forked_map
+from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.processes import usable_cores
 from scalability_report.traces.held import TraceVerdict, judge
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file
@@ -138,21 +136,8 @@ def _traces_under(folder: Path) -> Iterator[Path]:
 
 
 def _reduce_all(files: list[Path]) -> Iterator[RankTrace | str]:
-    workers = min(len(files), usable_cores(), MAX_PROCESSES)
-    size_bytes = sum(path.stat().st_size for path in files if path.exists())
-    if workers < 2 or size_bytes < PARALLEL_FROM_BYTES or multiprocessing.current_process().daemon:
-        yield from map(reduce_file, files)
-        return
-    # Forked, so that a caller's script needs no main guard and nothing is imported again.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
-    try:
-        yield from pool.map(reduce_file, files)
-    except BrokenProcessPool:
-        raise ScalabilityError(
-            "A process that read a trace was killed, probably for memory. Read fewer at a time."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+    is_large = sum(path.stat().st_size for path in files if path.exists()) >= PARALLEL_FROM_BYTES
+    return forked_map(reduce_file, files, min(usable_cores(), MAX_PROCESSES) if is_large else 1)
 
 
 def _numbered(traces: list[RankTrace]) -> list[RankTrace]:

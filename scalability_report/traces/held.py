@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalability_profiling.attribution.stragglers import steady_group
-from scalability_profiling.trace.collectives import Collective
-from scalability_profiling.trace.intervals import length, union
+from scalability_profiling.shared.attribution.stragglers import steady_group
+from scalability_profiling.shared.trace.collectives import Collective
+from scalability_profiling.shared.trace.intervals import length, union
 from scalability_report.traces.matching import Waiting
 from scalability_report.traces.ranks import RankTrace
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from scalability_profiling.bandwidth import SYMMETRIC
-from scalability_profiling.trace.collectives import Collective
-from scalability_profiling.trace.intervals import shared_length, union
+from scalability_profiling.shared.bandwidth import SYMMETRIC
+from scalability_profiling.shared.trace.collectives import Collective
+from scalability_profiling.shared.trace.intervals import shared_length, union
 from scalability_report.traces.ranks import RankTrace
 
 #: The error of a clock offset, which two short operations may seem to be apart.

@@ -7,12 +7,12 @@ import time
 from dataclasses import asdict, dataclass
 from statistics import median
 
-from scalability_profiling import schema
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.job.data import Job, Rank, concatenate, make_table
-from scalability_profiling.publisher.publication import Publication
-from scalability_profiling.store.writing import Writer
-from scalability_profiling.tracking import describe_error, redact
+from scalability_profiling.outside.publisher.publication import Publication
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.error_text import describe_error, redact
+from scalability_profiling.shared.job.data import Job, Rank, concatenate, make_table
+from scalability_profiling.shared.store.writing import Writer
 from scalability_report.traces.analysis import Findings, why_not_one_job
 from scalability_report.traces.ranks import RankTrace
 

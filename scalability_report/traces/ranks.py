@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from scalability_profiling.trace import LEAD_MARK, STEP_MARK
-from scalability_profiling.trace.breakdown import (
+from scalability_profiling.shared.trace import LEAD_MARK, STEP_MARK
+from scalability_profiling.shared.trace.breakdown import (
     Activity,
     Breakdown,
     OperatorTotal,
@@ -20,10 +20,10 @@ from scalability_profiling.trace.breakdown import (
     step_edges,
     whole_span,
 )
-from scalability_profiling.trace.collectives import Collective
-from scalability_profiling.trace.decoding import TraceError
-from scalability_profiling.trace.events import Trace, read_trace
-from scalability_profiling.trace.origin import Origin
+from scalability_profiling.shared.trace.collectives import Collective
+from scalability_profiling.shared.trace.decoding import TraceError
+from scalability_profiling.shared.trace.events import Trace, read_trace
+from scalability_profiling.shared.trace.origin import Origin
 
 MAX_KERNELS = 200
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from scalability_profiling.bandwidth import bandwidths_gb_s
-from scalability_profiling.trace.breakdown import Breakdown
-from scalability_profiling.trace.collectives import Collective
+from scalability_profiling.shared.bandwidth import bandwidths_gb_s
+from scalability_profiling.shared.trace.breakdown import Breakdown
+from scalability_profiling.shared.trace.collectives import Collective
 from scalability_report.traces.analysis import Findings
 from scalability_report.traces.ranks import RankTrace
 

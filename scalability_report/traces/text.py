@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from scalability_profiling.job.data import format_numbers
-from scalability_report.document.model import Column, RowGroup, TextTable
-from scalability_report.document.terminal import format_table
+from scalability_profiling.shared.job.data import format_numbers
+from scalability_report.render.document import Column, RowGroup, TextTable
+from scalability_report.render.terminal import format_table
 from scalability_report.traces.analysis import Findings
 from scalability_report.traces.rows import Row, as_data, collective_rows
 from scalability_report.wording import NOT_MEASURED, byte_size, counted, number, percent

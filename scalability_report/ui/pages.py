@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.publisher.view import VIEW_KEY, VIEW_TAG
-from scalability_profiling.store.base import Store, StoredRun
-from scalability_profiling.store.reading import open_store
-from scalability_profiling.store.uri import is_database, local_path, sqlite_path
-from scalability_profiling.tracking import redact
+from scalability_profiling.outside.publisher.view import VIEW_KEY, VIEW_TAG
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.store.base import Store, StoredRun
+from scalability_profiling.shared.store.reading import open_store
+from scalability_profiling.shared.store.uri import is_database, local_path, sqlite_path
 from scalability_report.sources.mlflow import find_experiment
 
 #: Without the workflow, MLflow opens its pages for tracing.

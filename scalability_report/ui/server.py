@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from scalability_profiling.errors import InputError, ScalabilityError
-from scalability_profiling.store.uri import local_path, sqlite_path
-from scalability_profiling.store.versions import require_current_schema
-from scalability_profiling.tracking import redact
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.store.uri import local_path, sqlite_path
+from scalability_profiling.shared.store.versions import require_current_schema
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000

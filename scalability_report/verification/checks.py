@@ -10,8 +10,8 @@ from statistics import fmean, median
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from scalability_profiling.job.summary import JobSummary, summarise_job
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.job.summary import JobSummary, summarise_job
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from scalability_report.verification.timings import Mix, Overhead, Steady, TimedSteps
 from scalability_report.verification.verdicts import (
     TOO_BUSY,
@@ -59,9 +59,9 @@ def read_recording(spool: Path) -> RecordedFigures:
     """Summarise the one job in a spool, as a report does."""
     job = JobReader(find_jobs(spool)[0]).read()
     windows = {
-        number: slice(window["first_step"], window["first_step"] + window["steps"])
+        number: slice(window.first_step, window.first_step + window.steps)
         for number, rank in job.ranks.items()
-        if (window := rank.info.get("profile"))
+        if (window := rank.info.profile)
     }
     return RecordedFigures(summarise_job(job), windows)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from scalability_profiling import processes
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.spool.handover import read_state
-from scalability_profiling.store.settings import configure_process
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared import processes
+from scalability_profiling.shared.spool.handover import read_state
+from scalability_profiling.shared.store.settings import configure_process
 from scalability_report import Study
 from tests.support.processes import wait_for
 
@@ -119,7 +119,7 @@ def sync_at_once(spools, uri):
     """One process for each entry. All of them import MLflow before any begins."""
     script = (
         "import sys, mlflow; from scalability_report.cli import main; "
-        "import scalability_profiling.publisher.sync; print(flush=True); input(); main()"
+        "import scalability_profiling.outside.publisher.sync; print(flush=True); input(); main()"
     )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     started = [

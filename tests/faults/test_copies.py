@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 
 from scalability_profiling import CommsLogger, Recorder, StragglerDetector
 from scalability_profiling.integrations import lightning, transformers
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from tests.support import frameworks
 from tests.support.processes import run, write_script
 from tests.support.recording import SPOOL, only_job, only_summary
@@ -135,7 +135,5 @@ def test_what_is_handed_to_a_new_process_records_only_if_it_was_unused():
     """)
     run(script, SCALABILITY_PUBLISH=0)
     jobs = [JobReader(folder).read() for folder in find_jobs(SPOOL)]
-    epochs = [
-        (job.info["experiment"], len(job.ranks[0].tables["epochs"]["number"])) for job in jobs
-    ]
+    epochs = [(job.info.experiment, len(job.ranks[0].tables["epochs"]["number"])) for job in jobs]
     assert sorted(epochs) == [("unused", 2), ("used", 0)]

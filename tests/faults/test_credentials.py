@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store.settings import configure_process
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.store.settings import configure_process
 from scalability_report import Study
 from tests.faults.jobs import assert_whole, only_run, sync
 from tests.support.processes import scalability

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from matplotlib.figure import Figure
 
-from scalability_profiling.spool.reader import find_jobs
+from scalability_profiling.shared.spool.reader import find_jobs
 from scalability_report import InputError, Study
 from scalability_report.cli import main
 from tests.support.absurd import ABSURD

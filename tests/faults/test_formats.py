@@ -8,8 +8,8 @@ import pytest
 from mlflow import MlflowClient
 from pytest import approx
 
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.schema import FORMAT_VERSION
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.schema import FORMAT_VERSION
 from scalability_report import Study
 from tests.faults.jobs import only_run, sync
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from scalability_report import Study
 from tests.faults.jobs import (
     assert_whole,

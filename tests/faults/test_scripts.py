@@ -10,7 +10,7 @@ import pytest
 
 from scalability_profiling.integrations.script import supervised
 from scalability_profiling.recording.supervision import RecordOptions
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from tests.support import frameworks
 from tests.support.processes import run, write_script
 from tests.support.recording import SPOOL, only_job
@@ -132,7 +132,7 @@ def test_an_exception_that_cannot_be_printed_stays_the_scripts_own(launch, caugh
     unhandled = "for _ in Recorder('x').epochs(1):\n    raise Odd"
     done = run(*launch, script(odd, handled if caught else unhandled), check=False)
     assert (done.returncode, "no text" in done.stderr) == (7 if caught else 1, False)
-    assert (only_job().status, only_job().info["error"][:4]) == ("FAILED", "Odd:")
+    assert (only_job().status, only_job().info.error[:4]) == ("FAILED", "Odd:")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -203,7 +203,7 @@ SWEEPS = {
 
 def statuses():
     jobs = [JobReader(folder).read() for folder in find_jobs(SPOOL)]
-    return [job.status for job in sorted(jobs, key=lambda job: job.info["run_name"])]
+    return [job.status for job in sorted(jobs, key=lambda job: job.info.run_name)]
 
 
 @LAUNCHES

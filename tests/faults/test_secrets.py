@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from scalability_report import Study
 from scalability_report.cli import main
 from tests.faults.jobs import runs_of, sync
@@ -46,8 +46,8 @@ def test_a_failing_script_leaves_no_secret_in_its_spool():
     done = run(*command, *arguments, check=False, COMET_API_KEY="e-hunter2", SCALABILITY_PUBLISH=0)
     assert "ValueError: refused ['a-hunter2', 'c-hunter2', 'e-hunter2']" in done.stderr
     assert files_with_a_secret(SPOOL) == []
-    assert only_job().info["error"] == "ValueError: refused ['***', '***', '***'] with password=***"
-    assert only_job().info["params"] == {
+    assert only_job().info.error == "ValueError: refused ['***', '***', '***'] with password=***"
+    assert only_job().info.params == {
         "logger": "{'neptune': {'api_token': '***', 'project': 'mine'}}",
         "argv": "['--wandb-key=***', '--hub-token', '***', 'db.password=***']",
         "max_tokens": "512",
@@ -69,7 +69,7 @@ def test_a_spool_that_holds_secrets_does_not_pass_them_on(clock, store):
     sync(SPOOL, store)
     Study.from_spool(SPOOL).report("out")
     assert [one.data.params["wandb_key"] for one in runs_of(store, "synthetic")] == ["***"] * 2
-    errors = {JobReader(folder).read().info["error"] for folder in find_jobs(SPOOL)}
+    errors = {JobReader(folder).read().info.error for folder in find_jobs(SPOOL)}
     assert errors == {None, "ValueError: refused *** and --api-key=***"}
     assert sorted(files_with_a_secret(".")) == sorted(SPOOL.glob("*/*.spool"))
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store.settings import configure_process
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.store.settings import configure_process
 from tests.faults.jobs import assert_whole, only_run, printed_spool, runs_of, sync, sync_at_once
 from tests.faults.proxy import HANG, LOSE_REPLY
 from tests.support.processes import scalability, torchrun, wait_for, write_script

@@ -12,13 +12,13 @@ from mlflow import MlflowClient
 from mlflow.store.db.utils import _get_alembic_config
 from mlflow.store.tracking.dbmodels.initial_models import Base
 
-from scalability_profiling.publisher.publication import Publication
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store import writing
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.store.writing import Writer
+from scalability_profiling.outside.publisher.publication import Publication
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.store import writing
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
+from scalability_profiling.shared.store.writing import Writer
 from scalability_report import InputError, Study, diagnose
-from scalability_report.publishing import publish_report
+from scalability_report.report.publishing import publish_report
 from tests.support.processes import run, scalability, write_script
 from tests.support.recording import SPOOL, as_rank, only_job, record_job
 

@@ -86,7 +86,7 @@ def test_readings_are_of_the_gpu_at_work(work):
         for _ in recorder.epochs(2):
             for _ in recorder.steps(range(int(3 / step_s))):
                 queue()
-    assert only_job().info["gpus"][0]["uuid"] == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    assert only_job().info.gpus[0].uuid == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     assert only_summary().periods[1].readings["utilization_pct"] > 80
 
 
@@ -96,7 +96,7 @@ def test_a_profile_leaves_steps_no_slower(work):
         for _ in recorder.epochs(3):
             for _ in recorder.steps(range(40)):
                 queue()
-    assert only_job().info["profile"]["on_device"]
+    assert only_job().info.profile.on_device
     assert only_summary().warnings == []
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scalability_profiling.spool.handover import read_state
+from scalability_profiling.shared.spool.handover import read_state
 from tests.support.processes import scalability, wait_for
 from tests.support.recording import SPOOL, only_job
 
@@ -48,7 +48,7 @@ def hang_and_kill(case, **options):
     def all_stuck():
         with contextlib.suppress(ValueError):
             job = only_job()
-            stuck = [rank for rank in job.ranks.values() if rank.info.get("stuck")]
+            stuck = [rank for rank in job.ranks.values() if rank.info.stuck]
             # A busy machine can make a rank look stuck before the fault.
             at_fault = any(len(rank.tables["steps"]["epoch"]) >= 5 for rank in stuck)
             return len(stuck) == len(RANKS) and at_fault
@@ -108,7 +108,7 @@ def test_a_timeout_is_diagnosed_without_the_watchdog():
 def test_a_call_that_stays_pending_is_reported_while_steps_go_on():
     with job_with("unanswered", 10**6):
         wait_for(lambda: "rank 2 has had a collective pending" in Path("output.txt").read_text())
-    assert only_job().ranks[2].info["stuck"]["cause"] == "pending collective"
+    assert only_job().ranks[2].info.stuck.cause == "pending collective"
 
 
 @pytest.mark.parametrize(("case", "mark"), [("subgroups", "# stuck"), ("gil", "# gil")])

@@ -116,7 +116,7 @@ def test_each_example_is_recorded_up_to_its_limit(command, samples):
     options = ["--experiment", "example", "--strategy", "s", "--max-steps", "40"]
     torchrun(2, *RECORD, *options, "--", ROOT / "examples" / command[0], *command[1:])
     job, summary = only_job(), only_summary()
-    assert (job.status, job.info["experiment"], len(job.ranks)) == ("FINISHED", "example", 2)
+    assert (job.status, job.info.experiment, len(job.ranks)) == ("FINISHED", "example", 2)
     assert [(p.steps, p.full_steps) for p in summary.periods] == [(16, 16), (16, 16), (8, 16)]
     assert (summary.facts.dataset_size, summary.sections[0].name) == (samples, "validation")
 
@@ -165,7 +165,7 @@ def test_ranks_that_lightning_starts_are_recorded():
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     run(*RECORD, "--max-epochs", "1", "--no-profile", "--", os.fspath(script), **loopback)
     job = only_job()
-    assert (job.status, job.info["experiment"], len(job.ranks)) == ("FINISHED", "train", 2)
+    assert (job.status, job.info.experiment, len(job.ranks)) == ("FINISHED", "train", 2)
     assert [period.steps for period in only_summary().periods] == [16]
 
 

@@ -9,7 +9,7 @@ import pytest
 from mlflow import MlflowClient
 from pytest import approx
 
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from tests.support.processes import scalability, torchrun, wait_for, write_script
 from tests.support.recording import SPOOL
 

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.processes import identify, is_alive
+from scalability_profiling.shared.processes import identify, is_alive
 from scalability_report.cli import main
 from scalability_report.verification import node, processes, timings
 from scalability_report.verification.verdicts import Check, Verification

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling.attribution import calls, repeats
-from scalability_profiling.attribution.replay import Program, felt_share
-from scalability_profiling.attribution.stragglers import find_stragglers
+from scalability_profiling.shared.attribution import calls, repeats
+from scalability_profiling.shared.attribution.replay import Program, felt_share
+from scalability_profiling.shared.attribution.stragglers import find_stragglers
 
 seeds = st.integers(0, 2**32)
 

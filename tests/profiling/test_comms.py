@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from pytest import approx
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from scalability_profiling import CommsLogger, comms, schema
+from scalability_profiling import CommsLogger, comms
 from scalability_profiling.collectives import calls, hook
 from scalability_profiling.comms import tables
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared import schema
 from tests.support.recording import as_rank, only_job, only_summary
 
 
@@ -109,7 +110,7 @@ def test_a_long_job_keeps_fewer_rows_and_exact_totals(ranks_512, clock):
     assert len(sequences) < 27_000
     assert sum(map(schema.weight_of_call, sequences)) == approx(40_000, abs=256)
     assert [(t.calls, t.group_size) for t in only_summary().traffic] == [(40_000, 512)]
-    assert rank.info["groups"][0]["members"] == "0:512:1"
+    assert rank.info.groups[0].members == "0:512:1"
 
 
 @given(st.lists(st.integers(0, 9), unique=True))

@@ -8,6 +8,7 @@ from pytest import approx
 
 from scalability_profiling.integrations.script import supervised
 from scalability_profiling.recording.supervision import RecordOptions
+from scalability_profiling.shared.job.info import Gpu
 from tests.support.plain_loops import Training
 from tests.support.recording import as_rank, only_job, only_summary
 
@@ -22,7 +23,7 @@ def batches(node, count, fetch_s):
 
 
 def gpus_listed():
-    return [gpu["uuid"] for gpu in only_job().info["cuda_gpus"]]
+    return [gpu.uuid for gpu in only_job().info.cuda_gpus]
 
 
 @pytest.mark.parametrize(("fetch_s", "idle_s"), [(0.02, 0.02), (0.3, 0.3 + 49 * 0.2)])
@@ -53,7 +54,7 @@ def test_without_epochs_steps_are_the_devices_and_it_is_synchronised_now_and_the
 def test_the_gpu_is_the_one_in_use_and_not_the_current_one(node):
     with as_rank() as recorder:
         list(recorder.epochs(1))
-    assert only_job().info["cuda_gpus"] == [{"uuid": "GPU-node0-1", "model": "Simulated GPU"}]
+    assert only_job().info.cuda_gpus == [Gpu("GPU-node0-1", "Simulated GPU")]
     assert only_summary().facts.gpus == 1
     assert node.contexts == {1}
 

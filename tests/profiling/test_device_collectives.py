@@ -50,7 +50,7 @@ def test_buckets_are_timed_from_when_the_device_began_them(node):
     ) / 1e9
     assert after_step_start_s.ravel() == approx([0.1, 0.1 + BUCKET_S] * 3)
     assert table("device_starts")["in_background"].all()
-    assert only_job().info["time_devices"] and only_job().info["groups"][0]["on_device"]
+    assert only_job().info.time_devices and only_job().info.groups[0].on_device
 
 
 def test_a_batch_of_sends_begins_after_the_groups_earlier_call(node):
@@ -100,7 +100,7 @@ def test_calls_are_only_counted_during_a_graph_capture(node, caplog):
 def hang(node):
     """Stay in Python until the watchdog has written that, and return the rank's facts."""
     deadline_s = time.monotonic() + 60
-    while not (info := only_job().info).get("stuck"):
+    while not (info := only_job().info).stuck:
         assert time.monotonic() < deadline_s
         node.sleep(0.1)
         time.sleep(0.01)
@@ -124,8 +124,8 @@ def test_a_rank_that_is_stuck_in_python_has_recorded_the_ends_of_its_calls(node,
         if where == "section":
             with recorder.section("checkpoint"):
                 facts.append(hang(node))
-    assert facts[0]["collective_state"]["unfinished"] == []
-    assert facts[0]["collective_state"]["last"][0][2] == 3
+    assert facts[0].collective_state.unfinished == []
+    assert facts[0].collective_state.last[0][2] == 3
 
 
 def test_the_watchdog_leaves_the_device_alone_and_says_that_the_call_was_on_one(node, monkeypatch):
@@ -136,7 +136,7 @@ def test_the_watchdog_leaves_the_device_alone_and_says_that_the_call_was_on_one(
             dist.all_reduce(node.tensor(MIB))
             facts = hang(node)
     assert threads == {threading.current_thread()}
-    assert facts["stuck"]["cause"] == "no progress"
+    assert facts.stuck.cause == "no progress"
     assert len(facts["collective_state"]["unfinished"]) == 1  # Its end could not be read.
     assert facts["groups"][0]["on_device"]
-    assert only_job().info["collective_state"]["unfinished"] == []
+    assert only_job().info.collective_state.unfinished == []

@@ -41,11 +41,11 @@ def test_profiling_opens_no_context_on_the_current_gpu(node, kineto):
 def test_the_profiled_steps_calls_are_timed_by_their_kernels(node, fabric, kineto):
     gradients, call_ns = node.tensor(50_000_000), (LATENCY_S + 0.001) * 1e9
     info = train(node, then=lambda step: dist.all_reduce(gradients), size=2)
-    tables, first = only_job().ranks[0].tables, info["profile"]["first_step"]
+    tables, first = only_job().ranks[0].tables, info.profile.first_step
     calls = tables["profiled_calls"]
     assert calls["sequence"].tolist() == list(range(first + 1, first + 9))
     assert calls["duration_ns"] == approx([call_ns] * 8, rel=1e-3)
-    assert info["profile"]["step_exposed_ns"] == approx([call_ns] * 8, rel=1e-3)
+    assert info.profile.step_exposed_ns == approx([call_ns] * 8, rel=1e-3)
     after_step_start_s = (calls["start_ns"] - tables["steps"]["start_ns"][first : first + 8]) / 1e9
     assert after_step_start_s == approx([0.1] * 8, abs=1e-4)
 
@@ -62,8 +62,8 @@ def test_only_steps_before_the_profilers_buffers_filled_count(node, kineto, told
 def test_buffers_that_hold_no_whole_step_give_no_profile(node, kineto):
     kineto.capacity = 15
     info = train(node)
-    assert info["profile"] is None
-    assert "buffers fill" in info["profile_reason"]
+    assert info.profile is None
+    assert "buffers fill" in info.profile_reason
 
 
 def teardown_setting_after_window(node):
@@ -118,7 +118,7 @@ def test_nsight_keeps_the_gpu_to_itself(node, kineto, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
     info = train(node)
     assert kineto.started_ns == []
-    assert "Nsight" in info["profile_reason"] and variable in info["profile_reason"]
+    assert "Nsight" in info.profile_reason and variable in info.profile_reason
 
 
 def test_a_window_that_a_break_ends_is_reduced_and_torn_down_later(node, kineto):
@@ -129,7 +129,7 @@ def test_a_window_that_a_break_ends_is_reduced_and_torn_down_later(node, kineto)
                 node.item()
                 if step == 14:
                     break
-    assert only_job().info["profile"]["steps"] == 4
+    assert only_job().info.profile.steps == 4
     assert kineto.teardowns == ["0", "1"]
 
 
@@ -144,4 +144,4 @@ def test_a_window_that_ends_in_an_exception_handler_is_taken_again(node, kineto)
                 with recorder.section("recovery"):
                     pass
         assert kineto.teardowns == ["0", "1", "1"]
-    assert only_job().info["profile"]["steps"] == 8
+    assert only_job().info.profile.steps == 8

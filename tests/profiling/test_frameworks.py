@@ -63,7 +63,7 @@ def test_a_callback_records_without_the_command(clock, framework):
     own = callback(framework, "own", strategy="ddp", profile=False)
     getattr(frameworks, framework)(clock, callbacks=[own])
     assert epochs() == [(15, 3, 6, 6)] * 3
-    assert (only_job().info["experiment"], only_job().status) == ("own", "FINISHED")
+    assert (only_job().info.experiment, only_job().status) == ("own", "FINISHED")
 
 
 @pytest.mark.parametrize("framework", WITH_CALLBACKS)
@@ -71,7 +71,7 @@ def test_a_scripts_own_callback_is_the_only_one(clock, framework):
     with supervised(RecordOptions("study", "ddp", max_epochs=1)):
         getattr(frameworks, framework)(clock, callbacks=[callback(framework)])
     info = only_job().info
-    assert (info["experiment"], info["strategy"], len(epochs())) == ("study", "ddp", 1)
+    assert (info.experiment, info.strategy, len(epochs())) == ("study", "ddp", 1)
 
 
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
@@ -102,4 +102,4 @@ def test_an_exception_fails_the_run(clock, framework, monkeypatch):
 def test_a_callback_records_collectives_as_the_command_asks(clock, framework):
     with supervised(RecordOptions("off", profile=False, collectives=False)):
         getattr(frameworks, framework)(clock, callbacks=[callback(framework)])
-    assert "--collectives off turned their capture off" in only_job().info["collectives_reason"]
+    assert "--collectives off turned their capture off" in only_job().info.collectives_reason

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from scalability_profiling.job import artifacts, data
-from scalability_profiling.job.data import Job, Rank, make_table
-from scalability_profiling.job.packing import EMPTY, GrowingTable
-from scalability_profiling.job.summary import DETAIL_TABLES, summarise_job
+from scalability_profiling.shared.job import artifacts, data
+from scalability_profiling.shared.job.data import Job, Rank, make_table
+from scalability_profiling.shared.job.packing import EMPTY, GrowingTable
+from scalability_profiling.shared.job.summary import DETAIL_TABLES, summarise_job
 from tests.support.recording import SPOOL, only_job, record_job
 
 
@@ -29,7 +29,7 @@ def job(clock):
             calls.append((0, 10 if number else 9, 1, 4 - number, 8, starts[5], 1e7 + 1e8 * number))
         columns = dict(zip(EMPTY["collectives"], zip(*calls, strict=True), strict=True))
         info = {
-            **rank.info,
+            **rank.stored,
             "groups": [{"name": "0", "members": "0,1,2,3,4", "size": 5}],
             "collective_totals": [[0, 0, 64, 12, 768, 12, 10**9]],
         }
@@ -88,14 +88,15 @@ def test_files_read_side_by_side_give_the_same_job(job):
 import sys
 import numpy as np
 from pathlib import Path
-from scalability_profiling.spool import reader
+from scalability_profiling.shared.spool import reader
 
 (folder,) = reader.find_jobs(Path(sys.argv[1]))
 one_by_one = reader.JobReader(folder).read()
 reader._FILES_PER_TASK, reader.forkable_cores = 2, lambda: 2
 assert len(reader._read_side_by_side(sorted(folder.glob("*.spool")))) == 5
 for number, rank in reader.JobReader(folder).read().ranks.items():
-    np.testing.assert_equal(vars(rank), vars(one_by_one.ranks[number]))
+    known = one_by_one.ranks[number]
+    np.testing.assert_equal((rank.stored, rank.tables), (known.stored, known.tables))
 """
     # In a process of its own, since a fork is unsafe beside other threads.
     subprocess.run([sys.executable, "-c", script, SPOOL], check=True)

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalability_profiling.masking import mask, mask_facts, mask_param, mask_words
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.masking import mask, mask_facts, mask_param, mask_words
 
 SECRET_NAMES = """
     password db_pass MYSQL_PWD client_secret AWS_SECRET_ACCESS_KEY apiKey api-key WANDB_API_KEY

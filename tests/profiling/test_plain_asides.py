@@ -110,7 +110,7 @@ def test_leftover_batches_do_not_lower_the_step_time(record, cycle, flush):
 
 def test_the_command_sets_the_number_of_profiled_steps(record):
     record(lambda t: [t.epoch() for _ in range(2)], profile=3)
-    assert only_job().info["profile"]["steps"] == 3
+    assert only_job().info.profile.steps == 3
 
 
 @pytest.mark.parametrize("publish", ["0", "later"])

@@ -138,8 +138,8 @@ def test_a_scripts_own_recorder_is_the_only_one_and_obeys_the_limits(record, lim
     training = record(script, strategy="ddp", params={"lr": "1", "size": "s"}, **limit)
     job = only_job()
     assert (training.batches, job.status) == (batches, "FINISHED")
-    assert (job.info["experiment"], job.info["strategy"]) == ("plain", "ddp")
-    assert job.info["params"] == {"lr": "2", "size": "s"}
+    assert (job.info.experiment, job.info.strategy) == ("plain", "ddp")
+    assert job.info.params == {"lr": "2", "size": "s"}
     assert epochs() == [(15, 12)] * -(-batches // 12)
 
 
@@ -150,7 +150,7 @@ def test_trial_steps_before_a_scripts_own_recorder_leave_no_run(record):
             t.epoch(recorder.steps(t.loader))
 
     record(script)
-    assert only_job().info["experiment"] == "own"
+    assert only_job().info.experiment == "own"
 
 
 def test_a_recorder_without_steps_ends_at_the_next_epoch(record):

@@ -8,9 +8,9 @@ import pytest
 from mlflow import MlflowClient
 from pytest import approx
 
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.publisher.view import VIEW_TAG
-from scalability_profiling.store.settings import configure_process
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.outside.publisher.view import VIEW_TAG
+from scalability_profiling.shared.store.settings import configure_process
 from scalability_report import Study
 from tests.support.recording import SPOOL, as_rank, record_job
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling.attribution.pauses import waiting_for_pauses
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 from tests.support.recording import SPOOL, as_rank, only_summary, record_job
 
 

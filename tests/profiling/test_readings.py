@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from scalability_profiling import schema
-from scalability_profiling.job.data import Job, Rank, concatenate, make_table
-from scalability_profiling.job.readings import gpu_samples
-from scalability_report.data import _gpu_frames
-from scalability_report.document.tables import summary_table
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.data import Job, Rank, concatenate, make_table
+from scalability_profiling.shared.job.readings import gpu_samples
+from scalability_report.itwinai.data import _gpu_frames
+from scalability_report.itwinai.utils import _mean_of_jobs
+from scalability_report.report.tables import summary_table
 from scalability_report.sources.itwinai.layout import POWER
 from scalability_report.sources.recorded import read_recorded_run
-from scalability_report.utils import _mean_of_jobs
 from tests.support.recording import only_job, record_job
 from tests.support.studies import energy_method, make_study
 
@@ -32,7 +32,7 @@ def samples(uuid, power_w, counter_w):
 
 def with_samples(rank, tables, **facts):
     own = {"gpu_samples": concatenate("gpu_samples", tables)}
-    return Rank({**rank.info, **facts}, {**rank.tables, **own})
+    return Rank({**rank.stored, **facts}, {**rank.tables, **own})
 
 
 def job_on(clock, places, model=MI250X, second_w=0.0):
@@ -131,7 +131,10 @@ def test_a_silent_gpu_is_a_second_die_only_on_a_card_that_has_two(clock, model, 
 def test_torchs_name_for_the_card_serves_where_amdsmi_gave_none(clock):
     job = job_on(clock, "a0 a1", model="N/A")
     for rank in job.ranks.values():
-        rank.info["cuda_gpus"] = [{"uuid": f"GPU-{rank.number}", "model": MI250X}]
+        job.ranks[rank.number] = Rank(
+            {**rank.stored, "cuda_gpus": [{"uuid": f"GPU-{rank.number}", "model": MI250X}]},
+            rank.tables,
+        )
     assert report_on(job)[1] == approx(500)
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from scalability_profiling import Recorder
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.summary import Section
+from scalability_profiling.shared.job.summary import Section
 from scalability_report import Study
 from tests.support.recording import SPOOL, as_rank, only_job, only_summary
 
@@ -179,7 +179,7 @@ def test_an_error_of_the_loader_reaches_the_caller(clock):
 
     with pytest.raises(OSError, match="bad shard"), as_rank() as recorder:
         list(recorder.steps(broken()))
-    assert "bad shard" in only_job().info["error"]
+    assert "bad shard" in only_job().info.error
 
 
 def test_without_epochs_the_steps_before_settling_are_left_out(clock):
@@ -259,7 +259,7 @@ def test_credentials_stay_out_of_the_spool_and_the_log(clock, caplog):
         pass
     written = b"".join(path.read_bytes() for path in SPOOL.rglob("*.spool"))
     assert b"hunter2" not in written
-    assert only_job().info["params"]["max_tokens"] == "7"
+    assert only_job().info.params["max_tokens"] == "7"
     assert "--tracking-uri http://127.0.0.1:9" in caplog.text
 
 

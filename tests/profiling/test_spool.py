@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.job.summary import summarise_job
-from scalability_profiling.spool import writer
-from scalability_profiling.spool.reader import JobReader
+from scalability_profiling.shared.job.summary import summarise_job
+from scalability_profiling.shared.spool import writer
+from scalability_profiling.shared.spool.reader import JobReader
 from tests.support.recording import SPOOL, as_rank, only_job, only_summary
 
 

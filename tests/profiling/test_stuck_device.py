@@ -108,7 +108,7 @@ def test_an_exception_leaves_the_profiled_steps_at_once(node, kineto, fail):
         train(recorder, node, 12, fail)
     assert len(kineto.started_ns) == 1
     assert kineto.teardowns == ["0"]  # A teardown would make the next CUDA call wait.
-    assert "the job failed" in only_job().info["profile_reason"]
+    assert "the job failed" in only_job().info.profile_reason
 
 
 def test_a_call_whose_peer_is_lost_is_recorded_as_unfinished(node, fabric, fail):
@@ -121,7 +121,7 @@ def test_a_call_whose_peer_is_lost_is_recorded_as_unfinished(node, fabric, fail)
 
     with pytest.raises(ZeroDivisionError), as_rank(0, 2, collectives="timed") as recorder:
         train(recorder, node, 5, lose_peer)
-    (unfinished,) = only_job().info["collective_state"]["unfinished"]
+    (unfinished,) = only_job().info.collective_state.unfinished
     assert (unfinished[2], unfinished[4]) == (2, 2048)
 
 
@@ -149,7 +149,7 @@ def test_a_clean_exit_over_a_stuck_device_says_what_is_left_out(node, fail):
     with pytest.raises(SystemExit), as_rank() as recorder:
         train(recorder, node, 5, lambda: fail(SystemExit(0)))
     assert only_job().status == "FINISHED"
-    assert "Steps still queued" in only_job().info["notes"][0]
+    assert "Steps still queued" in only_job().info.notes[0]
 
 
 def test_training_that_is_retried_in_a_handler_is_timed_in_full(node, fail):

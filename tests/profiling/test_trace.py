@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling.trace.breakdown import break_down, operator_totals, step_edges
-from scalability_profiling.trace.events import COMMUNICATION, COMPUTE, read_trace
+from scalability_profiling.shared.trace.breakdown import break_down, operator_totals, step_edges
+from scalability_profiling.shared.trace.events import COMMUNICATION, COMPUTE, read_trace
 
 KINDS = {"gemm": "kernel", "ncclDevKernel_AllReduce": "kernel", "Memcpy HtoD": "gpu_memcpy"}
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.tracking import redact
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
 
 
 @pytest.mark.parametrize(

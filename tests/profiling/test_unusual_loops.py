@@ -6,7 +6,7 @@ from pytest import approx
 from torch.utils.data import DataLoader, IterableDataset
 
 from scalability_profiling import Recorder
-from scalability_profiling.schema import STEP_PROFILED
+from scalability_profiling.shared.schema import STEP_PROFILED
 from scalability_report import Study
 from tests.support.recording import SPOOL, as_rank, only_job, only_summary
 

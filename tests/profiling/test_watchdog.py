@@ -9,7 +9,7 @@ import pytest
 from scalability_profiling import Recorder
 from scalability_profiling.errors import InputError
 from scalability_profiling.recording import watchdog
-from scalability_profiling.spool.stacks import own_line
+from scalability_profiling.shared.spool.stacks import own_line
 from tests.support.processes import run, wait_for, write_script
 from tests.support.recording import SPOOL, as_rank, only_job
 
@@ -48,7 +48,7 @@ def written(monkeypatch):
 
 
 def stuck():
-    return any(SPOOL.glob("*/*.stacks")) and only_job().info.get("stuck")
+    return any(SPOOL.glob("*/*.stacks")) and only_job().info.stuck
 
 
 @pytest.mark.parametrize("value", [0, -1, float("nan"), float("inf"), 10**400, True, "60"])
@@ -90,7 +90,7 @@ def test_a_rank_that_is_interrupted_in_a_stall_keeps_its_stack(look):
         recorder.steps(range(1)).__next__()
         look(61)
         raise KeyboardInterrupt
-    assert "look" in [function for _, _, function in only_job().info["stuck"]["stack"]]
+    assert "look" in [function for _, _, function in only_job().info.stuck.stack]
 
 
 def test_a_fault_in_the_watchdog_is_a_note(clock, monkeypatch, caplog):
@@ -114,8 +114,8 @@ def test_a_frozen_interpreter_leaves_its_stack_until_it_thaws(monkeypatch):
     script = write_script(source, "größe.py")
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE) as job:
         try:
-            record = wait_for(lambda: (r := stuck()) and r["cause"] == "frozen interpreter" and r)
-            assert record["stack"] == [(str(script), 7, "<module>")]
+            record = wait_for(lambda: (r := stuck()) and r.cause == "frozen interpreter" and r)
+            assert record.stack == [(str(script), 7, "<module>")]
             job.stdin.close()
             wait_for(lambda: not stuck())
         finally:

@@ -5,7 +5,7 @@ import torch
 from pytest import approx
 
 from scalability_profiling.recording import profiler
-from scalability_profiling.schema import STEP_PROFILED
+from scalability_profiling.shared.schema import STEP_PROFILED
 from tests.support.recording import as_rank, only_job, only_summary
 
 X = torch.ones(32, 32)
@@ -45,7 +45,7 @@ def test_a_late_window_and_its_reduction_are_kept_out_of_the_times(clock, monkey
 
 def test_a_window_inside_a_flat_warm_up_is_taken_again(clock):
     train(clock, lambda step: 1 if step < 15 else 0.1, epochs=1, steps=100)
-    assert only_job().info["profile"]["first_step"] > 15
+    assert only_job().info.profile.first_step > 15
 
 
 def test_steps_that_stay_slower_are_pointed_out(clock, caplog):
@@ -104,4 +104,4 @@ def test_only_whole_cycles_of_gradient_accumulation_are_kept(clock):
     train(
         clock, lambda step: 0.1, steps=40, body=lambda step: (X @ X, step % 3 or optimizer.step())
     )
-    assert only_job().info["profile"]["steps"] == 6
+    assert only_job().info.profile.steps == 6

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from scalability_report import InputError
-from scalability_report.study import Measurement
+from scalability_report.model import Measurement
 from scalability_report.wording import number
 from tests.support.studies import make_run, make_study
 

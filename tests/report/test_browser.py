@@ -5,10 +5,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scalability_profiling.publisher.preview import PREVIEW_NAME
-from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.outside.publisher.preview import PREVIEW_NAME
+from scalability_profiling.outside.publisher.sync import sync_spool
 from scalability_report import Study
-from scalability_report.publishing import RUN_NAME, publish_report
+from scalability_report.report.publishing import RUN_NAME, publish_report
 from tests.support.browser import chromium, open_page
 from tests.support.recording import SPOOL, as_rank, record_job
 from tests.support.studies import make_run, make_study

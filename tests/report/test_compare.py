@@ -7,13 +7,13 @@ import pytest
 from click.testing import CliRunner
 from pytest import approx
 
-from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.outside.publisher.sync import sync_spool
 from scalability_report import InputError, Study, compare
 from scalability_report.cli import main
 from scalability_report.comparison.matching import Pair
 from scalability_report.comparison.noise import estimate_noise, t_quantile
 from scalability_report.comparison.sides import CATEGORIES, parse_side
-from scalability_report.study import Measurement
+from scalability_report.model import Measurement
 from tests.support.recording import SPOOL, record_job
 from tests.support.studies import make_run, make_study
 

@@ -9,7 +9,7 @@ import pytest
 
 from scalability_report.diagnosis.evidence import COMPLETED, PENDING
 from scalability_report.diagnosis.hangs import find_hang, last_operations
-from scalability_report.diagnosis.matching import find_topology
+from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.readers.flight_recorder import looks_like_dump, read_dumps
 from scalability_report.diagnosis.readers.watchdog import MARKERS, read_messages
 

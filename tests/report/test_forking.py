@@ -4,21 +4,20 @@ import sys
 # In a process of its own, since a fork is unsafe beside other threads.
 SCRIPT = """
 import os
-from pathlib import Path
-from scalability_report.document.forking import run_all
+from scalability_profiling.shared.forking import forked_map
 
-run_all([lambda n=n: Path(f"{n}.pid").write_text(str(os.getpid())) for n in range(5)], 2)
+parent = os.getpid()
+print(*forked_map(lambda n: (n, os.getpid() != parent), range(3), 2))
+print(*forked_map(lambda n: os._exit(1) if n == 1 and os.getpid() != parent else n, range(3), 2))
 try:
-    run_all([lambda: None, lambda: 1 / 0], 2)
+    list(forked_map(lambda n: 1 / n, [1, 0], 2))
 except ZeroDivisionError:
     print("raised")
 """
 
 
-def test_tasks_are_shared_and_a_childs_error_is_raised_once(tmp_path):
+def test_work_is_shared_a_dead_workers_is_redone_and_an_error_is_raised_once():
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True, check=True
+        [sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True
     )
-    assert (done.stdout, done.stderr) == ("raised\n", "")
-    pids = [path.read_text() for path in tmp_path.glob("*.pid")]
-    assert (len(pids), len(set(pids))) == (5, 2)
+    assert (done.stdout, done.stderr) == ("(0, True) (1, True) (2, True)\n0 1 2\nraised\n", "")

@@ -18,7 +18,7 @@ from scalability_report.diagnosis.evidence import (
     Stream,
 )
 from scalability_report.diagnosis.hangs import Wait, find_hang, one_call_behind
-from scalability_report.diagnosis.matching import find_topology
+from scalability_report.diagnosis.layout.matching import find_topology
 from tests.support.simulator import Scenario, simulate
 
 STUCK = RankState(status="KILLED", timed_out=True)

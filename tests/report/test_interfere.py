@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from scalability_profiling import processes
+from scalability_profiling.shared import processes
 from scalability_report.cli import main
 from tests.support.processes import scalability, wait_for
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from matplotlib.text import Text
 from pytest import approx
 
-from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.outside.publisher.sync import sync_spool
 from scalability_report import data, plot, reports, utils
 from scalability_report.cli import main
 from tests.support.itwinai import Itwinai

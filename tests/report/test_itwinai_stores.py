@@ -10,8 +10,8 @@ import pytest
 from mlflow.entities import Metric
 from pytest import approx
 
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store import server as server_store
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.store import server as server_store
 from scalability_report import InputError, Study
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
 from tests.support.itwinai import HEADER, Itwinai

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.evidence import Operations
 from scalability_report.diagnosis.examination import examine
 from scalability_report.diagnosis.hangs import find_hang
-from scalability_report.diagnosis.matching import find_topology
+from scalability_report.diagnosis.layout.config import Stated
+from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.readers import read_evidence
 from tests.support.log_lines import Process, megatrace_line
 from tests.support.simulator import Scenario, random_scenario, simulate

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.readers import files, read_evidence, scanning
 from tests.support.log_lines import EPOCH_NS, column
 from tests.support.log_lines import megatrace_line as line

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from mlflow import MlflowClient
 from pytest import approx
 
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store import client as client_store
-from scalability_profiling.store import sql
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.store import client as client_store
+from scalability_profiling.shared.store import sql
 from scalability_report import Study
 from scalability_report.cli import main
 from tests.support.processes import run, scalability

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from scalability_profiling.bandwidth import bandwidths_gb_s, operation_of
+from scalability_profiling.shared.bandwidth import bandwidths_gb_s, operation_of
 from scalability_report import InputError
 from scalability_report.sources.nccl_tests import read_nccl_tests
 

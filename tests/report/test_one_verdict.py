@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling import schema
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.data import Rank
 from scalability_report.diagnosis import Diagnosis
-from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.examination import examine
+from scalability_report.diagnosis.layout.config import Stated
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
 from tests.support.lockstep import EPOCHS, as_run, lockstep_job
 from tests.support.studies import make_run, make_study
@@ -139,7 +140,7 @@ def test_without_evidence_no_job_is_called_healthy():
 def test_the_steps_of_an_epoch_that_never_ended_are_judged():
     job = lockstep_job(4, slowed(4, [2], 2))
     for rank in job.ranks.values():
-        rank.info["status"] = schema.KILLED
+        job.ranks[rank.number] = Rank({**rank.stored, "status": schema.KILLED}, rank.tables)
         rank.tables["epochs"] = {name: rows[:0] for name, rows in rank.tables["epochs"].items()}
     assert [slow["rank"] for slow in diagnosis(job)["slow_ranks"]] == [2]
 

@@ -9,15 +9,15 @@ from click.testing import CliRunner
 from pypdf import PdfReader
 from pytest import approx
 
-from scalability_profiling.job.summary import Section
+from scalability_profiling.shared.job.summary import Section
 from scalability_report import InputError, Study
 from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import make_request
 from scalability_report.cli import main
-from scalability_report.document.answer import lead, recommendations
-from scalability_report.document.markup import as_latex, as_markdown
-from scalability_report.document.model import Column, Document, RowGroup, TextTable
-from scalability_report.document.plan_tables import choices_table
+from scalability_report.render.document import Column, Document, RowGroup, TextTable
+from scalability_report.render.markup import as_latex, as_markdown
+from scalability_report.report.answer import lead, recommendations
+from scalability_report.report.plan_tables import choices_table
 from tests.support.studies import make_run, make_study
 
 VIRGO = str(Path(__file__).parents[2] / "examples" / "virgo.csv")
@@ -232,7 +232,7 @@ def test_the_first_page_is_the_answer_and_forecasts_stay_apart():
 
 
 def test_a_table_is_published_to_the_named_store(monkeypatch):
-    from scalability_report import publishing
+    from scalability_report.report import publishing
 
     calls = []
     monkeypatch.setattr(publishing, "publish_report", lambda *given: calls.append(given) or "r1")

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from scalability_profiling.publisher.description import NOTE_TAG, as_text
-from scalability_profiling.publisher.publication import Publication
-from scalability_profiling.publisher.sync import sync_spool
-from scalability_profiling.store.settings import configure_process
-from scalability_profiling.store.writing import Writer
+from scalability_profiling.outside.publisher.description import NOTE_TAG, as_text
+from scalability_profiling.outside.publisher.publication import Publication
+from scalability_profiling.outside.publisher.sync import sync_spool
+from scalability_profiling.shared.store.settings import configure_process
+from scalability_profiling.shared.store.writing import Writer
 from scalability_report import InputError, ScalabilityError, Study, diagnose
-from scalability_report.publishing import RUN_NAME, publish_report
+from scalability_report.report.publishing import RUN_NAME, publish_report
 from tests.support.recording import SPOOL, as_rank, only_job, record_job
 from tests.support.server import free_port
 

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from scalability_profiling import schema
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.data import Job, Rank, make_table
-from scalability_report.diagnosis.config import Stated
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.data import Job, Rank, make_table
 from scalability_report.diagnosis.evidence import COMPLETED, PENDING, RECV, UNKNOWN
 from scalability_report.diagnosis.examination import examine
+from scalability_report.diagnosis.layout.config import Stated
 from scalability_report.diagnosis.readers.recorded import read_run, read_spool
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
 from tests.support.processes import scalability

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from tests.support.simulator import (
     FAULTS,
     Scenario,

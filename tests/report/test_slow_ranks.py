@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling.attribution.arrays import quantile
+from scalability_profiling.shared.attribution.arrays import quantile
 from scalability_report import diagnose
 from scalability_report.diagnosis import Diagnosis
-from scalability_report.diagnosis.config import Stated
 from scalability_report.diagnosis.examination import examine
-from scalability_report.diagnosis.topology import DP, PP, TP, Layout
+from scalability_report.diagnosis.layout.config import Stated
+from scalability_report.diagnosis.layout.topology import DP, PP, TP, Layout
 from tests.support.simulator import Scenario, like_the_real_log, simulate
 
 

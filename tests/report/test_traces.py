@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling.trace import decoding
+from scalability_profiling.shared.trace import decoding
 from scalability_report import InputError, Study, analyse_traces
 from scalability_report.cli import main
 from tests.support.processes import run

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from scalability_profiling.publisher.sync import sync_spool
+from scalability_profiling.outside.publisher.sync import sync_spool
 from scalability_report.cli import main
 from scalability_report.ui.pages import find_page
 from tests.support.processes import wait_for

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from scalability_profiling.job.summary import Profile, Traffic
+from scalability_profiling.shared.job.summary import Profile, Traffic
 from scalability_report.verification import checks
 from scalability_report.verification.text import format_verification
 from scalability_report.verification.timings import (

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from scalability_profiling import schema
-from scalability_profiling.job.data import Job, Rank, concatenate, make_table
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.data import Job, Rank, concatenate, make_table
 from scalability_report.sources.recorded import read_recorded_run
 
 EPOCHS = 3

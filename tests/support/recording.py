@@ -6,8 +6,8 @@ from pathlib import Path
 from unittest import mock
 
 from scalability_profiling import Recorder
-from scalability_profiling.job.summary import summarise_job
-from scalability_profiling.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.job.summary import summarise_job
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs
 
 SPOOL = Path("scalability-spool")
 

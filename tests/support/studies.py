@@ -2,11 +2,11 @@
 
 import itertools
 
-from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.shared.job.facts import JobFacts
 from scalability_report import Study
 from scalability_report.analysis.results import AnalysisOptions
-from scalability_report.document.prose import method
-from scalability_report.study import Measurement, Run, assemble
+from scalability_report.model import Measurement, Run, assemble
+from scalability_report.report.prose import method
 
 _IDS = itertools.count()
 

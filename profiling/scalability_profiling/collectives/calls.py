@@ -51,18 +51,3 @@ class Call:
 
 #: Called as a collective begins. It may give a function to call, on any thread, once it has ended.
 Listener = Callable[[Call], Callable[[Call], None] | None]
-
-
-def encode_members(members: Sequence[int]) -> str:
-    """`0:1024:8` for evenly spaced ranks, else `0,3,4`."""
-    if len(members) > 2 and (step := members[1] - members[0]) > 0:
-        spaced = range(members[0], members[-1] + 1, step)
-        if list(spaced) == list(members):
-            return f"{spaced.start}:{spaced.stop}:{step}"
-    return ",".join(map(str, members))
-
-
-def decode_members(text: str) -> Sequence[int]:
-    if ":" in text:
-        return range(*map(int, text.split(":")))
-    return [int(part) for part in text.split(",") if part]

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from time import perf_counter_ns, sleep
 from typing import Any
 
-from scalability_profiling.bandwidth import operation_of
 from scalability_profiling.collectives.calls import Call, Listener
 from scalability_profiling.collectives.operators import OPERATORS, Operator, measure
 from scalability_profiling.collectives.tracker import Tracker
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.bandwidth import operation_of
+from scalability_profiling.shared.error_text import describe_error
 
 SETTLE_S = 2.0
 

@@ -7,13 +7,13 @@ import time
 import weakref
 from typing import Any
 
-from scalability_profiling.announce import get_logger
 from scalability_profiling.collectives.calls import COLLECTIVES, Call, Group, Listener
 from scalability_profiling.collectives.device_timing import DeviceTiming
 from scalability_profiling.collectives.host_timing import HostTiming
 from scalability_profiling.collectives.operators import Operator
 from scalability_profiling.device import waiting
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import describe_error
 
 _log = get_logger()
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from scalability_profiling.bandwidth import bus_factor, operation_of
 from scalability_profiling.launcher import rank_and_size
+from scalability_profiling.shared.bandwidth import bus_factor, operation_of
 
 #: The operations whose size is given as one rank's shard.
 SHARDED = frozenset({"all_gather", "reduce_scatter", "gather", "scatter"})

@@ -10,8 +10,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
-from scalability_profiling.announce import announce, get_logger
-from scalability_profiling.bandwidth import operation_of
 from scalability_profiling.collectives import hook
 from scalability_profiling.collectives.calls import COLLECTIVES, Call
 from scalability_profiling.collectives.tracker import Tracker
@@ -27,6 +25,8 @@ from scalability_profiling.comms.ledger import Ledger
 from scalability_profiling.copies import Original
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
+from scalability_profiling.shared.announce import announce, get_logger
+from scalability_profiling.shared.bandwidth import operation_of
 
 #: The most latencies that rank 0 receives, from all ranks together.
 MAX_GATHERED = 2_000_000
@@ -66,7 +66,8 @@ class CommsLogger:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and no figures. It captures only if it is handed over unused."""
-        state = dict(vars(self), _ledger=None, _tracker=None, _before={}, _enabled=False)
+        state = dict(vars(self))
+        state.update(_ledger=None, _tracker=None, _before={}, _enabled=False)
         return {**state, "_original": Original(self._inert or self._captures > 0)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations import hooks
 from scalability_profiling.launcher import initialised_distributed
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.supervision import RecordOptions, Supervisor
+from scalability_profiling.shared.announce import get_logger
 
 Supervise = Callable[[RecordOptions], AbstractContextManager[Supervisor]]
 

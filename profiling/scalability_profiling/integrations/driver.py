@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec
 
-from scalability_profiling import schema
-from scalability_profiling.announce import get_logger
 from scalability_profiling.copies import is_starting_process
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import Listener, Pass
-from scalability_profiling.integrations.pace import VALIDATION, LoopRecording
+from scalability_profiling.integrations.loop_recording import VALIDATION, LoopRecording
 from scalability_profiling.recording import active, supervision
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.work import LoaderWork, batch_length
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import describe_error
 
 P = ParamSpec("P")
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations.imports import when_imported
 from scalability_profiling.recording import supervision
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import describe_error
 
 #: In place of a batch: the fetch only started the loader, found it used up, or raised.
 STARTED, EXHAUSTED, FAILED = object(), object(), object()

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from scalability_profiling.announce import get_logger
+from scalability_profiling.shared.announce import get_logger
 
 _log = get_logger()
 

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from scalability_profiling.integrations.driver import Driver
-from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION
+from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.work import LoaderWork, inspect_loader
 

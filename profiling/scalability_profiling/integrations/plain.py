@@ -14,16 +14,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from scalability_profiling import schema
-from scalability_profiling.announce import get_logger
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.asides import Asides, LoopVerdict, Spells, Visit
 from scalability_profiling.integrations.hooks import Listener, Pass
+from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION, LoopRecording
 from scalability_profiling.integrations.onlookers import Stopped
-from scalability_profiling.integrations.pace import CHECKPOINT, VALIDATION, LoopRecording
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.work import LoaderWork, inspect_loader
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.announce import get_logger
 
 #: After so many updates on a loader's first batch, the loader was only looked at.
 MAX_UPDATES_OF_A_BATCH = 16

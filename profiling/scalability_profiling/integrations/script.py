@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import scalability_profiling
-from scalability_profiling.announce import get_logger
 from scalability_profiling.errors import InputError
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.children import Children
@@ -29,7 +28,8 @@ from scalability_profiling.integrations.plain import PlainLoop
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.supervision import RecordOptions, Supervisor
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import describe_error
 
 #: After a limit, threads and processes that wait for the script's own end get this long.
 GRACE_S = 30.0

@@ -6,11 +6,11 @@ import contextlib
 import io
 from typing import Any
 
-from scalability_profiling import schema
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.meters.base import Device, Reading
-from scalability_profiling.meters.models import TWO_DIE_DEVICE_IDS, TWO_DIE_MODEL, has_two_dies
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.gpu_models import TWO_DIE_DEVICE_IDS, TWO_DIE_MODEL, has_two_dies
 
 #: amdsmi gives "N/A" or the largest value of a type for what a card lacks.
 _ABSENT = (2**16 - 1, 2**32 - 1, 2**64 - 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from scalability_profiling.meters.models import has_two_dies
+from scalability_profiling.shared.gpu_models import has_two_dies
 
 
 class Reading(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.meters.base import Device, Reading
-from scalability_profiling.meters.models import is_superchip
+from scalability_profiling.shared.gpu_models import is_superchip
 
 # From nvml.h, since the oldest bindings that are supported lack some of these names.
 #: NVML_FI_DEV_POWER_AVERAGE: milliwatts over the last second, in a given scope.

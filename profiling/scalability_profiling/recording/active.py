@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 spools: list[SpoolWriter] = []
 

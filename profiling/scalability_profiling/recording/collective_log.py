@@ -7,11 +7,11 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
-from scalability_profiling import schema
 from scalability_profiling.collectives import hook
-from scalability_profiling.collectives.calls import Call, Group, encode_members
-from scalability_profiling.schema import MAX_UNFINISHED
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.collectives.calls import Call, Group
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.schema import MAX_UNFINISHED, encode_members
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 #: Beyond so many kinds of call, totals are kept by the power of two that a size reaches.
 MAX_KINDS = 256

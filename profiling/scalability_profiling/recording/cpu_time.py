@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 #: Readings are a hundredth of the job's age apart, but at most this.
 MAX_INTERVAL_NS = 60 * 10**9

@@ -10,7 +10,7 @@ from scalability_profiling.device.cuda import Event
 from scalability_profiling.device.timeline import DeviceTimeline, WhenPassed
 from scalability_profiling.device.waiting import WaitingRule
 from scalability_profiling.recording.guard import guarded
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 #: How long the device gets for each of its last steps when a script ends through `sys.exit(0)`, or
 #: without closing its recorder. A handler of SIGTERM may do either over a device that is stuck.

@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from scalability_profiling.collectives.calls import encode_members
 from scalability_profiling.device import cuda
 from scalability_profiling.launcher import initialised_distributed
+from scalability_profiling.shared.processes import usable_cores
+from scalability_profiling.shared.schema import encode_members
 
 
 def describe_environment() -> dict[str, Any]:
@@ -35,12 +36,6 @@ def describe_environment() -> dict[str, Any]:
             if "nccl" in facts["backend"]:
                 versions["nccl"] = cuda.nccl_version()
     return facts
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _cpu_model() -> str:

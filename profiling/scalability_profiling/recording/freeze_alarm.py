@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from scalability_profiling.spool import create_file
+from scalability_profiling.shared.spool import create_file
 
 #: faulthandler reads stacks without a lock, so it must not go off merely because the host is busy.
 MIN_DELAY_S = 1.0

@@ -13,7 +13,7 @@ from scalability_profiling.meters.base import Device, Meter, is_second_die
 from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.recording.guard import guarded
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 # Short jobs need close samples; a week's job would drown in them.
 EARLY_INTERVAL_S = 0.2

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from scalability_profiling.spool.writer import SpoolWriter
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 
 @contextlib.contextmanager

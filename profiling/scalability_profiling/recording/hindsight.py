@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 
-from scalability_profiling import schema
 from scalability_profiling.recording.stopwatch import Loop, Stopwatch
 from scalability_profiling.recording.work import LoaderWork
+from scalability_profiling.shared import schema
 
 
 class Hindsight(Stopwatch):

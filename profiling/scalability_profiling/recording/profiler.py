@@ -17,8 +17,8 @@ from scalability_profiling.device import cuda, cupti
 from scalability_profiling.device.timeline import DeviceTimeline
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.guard import guarded
-from scalability_profiling.spool.writer import SpoolWriter
-from scalability_profiling.trace import CALL_MARK, LEAD_MARK, SECTION_MARK, STEP_MARK
+from scalability_profiling.shared.spool.writer import SpoolWriter
+from scalability_profiling.shared.trace import CALL_MARK, LEAD_MARK, SECTION_MARK, STEP_MARK
 
 #: Further collectives of a window are not timed by their kernels, to bound the spool's size.
 MAX_MARKED_CALLS = 20_000
@@ -138,7 +138,7 @@ class Capture:
     def reduce(self, spool: SpoolWriter, *, window: int) -> None:
         """Write what the trace shows to the spool, or else the reason why it shows nothing."""
         from scalability_profiling.recording import reduction
-        from scalability_profiling.trace.events import read_trace
+        from scalability_profiling.shared.trace.events import read_trace
 
         with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
             path = Path(folder, "trace.json")

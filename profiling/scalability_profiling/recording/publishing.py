@@ -12,11 +12,11 @@ import threading
 import time
 from pathlib import Path
 
-from scalability_profiling import processes
-from scalability_profiling.announce import get_logger
-from scalability_profiling.schema import FINISHED, RUNNING
-from scalability_profiling.spool.handover import read_state, write_state
-from scalability_profiling.tracking import redact
+from scalability_profiling.shared import processes
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.schema import FINISHED, RUNNING
+from scalability_profiling.shared.spool.handover import read_state, write_state
 
 EXIT_WAIT_S = 13.0
 #: Of that wait, how much may come before a failed script's traceback. The rest comes after it.
@@ -46,7 +46,7 @@ def start_publisher(job_folder: Path, tracking_uri: str) -> None:
             search.append(str(Path(entry).resolve()))
     search.append(str(Path(__file__).parents[2]))
     process = subprocess.Popen(
-        [sys.executable, "-m", "scalability_profiling.publisher", str(job_folder)],
+        [sys.executable, "-m", "scalability_profiling.outside.publisher", str(job_folder)],
         cwd=job_folder,
         env={
             "MLFLOW_DISABLE_TELEMETRY": "true",

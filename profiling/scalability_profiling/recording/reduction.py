@@ -10,11 +10,11 @@ from statistics import median_low
 import numpy as np
 
 from scalability_profiling.collectives.calls import Call
-from scalability_profiling.spool.writer import SpoolWriter
-from scalability_profiling.trace import CALL_MARK, SECTION_MARK, STEP_MARK
-from scalability_profiling.trace.breakdown import activity_of, operator_totals, step_edges
-from scalability_profiling.trace.events import Trace
-from scalability_profiling.trace.intervals import subtract, union
+from scalability_profiling.shared.spool.writer import SpoolWriter
+from scalability_profiling.shared.trace import CALL_MARK, SECTION_MARK, STEP_MARK
+from scalability_profiling.shared.trace.breakdown import activity_of, operator_totals, step_edges
+from scalability_profiling.shared.trace.events import Trace
+from scalability_profiling.shared.trace.intervals import subtract, union
 
 MAX_OPERATORS = 200
 #: A last step with less than this share of any other's kernels was not recorded to its end.

@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from scalability_profiling import processes, schema
 from scalability_profiling.launcher import (
     detect_placement,
     initialised_distributed,
@@ -26,10 +25,11 @@ from scalability_profiling.recording.hindsight import Hindsight
 from scalability_profiling.recording.identity import agree_on_job_id
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.watchdog import Watchdog
-from scalability_profiling.spool import default_spool, rank_file, spare_spool
-from scalability_profiling.spool.writer import SpoolWriter
-from scalability_profiling.store.settings import WORKSPACE
-from scalability_profiling.tracking import describe_error, redact
+from scalability_profiling.shared import processes, schema
+from scalability_profiling.shared.error_text import describe_error, redact
+from scalability_profiling.shared.spool import default_spool, rank_file, spare_spool
+from scalability_profiling.shared.spool.writer import SpoolWriter
+from scalability_profiling.shared.store.settings import WORKSPACE
 
 
 class Session:

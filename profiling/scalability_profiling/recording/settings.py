@@ -11,9 +11,9 @@ from typing import Any
 
 from scalability_profiling.copies import is_starting_process
 from scalability_profiling.errors import InputError
-from scalability_profiling.masking import known_secrets, mask_param, remember_secrets
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.tracking import redact, text_of
+from scalability_profiling.shared.error_text import redact, text_of
+from scalability_profiling.shared.masking import known_secrets, mask_param, remember_secrets
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
 
 MAX_NAME_LENGTH = 250
 MAX_PARAMS = 1000

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field
 from time import perf_counter_ns
 from typing import Any
 
-from scalability_profiling import schema
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.gpus import Sampler
@@ -18,7 +17,8 @@ from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.window import ProfilerWindow
 from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork, batch_length
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 # Without epochs, the device is synchronised once both have passed.
 SYNC_INTERVAL_NS = 5 * 10**9

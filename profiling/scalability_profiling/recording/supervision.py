@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from scalability_profiling.announce import get_logger
 from scalability_profiling.recording.settings import Settings, check_settings
+from scalability_profiling.shared.announce import get_logger
 
 #: A script that catches the stop this often is ended without unwinding.
 MAX_STOPS = 5

@@ -11,15 +11,15 @@ from itertools import islice
 from pathlib import Path
 from types import FrameType
 
-from scalability_profiling import schema
-from scalability_profiling.announce import get_logger
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.freeze_alarm import FreezeAlarm
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.stopwatch import Stopwatch
-from scalability_profiling.spool import rank_file, stacks_file
-from scalability_profiling.spool.stacks import MAX_FRAMES, Frame, own_line, stuck_record
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.spool import rank_file, stacks_file
+from scalability_profiling.shared.spool.stacks import MAX_FRAMES, Frame, own_line, stuck_record
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 MIN_INTERVAL_S, MAX_INTERVAL_S = 0.02, 1.0
 #: A timeout shorter than a step would otherwise fill the job's output.
@@ -173,6 +173,6 @@ def _frames(innermost: FrameType) -> list[Frame]:
 
 def _library_folders() -> list[str]:
     """Those that a path alone does not give away, as when torch is built in place."""
-    modules = (os, sys.modules.get("torch"), schema)
+    modules = (os, sys.modules.get("torch"), sys.modules["scalability_profiling"])
     files = (getattr(module, "__file__", None) for module in modules)
     return [str(Path(file).parent) for file in files if file]

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from time import perf_counter_ns
 
-from scalability_profiling import schema
 from scalability_profiling.device import cupti
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.profiler import Capture, foreign_profiler_running
 from scalability_profiling.recording.work import LoaderWork
-from scalability_profiling.spool.writer import SpoolWriter
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.spool.writer import SpoolWriter
 
 EARLIEST_STEP = 4
 USUAL_STEP = 8

@@ -10,8 +10,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
-from scalability_profiling.announce import get_logger
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import describe_error
 
 _log = get_logger("scalability_profiling.straggler")
 

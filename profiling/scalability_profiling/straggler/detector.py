@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from scalability_profiling.announce import announce, get_logger
 from scalability_profiling.copies import Original
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.launcher import detect_placement, initialised_distributed
@@ -19,6 +18,7 @@ from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.recording import active
 from scalability_profiling.recording.gpus import own_gpu_names
 from scalability_profiling.recording.settings import check_count, check_name
+from scalability_profiling.shared.announce import announce, get_logger
 from scalability_profiling.straggler.control import ControlPort, open_port
 from scalability_profiling.straggler.report import (
     FETCH,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from time import perf_counter_ns
 
-from scalability_profiling.announce import get_logger
 from scalability_profiling.device import cuda
 from scalability_profiling.device.choice import DeviceChoice
 from scalability_profiling.device.cuda import Event
 from scalability_profiling.device.waiting import WaitingRule
+from scalability_profiling.shared.announce import get_logger
 
 _log = get_logger("scalability_profiling.straggler")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from statistics import fmean
 
-from scalability_profiling.job.machines import Host
+from scalability_profiling.shared.job.machines import Host
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.findings.model import (
     Cause,

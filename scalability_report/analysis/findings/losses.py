@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from scalability_report.analysis.breakdown import loss_of
 from scalability_report.analysis.findings.model import Finding, has_pipeline
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.study import UNITS
+from scalability_report.model import UNITS
 from scalability_report.wording import number
 
 _NAMES = {

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from scalability_profiling.attribution.delays import Delays
-from scalability_profiling.job.data import format_numbers
-from scalability_profiling.job.shares import RankTimes
-from scalability_profiling.job.traffic import is_pipeline
+from scalability_profiling.shared.attribution.delays import Delays
+from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.job.shares import RankTimes
+from scalability_profiling.shared.job.traffic import is_pipeline
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.wording import listing
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from statistics import fmean
 
-from scalability_profiling.attribution import repeats
-from scalability_profiling.attribution.delays import Delays
-from scalability_profiling.job.shares import RankTimes
+from scalability_profiling.shared.attribution import repeats
+from scalability_profiling.shared.attribution.delays import Delays
+from scalability_profiling.shared.job.shares import RankTimes
 from scalability_report.analysis.findings.model import (
     Cause,
     each_run,

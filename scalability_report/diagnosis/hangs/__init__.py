@@ -8,7 +8,7 @@ from scalability_report.diagnosis.hangs.enqueued import judge_enqueued
 from scalability_report.diagnosis.hangs.log_ends import compare_ends
 from scalability_report.diagnosis.hangs.positions import last_operations
 from scalability_report.diagnosis.hangs.result import Hang, HangCause, LastOperation, Wait
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.topology import Topology
 
 __all__ = [
     "Hang",

@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from scalability_profiling.schema import FINISHED
+from scalability_profiling.shared.schema import FINISHED
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,
@@ -32,7 +32,7 @@ from scalability_report.diagnosis.hangs.verdict import (
     never_arrived,
     no_data,
 )
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.topology import Topology
 
 # A dump is asked for because something looks wrong, while a recording may be read at any time.
 _LEAST_PATIENCE_NS: Final = {FLIGHT_RECORDER: 400_000_000, RECORDING: 60_000_000_000}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from scalability_profiling.job.data import PEER_LOST
-from scalability_profiling.schema import FAILED, FINISHED, KILLED
+from scalability_profiling.shared.job.data import PEER_LOST
+from scalability_profiling.shared.schema import FAILED, FINISHED, KILLED
 from scalability_report.diagnosis.evidence import Evidence, RankState
 from scalability_report.diagnosis.hangs.pending import Standing
 from scalability_report.diagnosis.hangs.verdict import Suspicion, named
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.topology import Topology
 
 
 def lost_a_peer(state: RankState) -> bool:

@@ -12,7 +12,7 @@ from typing import Final
 
 import numpy as np
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.graph import Block, cycles
 from scalability_report.diagnosis.hangs.history import left_the_pattern
@@ -37,7 +37,7 @@ from scalability_report.diagnosis.hangs.verdict import (
     never_arrived,
     no_data,
 )
-from scalability_report.diagnosis.topology import DP, PP, TP, Topology
+from scalability_report.diagnosis.layout.topology import DP, PP, TP, Topology
 
 # How much longer than usual a silence must be, where no missing calls confirm it.
 _MARGIN: Final = 1.2

@@ -10,7 +10,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import MEGATRACE, UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.graph import Block
 from scalability_report.diagnosis.hangs.mismatch import has_transfers
@@ -22,8 +22,8 @@ from scalability_report.diagnosis.hangs.positions import (
     is_transfer,
 )
 from scalability_report.diagnosis.hangs.transfers import unanswered
-from scalability_report.diagnosis.inference import LARGE_SIZE
-from scalability_report.diagnosis.topology import DP, GLOBAL, PP, TP, Communicator, Topology
+from scalability_report.diagnosis.layout.inference import LARGE_SIZE
+from scalability_report.diagnosis.layout.topology import DP, GLOBAL, PP, TP, Communicator, Topology
 
 # A host is seldom ahead of its device for this long.
 _LONGEST_AHEAD_NS: Final = 10_000_000_000

@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import (
     CODES,
     COMPLETED,
@@ -28,7 +28,7 @@ from scalability_report.diagnosis.hangs.positions import (
     collectives,
 )
 from scalability_report.diagnosis.hangs.verdict import Suspicion, named
-from scalability_report.diagnosis.topology import GLOBAL, Communicator, Topology
+from scalability_report.diagnosis.layout.topology import GLOBAL, Communicator, Topology
 
 _EQUAL_SIZES: Final = [
     CODES[name] for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")

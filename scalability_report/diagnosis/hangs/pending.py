@@ -8,7 +8,7 @@ from typing import Final
 
 import numpy as np
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,
@@ -25,7 +25,7 @@ from scalability_report.diagnosis.hangs.positions import (
     is_transfer,
     stated,
 )
-from scalability_report.diagnosis.topology import Communicator, Topology
+from scalability_report.diagnosis.layout.topology import Communicator, Topology
 
 # A stopped group stands at one or two calls. Looking at every one would be quadratic.
 _MOST_CALLS_PER_GROUP: Final = 8

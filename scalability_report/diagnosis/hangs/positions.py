@@ -7,10 +7,10 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import CODES, COMPLETED, RECV, SEND, UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.result import LastOperation
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.topology import Topology
 
 #: CUDA's launch queue holds about this many kernels, so no host is further ahead of its device.
 MOST_AHEAD: Final = 1024

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scalability_report.diagnosis.evidence import UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.history import as_text
 from scalability_report.diagnosis.hangs.positions import collectives
-from scalability_report.diagnosis.topology import Communicator, Topology
+from scalability_report.diagnosis.layout.topology import Communicator, Topology
 
 _EARLIER_STEPS: Final = 7
 _MOST_TRIED: Final = 400

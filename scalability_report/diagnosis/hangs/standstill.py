@@ -12,18 +12,18 @@ from typing import Final
 
 import numpy as np
 
-from scalability_profiling.attribution.arrays import quantile
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.attribution.arrays import quantile
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import MEGATRACE, UNKNOWN, Evidence
-from scalability_report.diagnosis.grid import grid_of
 from scalability_report.diagnosis.hangs.graph import Block
 from scalability_report.diagnosis.hangs.history import as_text
 from scalability_report.diagnosis.hangs.log_ends import Ends
 from scalability_report.diagnosis.hangs.positions import is_transfer
 from scalability_report.diagnosis.hangs.schedule import usual_pause_ns
 from scalability_report.diagnosis.hangs.verdict import are_few
-from scalability_report.diagnosis.inference import LARGE_SIZE
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.grid import grid_of
+from scalability_report.diagnosis.layout.inference import LARGE_SIZE
+from scalability_report.diagnosis.layout.topology import Topology
 
 _CONTEXT: Final = 48
 _OPENING: Final = 16

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import RECV, SEND, UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.graph import Block
 from scalability_report.diagnosis.hangs.positions import ALWAYS_POSSIBLE, is_transfer
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.topology import Topology
 
 
 def unanswered(topology: Topology) -> Iterator[tuple[Block, int]]:

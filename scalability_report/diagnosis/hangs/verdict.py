@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from scalability_profiling.job.data import format_numbers
+from scalability_profiling.shared.job.data import format_numbers
 from scalability_report.diagnosis.evidence import FLIGHT_RECORDER, WATCHDOG, Evidence
 from scalability_report.diagnosis.hangs.graph import Block, as_waits
 from scalability_report.diagnosis.hangs.result import Hang, HangCause, Kind
-from scalability_report.diagnosis.topology import Topology
+from scalability_report.diagnosis.layout.topology import Topology
 from scalability_report.wording import listing, printable
 
 _RANKS_PER_HOST: Final = 8

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NoReturn
 
-from scalability_profiling.nesting import load_json
+from scalability_profiling.shared.nesting import load_json
 from scalability_report.diagnosis.evidence import CODES, MAX_RANKS, RECV, SEND, UNKNOWN
 
 DEFAULT_GROUP: Final = "0"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
-from scalability_profiling.job.data import format_numbers
+from scalability_profiling.shared.job.data import format_numbers
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from io import BufferedIOBase
 from pathlib import Path
 
-from scalability_profiling import schema
 from scalability_profiling.errors import DamagedRunError, InputError
-from scalability_profiling.job.data import Job
-from scalability_profiling.spool import RANK_FILES, rank_file, stacks_file
-from scalability_profiling.spool.reader import JobReader, list_rank_files, read_header
-from scalability_profiling.store.uri import resolve_tracking_uri
-from scalability_profiling.tracking import redact
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.spool import RANK_FILES, rank_file, stacks_file
+from scalability_profiling.shared.spool.reader import JobReader, list_rank_files, read_header
+from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
 from scalability_report.wording import counted, listing, suggest
@@ -63,7 +63,7 @@ def _read_spool(path: Path) -> Evidence | None:
 def read_run(run: str, tracking_uri: str | None, experiment: str | None) -> Evidence:
     """`run` is an id or a name. Without `experiment`, all of them are searched."""
     # Late, since a spool is read without MLflow's side.
-    from scalability_profiling.store.reading import open_store
+    from scalability_profiling.shared.store.reading import open_store
     from scalability_report.sources.mlflow import find_experiment, load_job
 
     uri = resolve_tracking_uri(tracking_uri)
@@ -146,7 +146,7 @@ def _is_spool_file(path: Path) -> bool:
 
 def _started_ms(folder: Path) -> float:
     try:
-        return float(read_header(folder)["started_ms"])
+        return float(read_header(folder).started_ms)
     except (DamagedRunError, KeyError):
         return min(path.stat().st_mtime for path in _files_in(folder)) * 1000
 

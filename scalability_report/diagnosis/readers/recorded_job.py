@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling import schema
-from scalability_profiling.collectives.calls import decode_members
 from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.job.calls import groups_on_device
-from scalability_profiling.job.data import Job, Rank, Table, format_numbers, make_table, select
-from scalability_profiling.job.pace import pace_of
-from scalability_profiling.spool.stacks import Frame, own_line, show_frame
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.calls import groups_on_device
+from scalability_profiling.shared.job.data import (
+    Job,
+    Rank,
+    Table,
+    format_numbers,
+    make_table,
+    select,
+)
+from scalability_profiling.shared.job.info import ProcessGroup
+from scalability_profiling.shared.job.pace import pace_of
+from scalability_profiling.shared.schema import decode_members
+from scalability_profiling.shared.spool.stacks import own_line, show_frame
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     MAX_RANKS,
@@ -59,7 +66,7 @@ def evidence_of(job: Job, warnings: Sequence[str] = ()) -> Evidence:
                 "state": table["state"],
             }
         )
-        streams += [_stream(rank, group, members) for group in rank.info.get("groups", [])]
+        streams += [_stream(rank, group, members) for group in rank.info.groups]
     operations = Operations.of(**{c: np.concatenate([p[c] for p in parts]) for c in parts[0]})
     pace = pace_of(job)
     timed = sum(int(np.isfinite(table["duration_ns"]).sum()) for table in tables)
@@ -71,26 +78,26 @@ def evidence_of(job: Job, warnings: Sequence[str] = ()) -> Evidence:
         {rank.number: _state(rank) for rank in ranks},
         world_size=job.world_size,
         files=len(ranks),
-        skipped_lines=sum(len(rank.info.get("gaps", [])) for rank in ranks),
+        skipped_lines=sum(len(rank.info.gaps) for rank in ranks),
         thinned=True,
         warnings=(*warnings, *_cautions(ranks, timed, kept if pace.windows is None else timed)),
         pace=pace,
     )
 
 
-def _stream(rank: Rank, group: dict[str, Any], known: dict[str, Sequence[int]]) -> Stream:
+def _stream(rank: Rank, group: ProcessGroup, known: dict[str, Sequence[int]]) -> Stream:
     """`known` lets all members share one list of themselves."""
-    name, text = group["name"], group["members"]
+    name, text = group.name, group.members
     if text not in known:
         known[text] = decode_members(text)
-    description = "" if group["description"] == "undefined" else group["description"]
+    description = "" if group.description == "undefined" else group.description
     return Stream(
         rank.number,
         label=f"group {name}",
         # torch can give the same name to groups that have no member in common.
         key=f"group {name} ({text})",
         members=known[text] or None,
-        size=group["size"],
+        size=group.size,
         description=description,
     )
 
@@ -98,8 +105,8 @@ def _stream(rank: Rank, group: dict[str, Any], known: dict[str, Sequence[int]]) 
 def _calls(rank: Rank) -> Table:
     """The calls that ended, with the last and unfinished ones, in order and with a `state`."""
     ended = rank.tables["collectives"]
-    standing = rank.info.get("collective_state", {})
-    last, unfinished = (_table(standing.get(name, [])) for name in ("last", "unfinished"))
+    standing = rank.info.collective_state
+    last, unfinished = _table(standing.last), _table(standing.unfinished)
     table = {c: np.concatenate([ended[c], unfinished[c], last[c]]) for c in _COLUMNS}
     identity = _identities(table)
     timed = np.isfinite(table["duration_ns"])
@@ -110,7 +117,7 @@ def _calls(rank: Rank) -> Table:
     if len(unfinished["group"]) < schema.MAX_UNFINISHED:
         over = (listed >= 0) & ~pending & np.isin(table["group"], table["group"][timed])
         state[over] = COMPLETED
-    if rank.info.get("stuck") and rank.info["stuck"]["cause"] == schema.STUCK_FROZEN:
+    if rank.info.stuck and rank.info.stuck.cause == schema.STUCK_FROZEN:
         # Its last record is from before it froze, and waiting would have freed the interpreter.
         state[state == PENDING] = UNKNOWN
     # An end on a GPU is read only at the rank's next call or step, so such a call may be long over.
@@ -118,9 +125,9 @@ def _calls(rank: Rank) -> Table:
     state[(state == PENDING) & on_device] = UNKNOWN
     rows = np.unique(identity, return_index=True)[1]
     # The record that named a group may have been lost.
-    rows = rows[table["group"][rows] < len(rank.info.get("groups", []))]
+    rows = rows[table["group"][rows] < len(rank.info.groups)]
     # A call can be noted just before its time is.
-    starts_ns = np.where(table["start_ns"] < 0, rank.info["last_record_ns"], table["start_ns"])
+    starts_ns = np.where(table["start_ns"] < 0, rank.info.last_record_ns, table["start_ns"])
     rows = rows[np.argsort(starts_ns[rows], kind="stable")]
     return select({**table, "start_ns": starts_ns, "state": state}, rows)
 
@@ -142,28 +149,28 @@ def _identities(table: Table) -> NDArray[np.intp]:
 
 
 def _state(rank: Rank) -> RankState:
-    info, stuck = rank.info, rank.info.get("stuck")
-    error = info.get("error")
-    gave_up = _TIMEOUT.search(error or "") and info.get("collective_state", {}).get("unfinished")
-    frames: list[Frame] = [tuple(frame) for frame in stuck["stack"]] if stuck else []
+    info, stuck = rank.info, rank.info.stuck
+    error = info.error
+    gave_up = _TIMEOUT.search(error or "") and info.collective_state.unfinished
+    frames = stuck.stack if stuck else []
     return RankState(
-        host=info.get("host"),
+        host=info.host,
         status=rank.status,
         error=error,
         timed_out=bool(stuck or gave_up),
-        seen_until_ns=max(info["last_record_ns"], stuck["time_ns"] if stuck else 0),
+        seen_until_ns=max(info.last_record_ns, stuck.time_ns if stuck else 0),
         stack=tuple(map(show_frame, frames)),
-        line=own_line(frames, info.get("watchdog", {}).get("libraries", [])),
+        line=own_line(frames, info.watchdog.libraries),
     )
 
 
 def _cautions(ranks: list[Rank], timed: int, kept: int) -> list[str]:
     cautions = []
-    if damaged := [rank.number for rank in ranks if rank.info.get("gaps")]:
+    if damaged := [rank.number for rank in ranks if rank.info.gaps]:
         cautions.append(f"The spool of rank {format_numbers(damaged)} has lost records.")
-    reasons = {rank.info.get("collectives_reason") for rank in ranks} - {None}
+    reasons = {rank.info.collectives_reason for rank in ranks} - {None}
     cautions += [f"No collectives were recorded: {reason}." for reason in sorted(map(str, reasons))]
-    notes = {note for rank in ranks for note in rank.info.get("notes", [])}
+    notes = {note for rank in ranks for note in rank.info.notes}
     cautions += sorted(note for note in notes if "collectives" in note)
     if kept < timed / 2:
         cautions.append(

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling import schema
-from scalability_profiling.attribution.pauses import REACH_STEPS
-from scalability_profiling.job.data import Rank, Table
-from scalability_profiling.trace.intervals import Intervals, covered_before, union
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.attribution.pauses import REACH_STEPS
+from scalability_profiling.shared.job.data import Rank, Table
+from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
 
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scalability_profiling import schema
-from scalability_profiling.store.base import PARENT_TAG, StoredRun, ancestors_of
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.store.base import PARENT_TAG, StoredRun, ancestors_of
 
 EPOCH_TIME = "epoch_time_s"
 POWER = "gpu_power_W"

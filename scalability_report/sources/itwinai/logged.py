@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.store.base import History, MissingArtifactError, Store, StoredRun
+from scalability_profiling.shared.store.base import History, MissingArtifactError, Store, StoredRun
+from scalability_report.decoding import decode_text
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION, Family
 
 PROFILE = "torch_profiling_averages/torch_profiling_averages.csv"
@@ -94,7 +95,7 @@ def fetch_jobs(
 
 def _parse_profile(data: bytes) -> list[ProfileRow]:
     try:
-        rows = list(csv.DictReader(io.StringIO(data.decode("utf-8-sig", "replace"), newline="")))
+        rows = list(csv.DictReader(io.StringIO(decode_text(data), newline="")))
         for row in rows:
             if None in row or None in row.values():
                 raise ValueError("a row is cut short or spliced")

@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.job.facts import JobFacts
-from scalability_profiling.schema import FINISHED
-from scalability_profiling.store.base import History, last_per_step, whole_number
+from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.schema import FINISHED
+from scalability_profiling.shared.store.base import History, last_per_step, whole_number
+from scalability_report.model import Exclusion, Measurement, Run
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION
 from scalability_report.sources.itwinai.logged import LoggedJob
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
 from scalability_report.sources.itwinai.samples import Floats, integrate
-from scalability_report.study import Exclusion, Measurement, Run
 from scalability_report.wording import counted
 
 SUMMED_TIMES = (
@@ -32,10 +32,12 @@ def to_runs(jobs: Sequence[LoggedJob]) -> list[Run | Exclusion]:
         try:
             found.append(_to_run(job))
         except DamagedRunError as error:
-            status = job.family.status
-            reason = str(error) if status == FINISHED else f"its status is {status}; {error}"
+            left_out = Exclusion(job.family.name, str(error), job.family.run_id)
+            if (status := job.family.status) != FINISHED:
+                reason = f"its status is {status}; {error}"
+                left_out = replace(left_out, reason=reason, kind="unfinished")
             tried = job.params.get("strategy"), job.params.get("global_world_size")
-            found.append(Exclusion(job.family.name, reason, job.family.run_id).at(*tried))
+            found.append(left_out.at(*tried))
     return _doubt_short_runs(found)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.job.readings import MAX_SAMPLE_GAP_NS
-from scalability_profiling.store.base import History
+from scalability_profiling.shared.job.readings import MAX_SAMPLE_GAP_NS
+from scalability_profiling.shared.store.base import History
 
 Floats = NDArray[np.float64]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import datetime
 import io
@@ -14,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.tracking import describe_error
+from scalability_profiling.shared.error_text import describe_error
+from scalability_report.decoding import decode_text
 
 MAX_FILE_BYTES = 20 * 2**20
 MAX_UNPACKED_BYTES = 100 * 2**20
@@ -69,18 +69,12 @@ def read_grids(path: Path) -> list[CellGrid]:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 4:
-        return data.decode("utf-16-le" if odd > even else "utf-16-be", "replace")
-    data = data.rstrip(b"\0\x1a")
+    """Return a table's text, without the padding and marks that joined or DOS files have."""
     try:
-        return data.decode("utf-8").replace("\ufeff", "")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+        text = decode_text(data, "strict")
+    except UnicodeDecodeError:  # Excel on Windows saves CSV in this code page.
+        text = data.decode("cp1252", "replace")
+    return text.rstrip("\0\x1a").replace("\ufeff", "")
 
 
 def _split(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[Cell]]]:

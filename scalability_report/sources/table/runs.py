@@ -8,7 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.job.facts import JobFacts
+from scalability_profiling.shared.job.facts import JobFacts
+from scalability_report.model import (
+    MAX_WORLD_SIZE,
+    UNNAMED,
+    Basis,
+    Exclusion,
+    Measurement,
+    Records,
+    Run,
+    Scaling,
+    assemble,
+)
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.cells import CellError
 from scalability_report.sources.table.files import Cell
@@ -21,17 +32,6 @@ from scalability_report.sources.units import (
     counts_steps,
     is_per_node,
     is_per_worker,
-)
-from scalability_report.study import (
-    MAX_WORLD_SIZE,
-    UNNAMED,
-    Basis,
-    Exclusion,
-    Measurement,
-    Records,
-    Run,
-    Scaling,
-    assemble,
 )
 from scalability_report.wording import listing
 
@@ -115,10 +115,10 @@ class _Measured(Row):
         if speed is None:
             header = next(self.columns[meaning] for meaning in SPEEDS if meaning in self.columns)
             reason = f"its “{header.text}” is {self.text(header.meaning) or 'empty'}"
-            return Exclusion(self.name, reason).at(strategy, size)
+            return Exclusion(self.name, reason, kind="failed").at(strategy, size)
         if _FAILURE.search(self.text("status")):
             reason = f"its status is {self.text('status'):.40}"
-            return Exclusion(self.name, reason).at(strategy, size)
+            return Exclusion(self.name, reason, kind="unfinished").at(strategy, size)
         by_step = speed == "step_rate" or counts_steps(self.text(speed))
         by_step |= speed != "epoch_time" and bool(re.search(r"s ?/ ?(it|step)", self.text(speed)))
         basis = "step" if by_step else _BASES.get(speed, "sample")

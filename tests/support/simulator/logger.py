@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.schema import OPERATIONS
+from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import CODES
 from tests.support.simulator.clocks import Timeline
 from tests.support.simulator.program import (

@@ -1,0 +1,121 @@
+"""The params and metrics that stand for a job in MLflow's own pages."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, fields
+
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.job.steady import steady_figures
+from scalability_profiling.shared.job.summary import JobSummary
+from scalability_profiling.shared.store.writing import MetricValue
+
+_GPU_METRICS = (
+    "power_w",
+    "utilization_pct",
+    "temperature_c",
+    "clock_mhz",
+    "memory_bytes",
+    "throttled_fraction",
+)
+_RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
+
+
+def is_revisable(point: MetricValue) -> bool:
+    """Whether a later, different value should supersede this one.
+
+    A later profile changes the fractions. The steady figures change when another node publishes
+    its ranks, or when a job that looked dead goes on.
+    """
+    return point.key.startswith(("computation_", "steady_"))
+
+
+def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
+    """A param cannot change, so facts are held back until the first period has fixed them."""
+    params: dict[str, object] = {"strategy": job.info.strategy, "world_size": job.world_size}
+    for key, value in job.info.params.items():
+        own = key in _RESERVED and not (
+            key == "batch_size" and value == str(summary.facts.batch_size)
+        )
+        params[_key(f"user.{key}" if own else key)] = value
+    if summary.periods or job.has_ended:
+        facts = asdict(summary.facts)
+        if job.absent_ranks:  # The count is an estimate, and other nodes may yet publish.
+            del facts["gpus"]
+        params.update({f"version.{name}": text for name, text in facts.pop("versions").items()})
+        params.update({key: value for key, value in facts.items() if value is not None})
+    return {key: str(value) for key, value in params.items()}
+
+
+def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
+    facts, points = summary.facts, []
+    for period, at_ms in zip(summary.periods, summary.ended_ms, strict=True):
+        samples = facts.samples_per_epoch if summary.has_epochs else facts.global_batch_size
+        power_w = period.readings.get("power_w")
+        values = {
+            "epoch_time_s": period.time_s if summary.has_epochs else None,
+            "step_time_s": period.step_time_s,
+            "fetch_time_s": period.fetch_s,
+            "data_loading_s": period.data_loading_s,
+            "samples_per_s": samples / period.full_time_s if samples and period.time_s else None,
+            "energy_wh": None if power_w is None else power_w * period.time_s / 3600,
+            **{f"gpu_{key}": period.readings.get(key) for key in _GPU_METRICS},
+        }
+        if cpu_w := period.readings.get("cpu_power_w"):
+            values["cpu_energy_wh"] = cpu_w * period.time_s / 3600
+        times = summary.times_in(period)
+        timed = times and times.exposed_from == "collectives"
+        if times and timed and times.held_s is not None and times.waiting_s is not None:
+            values["collective_waiting_s"] = float(times.waiting_s.mean())
+            values["collective_transfer_s"] = max(float((times.held_s - times.waiting_s).mean()), 0)
+        if period.full_steps > period.steps:
+            values["full_epoch_time_s"] = period.full_time_s
+        points += [
+            MetricValue(k, v, at_ms, period.number) for k, v in values.items() if v is not None
+        ]
+    added, started_ms = next(iter(job.ranks.values())).tables["metrics"], job.info.started_ms
+    for name, step, time_ns, value in zip(*(added[c].tolist() for c in added), strict=True):
+        points.append(MetricValue(_key(name), value, started_ms + time_ns // 10**6, step))
+    if summary.periods or job.has_ended:
+        # Also a param, but MLflow sorts those as text.
+        points.append(MetricValue("world_size", float(job.world_size), started_ms, 0))
+    once: dict[str, float | None] = {}
+    if summary.profile and (job.has_ended or all(r.info.profile for r in job.ranks.values())):
+        once["computation_fraction"] = summary.profile.computation_fraction
+        once["computation_vs_other"] = summary.profile.computation_vs_other
+    if job.has_ended:
+        once.update(_steady_metrics(summary))
+        once.update({_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:100]})
+        for operation in dict.fromkeys(one.operation for one in summary.traffic):
+            own = [one for one in summary.traffic if one.operation == operation]
+            once[f"collective_calls/{operation}"] = sum(one.calls for one in own)
+            if all(one.time_s is not None for one in own):
+                once[f"collective_time_s/{operation}"] = sum(one.time_s or 0 for one in own)
+            largest = max(own, key=lambda one: one.size_bytes)
+            once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
+    return points + [MetricValue(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
+
+
+def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:
+    """The report's figures. MLflow's run table shows the others only at their last epoch."""
+    steady = steady_figures(summary)
+    if steady is None:
+        return {}
+    return {
+        "steady_epoch_time_s": steady.time_s if summary.has_epochs else None,
+        "steady_step_time_s": steady.step_time_s,
+        "steady_samples_per_s": steady.samples_per_s,
+        "steady_energy_wh": steady.energy_wh,
+    }
+
+
+def _ended_ms(job: Job) -> int:
+    """By the lowest rank's clock, since the clocks of nodes can differ."""
+    return int(job.info.started_ms + job.info.last_record_ns // 10**6)
+
+
+def _key(text: str) -> str:
+    """MLflow takes few characters in a key, and refuses one that looks like a roundabout path."""
+    parts = re.sub(r"[^\w .\-/]", "_", text)[:250].split("/")
+    return "/".join(re.sub(r"^\.", "_", part) or "_" for part in parts)[:250]

@@ -1,0 +1,109 @@
+"""Follow a running job, and keep its MLflow run up to date until it ends."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+from scalability_profiling.outside.publisher.locking import publishing_lock
+from scalability_profiling.outside.publisher.publication import Publication, why_not_published
+from scalability_profiling.shared import processes, schema
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.spool.handover import write_state
+from scalability_profiling.shared.spool.reader import JobReader
+from scalability_profiling.shared.store.writing import Writer
+
+POLL_S = 0.2
+#: Reading and publishing each take at most about this share of a core.
+DUTY = 0.02
+MAX_POLL_S = 2.0
+ARTIFACT_INTERVAL_S = 600.0
+#: How long to wait for ranks without a file: before the first metrics, and after the others end.
+ABSENT_AT_START_S = 60.0
+ABSENT_AT_END_S = 4.0
+#: How long to keep trying once the job has ended.
+FINAL_RETRY_S = 4.0
+
+
+def follow(job_folder: Path, tracking_uri: str) -> None:
+    with publishing_lock(job_folder, wait_s=60) as acquired:
+        if acquired:
+            _Follower(job_folder, tracking_uri).run()
+
+
+class _Follower:
+    def __init__(self, job_folder: Path, tracking_uri: str) -> None:
+        self._folder = job_folder
+        self._uri = tracking_uri
+        self._publication: Publication | None = None
+        self._started_s = self._uploaded_s = time.monotonic()
+        self._has_uploaded = False
+        self._due_s = 0.0
+        self._failures = 0
+        self._uploaded_stuck: set[int] = set()
+        self._state: dict[str, object] = {}
+
+    def run(self) -> None:
+        reader = JobReader(self._folder)
+        status, ended_s = schema.RUNNING, None
+        while True:
+            cpu_s = time.process_time()
+            job = reader.read()
+            pause_s = min(max(POLL_S, (time.process_time() - cpu_s) / DUTY), MAX_POLL_S)
+            now_s = time.monotonic()
+            ended_s = (ended_s or now_s) if job.has_ended else None
+            if ended_s is not None:
+                # Ranks that have not come for so long, or rank 0, write to another spool.
+                may_come = 0 in job.ranks and ended_s - self._started_s < ABSENT_AT_START_S
+                grace_s = ABSENT_AT_END_S if job.absent_ranks and may_come else 0
+                if now_s >= ended_s + grace_s and (
+                    self._publish(job, final=True) or now_s > ended_s + grace_s + FINAL_RETRY_S
+                ):
+                    return
+                pause_s = 1.0 if self._failures else POLL_S
+            elif now_s >= self._due_s or job.status != status:
+                self._publish(job, final=False)
+            status = job.status
+            time.sleep(pause_s)
+
+    def _publish(self, job: Job, *, final: bool) -> bool:
+        now_s = time.monotonic()
+        # Whatever ends a job that hangs may end this process too.
+        stuck = {number for number, rank in job.ranks.items() if rank.info.stuck}
+        try:
+            if self._publication is None:
+                self._publication = Publication(Writer(self._uri), job)
+            cpu_s = time.process_time()
+            upload = (
+                final
+                # So that a node with another spool knows that these ranks still run.
+                or (bool(job.absent_ranks) and not self._has_uploaded)
+                or stuck != self._uploaded_stuck
+                or job.status != self._publication.status
+                or now_s - self._uploaded_s > self._upload_interval_s(self._publication)
+            )
+            all_here = not job.absent_ranks or now_s - self._started_s > ABSENT_AT_START_S
+            self._publication.update(job, with_metrics=final or all_here, with_artifacts=upload)
+        except Exception as error:
+            self._publication = None
+            self._failures += 1
+            self._due_s = time.monotonic() + min(2**self._failures, 60)
+            self._tell(error=why_not_published(error))
+            return False
+        self._failures = 0
+        if upload:
+            self._uploaded_s, self._uploaded_stuck, self._has_uploaded = now_s, stuck, True
+        self._due_s = time.monotonic() + max(1.0, (time.process_time() - cpu_s) / DUTY)
+        self._tell(status=job.status, run_id=self._publication.run_id, complete=final)
+        return True
+
+    def _upload_interval_s(self, publication: Publication) -> float:
+        """Where every upload is kept they become rarer, so that all are a few times the last."""
+        half_s = (self._uploaded_s - self._started_s) / 2
+        return max(ARTIFACT_INTERVAL_S, half_s if publication.keeps_every_upload else 0)
+
+    def _tell(self, **state: object) -> None:
+        if state != self._state:
+            self._state = state
+            write_state(self._folder, process=processes.identify(os.getpid()), **state)

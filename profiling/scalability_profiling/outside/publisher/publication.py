@@ -1,0 +1,220 @@
+"""Bring one MLflow run up to date with one job. Doing so again changes nothing."""
+
+from __future__ import annotations
+
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from scalability_profiling.errors import DamagedRunError, ScalabilityError
+from scalability_profiling.outside.publisher import receipts
+from scalability_profiling.outside.publisher.description import describe_job, note_tags
+from scalability_profiling.outside.publisher.entries import is_revisable, job_metrics, job_params
+from scalability_profiling.outside.publisher.preview import PREVIEW_NAME, preview
+from scalability_profiling.outside.publisher.uploads import Uploads
+from scalability_profiling.outside.publisher.view import experiment_tags
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.job.data import Job, check_version, format_numbers
+from scalability_profiling.shared.job.summary import JobSummary, summarise_job
+from scalability_profiling.shared.store.retrying import pause
+from scalability_profiling.shared.store.writing import (
+    MetricValue,
+    OwnRun,
+    WritableExperiment,
+    Writer,
+)
+
+#: How often to start over because another node wrote to the run meanwhile.
+MAX_ROUNDS = 10
+#: How many experiments are searched for a job whose own is not there under its name.
+MAX_SEARCHED = 200
+
+
+class PurgedError(ScalabilityError):
+    """The store once held the job's run, and someone has removed it for good."""
+
+
+class Publication:
+    """Starts from what the store holds. After an error, make a new one: a write may have landed.
+
+    Args:
+        anywhere: The job may have been published before, so look in other experiments too.
+        again: Make a new run even if the job's earlier one was purged.
+    """
+
+    def __init__(
+        self, writer: Writer, job: Job, *, anywhere: bool = False, again: bool = False
+    ) -> None:
+        info = job.info
+        if not re.fullmatch(r"[\w-]+", info.job_id):
+            raise DamagedRunError(f"its job id {info.job_id!r} is not one that we write")
+        self._writer, self._job_id = writer, info.job_id
+        self._writes = 0
+        experiment, runs = self._find(job, anywhere=anywhere)
+        if not runs and not again and receipts.was_published(job, writer):
+            raise PurgedError(
+                "its run was removed from MLflow for good, and stays so; "
+                "`scalability sync --again` would publish it anew"
+            )
+        if experiment is None or not runs:
+            experiment = writer.ensure_experiment(info.experiment, experiment_tags)
+        elif not experiment.deleted:
+            writer.tag_experiment(experiment, experiment_tags(experiment.tags))
+        #: Its name may have changed since the job was recorded.
+        self.experiment = experiment
+        if not runs:
+            tags = {schema.TAG_JOB_ID: self._job_id, schema.TAG_FORMAT: str(schema.FORMAT_VERSION)}
+            made = writer.create_run(experiment.experiment_id, info.run_name, tags, info.started_ms)
+            self._writes += 1
+            runs = self._search() or [made]
+        self._adopt(runs)
+        receipts.write_receipt(job, writer, self.run_id)
+
+    @property
+    def run_id(self) -> str:
+        return self._run.run_id
+
+    @property
+    def status(self) -> str:
+        return self._run.status
+
+    @property
+    def deleted(self) -> bool:
+        """The user deleted the run, so it is left alone."""
+        return self._run.deleted
+
+    @property
+    def keeps_every_upload(self) -> bool:
+        """The store replaces no file, so each upload of the tables adds a copy of them."""
+        return schema.TAG_TABLES in self._run.tags
+
+    @property
+    def changed(self) -> bool:
+        return self._writes > 0
+
+    def update(self, job: Job, *, with_metrics: bool = True, with_artifacts: bool) -> None:
+        """Without artifacts, only params and metrics are added."""
+        if not with_artifacts:
+            if with_metrics and not self.deleted:
+                self._log(job, summarise_job(job, brief=True))
+            return
+        # Nothing locks a run, so whoever writes looks again. The last writer then sees everything.
+        for round_number in range(MAX_ROUNDS):
+            if self.deleted:
+                return
+            run_id, writes = self.run_id, self._writes
+            try:
+                self._write(job, with_metrics)
+            except Exception:
+                if all(run.run_id == run_id for run in self._search()[:1]):
+                    raise
+                self._writes += 1  # Another node deleted this run, as a copy of its own.
+            if self._writes == writes:
+                return
+            if round_number:
+                pause(0.2 * round_number)
+            runs = self._search()
+            active = [run.run_id for run in runs if not run.deleted]
+            if not runs or (active == [run_id] and not job.absent_ranks):
+                return
+            self._adopt(runs)
+        raise ScalabilityError("other nodes kept changing its run")
+
+    def _write(self, job: Job, with_metrics: bool) -> None:
+        """Artifacts come before the status, so that a run that has ended is whole."""
+        for copy in self._copies:
+            job = Uploads(copy).with_stored(job)
+        uploads = Uploads(self._run)
+        job = uploads.join(job)
+        with ThreadPoolExecutor(1) as pool:  # Compressing and uploading leave Python idle.
+            summary = pool.submit(summarise_job, job, brief=True) if with_metrics else None
+            uploads.store(job)
+        self._writes += uploads.changed
+        while self._copies:
+            self._copies.pop().delete()  # Where that is not allowed, readers skip the copy.
+        if summary:
+            complete = uploads.has_parts and job.has_ended and not job.absent_ranks
+            self._log(job, summary.result(), correct=complete)
+            if job.has_ended:
+                self._writes += uploads.store_preview(PREVIEW_NAME, preview(job, summary.result()))
+        if job.status != self.status:
+            if job.status == schema.RUNNING:
+                self._run.reopen()
+            else:
+                # From the run's own start, which a node with another clock may have set.
+                self._run.end(job.status, self._run.started_ms + job.info.last_record_ns // 10**6)
+            self._writes += 1
+
+    def _find(self, job: Job, *, anywhere: bool) -> tuple[WritableExperiment | None, list[OwnRun]]:
+        """Return the job's runs and their experiment: the one it went to, else the one it names."""
+        writer = self._writer
+        run = receipts.remembered_run(job, writer)
+        if run and (known := writer.experiment(run.experiment_id)):
+            return known, self._search(known) or [run]
+        if named := writer.experiment_named(job.info.experiment):
+            return named, self._search(named)
+        ids = writer.experiment_ids(MAX_SEARCHED) if anywhere else []
+        runs = writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
+        other = writer.experiment(runs[0].experiment_id) if runs else None
+        return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
+
+    def _search(self, experiment: WritableExperiment | None = None) -> list[OwnRun]:
+        """Return the job's runs. Every process takes the same one for the first."""
+        ids = [(experiment or self.experiment).experiment_id]
+        return self._writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
+
+    def _adopt(self, runs: list[OwnRun]) -> None:
+        self._run: OwnRun = runs[0]
+        check_version(self._run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
+        #: Further runs of the job, made by a request whose reply was lost or by two nodes at once.
+        self._copies = [run for run in runs[1:] if not run.deleted]
+        self._logged = {(point.key, point.step): point for point in self._run.points()}
+
+    def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
+        """`correct` supersedes the figures that were logged from only some nodes."""
+        params = {k: v for k, v in job_params(job, summary).items() if k not in self._run.params}
+        points: dict[tuple[str, int], MetricValue] = {}
+        # Of several values for one step, the first counts.
+        for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
+            known = self._logged.get((point.key, point.step))
+            # A metric cannot be taken back, so as a rule each step gets one value.
+            if known is None:
+                points[point.key, point.step] = point
+            elif (correct or is_revisable(point)) and _differ(known, point):
+                later_ms = max(point.timestamp_ms, known.timestamp_ms + 1)
+                points[point.key, point.step] = point._replace(timestamp_ms=later_ms)
+        tags = {}
+        if job.status != schema.RUNNING:
+            lost = [n for n, r in job.ranks.items() if r.status == schema.KILLED]
+            missing = format_numbers(job.absent_ranks + lost, most_ranges=300)
+            if missing != self._run.tags.get(schema.TAG_MISSING_RANKS, ""):
+                tags[schema.TAG_MISSING_RANKS] = missing
+        note = describe_job(job, summary)
+        if note_tags(note, self._run.tags):
+            # The user may have edited it since we last looked.
+            self._run.refresh()
+            tags.update(note_tags(note, self._run.tags))
+        if params or points or tags:
+            try:
+                self._run.log(points.values(), params, tags)
+            except Exception as error:
+                if "Changing param values" not in str(error):
+                    raise
+                # Another node has logged its own view of the job since we looked.
+                self._run.refresh()
+                if self._run.params.isdisjoint(params):
+                    raise
+                self._log(job, summary, correct=correct)
+                return
+            self._logged.update(points)
+            self._writes += 1
+
+
+def why_not_published(error: Exception) -> str:
+    """Return one line. Our own errors stay whole, since they end with the remedy."""
+    return str(error).rstrip(".") if isinstance(error, ScalabilityError) else describe_error(error)
+
+
+def _differ(known: MetricValue, point: MetricValue) -> bool:
+    return math.isfinite(point.value) and not math.isclose(known.value, point.value, rel_tol=1e-6)

@@ -1,0 +1,164 @@
+"""A job as a few Parquet files and a manifest: the artifacts of its MLflow run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.data import (
+    Job,
+    Rank,
+    Table,
+    batches,
+    check_version,
+    concatenate,
+    count_rows,
+    make_table,
+)
+from scalability_profiling.shared.job.packing import EMPTY, shared
+from scalability_profiling.shared.masking import mask_facts
+from scalability_profiling.shared.nesting import load_json
+
+MANIFEST = "manifest.json"
+
+_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
+
+
+def tables_folder(tags: Mapping[str, str]) -> str:
+    """Return the folder of artifacts that holds the tables of a run with these tags."""
+    latest = tags.get(schema.TAG_TABLES, "")
+    return f"{schema.ARTIFACT_FOLDER}/{latest}" if latest.isalnum() else schema.ARTIFACT_FOLDER
+
+
+def write_artifacts(job: Job, folder: Path) -> list[Path]:
+    """The files written. The manifest comes last, and must be uploaded last."""
+    ranks = list(job.ranks.values())
+    listed = {
+        "rank": [rank.number for rank in ranks],
+        "host": [rank.info.host for rank in ranks],
+        "status": [rank.status for rank in ranks],
+        "info": [json.dumps(rank.stored, sort_keys=True) for rank in ranks],
+    }
+    paths = [folder / "ranks.parquet"]
+    pq.write_table(pa.table(listed), paths[0], compression="zstd")
+    for name in schema.TABLES:
+        if having := [rank for rank in ranks if count_rows(rank.tables[name])]:
+            paths.append(folder / f"{name}.parquet")
+            _write_table(name, having, paths[-1])
+    manifest = {
+        "format_version": schema.FORMAT_VERSION,
+        "sha256": {path.name: _digest(path) for path in paths},
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+    return [*paths, folder / MANIFEST]
+
+
+def _write_table(name: str, ranks: Sequence[Rank], path: Path) -> None:
+    """A row group at a time, so that the job is never in memory twice."""
+    kinds = schema.TABLES[name]
+    fields = pa.schema({"rank": pa.int32(), **{c: _TYPES[kind] for c, kind in kinds.items()}})
+    # Times hardly ever repeat, so a dictionary of them is slow and large.
+    times = [c for c, kind in kinds.items() if kind is int and c.endswith("_ns")]
+    with pq.ParquetWriter(
+        path,
+        fields,
+        compression="zstd",
+        use_dictionary=[c for c in fields.names if not c.endswith(("_ns", "_j"))],
+        column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
+    ) as writer:
+        for batch in batches(ranks, name):
+            parts = [rank.tables[name] for rank in ranks[batch]]
+            numbers = np.array([rank.number for rank in ranks[batch]], dtype=np.int32)
+            owners = numbers.repeat([count_rows(part) for part in parts])
+            writer.write_table(pa.table({"rank": owners, **concatenate(name, parts)}, fields))
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) -> Job:
+    """`fetch` gives a file's bytes by its name, or raises DamagedRunError.
+
+    The tables in `skip` are left empty.
+    """
+    try:
+        manifest = load_json(fetch(MANIFEST))
+        check_version(manifest["format_version"])
+        digests = dict(manifest["sha256"])
+    except DamagedRunError:
+        raise
+    except (ValueError, KeyError, TypeError):
+        raise DamagedRunError(f"its artifact {MANIFEST} is not readable") from None
+
+    def load(name: str) -> pq.ParquetFile | None:
+        file_name = f"{name}.parquet"
+        if file_name not in digests or name in skip:
+            return None
+        data = fetch(file_name)
+        if hashlib.sha256(data).hexdigest() != digests[file_name]:
+            raise DamagedRunError(
+                f"its artifact {file_name} is damaged (its checksum differs); "
+                "`scalability sync` on the job's spool restores it"
+            )
+        return pq.ParquetFile(pa.BufferReader(data))
+
+    listed = load("ranks")
+    if listed is None:
+        raise DamagedRunError(f"its {MANIFEST} lists no ranks.parquet")
+    infos = map(load_json, listed.read(["info"], use_threads=False)["info"].to_pylist())
+    ranks = {info["rank"]: Rank(mask_facts(info), dict(EMPTY)) for info in infos}
+    for name in schema.TABLES:
+        before: Table = {}
+        for number, part in _parts_by_rank(name, load(name)):
+            if number not in ranks:
+                continue
+            tables = ranks[number].tables
+            if count_rows(tables[name]):  # The rank began in the row group before.
+                part = concatenate(name, [tables[name], part])
+            tables[name] = before = {c: _keep(part[c], before.get(c)) for c in part}
+    return Job(ranks)
+
+
+def _parts_by_rank(name: str, file: pq.ParquetFile | None) -> Iterator[tuple[int, Table]]:
+    if file is None:
+        return
+    for index in range(file.num_row_groups):
+        group = file.read_row_group(index, use_threads=False)
+        whole = make_table(name, {c: _to_numpy(group[c]) for c in group.column_names})
+        owners = _to_numpy(group["rank"])
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
+        for first, last in zip(firsts, [*firsts[1:], len(owners)], strict=False):
+            yield int(owners[first]), {c: values[first:last] for c, values in whole.items()}
+
+
+def _keep(view: NDArray[Any], neighbours: NDArray[Any] | None) -> NDArray[Any]:
+    """A copy at most, since a view would keep its whole row group in memory."""
+    values = shared(view, neighbours)
+    return view.copy() if values is view else values
+
+
+def _to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
+    """Arrow's own `to_numpy` imports pandas, which takes longer than reading a study."""
+    array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+    if array.null_count:
+        return np.array(array.to_pylist(), dtype=object)
+    if pa.types.is_string(array.type):
+        coded = array.dictionary_encode()
+        names = np.array(coded.dictionary.to_pylist(), dtype=object)
+        return names[np.from_dlpack(coded.indices).astype(np.intp)]
+    return np.from_dlpack(array)

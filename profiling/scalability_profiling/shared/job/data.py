@@ -1,0 +1,162 @@
+"""A job's raw measurements in memory, as read from a spool or from MLflow."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.info import RankInfo, decode_info
+
+Table = dict[str, NDArray[Any]]
+
+#: Work on all ranks takes about this many rows at a time, to bound its memory.
+BATCH_ROWS = 2**18
+
+_DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, str: object}
+#: What a rank raises when a peer vanished. It is then a victim, not the cause.
+PEER_LOST = re.compile(
+    r"(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
+)
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One rank's facts and tables."""
+
+    #: Its facts as they are stored, to be written on whole. Read them through `info`.
+    stored: dict[str, Any]
+    tables: dict[str, Table]
+
+    @cached_property
+    def info(self) -> RankInfo:
+        return decode_info(self.stored)
+
+    @property
+    def number(self) -> int:
+        return self.info.rank
+
+    @property
+    def status(self) -> str:
+        return self.info.status
+
+
+@dataclass(frozen=True)
+class Job:
+    """The ranks that left data, in order. There is at least one."""
+
+    ranks: dict[int, Rank]
+    #: Where its spool files are, if it was read from them.
+    folder: Path | None = None
+
+    @property
+    def info(self) -> RankInfo:
+        """The facts of the lowest rank, which speaks for the job."""
+        return next(iter(self.ranks.values())).info
+
+    @property
+    def world_size(self) -> int:
+        return self.info.world_size
+
+    @property
+    def is_from_traces(self) -> bool:
+        return self.info.source == schema.FROM_TRACES
+
+    @property
+    def has_ended(self) -> bool:
+        return all(rank.status != schema.RUNNING for rank in self.ranks.values())
+
+    @property
+    def status(self) -> str:
+        statuses = {rank.status for rank in self.ranks.values()}
+        errors = [r.info.error for r in self.ranks.values() if r.status == schema.FAILED]
+        if schema.KILLED in statuses and all(PEER_LOST.search(error or "") for error in errors):
+            return schema.KILLED
+        if errors:
+            return schema.FAILED
+        return schema.RUNNING if schema.RUNNING in statuses else schema.FINISHED
+
+    @property
+    def absent_ranks(self) -> list[int]:
+        return [number for number in range(self.world_size) if number not in self.ranks]
+
+    def merged_with(self, other: Job) -> Job:
+        """All ranks of both, each from the copy that goes further; on a tie, this one's.
+
+        From another host a dead rank looks alive for a while, so an ending outranks RUNNING.
+        """
+        ranks = dict(other.ranks)
+        for number, rank in self.ranks.items():
+            known = ranks.get(number)
+            if known is None or _reach(rank) >= _reach(known):
+                ranks[number] = rank
+        return Job(dict(sorted(ranks.items())), self.folder)
+
+
+def _reach(rank: Rank) -> tuple[int, bool]:
+    return rank.info.last_record_ns, rank.status != schema.RUNNING
+
+
+def check_version(version: object) -> None:
+    if str(version) != str(schema.FORMAT_VERSION):
+        raise DamagedRunError(
+            f"it is in format {version}, and this release reads format {schema.FORMAT_VERSION}; "
+            "upgrade scalability-report"
+        )
+
+
+def make_table(name: str, columns: Mapping[str, Any]) -> Table:
+    missing = [column for column in schema.TABLES[name] if column not in columns]
+    if missing:
+        raise DamagedRunError(f"its {name} table lacks the column {missing[0]}")
+    return {
+        column: np.asarray(columns[column], dtype=_DTYPES[kind])
+        for column, kind in schema.TABLES[name].items()
+    }
+
+
+def concatenate(name: str, tables: Sequence[Table]) -> Table:
+    if len(tables) == 1:
+        return tables[0]
+    return make_table(
+        name,
+        {c: np.concatenate([t[c] for t in tables]) if tables else [] for c in schema.TABLES[name]},
+    )
+
+
+def count_rows(table: Table) -> int:
+    return len(next(iter(table.values())))
+
+
+def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
+    """Consecutive ranks that have about BATCH_ROWS rows of this table between them."""
+    first = rows = 0
+    for end, rank in enumerate(ranks, 1):
+        rows += count_rows(rank.tables[name])
+        if rows >= BATCH_ROWS or end == len(ranks):
+            yield slice(first, end)
+            first, rows = end, 0
+
+
+def select(table: Table, rows: Any) -> Table:
+    return {column: values[rows] for column, values in table.items()}
+
+
+def format_numbers(numbers: Iterable[int], most_ranges: int = 12) -> str:
+    """Such as `0-3, 7`."""
+    ranges: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if ranges and number == ranges[-1][1] + 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
+    return ", ".join(texts[:most_ranges]) + (", ..." if len(texts) > most_ranges else "")

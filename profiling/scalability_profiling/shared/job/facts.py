@@ -1,0 +1,93 @@
+"""What a job ran on, and how much work it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import median_high
+from typing import Any
+
+import numpy as np
+
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.periods import Period
+from scalability_profiling.shared.job.readings import GpuInventory
+from scalability_profiling.shared.job.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class JobFacts:
+    """None means not known."""
+
+    nodes: int | None = None
+    gpus: int | None = None
+    gpu_model: str | None = None
+    cpu_model: str | None = None
+    cpu_cores: int | None = None
+    threads: int | None = None
+    backend: str | None = None
+    launcher: str | None = None
+    #: Per rank.
+    batch_size: int | None = None
+    global_batch_size: int | None = None
+    #: Over all ranks, before padding and before a last short batch is dropped.
+    dataset_size: int | None = None
+    #: What all ranks really go through in an epoch.
+    samples_per_epoch: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def gather_facts(
+    job: Job, timeline: Timeline, periods: list[Period], inventory: GpuInventory
+) -> JobFacts:
+    info = job.info
+    work = info.work
+    batch_size = work.batch_size or _positive(info.params.get("batch_size"))
+    shards = work.replicas or job.world_size
+    global_batch_size = batch_size * shards if batch_size else None
+    samples = _samples_per_epoch(timeline, shards)
+    if stated := info.samples_per_step:
+        steps = [period.full_steps for period in periods] if timeline.epochs else []
+        if any(steps) and not work.drawn:
+            samples = stated * median_high(steps)
+        batch_size, global_batch_size = max(stated // shards, 1), stated
+    samples = info.samples_per_epoch or samples
+    models = sorted({model for model in inventory.models.values() if model})
+    hosts = {rank.info.host for rank in job.ranks.values()}
+    return JobFacts(
+        nodes=None if job.absent_ranks or None in hosts else len(hosts),
+        gpus=round(inventory.count),
+        gpu_model=" + ".join(models) or None,
+        cpu_model=info.cpu_model,
+        cpu_cores=info.cpu_cores,
+        threads=info.threads,
+        backend=info.backend,
+        launcher=info.launcher,
+        batch_size=batch_size,
+        global_batch_size=global_batch_size,
+        dataset_size=info.samples_per_epoch
+        or _dataset_size(job, samples, (batch_size or 1) * shards),
+        samples_per_epoch=samples,
+        versions={**info.versions, **({"driver": info.driver} if info.driver else {})},
+    )
+
+
+def _samples_per_epoch(timeline: Timeline, shards: int) -> int | None:
+    totals = [epoch.rows["samples"].mean() * shards for epoch in timeline.epochs]
+    known = [total for total in totals if np.isfinite(total) and total > 0]
+    # The higher of two, since a last epoch of unknown length may have been cut short.
+    return round(sorted(known)[len(known) // 2]) if known else None
+
+
+def _dataset_size(job: Job, samples: int | None, global_batch_size: int) -> int | None:
+    """A loader's dataset is the whole one or this rank's shard; the samples drawn tell which."""
+    works = [rank.info.work for rank in job.ranks.values()]
+    sizes = [work.dataset_size for work in works if work.dataset_size]
+    if not sizes or samples is None:
+        return sizes[0] if sizes and works[0].replicas else samples
+    candidates = (sizes[0], round(sum(sizes) / len(sizes) * job.world_size))
+    nearest = min(candidates, key=lambda size: abs(size - samples))
+    return int(nearest) if abs(nearest - samples) < global_batch_size else samples
+
+
+def _positive(text: Any) -> int | None:
+    return int(text) or None if isinstance(text, str) and text.isdecimal() else None

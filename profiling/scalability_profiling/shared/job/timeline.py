@@ -1,0 +1,269 @@
+"""Line the ranks up step by step, and take out what is not training.
+
+Ranks share no clock, but they share the order of their steps. A timeline is a matrix with a row
+per rank and a column per piece of the job: for each epoch its head (before the first step), its
+steps and its tail. A job without epochs has only step columns.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.shared import schema
+from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
+from scalability_profiling.shared.job.data import Job, Rank, Table, format_numbers, select
+from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
+
+Matrix = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+#: A step flag that is inferred here, not stored: a resumed job passed over the batch.
+STEP_SKIPPED = 1 << 16
+
+_LONGEST_SKIP_NS = 1_000_000
+
+
+@dataclass(frozen=True)
+class EpochSpan:
+    """An epoch's columns, and its row in each rank's epochs table."""
+
+    head: int
+    tail: int
+    rows: Table
+
+    @property
+    def steps(self) -> slice:
+        return slice(self.head + 1, self.tail)
+
+    @property
+    def position(self) -> int:
+        return int(self.rows["epoch"][0])
+
+    @property
+    def number(self) -> int:
+        return int(self.rows["number"][0])
+
+
+@dataclass(frozen=True)
+class Timeline:
+    ranks: list[Rank]
+    epochs: list[EpochSpan]
+    begin_ns: Matrix
+    end_ns: Matrix
+    #: Length less the rank's own pauses and its waiting for the pauses of others.
+    net_ns: Matrix
+    waited_ns: Matrix
+    fetch_ns: Matrix
+    stall_ns: Matrix
+    #: The row of the rank's steps table, or -1 where it has no step.
+    step_row: NDArray[np.int32]
+    #: Per column, the step flags of all ranks together.
+    flags: Matrix
+    pauses: list[Intervals]
+    #: Per rank, the gaps between its epochs or loops, less the pauses in them.
+    between_ns: list[Matrix]
+    warnings: list[str]
+
+    @property
+    def columns(self) -> int:
+        return len(self.flags)
+
+    def lacks(self, flags: int) -> Mask:
+        """The step columns in which no rank has one of these flags."""
+        return np.asarray(((self.flags & flags) == 0) & (self.step_row >= 0).any(axis=0))
+
+
+def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
+    """Without `by_epoch`, it has only steps, and so also those of an epoch that never ended."""
+    ranks = [rank for rank in job.ranks.values() if _has_timings(rank)] or [*job.ranks.values()]
+    ranks = [_flag_skipped_steps(rank) for rank in ranks]
+    warnings: list[str] = []
+    by_epoch = by_epoch and not any(rank.info.no_epochs for rank in ranks)
+    if by_epoch and any(
+        len(rank.tables["epochs"]["epoch"]) or _in_epochs(rank).any() for rank in ranks
+    ):
+        epochs = _lay_out_epochs(ranks, job.status, warnings)
+        columns = epochs[-1].tail + 1 if epochs else 0
+    else:
+        epochs, columns = [], max(_steps_before_damage(rank) for rank in ranks)
+    shape = (len(ranks), columns)
+    begin, end, net, paused, fetch, stall = (np.zeros(shape, dtype=np.int64) for _ in range(6))
+    step_row = np.full(shape, -1, dtype=np.int32)
+    flags = np.zeros(columns, dtype=np.int64)
+    pauses = [_pauses(rank) for rank in ranks]
+    between = []
+    heads = [b.head for a, b in pairwise(epochs) if b.position == a.position + 1]
+    for r, rank in enumerate(ranks if columns else []):
+        steps = rank.tables["steps"]
+        if epochs:
+            rows, at = _place_in_epochs(steps, epochs, r, begin[r], end[r])
+        else:
+            rows = at = np.arange(_steps_before_damage(rank))
+            _place_in_sequence(select(steps, rows), begin[r], end[r])
+        step_row[r, at] = rows
+        fetch[r, at], stall[r, at] = steps["fetch_ns"][rows], steps["stall_ns"][rows]
+        flags[at] |= steps["flags"][rows]
+        paused_by_begin, paused_by_end = covered_before(pauses[r], [begin[r], end[r]])
+        net[r] = end[r] - begin[r] - (paused_by_end - paused_by_begin)
+        paused[r] = np.diff(paused_by_end, prepend=0)
+        # Time that is in no column holds peers up just as a section does.
+        gaps = np.zeros(columns, dtype=np.int64)
+        gaps[1:] = (begin[r] - paused_by_begin)[1:] - (end[r] - paused_by_end)[:-1]
+        paused[r] += np.maximum(gaps, 0)
+        between.append(gaps[heads] if epochs else gaps[gaps > 0])
+    groups = [epoch.steps for epoch in epochs] or [slice(0, columns)]
+    ordinary = (flags == 0) & (step_row >= 0).all(axis=0)
+    waited = waiting_for_pauses(net, paused, ordinary, groups)
+    net -= waited
+    return Timeline(
+        *(ranks, epochs, begin, end, net, waited, fetch, stall),
+        *(step_row, flags, pauses, between, warnings),
+    )
+
+
+def _has_timings(rank: Rank) -> bool:
+    return bool(len(rank.tables["steps"]["epoch"]) or len(rank.tables["epochs"]["epoch"]))
+
+
+def _flag_skipped_steps(rank: Rank) -> Rank:
+    """Flag the steps at the job's start that did next to nothing with their batch."""
+    steps = rank.tables["steps"]
+    bodies_ns = steps["duration_ns"] - steps["stall_ns"]
+    if not (bodies_ns[:3] < _LONGEST_SKIP_NS).any():
+        return rank
+    real_ns = np.quantile(bodies_ns[-16:], 0.75)
+    idle = bodies_ns < min(real_ns / 50, _LONGEST_SKIP_NS)
+    if real_ns < 10 * schema.IDLE_STEP_NS or not idle[:3].any():
+        return rank
+    # A few may have been held up by the system. Steps that are idle by turns are no prefix.
+    score = np.cumsum(np.where(idle, 1, -4))
+    count = int(score.argmax()) + 1
+    if score[count - 1] <= 0:
+        return rank
+    flags = steps["flags"] | np.where(np.arange(len(idle)) < count, STEP_SKIPPED, 0)
+    return replace(rank, tables={**rank.tables, "steps": {**steps, "flags": flags}})
+
+
+def _in_epochs(rank: Rank) -> Mask:
+    return np.asarray(rank.tables["steps"]["epoch"] != schema.NO_EPOCH)
+
+
+def _pauses(rank: Rank) -> Intervals:
+    table = rank.tables["pauses"]
+    spans = np.column_stack([table["start_ns"], table["end_ns"]])
+    return union(spans[table["kind"] != schema.PAUSE_ASIDE])
+
+
+def _steps_before_damage(rank: Rank) -> int:
+    """After a lost record, the rank's steps no longer line up with those of its peers."""
+    steps = rank.tables["steps"]
+    gaps = rank.info.gaps
+    if not gaps:
+        return len(steps["epoch"])
+    return int((steps["start_ns"] + steps["duration_ns"] <= gaps[0][0]).sum())
+
+
+def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list[EpochSpan]:
+    """Columns for the epochs that every rank recorded whole, and in which training happened."""
+    tables = [_undamaged_epochs(rank) for rank in ranks]
+    positions, counts = np.unique(np.concatenate([t["epoch"] for t in tables]), return_counts=True)
+    if status == schema.FINISHED and (counts < len(ranks)).any():
+        numbers = [t["number"][np.isin(t["epoch"], positions[counts < len(ranks)])] for t in tables]
+        warnings.append(
+            f"Epoch {format_numbers(np.concatenate(numbers).tolist())} is left out, because not "
+            "every rank recorded it whole."
+        )
+    positions = positions[counts == len(ranks)]
+    tables = [select(table, _among(table["epoch"], positions)) for table in tables]
+    rows = {column: np.stack([table[column] for table in tables]) for column in tables[0]}
+    steps = np.zeros(len(positions), dtype=np.int64)
+    whole_steps = steps.copy()
+    for rank in ranks:
+        table = rank.tables["steps"]
+        whole = table["epoch"][(table["flags"] & (schema.STEP_CUT | STEP_SKIPPED)) == 0]
+        steps = np.maximum(steps, _occurrences(table["epoch"], positions))
+        whole_steps = np.maximum(whole_steps, _occurrences(whole, positions))
+    cut = np.asarray((rows["flags"] & schema.EPOCH_CUT).any(axis=0))
+    if steps.any():
+        keep = whole_steps > 0 if whole_steps.any() else steps > 0
+    else:
+        keep = ~_skipped((rows["end_ns"] - rows["start_ns"]).max(axis=0, initial=0))
+    # Without steps to count, nothing says how much of an epoch that was left had been done.
+    if status != schema.FINISHED or (not steps.any() and (keep & ~cut).sum() > 1):
+        keep &= ~cut
+    spans, head = [], 0
+    for index in np.flatnonzero(keep):
+        tail = head + int(steps[index]) + 1
+        spans.append(EpochSpan(head, tail, select(rows, (slice(None), index))))
+        head = tail + 1
+    return spans
+
+
+def _undamaged_epochs(rank: Rank) -> Table:
+    table = rank.tables["epochs"]
+    for lost_from_ns, lost_until_ns in rank.info.gaps:
+        table = select(
+            table, (table["end_ns"] < lost_from_ns) | (table["start_ns"] > lost_until_ns)
+        )
+    return table
+
+
+def _occurrences(values: Matrix, of: Matrix) -> Matrix:
+    ordered = np.sort(values)
+    return np.asarray(ordered.searchsorted(of, side="right") - ordered.searchsorted(of))
+
+
+def _among(values: Matrix, ordered: Matrix) -> Mask:
+    """`np.isin` without its set-up, which adds up over many ranks."""
+    if not len(ordered):
+        return np.zeros(len(values), dtype=bool)
+    return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)
+
+
+def _skipped(lengths_ns: Matrix) -> Mask:
+    """Epochs that a `continue` passed over, as when resuming."""
+    real = lengths_ns[lengths_ns >= 1_000_000].tolist()
+    if not real:
+        return np.zeros(len(lengths_ns), dtype=bool)
+    return np.asarray(lengths_ns < max(1_000_000, median_low(real) / 100))
+
+
+def _place_in_epochs(
+    steps: Table, epochs: list[EpochSpan], rank_index: int, begin: Matrix, end: Matrix
+) -> tuple[Matrix, Matrix]:
+    """Fill in one rank's edges, so that each epoch's columns tile it. Gives rows and columns."""
+    positions, starts, ends = (
+        np.array([epoch.rows[column][rank_index] for epoch in epochs])
+        for column in ("epoch", "start_ns", "end_ns")
+    )
+    heads, tails = np.array([(epoch.head, epoch.tail) for epoch in epochs]).T
+    rows = np.flatnonzero(_among(steps["epoch"], positions))
+    rows = rows[np.argsort(steps["epoch"][rows], kind="stable")]
+    owner = positions.searchsorted(steps["epoch"][rows])
+    order = np.arange(len(rows)) - owner.searchsorted(owner)
+    at = heads[owner] + 1 + order
+    # A device's clock may stray a little from the host's, so keep steps inside their epoch.
+    limits = (starts[owner], ends[owner])
+    end[heads] = starts
+    end[at[order == 0] - 1] = np.clip(steps["start_ns"][rows], *limits)[order == 0]
+    end[at] = np.clip(steps["start_ns"][rows] + steps["duration_ns"][rows], *limits)
+    end[tails] = ends
+    np.maximum.accumulate(end, out=end)
+    begin[1:] = end[:-1]
+    begin[heads] = starts
+    return rows, at
+
+
+def _place_in_sequence(steps: Table, begin: Matrix, end: Matrix) -> None:
+    """Fill in one rank's edges. The time between two loops belongs to no step."""
+    count = len(steps["epoch"])
+    end[:count] = steps["start_ns"] + steps["duration_ns"]
+    np.maximum.accumulate(end, out=end)
+    begin[1:] = end[:-1]
+    firsts = np.flatnonzero((steps["flags"] & schema.STEP_FIRST) | (np.arange(count) == 0))
+    begin[firsts] = steps["start_ns"][firsts]

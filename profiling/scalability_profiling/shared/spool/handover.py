@@ -1,0 +1,28 @@
+"""The small files in a job's folder that say how far its publishing has come."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.shared.nesting import load_json
+
+_NAME = "publisher.json"
+
+
+def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
+    try:
+        return dict(load_json((job_folder / name).read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
+    """Best effort, since the folder may be read-only or the disk full."""
+    draft = job_folder / f".{name}.{os.getpid()}"
+    with contextlib.suppress(OSError):
+        draft.write_text(json.dumps(state))
+        draft.replace(job_folder / name)

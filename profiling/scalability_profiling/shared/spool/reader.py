@@ -1,0 +1,225 @@
+"""Read a job's spool files, also while they grow."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import os
+import tempfile
+import time
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from scalability_profiling.errors import DamagedRunError, InputError
+from scalability_profiling.shared import processes
+from scalability_profiling.shared.forking import forkable_cores, forked_map
+from scalability_profiling.shared.job.data import Job, Rank, check_version
+from scalability_profiling.shared.job.info import RankInfo, decode_info
+from scalability_profiling.shared.job.packing import EMPTY, GrowingTable
+from scalability_profiling.shared.masking import mask_facts
+from scalability_profiling.shared.nesting import load_json
+from scalability_profiling.shared.schema import KILLED, RUNNING, TABLES, TRACES_FOLDER
+from scalability_profiling.shared.spool import RANK_FILES, stacks_file
+from scalability_profiling.shared.spool.stacks import read_frozen
+
+#: A rank on another machine counts as dead once its file has not grown for this long.
+SILENCE_LIMIT_S = 600.0
+
+_FILES_PER_TASK = 128
+_NEVER_JOBS = ("lost+found", TRACES_FOLDER)
+
+
+def find_jobs(spool: Path) -> list[Path]:
+    """The job folders in a spool, which may itself be one job's folder.
+
+    A folder that may not be listed is among them, so that reading it tells the user.
+    """
+    try:
+        inside = sorted(spool.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"There is no spool folder at {spool}. Name the folder that the job wrote: "
+            "scalability-spool in its working directory, unless SCALABILITY_SPOOL was set."
+        ) from None
+    except PermissionError:
+        raise InputError(
+            f"The spool {spool} may not be listed. Ask its owner for access."
+        ) from None
+    jobs = [folder for folder in (spool, *inside) if _may_be_job(folder)]
+    if not jobs:
+        raise InputError(
+            f"{spool} holds no recorded job (no {RANK_FILES} in it or one level down). "
+            "Name the spool folder that the job wrote."
+        )
+    return jobs
+
+
+def _may_be_job(folder: Path) -> bool:
+    """Whether it holds ranks' files, or cannot be listed and so may hold some."""
+    try:
+        return bool(list_rank_files(folder))
+    except DamagedRunError:
+        return not folder.name.startswith(".") and folder.name not in _NEVER_JOBS
+
+
+def list_rank_files(folder: Path, pattern: str = RANK_FILES) -> list[Path]:
+    """The ranks' files, sorted. Unlike `Path.glob`, it does not hide that listing failed."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise _unreadable(folder, error) from None
+    return [folder / name for name in sorted(fnmatch.filter(names, pattern))]
+
+
+def read_header(job_folder: Path) -> RankInfo:
+    """What the job is, without reading its measurements."""
+    for path in list_rank_files(job_folder):
+        with _open(path) as file:
+            header: dict[str, Any] = (_decode(file.readline()) or {}).get("info", {})
+        if "format_version" in header:
+            check_version(header["format_version"])
+            return decode_info(mask_facts(header))
+    raise _no_header(job_folder)
+
+
+def _decode(line: bytes) -> dict[str, Any] | None:
+    checksum, _, body = line.rstrip(b"\r\n").partition(b" ")
+    if not body or checksum != b"%08x" % zlib.crc32(body):
+        return None
+    try:
+        return dict(msgspec.json.decode(body))
+    except RecursionError:
+        return None
+    except ValueError:  # It is much faster, but refuses NaN and lone surrogates.
+        with contextlib.suppress(ValueError):
+            return dict(load_json(body))
+    return None
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb", buffering=2**16)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> DamagedRunError:
+    remedy = "; ask its owner for access" if isinstance(error, PermissionError) else ""
+    return DamagedRunError(f"{path} cannot be read ({error.strerror or error}){remedy}")
+
+
+def _no_header(job_folder: Path) -> DamagedRunError:
+    return DamagedRunError(f"no file in {job_folder} has a readable header")
+
+
+@functools.lru_cache(maxsize=16)
+def _clock_lead_s(folder: Path) -> float:
+    """How far this machine's clock is ahead of the one that stamps the folder's files."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            return time.time() - os.fstat(probe.fileno()).st_mtime
+    except OSError:
+        return 0.0
+
+
+class JobReader:
+    """Each call to `read` parses only what was appended since the last."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[Path, _RankFile] = {}
+
+    def read(self) -> Job:
+        ranks = {}
+        rank, paths = None, list_rank_files(self.folder)
+        self._files = self._files or _read_side_by_side(paths)
+        for path in paths:
+            rank = self._files.setdefault(path, _RankFile(path)).read(rank)
+            if rank is not None:
+                ranks[rank.number] = rank
+        if not ranks:
+            raise _no_header(self.folder)
+        return Job(dict(sorted(ranks.items())), self.folder)
+
+
+def _read_side_by_side(paths: list[Path]) -> dict[Path, _RankFile]:
+    """Read a large job's files in several processes. A small job's are left for later."""
+    if len(paths) < 2 * _FILES_PER_TASK or (cores := forkable_cores()) < 2:
+        return {}
+    tasks = [paths[at : at + _FILES_PER_TASK] for at in range(0, len(paths), _FILES_PER_TASK)]
+    return {p: file for some in forked_map(_read_files, tasks, cores) for p, file in some.items()}
+
+
+def _read_files(paths: list[Path]) -> dict[Path, _RankFile]:
+    files, rank = {path: _RankFile(path) for path in paths}, None
+    for file in files.values():
+        rank = file.read(rank)
+    return files
+
+
+class _RankFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._sequence = -1
+        self._info: dict[str, Any] = {}
+        self._tables = {name: GrowingTable(name) for name in TABLES}
+
+    def read(self, neighbour: Rank | None) -> Rank | None:
+        """The rank so far, or None without a header."""
+        self._catch_up()
+        if "format_version" not in self._info:
+            return None
+        status = self._info.get("status")
+        if status is None:
+            alive = self._is_alive()
+            self._catch_up()  # It may have ended properly since we last looked.
+            status = self._info.get("status", RUNNING if alive else KILLED)
+        beside = neighbour.tables if neighbour else EMPTY
+        tables = {name: table.whole(beside[name]) for name, table in self._tables.items()}
+        info = mask_facts({**self._info, "status": status})  # Earlier releases masked less.
+        if "watchdog" in info and "status" not in self._info:
+            info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
+        return Rank(info, tables)
+
+    def _is_alive(self) -> bool:
+        alive = processes.is_alive(self._info["process"])
+        if alive is None:
+            silence_s = time.time() - self._path.stat().st_mtime
+            return (
+                silence_s < SILENCE_LIMIT_S
+                or silence_s - _clock_lead_s(self._path.parent) < SILENCE_LIMIT_S
+            )
+        return alive
+
+    def _catch_up(self) -> None:
+        if "status" in self._info:
+            return
+        with _open(self._path) as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break  # Torn, or still being written.
+                self._offset += len(line)
+                if record := _decode(line):
+                    self._take(record)
+
+    def _take(self, record: dict[str, Any]) -> None:
+        info = record.get("info", {})
+        if "format_version" in info:
+            check_version(info["format_version"])
+        if record["sequence"] <= self._sequence:
+            return
+        if record["sequence"] != self._sequence + 1:
+            gap = [self._info.get("last_record_ns", 0), record["time_ns"]]
+            self._info["gaps"] = [*self._info.get("gaps", []), gap]
+        self._sequence = record["sequence"]
+        self._info.update(info, last_record_ns=record["time_ns"])
+        for name in TABLES.keys() & record.keys():
+            self._tables[name].add(record[name])

@@ -1,0 +1,180 @@
+"""Append a rank's measurements to its spool file, from a background thread."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import json
+import os
+import shutil
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from scalability_profiling.shared.announce import get_logger
+from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.masking import mask_facts
+from scalability_profiling.shared.schema import TABLES, TRACES_FOLDER
+from scalability_profiling.shared.spool import create_file, spare_spool
+
+FLUSH_INTERVAL_S = 1.0
+HEARTBEAT_INTERVAL_S = 30.0
+MAX_UNWRITTEN_BYTES = 16 * 2**20
+
+_log = get_logger()
+
+
+class SpoolWriter:
+    """Takes rows from any thread, and keeps them in memory until `open` names the file."""
+
+    def __init__(self, origin_ns: int) -> None:
+        self._origin_ns = origin_ns
+        self._queue: deque[tuple[Any, ...]] = deque()
+        #: Add a row: the table's name, then its columns in the schema's order.
+        self.add: Callable[[tuple[Any, ...]], None] = self._queue.append
+        self._steps: list[int] = []
+        #: Add a row to the steps table. One flat list gives the garbage collector nothing to do.
+        self.add_step: Callable[[tuple[int, ...]], None] = self._steps.extend
+        self._path: Path | None = None
+        self._descriptor: int | None = None
+        self._unwritten = bytearray()
+        self._sequence = 0
+        self._last_record_s = 0.0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._notes: set[str] = set()
+        self._warned = False
+        #: Run at the start of each flush, one at a time, to add rows and facts.
+        self.before_flush: list[Callable[[], None]] = []
+
+    def now_ns(self) -> int:
+        return time.perf_counter_ns() - self._origin_ns
+
+    def describe(self, **facts: Any) -> None:
+        """Set facts about the rank. A later value replaces an earlier one."""
+        self.add(("info", facts))
+
+    def note(self, message: str, *, log: bool = True) -> None:
+        """Record a warning for the report, once."""
+        if message not in self._notes and len(self._notes) < 100:
+            self._notes.add(message)
+            self.describe(notes=sorted(self._notes))
+            if log:
+                _log.warning("scalability: %s", message)
+
+    def open(self, path: Path, header: dict[str, Any]) -> None:
+        """Create the file, write the header as a record of its own, and start flushing."""
+        self._descriptor = create_file(path)
+        self._path = path
+        self._encode({"info": header})
+        self.flush()
+        threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
+
+    def keep_trace(self, source: Path) -> None:
+        """Put a compressed copy beside the spool file. It replaces the rank's earlier one."""
+        if self._path is None:
+            return
+        target = self._path.parent / TRACES_FOLDER / f"{self._path.stem}.json.gz"
+        target.parent.mkdir(exist_ok=True)
+        draft = target.with_suffix(".part")
+        with source.open("rb") as plain, gzip.open(draft, "wb", compresslevel=1) as packed:
+            shutil.copyfileobj(plain, packed)
+        draft.replace(target)
+
+    def discard(self) -> None:
+        """Give up on recording: rows are dropped from now on."""
+        self._queue.clear()
+        self._steps.clear()
+        self.add = self.add_step = deque[tuple[Any, ...]](maxlen=0).append
+
+    def flush(self) -> None:
+        with self._lock:
+            for prepare in list(self.before_flush):
+                try:
+                    prepare()
+                except Exception as error:
+                    cause = f"{type(error).__name__}: {describe_error(error)}"
+                    self.note(f"Part of the recording failed: {cause}")
+            if self._descriptor is None:
+                return
+            record = self._drain()
+            if record or time.monotonic() - self._last_record_s > HEARTBEAT_INTERVAL_S:
+                self._encode(record)
+            self._write(self._descriptor)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.flush()
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, None
+        self.discard()
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def rescue(self) -> Path | None:
+        """After `close`: if the disk did not take everything, the job folder of a whole copy."""
+        if self._path is None or not self._unwritten:
+            return None
+        target = spare_spool() / self._path.parent.name / self._path.name
+        target.parent.mkdir(exist_ok=True)
+        if target != self._path:
+            shutil.copyfile(self._path, target)
+        with target.open("ab") as file:
+            file.write(self._unwritten)
+        self._unwritten.clear()
+        return target.parent
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(FLUSH_INTERVAL_S):
+            self.flush()
+
+    def _drain(self) -> dict[str, Any]:
+        rows: dict[str, list[tuple[Any, ...]]] = {}
+        take = self._queue.popleft
+        # Counted together and in this order, so that no epoch is written before its steps.
+        queued, values = len(self._queue), len(self._steps)
+        for _ in range(queued):
+            row = take()
+            rows.setdefault(row[0], []).append(row)
+        record: dict[str, Any] = {}
+        if values:
+            names = TABLES["steps"]
+            record["steps"] = {n: self._steps[i : values : len(names)] for i, n in enumerate(names)}
+            del self._steps[:values]
+        for _, facts in rows.pop("info", ()):
+            record.setdefault("info", {}).update(facts)
+        for table, added in rows.items():
+            _, *columns = zip(*added, strict=True)
+            record[table] = dict(zip(TABLES[table], columns, strict=True))
+        return record
+
+    def _encode(self, record: dict[str, Any]) -> None:
+        record = {"sequence": self._sequence, "time_ns": self.now_ns(), **record}
+        if "info" in record:
+            record["info"] = mask_facts(record["info"])
+        self._sequence += 1
+        self._last_record_s = time.monotonic()
+        # Past the limit a record is dropped, and the reader sees the hole in the sequence.
+        if len(self._unwritten) < MAX_UNWRITTEN_BYTES or "info" in record:
+            body = json.dumps(record, separators=(",", ":"), default=str).encode()
+            self._unwritten += b"%08x %s\n" % (zlib.crc32(body), body)
+
+    def _write(self, descriptor: int) -> None:
+        try:
+            while self._unwritten:
+                del self._unwritten[: os.write(descriptor, self._unwritten)]
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.utime(descriptor)  # Other hosts take a silent file for a dead rank.
+            if not self._warned:
+                self._warned = True
+                _log.warning(
+                    "scalability: cannot write %s (%s). Training goes on, and measurements wait "
+                    "in memory. Free some space, or point SCALABILITY_SPOOL elsewhere.",
+                    self._path,
+                    error.strerror,
+                )

@@ -1,0 +1,181 @@
+"""Estimate the constant offsets between the hosts' clocks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.shared.attribution.arrays import Floats, median, quantile
+from scalability_report.diagnosis.evidence import RECORDING
+from scalability_report.diagnosis.layout.grid import CallGrid, grid_of
+from scalability_report.diagnosis.layout.inference import LARGE_SIZE
+from scalability_report.diagnosis.layout.topology import Communicator, Topology
+
+_MAX_CALLS = 600
+_MAX_RANKS_PER_HOST = 16
+_RESOLUTION_NS = 20_000
+
+
+def clock_offsets(topology: Topology) -> dict[int, int]:
+    """From the widest communicator on, through those that share a rank with the ones before."""
+    offsets: dict[int, int] = {}
+    pending = sorted(topology.communicators, key=lambda c: -len(c.streams))
+    interval, linked_only = 0.0, False
+    while pending := [
+        c for c in pending if len(c.streams) > 1 and c.streams.keys() - offsets.keys()
+    ]:
+        before = len(offsets)
+        for communicator in list(pending):
+            known = [rank for rank in communicator.streams if rank in offsets]
+            if len(known) == len(communicator.streams) or (linked_only and not known):
+                continue
+            ranks = communicator.streams.keys()
+            twins = [communicator] if offsets else [c for c in pending if c.streams.keys() == ranks]
+            found, longest = _of_communicators(topology, twins)
+            pending = (
+                [c for c in pending if c is not communicator]
+                if len(found) < len(ranks)
+                else pending
+            )
+            shifts = [offsets[rank] - found[rank] for rank in known if rank in found]
+            shift = int(np.median(shifts)) if shifts else 0
+            offsets.update({r: value + shift for r, value in found.items() if r not in offsets})
+            interval, linked_only = max(interval, longest), True
+        linked_only = len(offsets) > before
+    if topology.evidence.format == RECORDING or not offsets:
+        return offsets
+    numbers = np.array(sorted(offsets))
+    lags = np.array([offsets[rank] for rank in numbers.tolist()], dtype=float)
+    return _as_dict(numbers, _per_host(topology, numbers, lags, interval))
+
+
+def _of_communicators(
+    topology: Topology, twins: list[Communicator]
+) -> tuple[dict[int, int], float]:
+    """They have the same members. Gives their lags, and the usual longest time between calls."""
+    table = topology.evidence.operations
+    grids = [grid for c in twins if len((grid := grid_of(topology.evidence, c)).sequence)]
+    if not grids:
+        return {}, 0
+    # Gradients come when the work is done, and so with any steady lateness. Flags do not.
+    small = [grid for grid in grids if np.median(table.size[grid.any_row]) < LARGE_SIZE]
+    grids = small if sum(len(grid.sequence) for grid in small) >= 16 else grids
+    return _of_grids(topology, grids, int(table.time_ns[grids[0].any_row[0]]))
+
+
+def _of_grids(
+    topology: Topology, grids: list[CallGrid], origin_ns: int
+) -> tuple[dict[int, int], float]:
+    table, ranks = topology.evidence.operations, grids[0].ranks
+    rows = np.concatenate([grid.rows[:, -_MAX_CALLS:] for grid in grids], axis=1)
+    times = np.where(rows >= 0, table.time_ns[rows] - origin_ns, np.nan)
+    if topology.evidence.format == RECORDING:
+        ends = np.where(table.duration_ns[rows] >= 0, times + table.duration_ns[rows], np.nan)
+        # Members leave a collective together, however they arrived.
+        return _as_dict(ranks, _lags(ends if np.isfinite(ends).any() else times, 0.5)), 0
+    # The call after a collective also shows when its members left it.
+    rank_of, last = topology.evidence.rank_of_row, len(table) - 1
+    near = [np.clip(rows + step, 0, last) for step in (-1, 1)]
+    before, after = (
+        np.where((rows >= 0) & (rank_of[r] == ranks[:, None]), table.time_ns[r] - origin_ns, np.nan)
+        for r in near
+    )
+    pauses = [quantile(gaps, 0.1, 0) for gaps in (times - before, after - times)]
+    tight = _tightest([times, after], pauses)
+    tight = tight if np.isfinite(tight).any(axis=1).all() else times
+    lags = _lags(tight, 0.25)
+    # Most clocks agree. So does that of a rank that at times comes with the middle one.
+    middle = int(np.argsort(lags)[(np.isfinite(lags).sum() - 1) // 2])
+    low, high = (quantile(tight - tight[middle], share, 1) for share in (0.1, 0.9))
+    lags = np.where((low <= _RESOLUTION_NS) & (high >= -_RESOLUTION_NS), 0, lags - lags[middle])
+    ordered = np.sort(median(times - np.nan_to_num(lags)[:, None], 0))
+    interval = (
+        float(np.nanquantile(np.diff(ordered[len(ordered) // 3 :]), 0.98))
+        if len(ordered) > 2
+        else 0.0
+    )
+    return _as_dict(ranks, lags), interval
+
+
+def _as_dict(ranks: NDArray[np.int64], lags: Floats) -> dict[int, int]:
+    return {int(r): round(lag) for r, lag in zip(ranks, lags, strict=True) if np.isfinite(lag)}
+
+
+def _residuals(times: Floats) -> tuple[Floats, Floats]:
+    """Each rank's usual lag, and what is left of each time after that and the call's own time."""
+    complete = np.argmax(np.isfinite(times).sum(axis=1))
+    usual = median(times - times[complete], 1)
+    centred = times - usual[:, None]
+    return usual, centred - median(centred, 0)
+
+
+def _lags(times: Floats, share: float) -> Floats:
+    usual, left = _residuals(times)
+    return usual + quantile(left, share, 1)
+
+
+def _tightest(all_times: list[Floats], pauses: list[Floats]) -> Floats:
+    """The calls that follow another at once, and whose pattern of arrivals recurs most exactly."""
+    count = all_times[0].shape[1]
+    if count < 5:
+        return all_times[0]
+    scores = []
+    for times, pause in zip(all_times, pauses, strict=True):
+        _, left = _residuals(times)
+        some = left[:: max(len(left) // 64, 1)]
+        nearest = np.full(count, np.inf)
+        for lag in range(1, min(count, 25)):
+            change = some[:, lag:] - some[:, :-lag]
+            change = quantile(np.abs(change - median(change, 0)), 0.9, 0)
+            nearest[lag:] = np.fmin(nearest[lag:], change)
+        nearest[np.isfinite(times).mean(axis=0) <= 0.5] = np.inf
+        scores.append(nearest + 0.05 * np.abs(pause))
+    score = np.concatenate(scores)
+    order = np.argsort(score, kind="stable")
+    least = max(count // 5, 4)
+    alike = np.count_nonzero(score <= 2 * score[order[least - 1]])
+    return np.concatenate(all_times, axis=1)[:, order[: max(least, min(alike, count))]]
+
+
+def _per_host(
+    topology: Topology, ranks: NDArray[np.int64], lags: Floats, interval: float
+) -> Floats:
+    """Ranks of a host share its clock. One that trails them by less than a step is late."""
+    names = [topology.evidence.ranks[int(rank)].host for rank in ranks]
+    tp = topology.layout.tp if topology.layout and topology.layout.tp <= 8 else 1
+    if all(names):
+        return _pooled(lags, names, -interval, interval)
+    size = _ranks_per_host(ranks, lags, tp)
+    lags = _pooled(lags, (ranks // size).tolist(), 0, interval)
+    return _pooled(lags, (ranks // tp).tolist(), -interval, interval)
+
+
+def _pooled(lags: Floats, hosts: Sequence[object], least: float, most: float) -> Floats:
+    """A lag that is within these bounds of its host's middle one becomes that."""
+    members: dict[object, list[int]] = defaultdict(list)
+    for index, host in enumerate(hosts):
+        members[host].append(index)
+    pooled = lags.copy()
+    for own in members.values():
+        clock = np.sort(lags[own])[(len(own) - 1) // 2]
+        pooled[own] = np.where(
+            (least < lags[own] - clock) & (lags[own] - clock < most), clock, lags[own]
+        )
+    return pooled
+
+
+def _ranks_per_host(ranks: NDArray[np.int64], lags: Floats, tp: int) -> int:
+    """The largest blocks in which all ranks but at most one agree."""
+    best, size = tp, 4
+    while size <= min(_MAX_RANKS_PER_HOST, ranks[-1] + 1):
+        blocks = np.full((ranks[-1] // size + 1) * size, np.nan)
+        blocks[ranks] = lags
+        table = blocks.reshape(-1, size)
+        apart = np.sort(np.nan_to_num(np.abs(table - median(table, 1)[:, None])), axis=1)
+        if apart[:, -2].max() > 0.2 * apart[:, -1].max():
+            break
+        best, size = max(best, size), 2 * size
+    return best

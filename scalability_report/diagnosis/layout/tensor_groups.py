@@ -1,0 +1,74 @@
+"""Find where TP groups end, among ranks whose busiest streams make the same calls.
+
+Neighbours in a TP group keep in step. Neighbours in two replicas drift apart within a step.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scalability_profiling.shared.attribution.arrays import Floats
+from scalability_report.diagnosis.layout.series import CallSeries
+
+_MAX_TP = 64
+_LEAST_NOISE = 0.07
+
+
+def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> tuple[int, float]:
+    """The likeliest size below the stage's, and by how many standard errors it shows."""
+    pairs = [
+        (second.rank, *_compare(first, second))
+        for first, second in pairwise(busiest[rank] for rank in sorted(busiest))
+        if second.rank == first.rank + 1 and second.rank % stage
+    ]
+    measured = np.array([pair for pair in pairs if np.isfinite(pair[1])]).reshape(-1, 3)
+    rank, looseness, slack = measured[:, 0].astype(np.int64), measured[:, 1], measured[:, 2]
+    overtaking = np.zeros(len(rank))
+    for own in (rank // stage == first for first in np.unique(rank // stage)):
+        looseness[own] -= np.quantile(looseness[own], 0.4)
+        if (usual := np.quantile(slack[own], 0.6)) > 0:
+            overtaking[own] = 4 * np.clip(1 - slack[own] / usual, 0, 0.3)
+    if len(rank) > 6:  # A slow rank's pairs are far looser than any other.
+        looseness = looseness.clip(max=max(np.quantile(looseness, 0.7) + 0.5, 0.5))
+    sizes = range(2, min(stage // 2 + 1, _MAX_TP) + 1)
+    scores = [
+        (size, _score(rank % size == 0, sign))
+        for size in sizes
+        if -stage % size <= (0 if exact else 1)
+        for sign in (looseness, overtaking)
+    ]
+    return max([(1, 0.0), *scores], key=lambda scored: scored[1])
+
+
+def _score(edge: NDArray[np.bool_], sign: Floats) -> float:
+    if edge.all() or not edge.any():
+        return 0
+    contrast = sign[edge].mean() - sign[~edge].mean()
+    left = np.where(edge, sign - contrast, sign)
+    noise = max(left.std() * (len(left) / max(len(left) - 2, 1)) ** 0.5, _LEAST_NOISE)
+    return float(contrast / noise / (1 / edge.sum() + 1 / (~edge).sum()) ** 0.5)
+
+
+def _compare(first: CallSeries, second: CallSeries) -> tuple[float, float]:
+    """Two signs that no clock offset affects.
+
+    One is how widely the lag between the streams varies, as a logarithm. The other is the least
+    time from either's call to the other's next, summed both ways. Where calls block, that holds
+    a whole piece of work for each of two peers, however slow one is.
+    """
+    common, here, there = np.intersect1d(first.sequence, second.sequence, True, return_indices=True)
+    if len(here) < 20:
+        return np.nan, np.nan
+    steady = slice(len(here) // 10, None)
+    one, other = first.time_ns[here][steady], second.time_ns[there][steady]
+    lag, follows = one - other, np.diff(common[steady]) == 1
+    ordered, half = np.sort(lag), len(lag) // 2
+    spreads = [(ordered[half:] - ordered[:-half]).min()]
+    for apart in (len(lag) // 7, len(lag) // 11 + 1):
+        spreads.append(np.median(np.abs(lag[apart:] - lag[:-apart])))
+    leads = [(a[1:] - b[:-1])[follows] for a, b in ((one, other), (other, one))]
+    slack = sum(float(np.quantile(lead, 0.02)) for lead in leads) if follows.any() else 0
+    return float(np.log(1000 + np.array(spreads)).mean()), slack

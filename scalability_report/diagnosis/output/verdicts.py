@@ -1,0 +1,112 @@
+"""The verdict, in sentences."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from scalability_profiling.shared.attribution.arrivals import SlowRank
+from scalability_profiling.shared.attribution.repeats import whole_hosts
+from scalability_profiling.shared.job.data import format_numbers
+from scalability_report.diagnosis.evidence import RECORDING
+from scalability_report.diagnosis.examination import Examination
+from scalability_report.diagnosis.hangs.verdict import named
+from scalability_report.diagnosis.slow.timing import Timing
+from scalability_report.wording import counted, listing, number, printable
+
+
+def headline(found: Examination) -> str:
+    timing = found.timing
+    if found.test == "parallel":
+        return layout_sentence(found)
+    if found.hang:
+        return found.hang.headline
+    if timing and timing.slow_ranks:
+        return _slow_headline(timing)
+    if timing and timing.inseparable:
+        ranks = named(timing.inseparable)
+        return f"Slow, but not enough evidence to name a rank: {ranks} were late together."
+    if found.test == "hang":
+        return "No hang."
+    no_hang = "No hang. " if found.test == "all" else ""
+    if found.blind_spots:
+        return f"{no_hang}Slow ranks were not measured. {' '.join(found.blind_spots)}"
+    if timing is None:
+        return f"{no_hang}Not enough evidence to look for slow ranks."
+    verdict = "No hang, and no slow rank." if found.test == "all" else "No slow rank."
+    if (patterns := timing.patterns) is not None:
+        long = np.flatnonzero(patterns.step_s > 1.4 * np.nanquantile(patterns.step_s, 0.25))
+        if len(long) >= 3 and np.mean(np.diff(long) == 1) > 0.7:
+            verdict += f" Yet steps {format_numbers(long.tolist(), 3)} took longer than the rest."
+    return verdict
+
+
+def _slow_headline(timing: Timing) -> str:
+    worst, ranks = timing.slow_ranks[0], [slow.rank for slow in timing.slow_ranks]
+    if len(ranks) == 1:
+        return f"Slow: {_who(worst, timing)}, {_when(worst, timing)}, cost {_cost(worst, timing)}."
+    group = named(ranks)
+    if hosts := slow_hosts(timing):
+        group += printable(f", with every rank on {listing(hosts, 3)}")
+    if timing.joint_cost_s is None:
+        return f"Slow: {group}. The costliest, {_who(worst, timing)}, cost {_cost(worst, timing)}."
+    together = replace(worst, lost_s=timing.joint_cost_s)
+    return f"Slow: {group}. Together they cost {_cost(together, timing)}."
+
+
+def slow_hosts(timing: Timing) -> list[str]:
+    """Return the hosts that have several ranks, all of them slow."""
+    ranks_of = defaultdict(list)
+    for rank, state in timing.topology.evidence.ranks.items():
+        if state.host:
+            ranks_of[state.host].append(rank)
+    return whole_hosts({slow.rank for slow in timing.slow_ranks}, ranks_of)
+
+
+def layout_sentence(found: Examination) -> str:
+    if found.layout is None:
+        return "Not enough evidence for a layout of TP, PP and DP."
+    return f"Layout: {found.layout}, {'as given' if found.layout_given else 'inferred'}."
+
+
+def slow_sentence(slow: SlowRank, timing: Timing) -> str:
+    unit = "step" if timing.patterns and timing.windows.steps[0] == 1 else "window"
+    if (pace := timing.topology.evidence.pace) and pace.by_profile(slow.rank):
+        unit = "profiled step"
+    basis = "by which steps were longer then" if slow.from_step_times else "that peers waited"
+    limit = "at most " if timing.at_most else ""
+    chance = "p < 1e-12" if slow.p_value < 1e-12 else f"p = {slow.p_value:.0e}"
+    text = (
+        f"R{_who(slow, timing)[1:]} was slow {_when(slow, timing)}. Its own work made it "
+        f"{number(slow.late_s)} s late, against at most {number(slow.others_late_s, 2)} s for any "
+        f"rank not named, and it stood out in {slow.hits} of {counted(slow.windows, unit)} "
+        f"({chance}). Its cost is {limit}the {number(slow.lost_s)} s {basis}"
+    )
+    exact = slow.from_step_times or timing.topology.evidence.format == RECORDING
+    text += "." if exact else ", and more if hosts ran ahead of their devices."
+    if slow.delayed:
+        text += f" It delayed {named(slow.delayed)}, which only passed that on."
+    return printable(text)
+
+
+def _who(slow: SlowRank, timing: Timing) -> str:
+    host = timing.topology.evidence.ranks[slow.rank].host
+    return printable(f"rank {slow.rank}" + (f" on {host}" if host else ""))
+
+
+def _when(slow: SlowRank, timing: Timing) -> str:
+    bounds_s = timing.windows.bounds_s
+    throughout = slow.until_s - slow.from_s > 0.95 * (bounds_s[-1] - bounds_s[0])
+    decimals = 1 if slow.until_s - slow.from_s > 2 else 3
+    span = f"from {slow.from_s:,.{decimals}f} s to {slow.until_s:,.{decimals}f} s"
+    if throughout and (pace := timing.topology.evidence.pace) and pace.by_profile(slow.rank):
+        return f"in the profiled steps and presumably throughout, {span}"
+    return f"throughout, {span}" if throughout else f"{span} after {timing.origin}"
+
+
+def _cost(slow: SlowRank, timing: Timing) -> str:
+    if timing.at_most:
+        return f"at most {number(slow.lost_s)} s"
+    return f"{'about' if slow.from_step_times else 'an estimated'} {number(slow.lost_s)} s"

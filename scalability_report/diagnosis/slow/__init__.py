@@ -1,0 +1,1 @@
+"""Find the ranks that slow a job down, and what they cost."""

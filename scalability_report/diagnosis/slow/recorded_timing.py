@@ -1,0 +1,153 @@
+"""The speed of a recorded job's ranks: the report's verdict on it, costed over the whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from scalability_profiling.shared.attribution import delays
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, lower_median
+from scalability_profiling.shared.attribution.arrivals import SlowRank, Windows
+from scalability_profiling.shared.job.calls import groups_on_device
+from scalability_profiling.shared.job.pace import Pace, StepWindows
+from scalability_profiling.shared.job.timeline import Timeline
+from scalability_report.diagnosis.hangs.verdict import named
+from scalability_report.diagnosis.layout.topology import Topology
+from scalability_report.diagnosis.slow import statistics
+from scalability_report.diagnosis.slow.arrivals import Arrivals, find_arrivals
+from scalability_report.diagnosis.slow.patterns import Patterns, RepeatingCall, find_patterns
+from scalability_report.diagnosis.slow.timing import Timing
+from scalability_report.wording import number
+
+#: Waiting that is no slow rank's fault is mentioned from this share of the time.
+_NOTABLE_SHARE = 0.1
+
+
+def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
+    """Return None if no step shows the ranks' own work."""
+    timeline, judged = pace.measured.timeline, pace.windows
+    if judged is None:
+        return None
+    steps = np.flatnonzero(timeline.step_row[0] >= 0)
+    first = timeline.ranks[0]
+    first_call_ns = first.tables["collectives"]["start_ns"].min(initial=timeline.end_ns.max())
+    origin_ns = min(timeline.begin_ns[0, 0], first_call_ns)
+
+    def bounds_s(columns: Integers, last: int) -> Floats:
+        edges_ns = np.append(timeline.begin_ns[0, columns], timeline.end_ns[0, last])
+        return np.asarray((edges_ns - origin_ns) / 1e9)
+
+    windows = Windows(bounds_s(judged.columns[judged.firsts], judged.columns[-1]), judged.steps)
+    healthy_s = np.delete(judged.work_s, list(pace.slowness), axis=0)
+    excess_s = judged.work_s - lower_median(healthy_s)
+    own_s = np.full((topology.world_size, len(judged.firsts)), np.nan)
+    own_s[[rank.number for rank in timeline.ranks]] = excess_s.clip(0)
+    arrivals = find_arrivals(topology)
+    arrivals = arrivals if arrivals and arrivals.grids else None
+    patterns = None
+    if len(steps):
+        step_s = np.where(np.isin(steps, judged.columns), timeline.net_ns.max(0)[steps], np.nan)
+        patterns = Patterns(bounds_s(steps, steps[-1]), step_s / 1e9, ())
+        if arrivals:
+            shift_s = (first_call_ns - origin_ns) / 1e9
+            patterns = replace(patterns, periods=_periods(arrivals, patterns, shift_s, timeline))
+    joint_s, each_s = _costs_s(pace)
+    timed = bool((topology.evidence.operations.duration_ns >= 0).any())
+    twins = np.zeros(topology.world_size, dtype=np.int64)
+    from_s = float(windows.bounds_s[0])
+    return Timing(
+        topology,
+        patterns,
+        windows,
+        own_s,
+        sorted(_slow_ranks(pace, windows, excess_s, each_s), key=lambda slow: -slow.lost_s),
+        statistics.call_rates(arrivals, from_s, twins) if arrivals else [],
+        statistics.last_arrivals(arrivals, from_s) if arrivals and timed else None,
+        joint_cost_s=joint_s,
+        at_most=bool(pace.limits),
+        remarks=[*_remarks(pace, judged), *pace.limits],
+        origin="the start",
+    )
+
+
+def _periods(
+    arrivals: Arrivals, patterns: Patterns, shift_s: float, timeline: Timeline
+) -> list[RepeatingCall]:
+    """Return the calls that repeat, with the steps that lack one numbered as the recorded steps."""
+    if (by_calls := find_patterns(arrivals)) is None:
+        return []
+    if groups_on_device(timeline.ranks[0]).any():  # A host that runs ahead shows no step's edges.
+        return [replace(period, missing_in=()) for period in by_calls.periods]
+    middles_s = (by_calls.bounds_s[1:] + by_calls.bounds_s[:-1]) / 2 + shift_s
+    step = patterns.bounds_s.searchsorted(middles_s) - 1
+    return [replace(p, missing_in=step[list(p.missing_in)].tolist()) for p in by_calls.periods]
+
+
+def _costs_s(pace: Pace) -> tuple[float, Floats]:
+    """Return what the stragglers cost together, and what each would cost alone."""
+    joint_s, (each_s, seen) = 0.0, np.zeros((2, len(pace.slowness)))
+    if not pace.slowness:
+        return joint_s, each_s
+    for split, work in pace.works():
+        slow = pace.slowness_in(split)
+        joint_s += delays.cost_of_stragglers_s(work, slow)
+        each_s += delays.extra_work_s(work, slow) @ work.weight
+        seen += [one.columns @ work.weight for one in slow.values()]
+    # The steps that were judged stand in for the profiled ones, and for the warm-up.
+    scale = np.array([one.columns.sum() for one in pace.slowness.values()]) / np.maximum(seen, 1)
+    return float(joint_s * scale[each_s.argmax()]), np.minimum(each_s, joint_s) * scale
+
+
+def _slow_ranks(
+    pace: Pace, windows: Windows, excess_s: Floats, costs_s: Floats
+) -> Iterator[SlowRank]:
+    healthy_s = np.delete(excess_s, list(pace.slowness), axis=0)
+    before_s = np.cumsum(np.pad(healthy_s, ((0, 0), (1, 0))), axis=1)
+    for one, cost_s in zip(pace.stragglers, costs_s.tolist(), strict=True):
+        start, stop = one.during.start, one.during.stop
+        yield SlowRank(
+            pace.measured.timeline.ranks[one.rank].number,
+            float(windows.bounds_s[start]),
+            float(windows.bounds_s[stop]),
+            cost_s,
+            from_step_times=False,
+            late_s=float(excess_s[one.rank, one.during].sum()),
+            others_late_s=float((before_s[:, stop] - before_s[:, start]).max(initial=0)),
+            hits=one.hits,
+            windows=one.windows,
+            p_value=one.p_value,
+            delayed=[],
+            by_pipeline=False,
+        )
+
+
+def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
+    ranks, least_s = pace.measured.timeline.ranks, _NOTABLE_SHARE * judged.length_s.sum()
+    found = [
+        delays.find_delays(work, pace.measured.stall_s(split.columns), pace.slowness_in(split))
+        for split, work in pace.works()
+    ]
+    if (serial_s := sum(one.serial_s for one in found)) > least_s:
+        alone = named({ranks[rank].number for one in found for rank in one.serial_ranks})
+        yield (
+            f"The others waited {number(serial_s)} s for occasional work on {alone}, such as a "
+            "checkpoint. Inside recorder.section() it is reported apart."
+        )
+    if (uneven_s := pace.jitter_share() * judged.length_s.sum()) > least_s:
+        lost = f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was"
+        if pace.stragglers:
+            lost = (
+                f"Without the slow ranks, steps would still lose {number(uneven_s)} s: each waits "
+                "for whichever of the others is"
+            )
+        yield (
+            f"{lost} slowest in it. Give ranks equal work in each step, and collect garbage at "
+            "the same step on all."
+        )
+    if pace.rests_on_profile:
+        yield (
+            "Not all collectives were timed, so each rank's work comes from the profiled steps, "
+            "and the lengths of the other steps."
+        )

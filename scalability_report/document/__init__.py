@@ -1,1 +1,0 @@
-"""One document from a study's results, and its renderings."""

@@ -1,0 +1,1 @@
+"""itwinai's interface and its report, as views of our own analysis."""

@@ -1,0 +1,42 @@
+"""Typeset a document with Typst."""
+
+from __future__ import annotations
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import typst
+
+from scalability_profiling.errors import ScalabilityError
+from scalability_report.figures.fonts import Fonts
+from scalability_report.render.document import Document
+from scalability_report.wording import printable
+
+
+def write_pdf(document: Document, fonts: Fonts, workshop: Path, target: Path) -> None:
+    """`workshop` is a scratch folder that holds each picture as an SVG file."""
+    data = _printable({**document.as_data(), "fonts": fonts.families})
+    (workshop / "document.json").write_text(json.dumps(data))
+    template = workshop / "report.typ"
+    template.write_bytes(resources.files(__package__).joinpath(template.name).read_bytes())
+    try:
+        pdf = typst.compile(
+            str(template),
+            root=str(workshop),
+            font_paths=[str(folder) for folder in fonts.folders],
+            ignore_system_fonts=True,  # So that the report looks the same on every machine.
+        )
+    except typst.TypstError as error:
+        raise ScalabilityError(f"The PDF could not be typeset: {error}") from None
+    assert isinstance(pdf, bytes)
+    target.write_bytes(pdf)
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _printable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_printable(item) for item in value]
+    return printable(value) if isinstance(value, str) else value

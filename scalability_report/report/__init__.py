@@ -1,0 +1,1 @@
+"""What the scalability report says: its sentences, tables and JSON."""

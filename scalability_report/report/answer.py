@@ -1,0 +1,179 @@
+"""The first page: what to ask for."""
+
+from __future__ import annotations
+
+from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
+from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
+from scalability_report.analysis.cautions import is_noisy
+from scalability_report.analysis.plan import Plan, SeriesPlan
+from scalability_report.analysis.request import Request
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.model import UNITS
+from scalability_report.render.document import Item, Items
+from scalability_report.wording import counted, listing, number, percent
+
+
+def limit(request: Request) -> str:
+    return f"{100 * request.min_efficiency:.4g}\u00a0%"
+
+
+def planned_work(request: Request) -> str:
+    amounts = {"epoch": request.epochs, "step": request.steps, "sample": request.samples}
+    work = [
+        f"{amount:,.15g} {unit}{'s' * (amount != 1)}" for unit, amount in amounts.items() if amount
+    ]
+    return f"{counted(request.runs, 'run')} of {' or '.join(work)}"
+
+
+def lead(plan: Plan) -> str:
+    request = plan.request
+    if not any(part.advice for part in plan.parts):
+        text = "No series has two sizes, so there is nothing to choose from. Measure more sizes."
+    else:
+        text = f"The advice is the fastest measured size that holds {limit(request)} efficiency."
+    if (best := plan.best) and best.advice and best.advice.recommended:
+        choice = _named(best.series, best.advice.recommended, request)
+        if best.rival:
+            text += (
+                " That is against each strategy's own baseline, and hides a better choice: "
+                f"compared with {choice}, {_beats(best.rival, request)}."
+            )
+        else:
+            text += f" Of the strategies, {choice} is then the fastest."
+    if request.has_work:
+        text += f" Totals are for {planned_work(request)}."
+    return text
+
+
+def recommendations(plan: Plan, most: int | None = None) -> Items | None:
+    """The best series come first, so that a shortened list keeps them."""
+    best = plan.best
+    items = [
+        Item(_recommendation(part, part.advice, plan.request), f"{part.series.label}:")
+        for part in sorted(plan.parts, key=lambda part: (bool(part.rival), part is not best))
+        if part.advice
+    ]
+    if most is not None and len(items) > most:
+        items[most:] = [
+            Item(f"{len(items) - most:,} more series are under “Allocation” in the report.")
+        ]
+    lone = [part.series for part in plan.parts if not (part.advice or part.only_lends)]
+    if items and lone:
+        lone.sort(key=lambda series: series.points[0].time_s)
+        texts = (_measured(series, plan.request) for series in lone)
+        items.append(Item(f"{listing(texts, 2)}.", "Measured at one size only:"))
+    return Items(tuple(items)) if items else None
+
+
+def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
+    series, point = part.series, advice.recommended
+    if point is None:
+        nearest = max(series.points, key=lambda p: p.efficiency)
+        return (
+            f"no size holds {limit(request)} against the non-distributed run. The nearest is "
+            f"{_size(series, nearest, request)}, at {percent(nearest.efficiency)}\u00a0%."
+        )
+    text = f"ask for {_size(series, point, request)}"
+    if point is series.baseline:
+        text += f", the baseline: no larger size is faster and holds {limit(request)}."
+    else:
+        base = series.baseline.world_size
+        text += f", {percent(point.efficiency)}\u00a0% as efficient as {base:,}."
+    for row in part.allocations:
+        if row.world_size == point.world_size:
+            text += f" It takes {_totals(row, point, request)}"
+            if is_uneven(series, request) and point is not series.baseline:
+                text += (
+                    f", for {work_ratio(series, point):,.4g} times the work that "
+                    f"{series.baseline.world_size:,} would do in as many {series.basis}s"
+                )
+            text += "."
+    if noisy := [f"{p.world_size:,}" for p in series.curve if is_noisy(p)]:
+        text += (
+            f" That is uncertain, since the runs of size {listing(noisy)} disagree: repeat them."
+        )
+    if part.rival:
+        return f"{text} But {_beats(part.rival, request)}."
+    beyond = [f for f in part.forecasts if not f.interpolated]
+    if (
+        point is series.points[-1]
+        and beyond
+        and not any(point.world_size < size <= beyond[0].world_size for size in part.failed)
+        and holds(beyond[0].efficiency, request.min_efficiency)
+    ):
+        text += f" By the forecast, {beyond[0].world_size:,} would hold it too: measure that."
+    return text
+
+
+def _totals(row: Allocation, point: Point, request: Request) -> str:
+    totals = []
+    if row.gpu_hours:
+        totals.append(f"{number(row.gpu_hours)} GPU-hours")
+    elif not point.runs[0].run.in_nodes:
+        totals.append(f"{number(row.worker_hours)} worker-hours")
+    if row.node_hours:
+        totals.append(f"{number(row.node_hours)} node-hours")
+    if row.price is None:
+        return listing(totals)
+    return f"{listing(totals)}, and costs {number(row.price)} {request.currency}".rstrip()
+
+
+def _beats(rival: Rival, request: Request) -> str:
+    gains = {"time": rival.time_ratio, "cost": rival.cost_ratio}
+    time, cost = (
+        f"the same {name}" if ratio == 1 else f"{number(100 * (1 - ratio), 2)}\u00a0% less {name}"
+        for name, ratio in gains.items()
+    )
+    return f"{_named(rival.series, rival.point, request)} does the work in {time} and at {cost}"
+
+
+def _measured(series: Series, request: Request) -> str:
+    point, (amount, unit) = series.points[0], UNITS[series.basis]
+    hours = f"{number(billed_hours(point) * amount)} {'GPU' if point.gpu_hours else 'worker'}-hours"
+    time = number(point.time_s * amount)
+    return f"{_named(series, point, request)}, with {time}\u00a0s and {hours} per {unit}"
+
+
+def _named(series: Series, point: Point, request: Request) -> str:
+    return f"{series.label} on {_size(series, point, request)}"
+
+
+def _size(series: Series, point: Point, request: Request) -> str:
+    gpus, nodes = footprint(series, point, request.gpus_per_node)
+    if point.runs[0].run.in_nodes:
+        return counted(point.world_size, "node")
+    text = counted(point.world_size, "GPU" if gpus == point.world_size else "worker")
+    return f"{text} ({counted(round(nodes), 'node')})" if nodes and nodes > 1 else text
+
+
+def method(plan: Plan) -> list[Item]:
+    request, items = plan.request, []
+    if any(part.advice for part in plan.parts):
+        text = (
+            "Only measured sizes are advised. They are compared at equal work, and the cheapest "
+            "takes the fewest GPU-hours, or worker-hours on CPUs. Efficiency is against each "
+            "series' own baseline."
+        )
+        items.append(Item(text, "Advice."))
+    if any(part.forecasts for part in plan.parts):
+        text = (
+            "The cost of a unit of work is fitted as a + b·pᵏ, with most weight on the largest "
+            "sizes, and the curves are averaged by how well each fits; k = 1 is Amdahl's law. A "
+            "single jump is allowed for, and no gain beyond the ideal is extrapolated. The "
+            "interval grows with the distance, the "
+            "back-tested error and the spread of repeats. It cannot foresee a limit that no "
+            "measured size has met."
+        )
+        items.append(Item(text, "Forecasts."))
+    if request.has_work:
+        text = (
+            "Totals are steady time × planned work × runs. They leave out start-up, warm-up, named "
+            "sections and failed jobs, so add a margin. Node-hours count whole nodes."
+        )
+        if request.grid_intensity is not None:
+            text += (
+                " CO₂ is GPU energy × the grid's intensity, and leaves out CPUs, memory, network, "
+                "cooling and manufacture."
+            )
+        items.append(Item(text, "Allocation."))
+    return items

@@ -1,0 +1,169 @@
+"""Put the report's parts in order."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Sequence
+
+from scalability_report.analysis.plan import Plan
+from scalability_report.analysis.results import Results
+from scalability_report.figures.charts import (
+    COMMUNICATION,
+    EFFICIENCY,
+    ENERGY,
+    OTHER,
+    SPEEDUP,
+    TIME,
+    UTILIZATION,
+    Chart,
+)
+from scalability_report.figures.communication import BANDWIDTH, LATENESS, WAITING
+from scalability_report.figures.planning import FORECAST, TRADE_OFF
+from scalability_report.render.document import (
+    Block,
+    Document,
+    Heading,
+    Item,
+    Items,
+    Paragraph,
+    Picture,
+)
+from scalability_report.render.terminal import format_document
+from scalability_report.report import answer, plan_tables, prose, tables
+from scalability_report.report.explanation import explanation_blocks, largest_losses, top_findings
+from scalability_report.report.traffic import traffic_table
+from scalability_report.wording import counted
+
+#: Longer lists go on in report.json.
+MAX_LISTED = 100
+#: What the first page has room for.
+MAX_ADVISED, MAX_CAVEATS, MAX_FINDINGS = 4, 3, 2
+
+
+def compose(
+    results: Results, plan: Plan, charts: Sequence[Chart], title: str = "", authors: str = ""
+) -> Document:
+    def pictures(*names: str) -> list[Block]:
+        return [Picture(c.name, c.caption) for c in charts if c.name.startswith(names)]
+
+    def why_not(subject: str) -> list[Block]:
+        return [
+            Paragraph(w) for w in results.warnings if w.startswith(f"{subject} was not measured")
+        ]
+
+    advised = answer.recommendations(plan, MAX_ADVISED)
+    few = sum(part.advice is not None for part in plan.parts) <= MAX_ADVISED
+    choices = [plan_tables.choices_table(plan, basis) for basis in results.bases]
+    caveats = [Item(caveat, "Beware.") for caveat in plan.caveats]
+    allocation = plan_tables.allocation_table(plan)
+    forecasts = [plan_tables.forecast_table(plan, basis) for basis in results.bases]
+    doubts = [Item(warning) for warning in plan.forecast_warnings]
+    traffic = traffic_table(results)
+    notes = [Item(warning) for warning in results.warnings]
+    excluded = [Item(f"{one.reason}.", f"{one.run}:") for one in results.excluded]
+    blocks: list[Block | None] = [
+        Heading("What to ask for"),
+        Paragraph(answer.lead(plan)),
+        advised,
+        *(choices if few else []),
+        _brief(caveats, "more are in the notes") if caveats else None,
+        *pictures(TRADE_OFF),
+        *_first_to_fix(results),
+        Heading("Summary", ends_first_page=advised is not None),
+        Paragraph(prose.scope(results)),
+        prose.headlines(results),
+        *(tables.summary_table(results, basis) for basis in results.bases),
+        *pictures(SPEEDUP),
+        *explanation_blocks(results, charts),
+        *([Heading("Allocation")] if allocation or not few else []),
+        *([] if few else [answer.recommendations(plan), *choices]),
+        allocation,
+        *([Heading("Forecasts")] if any(forecasts) or doubts else []),
+        *forecasts,
+        _capped(doubts) if doubts else None,
+        *pictures(FORECAST),
+        Heading("Efficiency and time"),
+        *pictures(EFFICIENCY, TIME),
+        tables.work_table(results),
+        tables.sections_table(results),
+        Heading("Energy and utilisation"),
+        *why_not("Energy"),
+        *pictures(ENERGY, UTILIZATION),
+        tables.cpu_energy_table(results),
+        Heading("Computation and communication"),
+        *why_not("The computation fraction"),
+        *pictures(COMMUNICATION, OTHER),
+        *([Heading("Collectives")] if traffic or results.ceilings else []),
+        *why_not("The time of collectives"),
+        traffic,
+        *pictures(BANDWIDTH, WAITING, LATENESS),
+        Heading("Method"),
+        Items((*prose.method(results), *answer.method(plan))),
+        Heading("Hardware"),
+        tables.hardware_table(results) or Paragraph("The source does not describe its hardware."),
+        Heading("Notes and excluded runs"),
+        _capped(notes) if notes else None,
+        Paragraph("These runs were excluded:" if excluded else "No run was excluded."),
+        _capped(excluded) if excluded else None,
+    ]
+    today = datetime.date.today()
+    about = f"Scalability report · {today.day} {today:%B %Y} · from {results.records.origin}"
+    return Document(
+        title=title or results.records.title,
+        subtitle=f"{authors} · {about}" if authors else about,
+        blocks=tuple(block for block in blocks if block is not None),
+        authors=authors,
+    )
+
+
+def verdict(results: Results, plan: Plan) -> str:
+    """What the terminal shows below the summary."""
+    advised = answer.recommendations(plan, MAX_ADVISED)
+    asked = results.bases if plan.request.forecast else []
+    blocks: list[Block | None] = [
+        *(plan_tables.forecast_table(plan, basis) for basis in asked),
+        plan_tables.allocation_table(plan),
+        *_advice(plan, advised),
+        *_first_to_fix(results),
+    ]
+    return format_document(Document("", "", tuple(filter(None, blocks)))).strip("\n")
+
+
+def _advice(plan: Plan, advised: Items | None) -> list[Block]:
+    return [Heading("What to ask for"), Paragraph(answer.lead(plan)), advised] if advised else []
+
+
+def overview(results: Results, plan: Plan) -> Document:
+    """What a notebook shows of a study: no figures, so that it appears at once."""
+    advised = answer.recommendations(plan)
+    blocks: list[Block | None] = [
+        *(tables.summary_table(results, basis) for basis in results.bases),
+        *_advice(plan, advised),
+        Items(tuple(Item(caveat, "Beware.") for caveat in plan.caveats)) if plan.caveats else None,
+        *_first_to_fix(results),
+    ]
+    counts = [
+        f"{counted(len(results.warnings), 'note')} in .warnings" * bool(results.warnings),
+        f"{counted(len(results.excluded), 'run')} in .excluded" * bool(results.excluded),
+    ]
+    subtitle = " · ".join(filter(None, [f"From {results.records.origin}", *counts]))
+    return Document(results.records.title, subtitle, tuple(filter(None, blocks)))
+
+
+def _first_to_fix(results: Results) -> list[Block]:
+    findings = top_findings(results, MAX_FINDINGS)
+    # Without a breakdown there is nothing to fix, and the report says once what would give one.
+    measured = any(m.ranks for steady in results.runs for m in steady.counted)
+    losses = largest_losses(results, 1) if measured else None
+    shown = [items for items in (findings, losses) if items]
+    return [Heading("What to fix first"), *shown] if shown else []
+
+
+def _brief(items: list[Item], rest: str) -> Items:
+    more = [Item(f"{len(items) - MAX_CAVEATS:,} {rest}.")] * (len(items) > MAX_CAVEATS)
+    return Items(tuple(items[:MAX_CAVEATS] + more))
+
+
+def _capped(items: list[Item]) -> Items:
+    more = [Item(f"{len(items) - MAX_LISTED:,} more are listed in report.json.")]
+    return Items(tuple(items if len(items) <= MAX_LISTED else items[:MAX_LISTED] + more))

@@ -1,0 +1,291 @@
+"""The report's account of where the time went and what to fix, as blocks and as rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from scalability_report.analysis.breakdown import (
+    CATEGORIES,
+    Parts,
+    breakdown_of,
+    factors_of,
+    loss_of,
+    sources_of,
+)
+from scalability_report.analysis.cautions import by_message
+from scalability_report.analysis.findings import THRESHOLDS, Finding, find
+from scalability_report.analysis.findings.losses import largest_loss
+from scalability_report.analysis.findings.model import each_run
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.series import group_by
+from scalability_report.figures.charts import Chart
+from scalability_report.figures.losses import BREAKDOWN, LOSS, label_of
+from scalability_report.model import UNITS
+from scalability_report.render.document import (
+    Block,
+    Column,
+    Heading,
+    Item,
+    Items,
+    Paragraph,
+    Picture,
+    RowGroup,
+    TextTable,
+)
+from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
+
+MAX_FINDINGS = 12
+
+Row = dict[str, Any]
+
+
+def point_fields(series: Series, point: Point) -> Row:
+    return {
+        "breakdown_s": breakdown_of(point),
+        "loss_s": loss_of(series, point),
+        "breakdown_from": sources_of(point),
+        **asdict(factors_of(series, point)),
+    }
+
+
+def breakdown_rows(results: Results) -> list[Row]:
+    rows = []
+    for series in results.series:
+        for point in series.points:
+            fields = point_fields(series, point)
+            row = {
+                **_place(series, point),
+                "time_s": point.time_s,
+                "ideal_time_s": point.ideal_time_s,
+            }
+            for prefix, parts in (("", fields.pop("breakdown_s")), ("loss_", fields.pop("loss_s"))):
+                row |= {f"{prefix}{name}_s": parts and parts[name] for name in CATEGORIES}
+            del fields["breakdown_from"]
+            rows.append(row | fields)
+    return rows
+
+
+def largest_loss_rows(results: Results) -> list[Row]:
+    findings = find(results.series)
+    return [
+        {**_place(series, point), **asdict(loss)}
+        for series in results.series
+        for point in series.points
+        if (loss := largest_loss(series, point, findings))
+    ]
+
+
+def largest_losses(results: Results, most: int | None = None) -> Items | None:
+    """Say for each series where most of the time goes that its least efficient size loses."""
+    findings, items = find(results.series), []
+    for series in results.series[:most]:
+        point = min(series.points, key=lambda point: point.efficiency)
+        if loss := largest_loss(series, point, findings):
+            items.append(Item(loss.message, _lead("Largest loss", series, point, results)))
+    return Items(tuple(items)) if items else None
+
+
+def finding_rows(results: Results) -> list[Row]:
+    return [
+        {
+            "kind": one.cause.kind,
+            **_place(one.series, one.point),
+            "ranks": list(one.cause.ranks),
+            "hosts": list(one.cause.hosts),
+            "detail": one.cause.detail,
+            "cost_s": one.cause.cost_s,
+            "message": f"{one.cause.what} {_cost(one)} {one.cause.remedy}",
+        }
+        for one in find(results.series)
+    ]
+
+
+def top_findings(results: Results, most: int) -> Items | None:
+    """Briefly, with a cause that several sizes share told once."""
+    items = [
+        Item(f"{one.cause.what.partition('. ')[0].rstrip('.')}. {_cost(one)}", _title(one, results))
+        for one, _ in _merged(find(results.series))[:most]
+    ]
+    return Items(tuple(items)) if items else None
+
+
+def explanation_blocks(results: Results, charts: Sequence[Chart]) -> list[Block]:
+    def picture(name: str) -> list[Block]:
+        return [Picture(chart.name, chart.caption) for chart in charts if chart.name == name]
+
+    lacking = [steady for steady in results.runs if not any(m.ranks for m in steady.counted)]
+    blocks: list[Block | None] = [Heading("Findings"), *_findings(results)]
+    blocks += [Heading("Where the time went"), losses := largest_losses(results, MAX_FINDINGS)]
+    if len(lacking) == len(results.runs) and not losses:
+        blocks.append(
+            Paragraph(
+                "The source has no times of single ranks and steps, so time cannot be broken down."
+            )
+        )
+    blocks += [*picture(LOSS), *picture(BREAKDOWN), _provenance(results)]
+    blocks.append(
+        _parts_table(
+            results,
+            lambda _, point: breakdown_of(point),
+            "Each size's time, as the mean over ranks. The parts add up to it.",
+        )
+    )
+    blocks.append(
+        _parts_table(
+            results,
+            lambda series, point: None if point is series.baseline else loss_of(series, point),
+            "The losses: each part less its ideal, scaled from the baseline. They add up to the "
+            "time less the ideal time.",
+        )
+    )
+    return [block for block in (*blocks, _factors_table(results)) if block is not None]
+
+
+def _place(series: Series, point: Point) -> Row:
+    return {
+        "strategy": series.strategy,
+        "workload": series.workload,
+        "world_size": point.world_size,
+        "per": series.basis,
+    }
+
+
+def _cost(one: Finding) -> str:
+    cost_s = one.cause.cost_s
+    if cost_s is None:
+        return "What it costs was not measured."
+    amount, unit = UNITS[one.series.basis]
+    if (takes_s := one.cause.takes_s) is not None:
+        share = percent(takes_s / one.point.time_s, 0)
+        takes = f"{number(takes_s * amount)} s per {unit} ({share}\u00a0%)"
+        if not cost_s:
+            return f"It takes {takes}, although this size reaches its ideal time."
+        return f"It takes {takes}, of which {number(cost_s * amount)} s is lost against the ideal."
+    verb = "At its best it would save" if one.cause.kind == "noisy" else "Fixing it would recover"
+    share = percent(cost_s / one.point.time_s, 0)
+    return f"{verb} {number(cost_s * amount)} s per {unit} ({share}\u00a0%)."
+
+
+def _title(one: Finding, results: Results) -> str:
+    return _lead(one.cause.title, one.series, one.point, results)
+
+
+def _lead(title: str, series: Series, point: Point, results: Results) -> str:
+    name = f"{series.label}, " if len(results.series) > 1 else ""
+    return f"{title} ({name}{counted(point.world_size, 'worker')})."
+
+
+def _merged(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
+    """The costliest of each cause in a series, and the same at other sizes."""
+    groups = group_by(findings, lambda one: (one.series.label, one.cause.kind, one.cause.detail))
+    return [(same[0], same[1:]) for same in groups.values()]
+
+
+def _findings(results: Results) -> Iterator[Block]:
+    merged = _merged(find(results.series))
+    points = [(series, point) for series in results.series for point in series.points]
+    unexamined = [f"{s.label} at {p.world_size:,}" for s, p in points if not each_run(p)]
+    items = []
+    for one, others in merged[:MAX_FINDINGS]:
+        amount = UNITS[one.series.basis][0]
+        sizes = listing(
+            f"{counted(o.point.world_size, 'worker')} "
+            f"({number(o.cause.cost_s and o.cause.cost_s * amount)} s)"
+            for o in sorted(others, key=lambda other: other.point.world_size)
+        )
+        text = f"{one.cause.what} {_cost(one)}" + f" It also shows at {sizes}." * bool(others)
+        items.append(Item(f"{text} {one.cause.remedy}", _title(one, results)))
+    if items:
+        more = f" {len(merged) - MAX_FINDINGS:,} more are in report.json." * (
+            len(merged) > MAX_FINDINGS
+        )
+        yield Paragraph(f"Costliest first. Each cost is that of fixing one cause alone.{more}")
+        yield Items(tuple(items))
+    doubts = list(by_message(results.runs, [list(s.run.doubts) for s in results.runs]))
+    if doubts and not unexamined:
+        yield Paragraph("Some causes of lost time were not measured.")
+        yield Items(tuple(map(Item, doubts[:MAX_FINDINGS])))
+    if unexamined:
+        where = f" in {listing(unexamined)}" * (len(unexamined) < len(points))
+        yield Paragraph(
+            f"Causes of lost time were not looked for{where}, since that needs runs of Recorder "
+            "with a profile or with timed collectives."
+        )
+    elif not items and not doubts:
+        low, high = (percent(limit(THRESHOLDS.values()), 0) for limit in (min, max))
+        yield Paragraph(
+            f"No cause reaches its threshold, which is from {low} to {high} % of the time."
+        )
+
+
+def _provenance(results: Results) -> Paragraph | None:
+    times = [m.ranks for steady in results.runs for m in steady.counted if m.ranks]
+    sentences = {
+        "Data loading is measured in every step.": any(
+            m.ranks and m.data_loading_s is not None for s in results.runs for m in s.counted
+        ),
+        "Compute, and the communication that it hides, come from the profiled window, scaled to "
+        "all steps. “Other” is Python, copies, idle gaps and work between steps.": any(
+            one.compute_s is not None for one in times
+        ),
+        "Communication and waiting come from the collectives' durations in every step.": any(
+            one.exposed_from == "collectives" for one in times
+        ),
+        "Where collectives were not timed, communication and waiting come from the profiled "
+        "window: the exposed transfer is communication, and the rest is waiting.": any(
+            one.exposed_from == "profile" for one in times
+        ),
+        "Without a profile, compute is all of a step's own time, and no communication counts as "
+        "hidden.": any(one.compute_s is None and one.exposed_s is not None for one in times),
+        "Where nothing shows how much communication was exposed, only data loading is told apart "
+        "from the rest.": any(one.exposed_s is None for one in times),
+    }
+    text = " ".join(sentence for sentence, holds in sentences.items() if holds)
+    return Paragraph(text) if text else None
+
+
+def _parts_table(
+    results: Results, parts_of: Callable[[Series, Point], Parts | None], caption: str
+) -> TextTable | None:
+    groups = []
+    for series in results.series:
+        rows = []
+        for point in series.points:
+            if parts := parts_of(series, point):
+                # The same decimals in every cell, so that the row can be added up.
+                decimals = len(number(point.time_s, 4).partition(".")[2])
+                values = [*parts.values(), sum(value or 0 for value in parts.values())]
+                cells = (
+                    NOT_MEASURED if v is None else f"{round(v, decimals) + 0:,.{decimals}f}"
+                    for v in values
+                )
+                rows.append((f"{point.world_size:,}", *(c.replace("-", "−") for c in cells)))
+        groups += [RowGroup(series.label, f"per {series.basis}", tuple(rows))] if rows else []
+    titles = [*(label_of(name).capitalize() for name in CATEGORIES), "Sum"]
+    columns = (Column("Workers"), *(Column(title, "s") for title in titles))
+    return TextTable(caption, columns, tuple(groups)) if groups else None
+
+
+def _factors_table(results: Results) -> TextTable | None:
+    groups = []
+    for series in results.series:
+        factors = [(point, asdict(factors_of(series, point)).values()) for point in series.points]
+        rows = tuple(
+            (f"{point.world_size:,}", *(percent(value).replace("-", "−") for value in values))
+            for point, values in factors
+            if any(value is not None for value in values)
+        )
+        groups += [RowGroup(series.label, "", rows)] if rows else []
+    titles = ("Load balance", "Communication efficiency", "Computation scaling", "Serial fraction")
+    caption = (
+        "The POP factors and the Karp–Flatt serial fraction. With useful time as all that a rank "
+        "does outside communication, load balance is its mean over its maximum, communication "
+        "efficiency its maximum over the whole time, and computation scaling its ideal over its "
+        "mean. A serial fraction that stays level points to serial work, and one that grows to "
+        "overhead."
+    )
+    columns = (Column("Workers"), *(Column(title, "%") for title in titles))
+    return TextTable(caption, columns, tuple(groups)) if groups else None

@@ -1,0 +1,158 @@
+"""The results as rows, for report.json, summary.csv and DataFrames."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from scalability_report.analysis.communication import traffic_of
+from scalability_report.analysis.plan import Plan
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.report import plan_rows
+from scalability_report.wording import guard_formula
+
+SCHEMA_VERSION = 1
+
+Row = dict[str, Any]
+
+
+def point_rows(results: Results) -> list[Row]:
+    return [_point_row(series, point) for series in results.series for point in series.points]
+
+
+def run_rows(results: Results) -> list[Row]:
+    return [
+        {
+            "run": steady.run.name,
+            "run_id": steady.run.run_id,
+            "strategy": series.strategy,
+            "workload": series.workload,
+            "world_size": point.world_size,
+            "status": steady.run.status,
+            "epochs": len(steady.run.epochs),
+            "epoch_time_s": steady.time_s if series.basis == "epoch" else None,
+            "step_time_s": steady.time_s if series.basis == "step" else steady.mean("step_time_s"),
+            "samples_per_s": steady.samples and steady.samples / steady.time_s,
+            "energy_wh_per_epoch": steady.energy_wh if series.basis == "epoch" else None,
+            "energy_estimated": steady.run.energy_estimated,
+            "gpu_utilization_pct": steady.mean("utilization_pct"),
+            "computation_fraction": steady.run.computation_fraction,
+            **asdict(steady.run.facts),
+            "sections": [asdict(section) for section in steady.run.sections],
+        }
+        for series in results.series
+        for point in series.points
+        for steady in point.runs
+    ]
+
+
+def collective_rows(results: Results) -> list[Row]:
+    return [
+        {
+            "strategy": series.strategy,
+            "workload": series.workload,
+            "world_size": point.world_size,
+            **asdict(traffic),
+        }
+        for series in results.series
+        for point in series.points
+        for traffic in traffic_of(point)
+    ]
+
+
+def write_json(
+    results: Results, plan: Plan, figures: Sequence[str], digests: Mapping[str, str], target: Path
+) -> None:
+    # Late: it loads Matplotlib, which the rows above do without.
+    from scalability_report.report.explanation import (
+        finding_rows,
+        largest_loss_rows,
+        point_fields,
+    )
+
+    report = {
+        "schema_version": SCHEMA_VERSION,
+        "experiment": results.records.title,
+        "points": [
+            _point_row(series, point) | point_fields(series, point)
+            for series in results.series
+            for point in series.points
+        ],
+        "findings": finding_rows(results),
+        "largest_losses": largest_loss_rows(results),
+        "forecasts": plan_rows.forecast_rows(plan),
+        "advice": plan_rows.advice_rows(plan),
+        "allocation": plan_rows.allocation_rows(plan),
+        "request": asdict(plan.request),
+        "excluded": [asdict(exclusion) for exclusion in results.excluded],
+        "warnings": results.warnings,
+        "collectives": collective_rows(results),
+        "runs": run_rows(results),
+        "figures": figures,
+        "sha256": digests,
+    }
+    text = json.dumps(report, indent=1, ensure_ascii=False, allow_nan=False)
+    target.write_text(text + "\n", "utf-8", errors="replace")
+
+
+def write_csv(rows: Sequence[Row], target: Path) -> None:
+    # Excel reads a file as UTF-8 only if it starts with a byte order mark, which trips up other
+    # readers. So there is one only where it is needed.
+    plain = all(str(value).isascii() for row in rows for value in row.values())
+    encoding = "utf-8" if plain else "utf-8-sig"
+    with target.open("w", newline="", encoding=encoding, errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(rows[0])
+        writer.writerows([_as_text(value) for value in row.values()] for row in rows)
+
+
+def _as_text(value: object) -> object:
+    return guard_formula(value) if isinstance(value, str) else value
+
+
+def _point_row(series: Series, point: Point) -> Row:
+    def per(basis: str, value: float | None) -> float | None:
+        return value if series.basis == basis else None
+
+    facts = point.runs[0].run.facts
+    return {
+        "strategy": series.strategy,
+        "workload": series.workload,
+        "world_size": point.world_size,
+        "runs": point.repeats,
+        "epoch_time_s": per("epoch", point.time_s),
+        "epoch_time_std_s": per("epoch", point.time_std_s),
+        "step_time_s": per("step", point.time_s) or point.step_time_s,
+        "step_time_std_s": per("step", point.time_std_s),
+        "samples_per_s": point.samples_per_s,
+        "speedup": point.speedup,
+        "efficiency": point.efficiency,
+        "scaling": None if series.basis == "sample" else series.law.scaling,
+        "baseline_world_size": series.baseline.world_size,
+        "gpu_hours_per_epoch": per("epoch", point.gpu_hours),
+        "gpu_hours_per_step": per("step", point.gpu_hours),
+        "energy_wh_per_epoch": per("epoch", point.energy_wh),
+        "energy_wh_per_step": per("step", point.energy_wh),
+        "energy_wh_per_million_samples": per("sample", point.energy_wh and point.energy_wh * 1e6),
+        "energy_estimated": point.energy_estimated,
+        "cpu_energy_wh_per_epoch": per("epoch", point.cpu_energy_wh),
+        "cpu_energy_wh_per_step": per("step", point.cpu_energy_wh),
+        "gpu_utilization_pct": point.utilization_pct,
+        "computation_fraction": point.computation_fraction,
+        "computation_vs_other": point.computation_vs_other,
+        "fetch_fraction": point.fetch_s and point.fetch_s / point.time_s,
+        "data_loading_fraction": point.data_loading_s and point.data_loading_s / point.time_s,
+        "scaled_up": point.scaled_up,
+        "size_unit": "node" if point.runs[0].run.in_nodes else "rank",
+        "nodes": facts.nodes,
+        "gpus": facts.gpus,
+        "gpu_model": facts.gpu_model,
+        "batch_size": facts.batch_size,
+        "global_batch_size": facts.global_batch_size,
+        "dataset_size": facts.dataset_size,
+    }

@@ -1,0 +1,77 @@
+"""Write a whole report into a folder, or leave the folder as it was."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from scalability_report.analysis.plan import Plan
+from scalability_report.analysis.results import Results
+from scalability_report.figures.charts import plan_charts
+from scalability_report.figures.communication import plan_communication_charts
+from scalability_report.figures.fonts import choose_fonts
+from scalability_report.figures.losses import plan_loss_charts
+from scalability_report.figures.planning import plan_planning_charts
+from scalability_report.figures.style import save, styled
+from scalability_report.render import ownership
+from scalability_report.render.html import write_html
+from scalability_report.render.markup import as_latex, as_markdown
+from scalability_report.render.staging import staging, swap_in
+from scalability_report.report import export
+from scalability_report.report.compose import compose, verdict
+from scalability_report.wording import printable
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `Study.report` wrote."""
+
+    pdf: Path
+    html: Path
+    files: tuple[Path, ...]
+    warnings: tuple[str, ...]
+    #: The recommendation and the costliest findings, as plain text.
+    verdict: str = field(default="", repr=False)
+    #: The MLflow run that holds the files, if they were published.
+    run_id: str | None = None
+
+
+def write_report(
+    results: Results, plan: Plan, folder: Path, formats: list[str], title: str, authors: str
+) -> Report:
+    from scalability_report.render.pdf import write_pdf  # Late: it loads the typesetter.
+
+    inputs = results.records.files
+    ownership.check_replaceable(folder, ownership.DOCUMENTS, inputs)  # Before the slow drawing.
+    results = replace(results, warnings=(*plan.warnings, *results.warnings))
+    charts = [
+        *plan_planning_charts(plan),
+        *plan_charts(results),
+        *plan_loss_charts(results),
+        *plan_communication_charts(results),
+    ]
+    document = compose(results, plan, charts, title, authors)
+    fonts = choose_fonts(map(printable, document.texts()))
+    if fonts.warning:
+        results = replace(results, warnings=(*results.warnings, fonts.warning))
+        document = compose(results, plan, charts, title, authors)
+    figures = [f"{chart.name}.{suffix}" for chart in charts for suffix in formats]
+    with staging(folder) as stage:
+        with styled(fonts):
+            for chart in charts:
+                suffixes = dict.fromkeys([*formats, "svg"])
+                save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
+        write_pdf(document, fonts, stage, stage / "report.pdf")
+        write_html(document, stage, stage / "report.html")
+        export.write_csv(export.point_rows(results), stage / "summary.csv")
+        (stage / "tables.md").write_text(as_markdown(document), "utf-8")
+        (stage / "tables.tex").write_text(as_latex(document), "utf-8")
+        names = [*ownership.DOCUMENTS, *figures]
+        others = (name for name in names if name != "report.json")
+        digests = {name: ownership.digest((stage / name).read_bytes()) for name in others}
+        export.write_json(results, plan, figures, digests, stage / "report.json")
+        # An earlier figure that the new report lacks would pass for one of its own.
+        swap_in(stage, folder, names, ownership.earlier_figures(folder), inputs)
+    files = tuple(folder / name for name in names)
+    pdf, html = folder / "report.pdf", folder / "report.html"
+    return Report(pdf, html, files, results.warnings, verdict(results, plan))

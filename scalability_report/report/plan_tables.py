@@ -1,0 +1,199 @@
+"""The tables of a plan: the sizes to choose from, the allocation and the forecasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from scalability_report.analysis.advice import Advice, billed_hours, work_ratio
+from scalability_report.analysis.allocation import Allocation, is_uneven
+from scalability_report.analysis.forecast import Forecast
+from scalability_report.analysis.plan import Plan, SeriesPlan
+from scalability_report.analysis.request import Request
+from scalability_report.analysis.scaling import Point
+from scalability_report.model import UNITS, Basis
+from scalability_report.render.document import Column, RowGroup, TextTable
+from scalability_report.report.answer import limit, planned_work
+from scalability_report.wording import NOT_MEASURED, listing, number, percent
+
+T = TypeVar("T")
+Columns = dict[Column, Callable[[T], str]]
+
+_FORECAST = "≈"
+
+
+def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
+    """The sizes that are best at something, with their totals if work is planned."""
+    request = plan.request
+    parts = [part for part in plan.parts if part.series.basis == basis and part.advice]
+    planned = all(part.allocations for part in parts)
+    uneven = [is_uneven(part.series, request if planned else Request()) for part in parts]
+    on_gpus = any(p.gpu_hours is not None for part in parts for p in part.series.points)
+    totals, each = _total_columns(request, parts), _point_columns(basis, on_gpus)
+    groups = []
+    for part, per_sample in zip(parts, uneven, strict=True):
+        assert part.advice
+        allocations = {row.world_size: row for row in part.allocations}
+        rows = []
+        for point in part.series.points:
+            if merits := _merits(part.advice, point, request, per_sample):
+                if planned:
+                    cells = [cell(allocations[point.world_size]) for cell in totals.values()]
+                else:
+                    cells = [cell(point) for cell in each.values()]
+                work = f"{work_ratio(part.series, point):,.4g}" if per_sample else NOT_MEASURED
+                size = f"{point.world_size:,}"
+                rows.append((merits, size, percent(point.efficiency), work, *cells))
+        groups.append(RowGroup(part.series.label, "", tuple(rows)))
+    columns = (
+        Column("Choice", numeric=False),
+        Column("Workers"),
+        Column("Efficiency", "%"),
+        Column("Work", "× baseline"),
+    )
+    caption = f"Measured sizes, per {UNITS[basis][1]}."
+    if planned:
+        caption = f"Measured sizes, for {planned_work(request)}.{_terms(request, parts)}"
+    if any(uneven):
+        caption += " The rows do different amounts of work, so the choices are made per sample."
+    return _table(caption, (*columns, *(totals if planned else each)), groups)
+
+
+def allocation_table(plan: Plan) -> TextTable | None:
+    parts = [part for part in plan.parts if part.allocations]
+    columns: Columns[Allocation] = {
+        Column("Workers"): lambda row: f"{row.world_size:,}",
+        Column("Basis", numeric=False): lambda row: "forecast" if row.forecast else "measured",
+        Column("Efficiency", "%"): lambda row: _FORECAST * row.forecast + percent(row.efficiency),
+        **_total_columns(plan.request, parts),
+        Column("Interval", "%"): lambda row: (
+            f"{row.low_factor - 1:+.0%} to {row.high_factor - 1:+.0%}".replace("%", "")
+            if row.low_factor and row.high_factor
+            else NOT_MEASURED
+        ),
+    }
+    groups = [_group(part, part.allocations, columns) for part in parts]
+    caption = f"The allocation for {planned_work(plan.request)}.{_terms(plan.request, parts)}"
+    if any(row.forecast for part in parts for row in part.allocations):
+        caption += f" {_FORECAST} marks a forecast; its interval applies to hours and price."
+    if any(row.node_hours is None and row.gpus for part in parts for row in part.allocations):
+        caption += " Where nodes are not known, --gpus-per-node gives node-hours."
+    return _table(caption, tuple(columns), groups)
+
+
+def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
+    def value(time_s: float) -> float:
+        return 1 / time_s if basis == "sample" else time_s
+
+    def interval(forecast: Forecast) -> str:
+        return " to ".join(map(number, sorted(map(value, (forecast.low_s, forecast.high_s)))))
+
+    unit = "samples/s" if basis == "sample" else "s"
+    what = "throughput" if basis == "sample" else f"{basis} time"
+    columns: Columns[Forecast] = {
+        Column("Workers"): lambda f: f"{f.world_size:,}",
+        Column(f"Forecast {what}", unit): lambda f: _FORECAST + number(value(f.time_s)),
+        Column("Interval", unit): interval,
+        Column("Efficiency", "%"): lambda f: _FORECAST + percent(f.efficiency, 0),
+        Column("Back-test error", "%"): lambda f: (
+            "interpolated" if f.interpolated else percent(f.backtest_error)
+        ),
+    }
+    parts = [part for part in plan.parts if part.series.basis == basis and part.forecasts]
+    groups = [_group(part, part.forecasts, columns, _backtested(part)) for part in parts]
+    caption = (
+        "Forecasts, not measurements. An interval should hold the truth 9 times in 10. The "
+        "back-test predicts measured sizes from smaller ones only, and gives its mean error."
+    )
+    return _table(caption, tuple(columns), groups)
+
+
+def _backtested(part: SeriesPlan) -> str:
+    last = part.forecasts[-1]
+    if last.interpolated:
+        return ""
+    sizes = listing(f"{size:,}" for size in last.backtested_sizes)
+    return f"back-tested at {sizes}" if sizes else "too few sizes for a back-test"
+
+
+def _merits(advice: Advice, point: Point, request: Request, per_sample: bool) -> str:
+    each = " per sample" * per_sample
+    same = advice.largest_efficient is advice.recommended
+    merits = {
+        "advised": advice.recommended,
+        f"largest at {limit(request)}": None if same else advice.largest_efficient,
+        f"fastest{each}": advice.fastest,
+        f"cheapest{each}": advice.cheapest,
+        f"least energy{each}": advice.least_energy,
+    }
+    return ", ".join(name for name, chosen in merits.items() if chosen is point)
+
+
+def _point_columns(basis: Basis, on_gpus: bool) -> Columns[Point]:
+    amount = UNITS[basis][0]
+    return {
+        Column("Time", "s"): lambda p: number(p.time_s * amount),
+        Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: (
+            NOT_MEASURED if on_gpus and p.gpu_hours is None else number(billed_hours(p) * amount)
+        ),
+        Column("Energy", "Wh"): lambda p: (
+            "~" * p.energy_estimated + number(p.energy_wh and p.energy_wh * amount)
+        ),
+    }
+
+
+def _total_columns(request: Request, parts: Sequence[SeriesPlan]) -> Columns[Allocation]:
+    def figure(name: str, estimated: bool = False) -> Callable[[Allocation], str]:
+        def cell(row: Allocation) -> str:
+            value = getattr(row, name)
+            mark = _FORECAST if row.forecast else "~" * (estimated and row.energy_estimated)
+            return NOT_MEASURED if value is None else mark + number(value)
+
+        return cell
+
+    rows = [row for part in parts for row in part.allocations]
+    columns: Columns[Allocation] = {
+        Column("Time", "h per run"): figure("hours_per_run"),
+        Column("Sections", "h more per run"): figure("section_hours_per_run"),
+        Column("GPU-hours"): figure("gpu_hours"),
+        Column("Worker-hours"): figure("worker_hours"),
+        Column("Node-hours"): figure("node_hours"),
+        Column("Price", request.currency): figure("price"),
+        Column("Energy", "kWh"): figure("energy_kwh", estimated=True),
+        Column("CO₂", "kg"): figure("co2_kg", estimated=True),
+    }
+    if all(row.gpu_hours or row.node_hours == row.worker_hours for row in rows):
+        del columns[Column("Worker-hours")]
+    return columns
+
+
+def _terms(request: Request, parts: Sequence[SeriesPlan]) -> str:
+    rows = [row for part in parts for row in part.allocations]
+    text = " Steady training only, with no margin."
+    price = request.price_per_gpu_hour
+    if price is not None and any(row.price is not None for row in rows):
+        text += f" A GPU-hour costs {f'{price:,g} {request.currency}'.strip()}."
+    if request.grid_intensity is not None and any(row.co2_kg is not None for row in rows):
+        text += (
+            f" CO₂ is at {request.grid_intensity:,g} g/kWh, for the GPUs alone: CPUs, network and "
+            "cooling are left out."
+        )
+    return text
+
+
+def _group(part: SeriesPlan, items: Sequence[T], columns: Columns[T], remark: str = "") -> RowGroup:
+    rows = tuple(tuple(cell(item) for cell in columns.values()) for item in items)
+    return RowGroup(part.series.label, remark, rows)
+
+
+def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) -> TextTable | None:
+    """Without the columns in which nothing is known."""
+    rows = [row for group in groups for row in group.rows]
+    kept = [i for i in range(len(columns)) if any(row[i] != NOT_MEASURED for row in rows)]
+    if any(cell.startswith("~") for row in rows for cell in row):
+        caption += " ~ marks an estimate of energy."
+    narrowed = tuple(
+        RowGroup(g.title, g.remark, tuple(tuple(row[i] for i in kept) for row in g.rows))
+        for g in groups
+    )
+    return TextTable(caption, tuple(columns[i] for i in kept), narrowed) if rows else None

@@ -1,0 +1,179 @@
+"""The report's sentences."""
+
+from __future__ import annotations
+
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.model import UNITS, Measurement
+from scalability_report.render.document import Item, Items
+from scalability_report.wording import counted, listing, number, percent
+
+_TIMES = {
+    "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "
+    "that they cause on other ranks. Profiled steps never count.",
+    "traces": "From profiler traces, the time is the slowest rank's median step.",
+    "itwinai": "itwinai's times are those that its trainer logged for each epoch.",
+    "metrics": "Times of other MLflow runs come from the metric that was named.",
+    "table": "Times are as the table gives them.",
+}
+
+
+def scope(results: Results) -> str:
+    runs = results.runs
+    sizes = sorted({steady.run.world_size for steady in runs})
+    span = f"{sizes[0]:,} to " if len(sizes) > 1 else ""
+    hardware = sorted({model for steady in runs if (model := steady.run.facts.gpu_model)})
+    if all(steady.run.facts.gpus == 0 for steady in runs):
+        hardware = ["CPUs"]
+    where = f" on {listing(hardware)}" if hardware else ""
+    text = (
+        f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with {span}"
+        f"{counted(sizes[-1], 'worker')}{where}."
+    )
+    caveats = [
+        counted(len(results.warnings), "note") if results.warnings else "",
+        counted(len(results.excluded), "excluded run") if results.excluded else "",
+    ]
+    if any(caveats):
+        text += f" Its last part lists {listing(filter(None, caveats))}."
+    return text
+
+
+def headlines(results: Results) -> Items:
+    return Items(tuple(Item(_headline(series), f"{series.label}:") for series in results.series))
+
+
+def _headline(series: Series) -> str:
+    base, last = series.baseline, series.points[-1]
+    by_rate = series.basis == "sample"
+    lead = {"epoch": "an epoch takes", "step": "a step takes", "sample": "throughput is"}
+
+    def at(point: Point) -> str:
+        speed = f"{number(1 / point.time_s)} samples/s" if by_rate else f"{number(point.time_s)} s"
+        return f"{speed} on {counted(point.world_size, 'worker')}"
+
+    if base is last:
+        return (
+            f"{lead[series.basis]} {at(last)}. With one size only, there is no speedup to report."
+        )
+    text = (
+        f"{lead[series.basis]} {at(base)} and {at(last)}. That is a speedup of "
+        f"{last.speedup:,.2f} against an ideal of {last.world_size / base.world_size:,g}, or "
+        f"{percent(last.efficiency)}\u00a0% {'' if by_rate else f'{series.law.scaling}-scaling '}"
+        "efficiency."
+    )
+    fastest = max(series.curve, key=lambda point: point.speedup)
+    if fastest is not last:
+        text += f" It is fastest on {counted(fastest.world_size, 'worker')}."
+    if base.energy_wh and last.energy_wh:
+        amount, unit = UNITS[series.basis]
+        low, high = (
+            "an estimated " * point.energy_estimated + number((point.energy_wh or 0) * amount)
+            for point in (base, last)
+        )
+        text += f" GPU energy goes from {low} to {high} Wh per {unit}."
+    return text
+
+
+def method(results: Results) -> list[Item]:
+    items = [
+        Item(_time_method(results), "Time."),
+        Item(
+            "A point is the mean over its runs of each run's mean. Runs that differ in batch size, "
+            "dataset size or GPU model are never averaged together.",
+            "Repeats.",
+        ),
+        Item(_scaling_method(results), "Speedup and efficiency."),
+    ]
+    metered = [steady for steady in results.runs if not steady.run.energy_estimated]
+    measurements = [m for steady in metered for m in steady.counted if m.energy_wh is not None]
+    if measurements:
+        items.append(Item(_energy_method(measurements), "Energy."))
+    watts = results.options.assume_watts
+    if watts and any(p.energy_estimated for series in results.series for p in series.points):
+        estimate = f"Where none was measured, {watts:g} W is assumed for each GPU, or each worker."
+        items.append(Item(estimate, "Estimated energy."))
+    profiled = {s.run.source for s in results.runs if s.run.computation_fraction is not None}
+    if "itwinai" in profiled:
+        summed = (
+            "In itwinai's runs, the profiler's device times are summed by operator. Computation is "
+            "ATen and autograd operators; communication is NCCL operations and stream waits. Sums "
+            "cannot show overlap or idle time."
+        )
+        items.append(Item(summed, "Summed operator times."))
+    if profiled & {"recorder", "traces"}:
+        items.append(
+            Item(
+                "A few steps of each run were profiled. Every instant in them counts once: as "
+                "computation, whether or not communication overlaps it; as exposed communication; "
+                "as a memory copy; or as idle. The computation fraction is computation over the "
+                "sum of computation and exposed communication, across ranks.",
+                "Computation.",
+            )
+        )
+    return items
+
+
+def _energy_method(measurements: list[Measurement]) -> str:
+    """Say what the measured energy covers, and which readings it comes from."""
+    sentences = ["Energy is that of all the job's GPUs, each counted once."]
+    by_counter = any(m.counter_gpus for m in measurements)
+    by_power = any(m.counter_gpus < m.measured_gpus for m in measurements)
+    if by_counter and by_power:
+        sentences.append(
+            "It comes from each GPU's hardware energy counter or, where it has none that can be "
+            "used, from time-weighted samples of power."
+        )
+    elif by_counter:
+        sentences.append("It comes from each GPU's hardware energy counter.")
+    elif by_power:
+        sentences.append("It comes from time-weighted samples of power.")
+    if any(m.foreign_dies for m in measurements):
+        sentences.append(
+            "Where a job used one die of a card that has two, the whole card is counted, with the "
+            "die that is not the job's."
+        )
+    sentences.append("CPUs, memory, network and cooling are not included.")
+    return " ".join(sentences)
+
+
+def _time_method(results: Results) -> str:
+    warmup = results.options.warmup_epochs
+    sentences = [_TIMES[source] for source in dict.fromkeys(s.run.source for s in results.runs)]
+    settled = [steady.run for steady in results.runs if steady.counted == (steady.run.settled,)]
+    by_steps = [run.warmup_steps for run in settled if run.warmup_steps is not None]
+    if any(len(steady.run.epochs) > 1 for steady in results.runs):
+        first = "The first epoch is" if warmup in (None, 1) else f"The first {warmup} epochs are"
+        sentences.append(f"{first if warmup != 0 else 'No epoch is'} left out as warm-up.")
+    if by_steps:
+        most = max(steps or 0 for steps in by_steps)
+        sentences.append(
+            "In a run with one epoch or none, the steps before step time settled are left out "
+            f"({'at most ' * (len(set(by_steps)) > 1)}{most:,})."
+        )
+    return " ".join(sentences)
+
+
+def _scaling_method(results: Results) -> str:
+    laws = [series.law for series in results.series if series.basis != "sample"]
+    sentences = ["The baseline p₀ of a series is its smallest size."]
+    if any(series.borrows_baseline for series in results.series):
+        sentences.append("Where it has no one-worker run, the non-distributed run stands in.")
+    if any(law.scaling == "strong" for law in laws):
+        sentences.append(
+            "In strong scaling the work is fixed: speedup is T(p₀)/T(p), and efficiency is "
+            "speedup × p₀/p."
+        )
+    if any(law.scaling == "weak" for law in laws):
+        sentences.append(
+            "In weak scaling the work grows with the workers: efficiency is T(p₀)/T(p), and "
+            "speedup is that of the throughput."
+        )
+    if "sample" in results.bases:
+        sentences.append(
+            "From throughput, speedup is its ratio to the baseline's, and efficiency is speedup × "
+            "p₀/p. A sample is whatever the source counts, such as a token."
+        )
+    if any(law.source == "assumed" for law in laws):
+        sentences.append("Strong scaling is assumed where the runs did not record their work.")
+    return " ".join(sentences)

@@ -1,0 +1,230 @@
+"""The report's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from statistics import stdev
+
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.series import group_by
+from scalability_report.analysis.steady import SteadyRun
+from scalability_report.model import UNITS, Basis
+from scalability_report.render.document import Column, RowGroup, TextTable
+from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
+
+Cell = Callable[[Point], str]
+
+_SCALED = "*"
+_ESTIMATED = "~"
+
+
+def summary_table(results: Results, basis: Basis) -> TextTable:
+    series = [one for one in results.series if one.basis == basis]
+    points = [point for one in series for point in one.points]
+    on_gpus = any(point.gpu_hours is not None for point in points)
+    amount, unit = UNITS[basis]
+    columns: dict[Column, Cell] = {
+        Column("Workers"): lambda p: f"{p.world_size:,}",
+        Column("Runs"): lambda p: str(p.repeats),
+        Column(f"{basis.capitalize()} time", "s"): _time,
+        Column("Throughput", "samples/s"): lambda p: number(p.samples_per_s),
+        Column("Speedup", "×"): lambda p: f"{p.speedup:,.2f}",
+        Column("Efficiency", "%"): lambda p: percent(p.efficiency),
+        Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: number(
+            (p.gpu_hours and p.gpu_hours * amount) if on_gpus else p.worker_hours * amount
+        ),
+        Column("Energy", "Wh"): lambda p: (
+            _ESTIMATED * p.energy_estimated + number(p.energy_wh and p.energy_wh * amount)
+        ),
+        Column("GPU util.", "%"): lambda p: _whole(p.utilization_pct),
+        Column("Compute", "%"): lambda p: percent(p.computation_fraction),
+    }
+    caption = f"Time, cost and energy per steady {basis}."
+    if basis == "sample":
+        del columns[Column("Sample time", "s")]
+        columns[Column("Throughput", "samples/s")] = _throughput
+        caption = f"Cost and energy per {unit}."
+    if any(point.computation_fraction is not None for point in points):
+        caption += " Compute is the computation fraction."
+    if any(point.energy_estimated for point in points):
+        caption += f" {_ESTIMATED} marks an estimate of energy, not a measurement."
+    if sizes := _sizes_with_foreign_dies(points):
+        caption += (
+            f" At size {listing(sizes)}, energy includes a card's other die, which is not the "
+            "job's."
+        )
+    if any(point.time_std_s is not None for point in points):
+        caption += " ± is the standard deviation between runs."
+    if any(point.scaled_up for point in points):
+        caption += f" {_SCALED} marks a time scaled up from epochs that were cut short."
+    caption += " A dash, or a missing column, means not measured."
+    return _by_point(caption, columns, series, describe_law)
+
+
+def work_table(results: Results) -> TextTable | None:
+    def fact(name: str) -> Cell:
+        def cell(point: Point) -> str:
+            values = {getattr(steady.run.facts, name) for steady in point.runs} - {None}
+            return ", ".join(f"{value:,}" for value in sorted(values)) or NOT_MEASURED
+
+        return cell
+
+    columns: dict[Column, Cell] = {
+        Column("Nodes"): fact("nodes"),
+        Column("GPUs"): fact("gpus"),
+        Column("Batch", "per worker"): fact("batch_size"),
+        Column("Global batch"): fact("global_batch_size"),
+        Column("Samples", "per epoch"): fact("samples_per_epoch"),
+        Column("Step time", "ms"): lambda p: number(p.step_time_s and p.step_time_s * 1000),
+        Column("Data loading", "% of time"): lambda p: percent(
+            p.data_loading_s and p.data_loading_s / p.time_s
+        ),
+    }
+    points = [point for series in results.series for point in series.points]
+    known = {c: f for c, f in columns.items() if any(f(p) != NOT_MEASURED for p in points)}
+    if not known:
+        return None
+    loading = any(column.title == "Data loading" for column in known)
+    return _by_point(
+        "The work at each size."
+        + " Data loading is the time that a device sat idle for a batch." * loading,
+        {Column("Workers"): lambda p: f"{p.world_size:,}", **known},
+        results.series,
+        lambda series: series.workload,
+    )
+
+
+def sections_table(results: Results) -> TextTable | None:
+    groups = []
+    for series in results.series:
+        rows = []
+        for point in series.points:
+            sections = [section for steady in point.runs for section in steady.run.sections]
+            for name, same in list(group_by(sections, lambda section: section.name).items())[:20]:
+                calls, total_s = sum(s.calls for s in same), sum(s.total_s for s in same)
+                figures = (f"{calls / len(same):,.0f}", number(total_s / calls))
+                rows.append((f"{point.world_size:,}", name, *figures, number(total_s / len(same))))
+        if rows:
+            groups.append(RowGroup(series.label, "", tuple(rows)))
+    columns = (
+        Column("Workers"),
+        Column("Section", numeric=False),
+        Column("Calls", "per run"),
+        Column("Time per call", "s"),
+        Column("Time per run", "s"),
+    )
+    caption = (
+        "Named sections, on the rank that spent longest in each (at most 20 for a size). They are "
+        "not part of the times, cost or energy above."
+    )
+    return TextTable(caption, columns, tuple(groups)) if groups else None
+
+
+def _sizes_with_foreign_dies(points: list[Point]) -> list[str]:
+    """Return the numbers of workers at which a job used only one die of a two-die card."""
+    sizes = {
+        point.world_size
+        for point in points
+        if any(measurement.foreign_dies for run in point.runs for measurement in run.counted)
+    }
+    return [f"{size:,}" for size in sorted(sizes)]
+
+
+def cpu_energy_table(results: Results) -> TextTable | None:
+    series = [s for s in results.series if any(p.cpu_energy_wh is not None for p in s.points)]
+    columns: dict[Column, Cell] = {
+        Column("Workers"): lambda p: f"{p.world_size:,}",
+        Column("CPU energy", "Wh"): lambda p: number(p.cpu_energy_wh),
+        Column("CPU power", "W"): lambda p: number(
+            p.cpu_energy_wh and p.cpu_energy_wh * 3600 / p.time_s
+        ),
+    }
+    caption = (
+        "The energy of the nodes' CPU packages (RAPL), each counted once. It includes any other "
+        "job on those nodes, and is not part of the GPU energy."
+    )
+    return _by_point(caption, columns, series, lambda s: f"per {s.basis}") if series else None
+
+
+def hardware_table(results: Results) -> TextTable | None:
+    rows: dict[str, dict[str, list[SteadyRun]]] = {}
+    for steady in results.runs:
+        facts = steady.run.facts
+        cores = f", {counted(facts.cpu_cores, 'core')} usable by a rank" if facts.cpu_cores else ""
+        described = {
+            "GPU": facts.gpu_model or ("none" if facts.gpus == 0 else None),
+            "CPU": facts.cpu_model and facts.cpu_model + cores,
+            "Back end": facts.backend,
+            "Launcher": facts.launcher,
+            **{_SOFTWARE.get(name, name): version for name, version in facts.versions.items()},
+        }
+        for name, value in described.items():
+            if value:
+                rows.setdefault(name, {}).setdefault(value, []).append(steady)
+
+    def cell(values: dict[str, list[SteadyRun]]) -> str:
+        if len(values) == 1:
+            return next(iter(values))
+        return listing(f"{value} ({counted(len(runs), 'run')})" for value, runs in values.items())
+
+    group = RowGroup("", "", tuple((name, cell(values)) for name, values in rows.items()))
+    columns = (Column("Part", numeric=False), Column("As recorded by the jobs", numeric=False))
+    return TextTable("Hardware and software.", columns, (group,)) if rows else None
+
+
+def describe_law(series: Series) -> str:
+    if len(series.curve) == 1:
+        return "one size only"
+    law, base = series.law, series.baseline
+    source = {"assumed": " (assumed)", "given": " (as given)"}.get(law.source, "")
+    how = "by throughput" if series.basis == "sample" else f"{law.scaling} scaling{source}"
+    whose = " (non-distributed)" if series.borrows_baseline else ""
+    return f"{how}, baseline {counted(base.world_size, 'worker')}{whose}"
+
+
+_SOFTWARE = {
+    "python": "Python",
+    "torch": "PyTorch",
+    "cuda": "CUDA",
+    "rocm": "ROCm",
+    "nccl": "NCCL",
+    "driver": "GPU driver",
+    "scalability_report": "scalability-report",
+}
+
+
+def _by_point(
+    caption: str,
+    columns: dict[Column, Cell],
+    series: Sequence[Series],
+    remark: Callable[[Series], str],
+) -> TextTable:
+    groups = tuple(
+        RowGroup(
+            one.label,
+            remark(one),
+            tuple(tuple(cell(point) for cell in columns.values()) for point in one.points),
+        )
+        for one in series
+    )
+    return TextTable(caption, tuple(columns), groups)
+
+
+def _time(point: Point) -> str:
+    text = number(point.time_s, 4 if point.time_s >= 10 else 3)
+    if point.time_std_s is not None:
+        text += f" ± {point.time_std_s:,.{len(text.partition('.')[2])}f}"
+    return text + _SCALED * point.scaled_up
+
+
+def _throughput(point: Point) -> str:
+    text = number(1 / point.time_s)
+    if len(point.runs) > 1:
+        spread = stdev(1 / steady.time_s for steady in point.runs)
+        text += f" ± {spread:,.{len(text.partition('.')[2])}f}"
+    return text
+
+
+def _whole(value: float | None) -> str:
+    return NOT_MEASURED if value is None else f"{value:.0f}"
