@@ -242,7 +242,8 @@ class Study:
         also stores the files in a run of the study's experiment, in `tracking_uri` or else the
         store that it was read from.
         """
-        from scalability_report.render.staging import check_formats, write_report
+        from scalability_report.render.staging import check_formats
+        from scalability_report.report.folder import write_report
 
         experiment = self._experiment or ""
         if publish and not experiment.strip():
