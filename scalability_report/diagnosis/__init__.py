@@ -35,10 +35,11 @@ def diagnose(
     test_type: str = "all",
     progress: Callable[[int, int], None] | None = None,
 ) -> Diagnosis:
-    """Examine logs, dumps or a spool; or the MLflow run that has `run` as its name or id.
+    """Diagnose logs, dumps or a spool, or the MLflow run whose name or id is `run`.
 
-    The sizes of the layout replace those in `config_path`, which is by default a `config.yaml`
-    among the logs. Without either, the layout is inferred. Raises InputError for bad input.
+    `tp`, `pp`, `dp` and `world_size` override the sizes in `config_path`, which is by default a
+    `config.yaml` among the logs. Without either, the layout is inferred. Raises InputError for bad
+    input.
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     given = [Path(path).expanduser() for path in listed]
@@ -59,24 +60,27 @@ def diagnose(
 
 
 class Diagnosis:
+    """What `diagnose` found, which can be printed, saved or read as data."""
+
     def __init__(self, found: Examination) -> None:
         self._found = found
 
     @property
     def verdict(self) -> str:
-        """One line, which names the rank."""
+        """The verdict in one line, which names the rank at fault if one was found."""
         return headline(self._found)
 
     @property
     def warnings(self) -> list[str]:
-        """Skipped lines, gaps, missing ranks, and other doubts."""
+        """Warnings about skipped lines, gaps, missing ranks and other doubts."""
         return list(self._found.warnings)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `scalability diagnose --json` prints."""
+        """Return the data that `scalability diagnose --json` prints."""
         return as_data(self._found)
 
     def to_text(self, *, verbose: bool = False) -> str:
+        """Return the diagnosis as text for a terminal."""
         from scalability_report.diagnosis.output.compose import compose
         from scalability_report.render.terminal import format_document
 
@@ -86,7 +90,7 @@ class Diagnosis:
         return self.to_text()
 
     def save(self, out: PathLike, *, verbose: bool = False) -> list[Path]:
-        """Write diagnosis.html, and its figures as PNG files."""
+        """Write diagnosis.html and its PNG figures to the folder `out`, and return their paths."""
         from scalability_report.diagnosis.output.drawing import write_page
 
         return write_page(self._found, Path(out).expanduser(), verbose=verbose)

@@ -23,7 +23,7 @@ CODES: Final = {name: code for code, name in enumerate(OPERATIONS)}
 SEND: Final = CODES["send"]
 RECV: Final = CODES["recv"]
 
-#: In any integer column, what the source does not say.
+#: Stands in any integer column for a value that the source does not give.
 UNKNOWN: Final = -1
 PENDING: Final = 0
 COMPLETED: Final = 1
@@ -46,11 +46,11 @@ class Stream:
     """One rank's handle on a communicator."""
 
     rank: int
-    #: As the source names it, for people.
+    #: The source's name for it, which is shown to the user.
     label: str
     #: Equal on all members and on no one else. None if the source has no such name.
     key: str | None = None
-    #: As global ranks in the group's order, and how many there are.
+    #: The members' global ranks, in the group's order. `size` is their number.
     members: Sequence[int] | None = None
     size: int | None = None
     description: str = ""
@@ -61,19 +61,22 @@ class Stream:
 
 @dataclass(frozen=True)
 class Operations:
-    """A row per call. A rank's rows are together and in the order it issued them; ranks ascend."""
+    """A table of collectives, sends and receives, in which every column has shape (calls,).
+
+    A rank's rows are together and in the order it issued them; ranks ascend.
+    """
 
     #: A position in `Evidence.streams`.
     stream: NDArray[np.int32]
-    #: The views of one collective have the same number. That of a send or receive is the source's.
+    #: The same on all members for one collective. A send or receive has the source's number.
     sequence: NDArray[np.int64]
     #: A position in OPERATIONS.
     operation: NDArray[np.int8]
-    #: In the source's unit, so only fit to be compared.
+    #: The message's size in the source's unit (elements or bytes), so only fit to be compared.
     size: NDArray[np.int64]
     #: When the host issued it, on that host's clock.
     time_ns: NDArray[np.int64]
-    #: Until it really ended. Only our own recordings have it.
+    #: The time until it really ended. Only our own recordings have it.
     duration_ns: NDArray[np.int64]
     #: The global rank sent to or received from.
     peer: NDArray[np.int32]
@@ -84,7 +87,7 @@ class Operations:
 
     @classmethod
     def of(cls, **columns: Any) -> Operations:
-        """A column that is not given is UNKNOWN, and takes no memory."""
+        """Build a table from columns. One that is not given is UNKNOWN, and takes no memory."""
         shape = (len(columns["stream"]),)
         types = {f.name: _TYPES.get(f.name, np.int64) for f in fields(cls)}
         unknown = {name: np.broadcast_to(kind(UNKNOWN), shape) for name, kind in types.items()}
@@ -97,7 +100,7 @@ class RankState:
     """What is known of a rank beside its operations."""
 
     host: str | None = None
-    #: Of schema.py; only recordings have it.
+    #: A status from schema.py; only recordings have it.
     status: str | None = None
     error: str | None = None
     #: A watchdog or a timeout said that it was stuck.
@@ -114,14 +117,14 @@ class RankState:
 
 @dataclass(frozen=True)
 class Evidence:
-    """All files of one format, for one job."""
+    """What was read from all of one job's files of one format."""
 
     format: str
     operations: Operations
     streams: Sequence[Stream]
     #: The ranks that left anything, even with no operation.
     ranks: Mapping[int, RankState]
-    #: Only where the source states it.
+    #: None unless the source states it.
     world_size: int | None = None
     files: int = 0
     #: Lines or entries of this format that could not be read.
@@ -141,10 +144,11 @@ class Evidence:
         return self.rank_of_stream[self.operations.stream]
 
     def rows_of_rank(self, rank: int) -> slice:
+        """Return the slice of `operations` that holds a rank's calls."""
         return slice(*np.searchsorted(self.rank_of_row, np.array([rank, rank + 1], np.int32)))
 
     def rows_of_stream(self, stream: int) -> NDArray[np.intp]:
-        """In the order of issue."""
+        """Return the rows of `operations` that hold a stream's calls, in order of issue."""
         order, bounds = self._by_stream
         return order[bounds[stream] : bounds[stream + 1]]
 

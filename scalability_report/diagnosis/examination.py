@@ -1,4 +1,4 @@
-"""Run the analyses on the evidence that suits each, and collect the doubts."""
+"""Run each analysis on the evidence that suits it best, and collect the warnings."""
 
 from __future__ import annotations
 
@@ -33,6 +33,9 @@ _FOR_HANGS = (RECORDING, FLIGHT_RECORDER, MEGATRACE, NCCL_LOG, WATCHDOG)
 _FOR_TIMES = (RECORDING, MEGATRACE, NCCL_LOG, FLIGHT_RECORDER)
 #: Fewer steps than this before a hang say nothing of speed.
 _LEAST_STEPS_BEFORE_HANG = 8
+#: With fewer ranks than this, a steady lag is reported as a possible slow rank if it is over
+#: this share of the usual step.
+_FEW_RANKS, _NOTABLE_LAG_SHARE = 4, 0.05
 _NCCL_TIMES = (
     " NCCL 2.26 and later log times with NCCL_DEBUG_TIMESTAMP_LEVELS=ALL and "
     "NCCL_DEBUG_TIMESTAMP_FORMAT='[%F %T.%6f] '."
@@ -41,6 +44,8 @@ _NCCL_TIMES = (
 
 @dataclass(frozen=True)
 class Examination:
+    """The results of all analyses of one job."""
+
     test: str
     #: One for each format that was found. The verdict on a hang rests on the first.
     topologies: Sequence[Topology]
@@ -55,6 +60,7 @@ class Examination:
 
 
 def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Examination:
+    """Look for a hang, for slow ranks or for the layout alone, as `test` (one of TESTS) asks."""
     found = sorted(found, key=lambda evidence: _FOR_HANGS.index(evidence.format))
     for evidence in found:
         _check_size(evidence)
@@ -127,7 +133,10 @@ def _shows_speed(timing: Timing) -> bool:
 def _choose_hang(
     topologies: Sequence[Topology], warnings: list[str]
 ) -> tuple[Hang | None, list[Topology]]:
-    """The best source that names a rank, else the best that sees a hang."""
+    """Return the hang by the best source that names a rank, or else by the best that sees one.
+
+    Also returns the topologies with that source first. Warns if another source blames other ranks.
+    """
     verdicts = [(hang, topology) for topology in topologies if (hang := find_hang(topology))]
     if not verdicts:
         return None, list(topologies)
@@ -160,7 +169,7 @@ def _find_timing(topologies: Sequence[Topology], *, given: bool) -> tuple[Timing
 
 
 def count_gaps(evidence: Evidence) -> tuple[int, int, list[int]]:
-    """How many jumps the sequence numbers make, the calls that they skip, and on which ranks."""
+    """Return how many gaps the sequence numbers have, the calls in them, and the ranks affected."""
     gaps = calls = 0
     ranks = []
     for index in range(len(evidence.streams) if evidence.format in (MEGATRACE, NCCL_LOG) else 0):
@@ -175,8 +184,9 @@ def count_gaps(evidence: Evidence) -> tuple[int, int, list[int]]:
 
 
 def _cautions(topology: Topology, several: bool) -> Iterator[str]:
+    """Yield warnings about what one source lacks. With `several` sources, they name the format."""
     evidence = topology.evidence
-    where = f" in the {evidence.format}" * several
+    where = f" in the {evidence.format}" if several else ""
     yield from evidence.warnings
     yield from topology.warnings
     if evidence.skipped_lines:
@@ -198,12 +208,13 @@ def _cautions(topology: Topology, several: bool) -> Iterator[str]:
 def _timing_cautions(
     timing: Timing | None, formats: Sequence[str], *, quiet: bool
 ) -> Iterator[str]:
+    """Yield warnings about the search for slow ranks; if `quiet`, only when one was found."""
     if timing is None:
         if not quiet:
             yield (
                 "Slow ranks were not looked for: that needs the times of several steps' "
                 "collectives on at least two ranks."
-            ) + _NCCL_TIMES * (NCCL_LOG in formats)
+            ) + (_NCCL_TIMES if NCCL_LOG in formats else "")
         return
     if quiet and not timing.slow_ranks:
         return
@@ -217,10 +228,10 @@ def _timing_cautions(
     topology = timing.topology
     offsets = topology.clock_offset_ns
     unnamed = not all(state.host for state in topology.evidence.ranks.values())
-    if timing.patterns and unnamed and not timing.slow_ranks and 1 < len(offsets) < 4:
+    if timing.patterns and unnamed and not timing.slow_ranks and 1 < len(offsets) < _FEW_RANKS:
         last = max(offsets, key=lambda rank: offsets[rank])
         lag_s = (offsets[last] - min(offsets.values())) / 1e9
-        if 0.05 < lag_s / timing.patterns.usual_s < 1:
+        if _NOTABLE_LAG_SHARE < lag_s / timing.patterns.usual_s < 1:
             yield (
                 f"Rank {last} is always {number(lag_s * 1000)} ms behind, which was taken for an "
                 "offset of its clock. If the ranks share a host, it is slow by that much."

@@ -14,13 +14,25 @@ from scalability_report.diagnosis.layout.grid import CallGrid, grid_of
 from scalability_report.diagnosis.layout.inference import LARGE_SIZE
 from scalability_report.diagnosis.layout.topology import Communicator, Topology
 
-_MAX_CALLS = 600
-_MAX_RANKS_PER_HOST = 16
+#: Only a communicator's last calls are used. Small calls alone are used if there are enough.
+_MAX_CALLS, _ENOUGH_SMALL_CALLS = 600, 16
+#: The most ranks that are guessed to share a host, and the largest TP group assumed to be on one.
+_MAX_RANKS_PER_HOST, _MAX_TP_PER_HOST = 16, 8
+#: Ranks that arrive within this time of each other count as arriving together.
 _RESOLUTION_NS = 20_000
+#: `_tightest` chooses only among this many calls or more, looks at about this many ranks, seeks a
+#: recurrence within this many calls, and gives this weight to the pause before a call.
+_LEAST_CALLS, _SAMPLED_RANKS, _RECURRENCE_CALLS, _PAUSE_WEIGHT = 5, 64, 25, 0.05
+#: A block's lags agree if the second largest deviation is within this share of the largest.
+_AGREEING_SHARE = 0.2
 
 
 def clock_offsets(topology: Topology) -> dict[int, int]:
-    """From the widest communicator on, through those that share a rank with the ones before."""
+    """Return each rank's clock offset in nanoseconds, where it can be estimated.
+
+    Starts at the widest communicator, and goes on through those that share a rank with earlier
+    ones.
+    """
     offsets: dict[int, int] = {}
     pending = sorted(topology.communicators, key=lambda c: -len(c.streams))
     interval, linked_only = 0.0, False
@@ -55,14 +67,17 @@ def clock_offsets(topology: Topology) -> dict[int, int]:
 def _of_communicators(
     topology: Topology, twins: list[Communicator]
 ) -> tuple[dict[int, int], float]:
-    """They have the same members. Gives their lags, and the usual longest time between calls."""
+    """Return each rank's lag, and the usual longest time between calls, both in nanoseconds.
+
+    The communicators in `twins` all have the same members.
+    """
     table = topology.evidence.operations
     grids = [grid for c in twins if len((grid := grid_of(topology.evidence, c)).sequence)]
     if not grids:
         return {}, 0
-    # Gradients come when the work is done, and so with any steady lateness. Flags do not.
+    # Prefer small calls: gradients are sent when the work is done, so they include steady lateness.
     small = [grid for grid in grids if np.median(table.size[grid.any_row]) < LARGE_SIZE]
-    grids = small if sum(len(grid.sequence) for grid in small) >= 16 else grids
+    grids = small if sum(len(grid.sequence) for grid in small) >= _ENOUGH_SMALL_CALLS else grids
     return _of_grids(topology, grids, int(table.time_ns[grids[0].any_row[0]]))
 
 
@@ -87,7 +102,7 @@ def _of_grids(
     tight = _tightest([times, after], pauses)
     tight = tight if np.isfinite(tight).any(axis=1).all() else times
     lags = _lags(tight, 0.25)
-    # Most clocks agree. So does that of a rank that at times comes with the middle one.
+    # Most clocks agree, so a rank that at times arrives with the median rank gets no offset.
     middle = int(np.argsort(lags)[(np.isfinite(lags).sum() - 1) // 2])
     low, high = (quantile(tight - tight[middle], share, 1) for share in (0.1, 0.9))
     lags = np.where((low <= _RESOLUTION_NS) & (high >= -_RESOLUTION_NS), 0, lags - lags[middle])
@@ -105,7 +120,10 @@ def _as_dict(ranks: NDArray[np.int64], lags: Floats) -> dict[int, int]:
 
 
 def _residuals(times: Floats) -> tuple[Floats, Floats]:
-    """Each rank's usual lag, and what is left of each time after that and the call's own time."""
+    """Split (ranks, calls) times into each rank's usual lag and a (ranks, calls) remainder.
+
+    The remainder is what is left of each time after that lag and the call's own time.
+    """
     complete = np.argmax(np.isfinite(times).sum(axis=1))
     usual = median(times - times[complete], 1)
     centred = times - usual[:, None]
@@ -113,26 +131,30 @@ def _residuals(times: Floats) -> tuple[Floats, Floats]:
 
 
 def _lags(times: Floats, share: float) -> Floats:
+    """Return the `share` quantile of each rank's lag, from (ranks, calls) times."""
     usual, left = _residuals(times)
     return usual + quantile(left, share, 1)
 
 
 def _tightest(all_times: list[Floats], pauses: list[Floats]) -> Floats:
-    """The calls that follow another at once, and whose pattern of arrivals recurs most exactly."""
+    """Return the times of the calls that show the clocks best, as a (ranks, calls) array.
+
+    Those follow another call at once, and their pattern of arrivals recurs most exactly.
+    """
     count = all_times[0].shape[1]
-    if count < 5:
+    if count < _LEAST_CALLS:
         return all_times[0]
     scores = []
     for times, pause in zip(all_times, pauses, strict=True):
         _, left = _residuals(times)
-        some = left[:: max(len(left) // 64, 1)]
+        some = left[:: max(len(left) // _SAMPLED_RANKS, 1)]
         nearest = np.full(count, np.inf)
-        for lag in range(1, min(count, 25)):
+        for lag in range(1, min(count, _RECURRENCE_CALLS)):
             change = some[:, lag:] - some[:, :-lag]
             change = quantile(np.abs(change - median(change, 0)), 0.9, 0)
             nearest[lag:] = np.fmin(nearest[lag:], change)
         nearest[np.isfinite(times).mean(axis=0) <= 0.5] = np.inf
-        scores.append(nearest + 0.05 * np.abs(pause))
+        scores.append(nearest + _PAUSE_WEIGHT * np.abs(pause))
     score = np.concatenate(scores)
     order = np.argsort(score, kind="stable")
     least = max(count // 5, 4)
@@ -143,9 +165,12 @@ def _tightest(all_times: list[Floats], pauses: list[Floats]) -> Floats:
 def _per_host(
     topology: Topology, ranks: NDArray[np.int64], lags: Floats, interval: float
 ) -> Floats:
-    """Ranks of a host share its clock. One that trails them by less than a step is late."""
+    """Return the lags with each host's ranks set to one offset.
+
+    Ranks of a host share its clock. One that trails them by less than a step is late.
+    """
     names = [topology.evidence.ranks[int(rank)].host for rank in ranks]
-    tp = topology.layout.tp if topology.layout and topology.layout.tp <= 8 else 1
+    tp = topology.layout.tp if topology.layout and topology.layout.tp <= _MAX_TP_PER_HOST else 1
     if all(names):
         return _pooled(lags, names, -interval, interval)
     size = _ranks_per_host(ranks, lags, tp)
@@ -154,7 +179,7 @@ def _per_host(
 
 
 def _pooled(lags: Floats, hosts: Sequence[object], least: float, most: float) -> Floats:
-    """A lag that is within these bounds of its host's middle one becomes that."""
+    """Return the lags, with each that is within these bounds of its host's median set to that."""
     members: dict[object, list[int]] = defaultdict(list)
     for index, host in enumerate(hosts):
         members[host].append(index)
@@ -168,14 +193,14 @@ def _pooled(lags: Floats, hosts: Sequence[object], least: float, most: float) ->
 
 
 def _ranks_per_host(ranks: NDArray[np.int64], lags: Floats, tp: int) -> int:
-    """The largest blocks in which all ranks but at most one agree."""
+    """Guess the ranks per host: the largest blocks in which all lags but at most one agree."""
     best, size = tp, 4
     while size <= min(_MAX_RANKS_PER_HOST, ranks[-1] + 1):
         blocks = np.full((ranks[-1] // size + 1) * size, np.nan)
         blocks[ranks] = lags
         table = blocks.reshape(-1, size)
         apart = np.sort(np.nan_to_num(np.abs(table - median(table, 1)[:, None])), axis=1)
-        if apart[:, -2].max() > 0.2 * apart[:, -1].max():
+        if apart[:, -2].max() > _AGREEING_SHARE * apart[:, -1].max():
             break
         best, size = max(best, size), 2 * size
     return best

@@ -17,7 +17,7 @@ from scalability_report.diagnosis.layout.topology import Layout
 
 MAX_BYTES = 2**20
 
-#: By a key's letters alone.
+#: The size that each YAML key gives. Keys are compared by their letters alone, in lower case.
 _KEYS = {
     **dict.fromkeys(("tp", "tpsize", "tensormodelparallelsize", "tensorparallelsize"), "tp"),
     **dict.fromkeys(("pp", "ppsize", "pipelinemodelparallelsize", "pipelineparallelsize"), "pp"),
@@ -28,6 +28,8 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Stated:
+    """The parallel sizes that the user gave. Each is None if it was not given."""
+
     tp: int | None = None
     pp: int | None = None
     dp: int | None = None
@@ -46,13 +48,17 @@ class Stated:
 
     @property
     def known(self) -> dict[str, int]:
+        """The sizes that were given, by name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None}
 
     def layout(self, logged_size: int, *, exact: bool) -> Layout | None:
-        """`logged_size` is the job's size if `exact`, and otherwise its least."""
-        known = self.known
-        said = ", ".join(f"{name} {value}" for name, value in known.items())
+        """Complete the given sizes to a layout. Return None if none of TP, PP and DP was given.
+
+        `logged_size` is the job's size if `exact`, and otherwise a lower bound. Raises InputError
+        if the sizes do not fit it.
+        """
+        said = ", ".join(f"{name} {value}" for name, value in self.known.items())
         product = (self.tp or 1) * (self.pp or 1) * (self.dp or 1)
         complete = self.tp and self.pp and self.dp
         world_size = self.world_size or (product if complete else logged_size)
@@ -68,7 +74,7 @@ class Stated:
                 f"The layout ({said}) has {world_size} ranks, but the job had "
                 f"{'' if exact else 'at least '}{logged_size}. Correct it, or leave it out."
             )
-        if not known.keys() - {"world_size"}:
+        if not self.known.keys() - {"world_size"}:
             return None
         rest = world_size // product
         if self.dp is None:
@@ -83,7 +89,10 @@ class Stated:
 
 
 def beside(paths: Sequence[Path]) -> Stated:
-    """A `config.yaml` among the logs may be another program's, so one without a layout is none."""
+    """Read the sizes from a `config.yaml` among the logs, if there is one.
+
+    It may be another program's, so one that is unreadable or has neither TP nor PP is ignored.
+    """
     for path in paths:
         # Unlike pathlib's, these raise nothing in a folder that the user may not enter.
         config = (path if os.path.isdir(path) else path.parent) / "config.yaml"  # noqa: PTH112
@@ -98,6 +107,7 @@ def beside(paths: Sequence[Path]) -> Stated:
 
 
 def read_config(path: Path) -> Stated:
+    """Read the sizes from a file that the user named. Raises InputError if it has none."""
     if not (values := _values(path)):
         raise InputError(
             f"{path} states no layout. Give lines such as `TP: 2`, `PP: 4`, `world_size: 8`."
@@ -113,6 +123,7 @@ def _stated(path: Path, values: Mapping[str, object]) -> Stated:
 
 
 def _values(path: Path) -> dict[str, object]:
+    """Return the text of each size that a YAML file gives, at any depth, by its name in Stated."""
     import yaml
 
     try:

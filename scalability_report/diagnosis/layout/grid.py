@@ -15,6 +15,8 @@ from scalability_report.diagnosis.layout.topology import Communicator
 
 @dataclass(frozen=True)
 class CallGrid:
+    """Where each member's view of each collective is. `rows` has shape (ranks, calls)."""
+
     communicator: Communicator
     ranks: NDArray[np.int64]
     sequence: NDArray[np.int64]
@@ -22,6 +24,7 @@ class CallGrid:
     rows: NDArray[np.int32]
 
     def of(self, column: NDArray[Any], absent: Any = np.nan) -> NDArray[Any]:
+        """Return a column's values as a (ranks, calls) array, with `absent` for missing calls."""
         return np.where(self.rows >= 0, column[self.rows], absent)
 
     @property
@@ -31,6 +34,7 @@ class CallGrid:
 
 
 def grid_of(evidence: Evidence, communicator: Communicator) -> CallGrid:
+    """Line up a communicator's collectives by sequence number. Calls with no time are left out."""
     table, ranks = evidence.operations, sorted(communicator.streams)
     own = [evidence.rows_of_stream(communicator.streams[rank]) for rank in ranks]
     own = [r[~is_pairwise(table.operation[r]) & (table.time_ns[r] >= 0)][::-1] for r in own]

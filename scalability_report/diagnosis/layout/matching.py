@@ -26,9 +26,15 @@ from scalability_report.diagnosis.layout.topology import (
     Topology,
 )
 
+#: A communicator needs this many members and calls for a stray to stand out.
+_LEAST_MEMBERS, _LEAST_CALLS = 3, 8
+
 
 def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
-    """`layout` is the user's. Without it, one is inferred where the logs allow."""
+    """Work out a job's communicators, layout and clock offsets.
+
+    `layout` is the user's. Without it, one is inferred where the logs allow.
+    """
     evidence = _numbered(evidence)
     communicators = _keyed(evidence)
     highest = max([*evidence.ranks, *(max(c.members) for c in communicators)])
@@ -44,7 +50,12 @@ def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
         )
     else:
         inferred = inference.layout_from_members(evidence, communicators, world_size)
-    warnings = _contradiction(layout, inferred)
+    warnings = []
+    if layout and inferred and layout != inferred:
+        warnings.append(
+            f"The layout was given as {layout}, but the calls look like {inferred}. The given one "
+            "is used. If it is wrong, so may the verdict be; leave it out to use the other."
+        )
     layout = layout or inferred
     world_size = max(world_size, layout.world_size if layout else 0)
     absent = [rank for rank in range(world_size) if rank not in evidence.ranks]
@@ -66,7 +77,10 @@ def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
 
 
 def _numbered(evidence: Evidence) -> Evidence:
-    """Newer NCCL leaves every opCount at 0 on one node. A call's position then stands for it."""
+    """Return the evidence with each stream's calls numbered by position, if all opCounts are 0.
+
+    Newer NCCL leaves them at 0 on one node.
+    """
     table = evidence.operations
     if evidence.format != MEGATRACE or not len(table) or table.sequence.any():
         return evidence
@@ -78,6 +92,7 @@ def _numbered(evidence: Evidence) -> Evidence:
 
 
 def _keyed(evidence: Evidence) -> list[Communicator]:
+    """Return the communicators that the source names, by joining the streams that share a key."""
     keyed: dict[str, dict[int, int]] = defaultdict(dict)
     for index, stream in enumerate(evidence.streams):
         if stream.key is not None:
@@ -94,7 +109,8 @@ def _keyed(evidence: Evidence) -> list[Communicator]:
 
 
 def _with_role(found: Communicator, layout: Layout | None, absent: Sequence[int]) -> Communicator:
-    if layout is None or len(found.members) + bool(absent) < 2:
+    """Return the communicator with its role, and with the absent ranks that complete its group."""
+    if layout is None or len(found.members) < (1 if absent else 2):
         return found
     present = set(found.members)
     for role in (GLOBAL, TP, DP, PP) if absent else ():
@@ -105,15 +121,6 @@ def _with_role(found: Communicator, layout: Layout | None, absent: Sequence[int]
     return replace(found, role=inference.role_in(layout, found.members) or OTHER)
 
 
-def _contradiction(given: Layout | None, inferred: Layout | None) -> list[str]:
-    if given is None or inferred is None or given == inferred:
-        return []
-    return [
-        f"The layout was given as {given}, but the calls look like {inferred}. The given one is "
-        "used. If it is wrong, so may the verdict be; leave it out to use the other."
-    ]
-
-
 def _recovered(
     found: Sequence[Sequence[CallSeries]],
     layout: Layout | None,
@@ -122,7 +129,10 @@ def _recovered(
     *,
     trusted: bool,
 ) -> Iterator[Communicator]:
-    """The layout says how a family divides; its calls say along which dimension."""
+    """Yield the communicators of families whose streams have no key.
+
+    The layout says how a family divides; its calls say along which dimension.
+    """
     if layout is None:
         for family in found:
             if len(family) > 1 and not family[0].pairwise:
@@ -155,7 +165,10 @@ def _recovered(
 def _roles(
     found: Sequence[Sequence[CallSeries]], layout: Layout, absent: int
 ) -> Iterator[tuple[Sequence[CallSeries], str]]:
-    """A family that fits no role is left out, since wrong peers would blame the wrong rank."""
+    """Yield each family of collectives with the role that its calls suggest.
+
+    A family that fits no role is left out, since wrong peers would blame the wrong rank.
+    """
     busiest = inference.busiest_streams(found) if layout.tp > 1 else {}
     has_gradients: set[int] = set()
     volume = [
@@ -182,7 +195,10 @@ def _roles(
 
 
 def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]:
-    """Small calls that every rank makes may be those of each replica's model-parallel group."""
+    """Yield the communicator, or one for each replica if it only seemed to span all ranks.
+
+    Small calls that every rank makes may be those of each replica's model-parallel group.
+    """
     layout = topology.layout
     if not (
         found.inferred
@@ -203,11 +219,14 @@ def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]
 
 
 def _without_strays(found: Communicator, topology: Topology) -> Communicator:
-    """A stream with few calls left can be taken for a look-alike. It is then whole steps away."""
-    if not found.inferred or found.role in (TP, PP) or len(found.streams) < 3:
+    """Return an inferred communicator without the members whose calls are whole steps away.
+
+    A stream with few calls left can be mistaken for another that looks like it.
+    """
+    if not found.inferred or found.role in (TP, PP) or len(found.streams) < _LEAST_MEMBERS:
         return found
     grid = grid_of(topology.evidence, found)
-    if len(grid.sequence) < 8:
+    if len(grid.sequence) < _LEAST_CALLS:
         return found
     offsets = np.array([topology.clock_offset_ns.get(rank, 0) for rank in grid.ranks.tolist()])
     time_ns = topology.evidence.operations.time_ns
@@ -228,6 +247,7 @@ def _divided(
     group_of: Callable[..., range],
     absent: Sequence[int],
 ) -> Iterator[Communicator]:
+    """Yield a communicator for each group that `group_of` splits a family's ranks into."""
     groups: dict[range, dict[int, int]] = defaultdict(dict)
     for one in family:
         groups[group_of(one.rank)][one.rank] = one.stream

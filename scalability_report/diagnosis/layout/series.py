@@ -16,11 +16,16 @@ from numpy.typing import NDArray
 
 from scalability_report.diagnosis.evidence import CODES, RECV, SEND, Evidence
 
-_COMPARED_CALLS = 400
-_COMPARED_FAMILIES = 48
+#: A stream is compared on at most this many calls, and with at most this many families.
+_COMPARED_CALLS, _COMPARED_FAMILIES = 400, 48
 #: After a mismatch or a skipped call, the end of a stream may differ from its peers'.
 _AGREEING_SHARE = 0.5
-_PACE_TOLERANCE = 0.25
+#: Paces that differ by over this share rule out a match. Pace is compared from the first number of
+#: agreeing calls on, and can rule out from the second.
+_PACE_TOLERANCE, _CALLS_FOR_PACE, _CALLS_TO_RULE_OUT = 0.25, 6, 12
+#: A stream is shared if its count goes back more than twice, and more than once in this many calls.
+_CALLS_PER_FALL = 200
+#: Positions from 0 to 1, stepped by the golden ratio so that they follow no period in the calls.
 _SPREAD = np.sort(np.arange(_COMPARED_CALLS) * (5**0.5 - 1) / 2 % 1)
 
 
@@ -31,7 +36,7 @@ class CallSeries:
     stream: int
     rank: int
     sequence: NDArray[np.int64]
-    #: Stands for the operations and sizes.
+    #: A digest of each entry's operations and sizes.
     token: NDArray[np.int64]
     time_ns: NDArray[np.int64]
     #: Mostly sends and receives.
@@ -45,10 +50,12 @@ class CallSeries:
 
 
 def is_pairwise(operation: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return a mask of the operation codes that are sends or receives."""
     return np.asarray((operation == SEND) | (operation == RECV))
 
 
 def series_of(evidence: Evidence, stream: int) -> CallSeries | None:
+    """Return the series of a stream's calls, or None if it has none."""
     rows, table = evidence.rows_of_stream(stream), evidence.operations
     if not len(rows):
         return None
@@ -74,14 +81,17 @@ def series_of(evidence: Evidence, stream: int) -> CallSeries | None:
         table.time_ns[rows[firsts]],
         pairwise=bool(pairwise.mean() > 0.5),
         solitary=len(rows) > 1 and len(firsts) == 1 and not pairwise.any(),
-        shared=backwards > max(2, len(rows) // 200),
+        shared=backwards > max(2, len(rows) // _CALLS_PER_FALL),
         largest_size=int(size[len(size) // 2 :].max()),
         calls=len(rows),
     )
 
 
 def families(series: Sequence[CallSeries]) -> list[list[CallSeries]]:
-    """Each has at most one stream of a rank, and is in the order of ranks."""
+    """Group the series into families that made the same calls at the same pace.
+
+    Each family has at most one stream of a rank, and is in the order of ranks.
+    """
     alike: list[list[CallSeries]] = []
     holding: dict[int, list[int]] = defaultdict(list)
     for one in sorted(series, key=lambda s: -len(s.sequence)):
@@ -102,6 +112,7 @@ def families(series: Sequence[CallSeries]) -> list[list[CallSeries]]:
 
 
 def _sample(one: CallSeries) -> NDArray[np.intp]:
+    """Return the positions of at most _COMPARED_CALLS calls, spread over the series."""
     count = len(one.sequence)
     if count <= _COMPARED_CALLS:
         return np.arange(count)
@@ -109,7 +120,7 @@ def _sample(one: CallSeries) -> NDArray[np.intp]:
 
 
 def _distance(one: CallSeries, sample: NDArray[np.intp], model: CallSeries) -> float:
-    """Infinite unless both can belong to one communicator."""
+    """Return how unlike two series are; infinity if they cannot belong to one communicator."""
     if one.pairwise != model.pairwise:
         return np.inf
     there = np.searchsorted(model.sequence, one.sequence[sample]).clip(max=len(model.sequence) - 1)
@@ -128,17 +139,18 @@ def _distance(one: CallSeries, sample: NDArray[np.intp], model: CallSeries) -> f
         return np.inf  # Only their start-up is alike.
     distance = len(differing) / len(here)
     agreeing = len(here) if excused or not len(differing) else int(differing[0])
-    if agreeing >= 6:
+    if agreeing >= _CALLS_FOR_PACE:
         ends = [agreeing * 2 // 3, agreeing - 1]
         own, other = np.diff(one.time_ns[here[ends]])[0], np.diff(model.time_ns[there[ends]])[0]
         pace = abs(own - other) / max(own, other, 1)
-        if pace > _PACE_TOLERANCE and agreeing >= 12:
+        if pace > _PACE_TOLERANCE and agreeing >= _CALLS_TO_RULE_OUT:
             return np.inf
         distance += pace
     return float(distance + 0.5 * abs(np.log((one.sequence[-1] + 2) / (model.sequence[-1] + 2))))
 
 
 def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """Return a mask of the positions in `at` that have no missing call on either side."""
     before, after = np.maximum(at - 1, 0), np.minimum(at + 1, len(sequence) - 1)
     return np.asarray(
         (sequence[at] - sequence[before] == 1) & (sequence[after] - sequence[at] == 1)
@@ -146,7 +158,10 @@ def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.b
 
 
 def _one_per_rank(group: Sequence[CallSeries]) -> list[list[CallSeries]]:
-    """Every rank issues the calls of look-alike communicators in the same order."""
+    """Split look-alike series into families that have at most one stream of each rank.
+
+    Every rank issues the calls of look-alike communicators in the same order.
+    """
     by_rank: dict[int, list[CallSeries]] = defaultdict(list)
     for one in group:
         by_rank[one.rank].append(one)

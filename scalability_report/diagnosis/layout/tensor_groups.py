@@ -14,11 +14,17 @@ from scalability_profiling.shared.attribution.arrays import Floats
 from scalability_report.diagnosis.layout.series import CallSeries
 
 _MAX_TP = 64
+#: A floor under the noise, so that a tiny contrast between very even pairs does not score highly.
 _LEAST_NOISE = 0.07
+#: Two streams are compared only if they share this many calls. Outliers are clipped only among
+#: more pairs than this.
+_LEAST_CALLS, _FEW_PAIRS = 20, 6
+#: A pair's shortfall from the usual slack counts up to this share, and with this weight.
+_MAX_SHORTFALL, _SHORTFALL_WEIGHT = 0.3, 4
 
 
 def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> tuple[int, float]:
-    """The likeliest size below the stage's, and by how many standard errors it shows."""
+    """Return the likeliest TP size below the stage's, and by how many standard errors it shows."""
     pairs = [
         (second.rank, *_compare(first, second))
         for first, second in pairwise(busiest[rank] for rank in sorted(busiest))
@@ -30,8 +36,8 @@ def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> t
     for own in (rank // stage == first for first in np.unique(rank // stage)):
         looseness[own] -= np.quantile(looseness[own], 0.4)
         if (usual := np.quantile(slack[own], 0.6)) > 0:
-            overtaking[own] = 4 * np.clip(1 - slack[own] / usual, 0, 0.3)
-    if len(rank) > 6:  # A slow rank's pairs are far looser than any other.
+            overtaking[own] = _SHORTFALL_WEIGHT * np.clip(1 - slack[own] / usual, 0, _MAX_SHORTFALL)
+    if len(rank) > _FEW_PAIRS:  # A slow rank's pairs are far looser than any other.
         looseness = looseness.clip(max=max(np.quantile(looseness, 0.7) + 0.5, 0.5))
     sizes = range(2, min(stage // 2 + 1, _MAX_TP) + 1)
     scores = [
@@ -44,6 +50,7 @@ def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> t
 
 
 def _score(edge: NDArray[np.bool_], sign: Floats) -> float:
+    """Return by how many standard errors `sign` is higher for the pairs at a group's edge."""
     if edge.all() or not edge.any():
         return 0
     contrast = sign[edge].mean() - sign[~edge].mean()
@@ -53,14 +60,15 @@ def _score(edge: NDArray[np.bool_], sign: Floats) -> float:
 
 
 def _compare(first: CallSeries, second: CallSeries) -> tuple[float, float]:
-    """Two signs that no clock offset affects.
+    """Return two signs of how closely two streams keep in step. No clock offset affects them.
 
     One is how widely the lag between the streams varies, as a logarithm. The other is the least
-    time from either's call to the other's next, summed both ways. Where calls block, that holds
-    a whole piece of work for each of two peers, however slow one is.
+    time in nanoseconds from either's call to the other's next, summed both ways. Where calls block,
+    that holds a whole piece of work for each of two peers, however slow one is. Both are NaN if the
+    streams share too few calls.
     """
     common, here, there = np.intersect1d(first.sequence, second.sequence, True, return_indices=True)
-    if len(here) < 20:
+    if len(here) < _LEAST_CALLS:
         return np.nan, np.nan
     steady = slice(len(here) // 10, None)
     one, other = first.time_ns[here][steady], second.time_ns[there][steady]

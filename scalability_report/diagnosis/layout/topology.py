@@ -17,7 +17,10 @@ OTHER: Final = "other"
 
 @dataclass(frozen=True)
 class Layout:
-    """Megatron's order: the tensor index runs fastest, then data, then pipeline."""
+    """A job's tensor, pipeline and data parallel sizes.
+
+    Ranks are in Megatron's order: the tensor index runs fastest, then data, then pipeline.
+    """
 
     tp: int
     pp: int
@@ -34,6 +37,7 @@ class Layout:
         return rank // (self.tp * self.dp)
 
     def group(self, role: str, rank: int) -> range:
+        """Return the ranks of the TP, DP, PP or GLOBAL group that `rank` is in."""
         stride, size = {
             TP: (1, self.tp),
             DP: (self.tp, self.dp),
@@ -49,8 +53,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Communicator:
+    """A group of ranks that call collectives together, with each one's stream."""
+
     name: str
-    #: With those that left no data, where they are known.
+    #: Global ranks, including those that left no data, where they are known.
     members: Sequence[int]
     #: Each member's position in `Evidence.streams`, for those that have one.
     streams: Mapping[int, int]
@@ -61,7 +67,10 @@ class Communicator:
 
 @dataclass(frozen=True)
 class Topology:
-    """A stream is in at most one communicator."""
+    """One source's evidence, with its streams joined into communicators.
+
+    A stream is in at most one communicator.
+    """
 
     evidence: Evidence
     communicators: Sequence[Communicator]

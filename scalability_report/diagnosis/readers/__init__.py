@@ -1,4 +1,4 @@
-"""Read logs, dumps and recordings, each known by its content."""
+"""Read logs, dumps and recordings, recognising each format by its content."""
 
 from __future__ import annotations
 
@@ -43,9 +43,10 @@ _FORMATS: Final = """These are read, plain or gzipped:
 def read_evidence(
     paths: Sequence[Path], progress: Callable[[int, int], None] | None = None
 ) -> list[Evidence]:
-    """One for each format found. `progress` is given the files done, and their number.
+    """Read the files under `paths`, and return one Evidence for each format found.
 
-    Warnings that belong to no one format are in the first.
+    `progress` is called with the number of files done and their total. Warnings that belong to no
+    one format are in the first Evidence. Raises InputError if nothing can be diagnosed.
     """
     paths = [Path(path) for path in paths]
     problems: list[str] = []
@@ -62,7 +63,8 @@ def read_evidence(
 
     evidence: list[Evidence | None] = []
     unusable = []
-    # Two jobs in the logs put the other formats in doubt too, so that error is not softened.
+    # Each reader has the error that is only a warning for it. Finding two jobs in the logs stays
+    # an error, because it puts the other formats in doubt too.
     readers: list[tuple[Callable[[], Evidence | None], type[InputError]]] = [
         (lambda: _read_recording(paths, spools), InputError),
         (lambda: flight_recorder.read_dumps(sorter.dumps()), InputError),
@@ -90,6 +92,7 @@ def read_evidence(
 
 
 def _read_recording(paths: Sequence[Path], spools: Sequence[Path]) -> Evidence | None:
+    """Read the one spool among the paths, or return None if there is none."""
     if len(paths) == 1 and (evidence := recorded.read_spool(paths[0])):
         return evidence
     folders = {path.parent for path in spools}
@@ -131,7 +134,10 @@ class _Sorter:
                     self.cut_short.remove(path)
 
     def note_blanks(self, paths: Sequence[Path]) -> None:
-        """A rank's file with nothing in it is no foreign file: that rank may be the culprit."""
+        """Warn of files that are named like other ranks' files, but hold nothing usable.
+
+        Such a file is not foreign: its rank may be the culprit.
+        """
         series = {_series(path) for path in self._used if "rank" in path.name.lower()}
         series |= {_series(path) for path in self._dumps}
         known = self._used | self._damaged
@@ -139,6 +145,7 @@ class _Sorter:
             self._problems.append(f"Unlike its neighbours, nothing usable is in {listing(blank)}.")
 
     def dumps(self) -> Iterator[tuple[Path, bytes]]:
+        """Yield the path and content of each Flight Recorder dump, one at a time."""
         for path, data in self._dumps.items():
             with self._noting(path):
                 data = data or _joined(files.as_utf8(files.contents(path)))
@@ -147,6 +154,7 @@ class _Sorter:
 
     @contextlib.contextmanager
     def _noting(self, path: Path) -> Iterator[None]:
+        """Turn a FileError into a warning about the file."""
         try:
             yield
         except FileError as error:
@@ -154,7 +162,7 @@ class _Sorter:
             self._problems.append(f"{path} was not read in full: {error}.")
 
     def _read_text(self, path: Path, blocks: Iterable[bytes]) -> bool:
-        """Whether its end is whole."""
+        """Pass a text file's blocks to the log readers, and return whether its end is whole."""
         ours = False
         passed = 0
         block = b""
@@ -176,6 +184,7 @@ class _Sorter:
         return not files.ends_torn(block)
 
     def _keep_messages(self, path: Path, block: bytes) -> bool:
+        """Keep a block's watchdog lines, and return whether it had any."""
         spans = set()
         for marker in watchdog.MARKERS:
             at = block.find(marker) if holds(block, marker) else -1
@@ -193,6 +202,7 @@ class _Sorter:
 
 
 def _series(path: Path) -> tuple[Path, str]:
+    """Return a key that is equal for a folder's files whose names differ only in numbers."""
     return path.parent, re.sub(r"\d+", "0", path.name)
 
 

@@ -42,6 +42,8 @@ _MALFORMED: Final = (
 
 @dataclass(slots=True)
 class DumpedCall:
+    """One collective, send or receive in a dump."""
+
     group: str
     operation: int
     sequence: int
@@ -62,6 +64,8 @@ class DumpedCall:
 
 @dataclass
 class Dump:
+    """One rank's calls, and what its dump says of each process group, by the group's name."""
+
     calls: list[DumpedCall] = field(default_factory=list)
     members: dict[str, Sequence[int]] = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
@@ -74,24 +78,29 @@ class Dump:
     hidden_calls: bool = False
     #: The job has at least this many ranks.
     least_world_size: int = 0
-    #: When it was written, at the latest.
+    #: The latest time at which it can have been written.
     written_ns: int | None = None
     skipped: int = 0
 
 
 class _PlainData(pickle.Unpickler):
+    """An unpickler that loads only plain data, so that a dump cannot run code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("it refers to code, which a dump never does")
 
 
 def operation_code(name: str) -> int:
-    """For any of PyTorch's spellings, such as `_all_gather_base` or `ALLTOALL_BASE`."""
+    """Return an operation's code from any of PyTorch's spellings, such as `_all_gather_base`."""
     plain = name.lower().replace("_", "")
     return CODES[next((known for known in _NAMES if known.replace("_", "") in plain), "unknown")]
 
 
 def parse_dump(content: bytes, lists: dict[str, Sequence[int]]) -> Dump:
-    """Raises ValueError. `lists` lets the dumps of a job share their lists of members."""
+    """Decode a pickled or JSON dump. Raises ValueError if it is not one.
+
+    `lists` is a cache that lets the dumps of a job share their lists of members.
+    """
     try:
         is_json = content.lstrip()[:1] in (b"{", b"[")
         raw = load_json(content) if is_json else _PlainData(io.BytesIO(content)).load()
@@ -139,7 +148,7 @@ def _read_groups(dump: Dump, config: Mapping[Any, Any], lists: dict[str, Sequenc
 
 
 def _read_entries(dump: Dump, entries: Sequence[Any]) -> dict[int, str]:
-    """Returns the name that each of this rank's own group ids stands for."""
+    """Add the entries to `dump.calls`, and return the name for each of this rank's group ids."""
     names: dict[int, str] = {}
     codes: dict[str, int] = {}
     closed: set[int] = set()
@@ -206,7 +215,10 @@ def _read_entry(dump: Dump, entry: Mapping[str, Any], operation: int) -> DumpedC
 
 
 def _close_batch(dump: Dump, closing: DumpedCall, closed: set[int]) -> None:
-    """The calls of a batch stay `scheduled` for ever; only the entry that closes it has a state."""
+    """Give the calls of a batch the state of the entry that closes it.
+
+    The calls of a batch stay `scheduled` for ever; only the entry that closes it has a state.
+    """
     calls, first = dump.calls, len(dump.calls)
     while first and first - 1 not in closed:
         if (calls[first - 1].group, calls[first - 1].counters) != (closing.group, closing.counters):
@@ -226,7 +238,10 @@ def _close_batch(dump: Dump, closing: DumpedCall, closed: set[int]) -> None:
 
 
 def _mark_batched_groups(dump: Dump, closed: set[int]) -> None:
-    """A dump of unfinished entries keeps the calls of finished batches, without their ends."""
+    """Mark the calls of finished batches as completed, and drop unreliable sequence numbers.
+
+    A dump of unfinished entries keeps the calls of finished batches, without their ends.
+    """
     shared = Counter((call.group, call.is_transfer, call.counters) for call in dump.calls)
     for index, call in enumerate(dump.calls):
         if index not in closed and shared[call.group, call.is_transfer, call.counters] > 1:
@@ -249,6 +264,7 @@ def _mark_batched_groups(dump: Dump, closed: set[int]) -> None:
 
 
 def _read_status(dump: Dump, status: Mapping[Any, Any], names: dict[int, str]) -> None:
+    """Read each group's last enqueued and completed numbers, and complete the transfers covered."""
     ids = sorted(map(int, status))
     if len(ids) == len(dump.descriptions) and all(map(str.isdecimal, dump.descriptions)):
         # Ids are local and names are shared, but both count groups in the order of creation.
@@ -277,7 +293,10 @@ def _read_status(dump: Dump, status: Mapping[Any, Any], names: dict[int, str]) -
 
 
 def _complete_earlier_collectives(dump: Dump) -> None:
-    """NCCL runs a group's collectives in order, whatever the entries say."""
+    """Mark a collective as completed if a later one of its group is.
+
+    NCCL runs a group's collectives in order, whatever the entries say.
+    """
     done: set[str] = set()
     for call in reversed(dump.calls):
         if call.is_transfer:

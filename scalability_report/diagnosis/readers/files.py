@@ -20,6 +20,9 @@ MAX_BYTES = 64 * 2**30
 #: Real logs unpack to 10 to 100 times their size. Small files are exempt.
 MAX_RATIO, RATIO_FROM_BYTES = 500, 256 * 2**20
 MAX_LINE_BYTES = 2**20
+#: Text has at most one control character in this many bytes. UTF-16 with no byte order mark has a
+#: zero high byte in over this share of its characters.
+_BYTES_PER_CONTROL, _ZERO_HIGH_SHARE = 50, 0.8
 
 #: Ends a line whose end may be lost, so that a number cut short is not taken for whole.
 TORN: Final = b"\x1a"
@@ -40,7 +43,7 @@ class FileError(InputError):
 
 
 def find_files(paths: Sequence[Path], warnings: list[str]) -> dict[Path, int]:
-    """Each file once, however many links lead to it, with its size."""
+    """Return the files under `paths` with their sizes in bytes, each once despite any links."""
     found: dict[Path, int] = {}
     seen: set[tuple[int, int]] = set()
     for path in paths:
@@ -69,7 +72,11 @@ def find_files(paths: Sequence[Path], warnings: list[str]) -> dict[Path, int]:
 
 
 def contents(path: Path) -> Iterator[bytes]:
-    """Unpacked, in pieces, of which the first holds the head. What precedes damage is given."""
+    """Yield a file's content in pieces, unpacked if it is gzipped.
+
+    The first piece holds at least HEAD_BYTES, if the file does. What precedes any damage is yielded
+    before FileError is raised.
+    """
     held = b""
     problem = None
     try:
@@ -123,17 +130,20 @@ def _unpacked(file: BinaryIO) -> Iterator[bytes]:
 
 
 def is_archive(path: Path, head: bytes) -> bool:
+    """Whether a file is an archive, or is compressed with something other than gzip."""
     # A checkpoint is a zip file too, so there the name must decide.
     zipped = head.startswith(b"PK\3\4") and path.suffix.lower() == ".zip"
     return zipped or head.startswith(_ARCHIVES) or head[257:262] == b"ustar"
 
 
 def is_binary(block: bytes) -> bool:
+    """Whether the start of a block has too many control characters to be text."""
     sample = block[:4096]
-    return len(sample.translate(None, _NOT_CONTROLS)) * 50 > len(sample)
+    return len(sample.translate(None, _NOT_CONTROLS)) * _BYTES_PER_CONTROL > len(sample)
 
 
 def as_utf8(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the pieces without a byte order mark, converted to UTF-8 if they are UTF-16 or 32."""
     decoder = None
     for index, piece in enumerate(pieces):
         if index == 0 and (encoding := _wide_encoding(piece)):
@@ -148,13 +158,13 @@ def _wide_encoding(head: bytes) -> str | None:
             return encoding
     even, odd = head[0:512:2], head[1:512:2]
     for encoding, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if 0 not in low and high.count(0) > 0.8 * len(high) > 0:
+        if 0 not in low and high.count(0) > _ZERO_HIGH_SHARE * len(high) > 0:
             return encoding
     return None
 
 
 def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Every line ends in a line feed, and has no colour codes."""
+    """Yield blocks of whole lines, each of which ends in a line feed and has no colour codes."""
     rest = b""
     problem = None
     try:
@@ -180,7 +190,7 @@ def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def ends_torn(block: bytes) -> bool:
-    """Within a line of a log. A last line that merely lacks its line feed is whole."""
+    """Whether a block breaks off within a log line. One that only lacks its line feed is whole."""
     if not block.endswith(TORN + b"\n"):
         return False
     last = block[:-2].rpartition(b"\n")[2]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
@@ -35,10 +35,12 @@ _LAST_NUMBER: Final = re.compile(r"(\d+)\D*$")
 _LIBRARY: Final = re.compile(r"(site|dist)-packages|/lib/python\d|/torch/|^<|\.(so|cpp|h)\b|^\?*$")
 # File times are coarser than the clock that stamps the calls.
 _FILE_TIME_SLACK_NS: Final = 20_000_000
+#: A dump written within this many timeouts of a call's start is taken for the watchdog's.
+_MAX_TIMEOUTS: Final = 1.2
 
 
 def looks_like_dump(head: bytes) -> bool:
-    """From the first 64 KiB of a file."""
+    """Whether a file is a Flight Recorder dump, judged by its first 64 KiB."""
     if head[:1] == b"\x80":
         return any(key in head for key in (b"pg_config", b"pg_status", b"profiling_name")) or (
             len(head) < 256 and b"entries" in head and b"version" in head
@@ -52,7 +54,7 @@ def looks_like_dump(head: bytes) -> bool:
 
 
 def read_dumps(files: Iterable[tuple[Path, bytes]]) -> Evidence | None:
-    """From decompressed contents. None if there are no files."""
+    """Return the evidence in a job's dumps, given their unpacked contents. None without files."""
     lists: dict[str, Sequence[int]] = {}
     read: list[tuple[Path, Dump]] = []
     unreadable: dict[Path, str] = {}
@@ -106,7 +108,10 @@ def read_dumps(files: Iterable[tuple[Path, bytes]]) -> Evidence | None:
 
 
 def _file_time_ns(path: Path, dump: Dump) -> int | None:
-    """A dump has no time of its own. Copying can only make its file's time later."""
+    """Return the latest time at which a dump can have been written, or None if that is unknown.
+
+    A dump has no time of its own. Copying can only make its file's time later.
+    """
     try:
         written_ns = path.stat().st_mtime_ns + _FILE_TIME_SLACK_NS
     except OSError:
@@ -115,7 +120,7 @@ def _file_time_ns(path: Path, dump: Dump) -> int | None:
 
 
 def _drop_unused_frames(dump: Dump) -> None:
-    """Stacks are most of a dump's memory."""
+    """Drop all stacks but the last call's and the first unfinished call's, to save memory."""
     first_pending = next((call for call in dump.calls if not call.completed), None)
     for call in dump.calls[:-1]:
         if call is not first_pending:
@@ -123,7 +128,7 @@ def _drop_unused_frames(dump: Dump) -> None:
 
 
 def _ranks_from_names(paths: Sequence[Path]) -> dict[Path, int]:
-    """By whichever reading of the names tells the most files apart."""
+    """Return each file's rank, by whichever reading of the names tells the most files apart."""
     readings = []
     for part, pattern in ((-1, _NAMED_RANK), (-2, _NAMED_RANK), (-1, _LAST_NUMBER), (-2, None)):
         found = {}
@@ -137,7 +142,10 @@ def _ranks_from_names(paths: Sequence[Path]) -> dict[Path, int]:
 
 
 def _possible_ranks(dump: Dump) -> set[int] | None:
-    """A dump lists only the groups of its own rank, and its transfers name its place in them."""
+    """Return the ranks that can have written a dump, or None if its content does not say.
+
+    A dump lists only the groups of its own rank, and its transfers name its place in them.
+    """
     for call in dump.calls:
         if call.ends and call.ends[0] < len(dump.members.get(call.group, ())):
             return {dump.members[call.group][call.ends[0]]}
@@ -150,6 +158,7 @@ def _possible_ranks(dump: Dump) -> set[int] | None:
 def _by_rank(
     read: Sequence[tuple[Path, Dump]], named: Mapping[Path, int], warnings: list[str]
 ) -> dict[int, Dump]:
+    """Return the latest dump of each rank. A dump's groups overrule the rank in its name."""
     dumps: dict[int, Dump] = {}
     nameless, renamed, repeated = [], [], set()
     for path, dump in read:
@@ -163,7 +172,7 @@ def _by_rank(
             continue
         if rank in dumps:
             repeated.add(rank)
-        if rank not in dumps or _age(dump) > _age(dumps[rank]):
+        if rank not in dumps or _recency(dump) > _recency(dumps[rank]):
             dumps[rank] = dump
     if nameless:
         warnings.append(
@@ -182,14 +191,18 @@ def _by_rank(
     return dict(sorted(dumps.items()))
 
 
-def _age(dump: Dump) -> tuple[int, int]:
+def _recency(dump: Dump) -> tuple[int, int]:
+    """Return a sort key by which a later dump is the greater."""
     return dump.calls[-1].time_ns if dump.calls else 0, dump.written_ns or 0
 
 
 def _waits_for_an_unseen_rank(
     dumps: Mapping[int, Dump], members: Mapping[str, Sequence[int]]
 ) -> bool:
-    """Nobody waits in a group of one, and a member that had used it before would be known."""
+    """Whether a gloo rank is waiting in a group that no other dump has used.
+
+    Nobody waits in a group of one, and a member that had used it before would be known.
+    """
     users = Counter(name for dump in dumps.values() for name in {c.group for c in dump.calls})
     return any(
         not call.completed and call.sequence > 1 and users[call.group] == 1
@@ -238,15 +251,18 @@ def _row(call: DumpedCall, stream: int, members: Mapping[str, Sequence[int]]) ->
 
 
 def _has_timed_out(dump: Dump) -> bool:
-    """NCCL's watchdog dumps as the timeout passes. A much later file time may be a copy's."""
+    """Whether a dump was written because its oldest unfinished call timed out.
+
+    NCCL's watchdog dumps as the timeout passes. A much later file time may be a copy's.
+    """
     oldest = next((call for call in dump.calls if not call.completed), None)
     if dump.gloo or oldest is None or dump.written_ns is None:
         return False
-    return oldest.timeout_ns <= dump.written_ns - oldest.time_ns < 1.2 * oldest.timeout_ns
+    return oldest.timeout_ns <= dump.written_ns - oldest.time_ns < _MAX_TIMEOUTS * oldest.timeout_ns
 
 
 def _state(dump: Dump, *, timed_out: bool) -> RankState:
-    """The stack is that of the oldest unfinished call or, without one, of the last call."""
+    """Return a rank's state, with the stack of its oldest unfinished call, or else of its last."""
     call = next((c for c in dump.calls if not c.completed), dump.calls[-1] if dump.calls else None)
     frames = call.frames if call and isinstance(call.frames, list) else []
     stack, line = [], None
@@ -260,20 +276,17 @@ def _state(dump: Dump, *, timed_out: bool) -> RankState:
     )
 
 
-def _gaps(dumps: Mapping[int, Dump], world_size: int) -> list[str]:
-    missing = [rank for rank in range(world_size) if rank not in dumps]
-    empty = [rank for rank, dump in dumps.items() if not dump.calls]
-    warnings = []
-    if missing:
-        warnings.append(f"There is no usable dump of rank {format_numbers(missing)}.")
-    if empty:
-        warnings.append(
+def _gaps(dumps: Mapping[int, Dump], world_size: int) -> Iterator[str]:
+    """Yield warnings about missing dumps, empty dumps and calls that were not recorded."""
+    if missing := [rank for rank in range(world_size) if rank not in dumps]:
+        yield f"There is no usable dump of rank {format_numbers(missing)}."
+    if empty := [rank for rank, dump in dumps.items() if not dump.calls]:
+        yield (
             f"The dump of rank {format_numbers(empty)} has no entries: nothing was unfinished "
             "there, or the recorder was off (TORCH_FR_BUFFER_SIZE)."
         )
     if any(dump.hidden_calls for dump in dumps.values()):
-        warnings.append(
+        yield (
             "gloo does not record sends and receives, which this job uses: a rank that waits in "
             "one looks as if it were in its own code."
         )
-    return warnings

@@ -11,13 +11,14 @@ from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, Dump, 
 # The root of these can finish before the others have begun.
 _ROOTED: Final = {CODES[name] for name in ("broadcast", "reduce", "gather", "scatter")}
 _EQUAL_SIZES: Final = {CODES[name] for name in ("all_reduce", "all_gather", "broadcast", "reduce")}
-# From a timeout to the dump that its handler writes.
+#: The longest time from a timeout to the dump that its handler writes.
 _HANDLER_NS: Final = 3_000_000_000
+#: How many last calls are compared. A dump with fewer is taken to have overwritten none.
 _LAST_CALLS: Final = 64
 
 
 def reopen_failed_calls(dumps: Mapping[int, Dump], *, some_are_missing: bool) -> set[int]:
-    """Marks as unfinished the calls that cannot have succeeded, and returns their ranks."""
+    """Mark as unfinished the calls that cannot have succeeded, and return their ranks."""
     groups: dict[str, dict[int, list[DumpedCall]]] = {}
     for rank, dump in dumps.items():
         for call in dump.calls if dump.gloo else ():
@@ -49,6 +50,10 @@ def reopen_failed_calls(dumps: Mapping[int, Dump], *, some_are_missing: bool) ->
 
 
 def _first_disputed(views: Mapping[int, list[DumpedCall]], reached: int) -> int | None:
+    """Return the number of the first recent call whose operation or size differs between ranks.
+
+    Returns None if there is none, or if the job went on in agreement.
+    """
     seen: dict[int, set[tuple[int, int]]] = {}
     for calls in views.values():
         for call in calls[-_LAST_CALLS:]:
@@ -60,7 +65,7 @@ def _first_disputed(views: Mapping[int, list[DumpedCall]], reached: int) -> int 
 
 
 def _ended_there(dump: Dump, call: DumpedCall) -> bool:
-    """If the rank went straight on instead, its peer's dump is merely older."""
+    """Whether a rank stopped at this call. If it went straight on, its peer's dump is older."""
     later = [other.time_ns for other in dump.calls if other.time_ns > call.time_ns]
     if not later or _written_on_timeout(dump):
         return True
@@ -68,6 +73,7 @@ def _ended_there(dump: Dump, call: DumpedCall) -> bool:
 
 
 def _written_on_timeout(dump: Dump) -> bool:
+    """Whether a dump was written just after its last call's timeout passed."""
     last = dump.calls[-1]
     if dump.written_ns is None or not last.timeout_ns:
         return False

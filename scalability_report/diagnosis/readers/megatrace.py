@@ -23,6 +23,7 @@ from scalability_report.diagnosis.evidence import (
 from scalability_report.diagnosis.readers.megatrace_hashes import Spelling, restore_hashes
 from scalability_report.diagnosis.readers.megatrace_runs import latest_run
 from scalability_report.diagnosis.readers.scanning import (
+    LAST_SECOND,
     ColumnArrays,
     Columns,
     Layouts,
@@ -57,10 +58,10 @@ _TRACE = re.compile(rb"\[save_count |\] \[?Func? \w+\]? \[?Data ")
 
 # A record's code is its operation, with these flags.
 _OPERATION, _TORN_COUNT, _TORN_HASH, _PER_STREAM, _UNREADABLE = 31, 32, 64, 128, 256
-_LAST_SECOND: Final = 2**63 // 10**9 - 1
 
 
 def _describe(line: bytes) -> Layouts:
+    """Yield the code and the fields' spans of each call on a line, readable or not."""
     if not (traces := _TRACE.findall(line)):
         return
     host = _HOST.match(line)
@@ -77,7 +78,7 @@ def _describe(line: bytes) -> Layouts:
 
 
 class MegatraceReader:
-    """Takes the blocks of one file after another."""
+    """Collects Megatrace calls from the blocks of one file after another."""
 
     def __init__(self) -> None:
         self._scanner = Scanner(_FIELDS, _describe)
@@ -93,13 +94,14 @@ class MegatraceReader:
         )
 
     def feed(self, path: Path, block: bytes) -> None:
+        """Parse one block of whole lines from `path`."""
         records = self._scanner.scan(block)
         if not len(records):
             return
         rank, seconds, size, count = map(records.number, ("rank", "seconds", "size", "count"))
         fraction = records.nanoseconds("fraction")
         good = (rank | seconds | size | count | fraction) >= 0
-        good &= (rank < MAX_RANKS) & (seconds <= _LAST_SECOND)
+        good &= (rank < MAX_RANKS) & (seconds <= LAST_SECOND)
         self._skipped += len(records) - int(np.count_nonzero(good))
         flags = records.code & (_TORN_HASH | _PER_STREAM)
         hashed = records.length("hash") > 0
@@ -136,6 +138,10 @@ class MegatraceReader:
         )
 
     def finish(self, cut_short: Collection[Path] = ()) -> Evidence | None:
+        """Return the evidence of the latest run, or None if no line was Megatrace's.
+
+        `cut_short` holds the files whose end is lost.
+        """
         if not self._spellings:
             if not self._skipped:
                 return None
@@ -177,7 +183,10 @@ class MegatraceReader:
 
 
 def _cut_ranks(table: ColumnArrays, rows: NDArray[np.intp], damaged: list[bool]) -> set[int]:
-    """A file that holds all ranks is cut at one moment for all of them, and leaves none behind."""
+    """Return the ranks whose logs have lost their end.
+
+    A file that holds all ranks is cut at one moment for all of them, and leaves none behind.
+    """
     lasts = rows[np.flatnonzero(np.diff(table["rank"][rows], append=-1))]
     file = table["file"][lasts]
     # A line that is torn within its opCount looks whole, until it is dropped for its low number.
@@ -194,7 +203,7 @@ def _streams(
     per_stream: bool,
     warnings: list[str],
 ) -> list[Stream]:
-    """Renumbers the table's streams, so that a rank has one for each key."""
+    """Return the streams, one for each rank and key, and renumber the table's to match."""
     rows_of = {places[number]: rows for number, rows in rows_by_value(table["stream"]).items()}
     by_hash: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     by_address: dict[tuple[int, str], list[NDArray[np.intp]]] = defaultdict(list)
@@ -245,5 +254,6 @@ def _joined(
     members: Mapping[int, list[str]],
     rows_of: Mapping[tuple[int, str, str], NDArray[Any]],
 ) -> dict[int, NDArray[np.intp]]:
+    """Return each rank's rows with the hash `text`, in order, whatever their CUDA stream."""
     parts = {rank: [rows_of[rank, at, text] for at in homes] for rank, homes in members.items()}
     return {rank: p[0] if len(p) == 1 else np.sort(np.concatenate(p)) for rank, p in parts.items()}

@@ -17,7 +17,7 @@ class Spelling(NamedTuple):
     rank: int
     address: str
     hash: str
-    #: Of the line, without and with what precedes the time. The limit is on one of them.
+    #: The line's length, without and with what precedes the time. The limit is on one of them.
     length: int
     width: int
     torn: bool
@@ -27,7 +27,7 @@ class Spelling(NamedTuple):
 
 
 def restore_hashes(spellings: Sequence[Spelling]) -> tuple[list[str], set[str]]:
-    """The longest form of each one's hash, and which of those identify a communicator."""
+    """Return each spelling's hash in its longest form, and those that identify a communicator."""
     texts = sorted({spelling.hash for spelling in spellings})
     length, width = max(s.length for s in spellings), max(s.width for s in spellings)
     # A short hash on a line with room to spare is simply a small number, unless a long one says no.
@@ -65,7 +65,7 @@ def restore_hashes(spellings: Sequence[Spelling]) -> tuple[list[str], set[str]]:
 
 
 def _longest(text: str, ordered: Sequence[str]) -> list[str]:
-    """Those that start with the text and are the start of no other; two are enough."""
+    """Return up to two of the hashes that start with `text` and are the start of no other."""
     found: list[str] = []
     for index in range(bisect.bisect_left(ordered, text), len(ordered)):
         if len(found) == 2 or not ordered[index].startswith(text):

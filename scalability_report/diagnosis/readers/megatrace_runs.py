@@ -24,7 +24,7 @@ _OPENING: Final = 16
 
 
 def latest_run(table: ColumnArrays, paths: Sequence[Path], warnings: list[str]) -> tuple[Rows, int]:
-    """The rows to keep, by rank, and how many were dropped as torn."""
+    """Return the rows of the latest run, ordered by rank, and how many were dropped as torn."""
     time = table["time_ns"]
     kept: dict[int, Rows] = {}
     restarted, copied = [], []
@@ -65,7 +65,7 @@ def _ranks(ranks: Sequence[int]) -> str:
 
 
 def _without_torn(table: ColumnArrays, rows: Rows) -> Rows:
-    """An opCount that has lost digits is below the one before it."""
+    """Return the rows without those whose opCount has lost digits, and so is below the last."""
     suspects = table["torn"][rows]
     if not suspects.any():
         return rows
@@ -80,7 +80,7 @@ def _without_torn(table: ColumnArrays, rows: Rows) -> Rows:
 def _in_order(
     table: ColumnArrays, rows: Rows, rank: int, paths: Sequence[Path]
 ) -> tuple[Rows, bool]:
-    """Also says whether files repeat each other."""
+    """Return a rank's rows in order of issue, once each, and whether files repeat each other."""
     file = table["file"]
     one_file = file[rows[0]] == file[rows[-1]]
     if one_file and (np.diff(table["time_ns"][rows]) > 0).all():
@@ -109,6 +109,7 @@ def _in_order(
 
 
 def _refuse_rivals(table: ColumnArrays, rows: Rows, rank: int, paths: Sequence[Path]) -> None:
+    """Raise InputError if two files hold different calls of one rank at the same time."""
     time = table["time_ns"][rows]
     parts = rows_by_value(table["file"][rows])
     spans = sorted((time[part].min(), time[part].max(), file) for file, part in parts.items())
@@ -121,7 +122,7 @@ def _refuse_rivals(table: ColumnArrays, rows: Rows, rank: int, paths: Sequence[P
 
 
 def _links(table: ColumnArrays, rows: Rows) -> tuple[Rows, Rows, NDArray[np.int64]]:
-    """The positions of successive calls on a stream, and how far opCount moves between them."""
+    """Return the positions of successive calls on a stream, and opCount's step between them."""
     stream = table["stream"][rows]
     order = np.argsort(stream, kind="stable")
     same = np.diff(stream[order]) == 0
@@ -129,11 +130,15 @@ def _links(table: ColumnArrays, rows: Rows) -> tuple[Rows, Rows, NDArray[np.int6
 
 
 def _falls(table: ColumnArrays, rows: Rows) -> int:
+    """Count how often opCount goes down, with the rows in this order."""
     return int(np.count_nonzero(_links(table, rows)[2] < 0))
 
 
 def _last_restart(table: ColumnArrays, rows: Rows) -> int:
-    """Where the last process begins: after a pause that no counter runs across."""
+    """Return the position in `rows` at which the last process begins, or 0 if there is only one.
+
+    A restart shows as a pause that no counter runs across.
+    """
     save, file = table["save"][rows], table["file"][rows]
     pauses = (np.diff(table["time_ns"][rows]) >= _RESTART_NS) & (np.diff(save) <= 0)
     pauses |= (np.diff(file) != 0) & (np.diff(save) < 0)
@@ -167,7 +172,10 @@ def _left_over(
     table: ColumnArrays,
     warnings: list[str],
 ) -> list[int]:
-    """A new run overwrites only the files of the ranks that it starts."""
+    """Return the ranks whose logs are left over from an earlier run.
+
+    A new run overwrites only the files of the ranks that it starts.
+    """
     periods: list[tuple[int, int, list[int]]] = []
     for rank, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
         if periods and start <= periods[-1][1] + _APART_NS:

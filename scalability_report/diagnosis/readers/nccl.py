@@ -28,15 +28,22 @@ from scalability_report.wording import counted, listing
 __all__ = ["MARKERS", "NcclReader"]
 
 _DAY_NS: Final = 86_400 * 10**9
-#: Placing one costs a pass over its rank's calls, and with more of them little can be trusted.
+#: The most unreadable lines of a rank that are placed. Each costs a pass over the rank's calls,
+#: and with more of them little can be trusted.
 _MAX_DAMAGED: Final = 100
 
 
 class NcclReader(Lines):
+    """Turns the lines of NCCL's debug logs into evidence."""
+
     #: After `finish`: an earlier job was left out.
     restarted = False
 
     def finish(self, cut_short: Collection[Path] = ()) -> Evidence | None:
+        """Return the evidence of the latest job, or None if no file was NCCL's.
+
+        `cut_short` holds the files whose end is lost.
+        """
         if not self.files:
             return None
         table = self.columns.take()
@@ -84,7 +91,7 @@ class NcclReader(Lines):
 
 
 def _groups(members: Sequence[Member], ranks: Ranks, world_size: int | None) -> list[Group]:
-    """Every handle is in one. A handle whose communicator is unknown is alone, with no key."""
+    """Sort every handle into its communicator. If that is unknown, it is alone and has no key."""
     named = communicators(members)
     loose: dict[int, Group] = defaultdict(list)
     for member in members:
@@ -115,7 +122,10 @@ def _groups(members: Sequence[Member], ranks: Ranks, world_size: int | None) -> 
 
 
 def _can_count_off(handles: Group) -> bool:
-    """Before 2.18 nothing names a communicator, but all ranks create the widest in one order."""
+    """Whether job-wide handles with no key can be matched by their order of creation.
+
+    Before NCCL 2.18 nothing names a communicator, but all ranks create the widest in one order.
+    """
     if all(handle.stage is not None for _, handle in handles):
         return True
     return set(Counter(member for member, _ in handles).values()) == {1}
@@ -128,7 +138,7 @@ def _streams(
     table: ColumnArrays,
     warnings: list[str],
 ) -> list[Stream]:
-    """Also adds the columns "stream", "sequence" and "peer"."""
+    """Return a stream for each handle, and add the columns "stream", "sequence" and "peer"."""
     count = len(table["site"])
     table["stream"] = table.pop("site")
     table["sequence"] = np.zeros(count, np.int64)
@@ -182,6 +192,10 @@ def _streams(
 
 
 def _times(times: Integers, counts: Sequence[int], warnings: list[str]) -> Integers | None:
+    """Return the calls' times in nanoseconds on one scale, or None if most calls have none.
+
+    `counts` is each rank's number of calls. Overwrites `times`.
+    """
     known = times != UNKNOWN
     # A few lines with a time are splices with another program's messages.
     if np.count_nonzero(known) * 2 <= len(times):

@@ -28,8 +28,10 @@ class _Job:
     """Members that share communicators. Where those have no names, each is on its own."""
 
     members: list[Member]
+    #: The size of its widest communicator.
     width: int
     named: bool
+    #: The (host, device) pairs that it ran on, and the ranks it has in its widest communicator.
     seats: set[Hashable]
     claims: set[Hashable]
     #: Its first and last row in each file, and its first and last time.
@@ -41,6 +43,7 @@ class _Job:
 
 
 def latest_job(members: list[Member], table: ColumnArrays, warnings: list[str]) -> list[Member]:
+    """Return the members of the latest job. Raises InputError if it is unclear which that is."""
     jobs = [_job(group, table) for group in _connected(members)]
     seats = [seat for job in jobs for seat in job.seats]
     if len(jobs) == 1 or (len(set(seats)) == len(seats) and launcher_ranks(members)):
@@ -90,6 +93,7 @@ def latest_job(members: list[Member], table: ColumnArrays, warnings: list[str]) 
 
 
 def _connected(members: Sequence[Member]) -> Iterable[list[Member]]:
+    """Yield the sets of members that are linked by communicators."""
     groups = communicators(members)
     waiting = dict.fromkeys(reversed(members))
     while waiting:
@@ -129,7 +133,10 @@ def _job(members: list[Member], table: ColumnArrays) -> _Job:
 
 
 def _precedes(one: _Job, other: _Job, *, same_job: bool = False) -> bool:
-    """`same_job` trusts the order in a file even for a lone process on another device."""
+    """Whether `one` ran before `other`, by logged times, order in a file, or the files' times.
+
+    `same_job` trusts the order in a file even for a lone process on another device.
+    """
     same_seat = not one.seats.isdisjoint(other.seats)
     # Buffered output of a job that was killed can trail into that of its restart.
     edge = 0 if same_seat and one.width == other.width and len(one.members) > 1 else 1

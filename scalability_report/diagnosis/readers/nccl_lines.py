@@ -12,6 +12,7 @@ import numpy as np
 
 from scalability_report.diagnosis.evidence import MAX_RANKS, UNKNOWN
 from scalability_report.diagnosis.readers.scanning import (
+    LAST_SECOND,
     Columns,
     Integers,
     Layouts,
@@ -34,6 +35,7 @@ _NONE: Final = (0, 0)
 
 
 def _pattern(text: bytes) -> re.Pattern[bytes]:
+    """Compile a pattern in which % stands for a hexadecimal digit."""
     return re.compile(text.replace(b"%", b"[0-9a-f]"))
 
 
@@ -52,13 +54,12 @@ _TIME = _pattern(
     rb"(?:(?P<minute>(?:%{4}[-/]%%[-/]%%[T _-]|(?<![0-9:]))%%:%%):|(?<![\w.=])(?=%{10}\b))"
     rb"(?P<seconds>%{10}|%%)(?:[.,](?P<fraction>%{1,9})%*)?(?P<zone>[+-]%%:?%%)?(?![0-9:]%)"
 )
-#: By ncclDataType_t.
+#: The size of an element, indexed by ncclDataType_t.
 _ELEMENT_BYTES: Final = np.array([1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1, 1])
-_LAST_SECOND: Final = 2**63 // 10**9 - 1
 
 
 class LoggingProcess(NamedTuple):
-    """A line that has lost its head has the host "" and the pid UNKNOWN."""
+    """The process that wrote a line. If the line lost its head, host is "" and pid UNKNOWN."""
 
     file: int
     host: str
@@ -88,6 +89,7 @@ class OtherLine(NamedTuple):
 
 
 def _describe(line: bytes) -> Layouts:
+    """Yield the code and the fields' spans of each call or other event on a line."""
     headers = list(_HEADER.finditer(line))
     flags = _THINNED if b"x across cluster]" in line else 0
     # Ranks that share a file splice their lines, so each header opens a part.
@@ -122,7 +124,7 @@ def _describe(line: bytes) -> Layouts:
 
 
 class Lines:
-    """Takes the blocks of one file after another."""
+    """Collects calls and other events from the blocks of one file after another."""
 
     def __init__(self) -> None:
         self.files: dict[Path, int] = {}
@@ -140,6 +142,7 @@ class Lines:
         self._scanner = Scanner(_FIELDS, _describe)
 
     def feed(self, path: Path, block: bytes) -> None:
+        """Parse one block of whole lines from `path`."""
         file = self.files.setdefault(path, len(self.files))
         records = self._scanner.scan(block)
         if not len(records):
@@ -194,7 +197,7 @@ class Lines:
 
 
 def _times(records: ScannedLines) -> Integers:
-    """A time with no date counts from midnight."""
+    """Return each record's time in nanoseconds, or UNKNOWN. Undated times count from midnight."""
     seconds, fraction = records.number("seconds"), records.nanoseconds("fraction")
     known = (seconds | fraction) >= 0
     if known.any():
@@ -203,11 +206,12 @@ def _times(records: ScannedLines) -> Integers:
             {}, lambda i: _minute_s(*(records.text(t, i) for t in texts)), texts
         )
         seconds += minute
-        known &= (minute >= 0) & (seconds <= _LAST_SECOND)
+        known &= (minute >= 0) & (seconds <= LAST_SECOND)
     return np.where(known, seconds * 10**9 + fraction, UNKNOWN)
 
 
 def _minute_s(text: bytes, zone: bytes) -> int:
+    """Return a logged minute in seconds since 1970, or since midnight if it has no date."""
     if not text:
         return 0
     try:

@@ -19,6 +19,10 @@ from scalability_report.diagnosis.readers.scanning import (
     rows_by_value,
 )
 
+#: opCount is not used for repairs if more of a member's launches are short of calls, or more calls
+#: are absent, than a fixed number plus one in so many.
+_SHORT_LAUNCHES, _LAUNCHES_PER_SHORT, _ABSENT_CALLS, _CALLS_PER_ABSENT = 2, 20, 8, 10
+
 
 class View:
     """One member's calls on a communicator."""
@@ -27,15 +31,15 @@ class View:
         self.handle = handle
         rows = handle.rows
         operation = table["operation"][rows]
-        self.is_transfer = (operation == SEND) | (operation == RECV)
-        self.collectives = rows[~self.is_transfer]
-        transfers = rows[self.is_transfer]
-        lanes = table["root"][transfers] * 2 + (operation[self.is_transfer] == RECV)
-        #: By twice the peer's place, plus 1 for receiving.
+        is_transfer = (operation == SEND) | (operation == RECV)
+        self.collectives = rows[~is_transfer]
+        transfers = rows[is_transfer]
+        lanes = table["root"][transfers] * 2 + (operation[is_transfer] == RECV)
+        #: The rows of sends and receives, keyed by twice the peer's place, plus 1 for receiving.
         self.lanes = {lane: transfers[some] for lane, some in rows_by_value(lanes).items()}
         self.opcount: Integers = table["opcount"][rows]
         steps = np.diff(self.opcount)
-        #: Its opCount goes up by one, so that a longer step is a loss.
+        #: Whether its opCount mostly goes up by one, so that a longer step means lost lines.
         self.counts = bool(
             (steps >= 0).all() and np.count_nonzero(steps == 1) * 2 > np.count_nonzero(steps)
         )
@@ -51,11 +55,10 @@ class View:
 
 
 def number_calls(views: Sequence[View], table: ColumnArrays) -> None:
-    """Fills the column "sequence" for one communicator."""
-    sequence = table["sequence"]
+    """Fill the column "sequence" for one communicator."""
     for view in views:
         for rows in (view.collectives, *view.lanes.values()):
-            sequence[rows] = np.arange(1, len(rows) + 1)
+            table["sequence"][rows] = np.arange(1, len(rows) + 1)
     if any(view.lanes for view in views):
         _repair_by_shortfall(views, table)
     else:
@@ -63,7 +66,10 @@ def number_calls(views: Sequence[View], table: ColumnArrays) -> None:
 
 
 def _repair_by_opcount(views: Sequence[View], table: ColumnArrays) -> None:
-    """A launch is as wide as on the member that shows the most of it."""
+    """Renumber collectives around lost lines, by lining up the members' opCounts.
+
+    A launch is taken to have as many calls as on the member that shows the most of it.
+    """
     if not any(view.counts for view in views) or any((np.diff(v.opcount) < 0).any() for v in views):
         return
     launches = [np.unique(v.opcount, return_index=True, return_counts=True) for v in views]
@@ -77,7 +83,11 @@ def _repair_by_opcount(views: Sequence[View], table: ColumnArrays) -> None:
         narrower = np.count_nonzero(counts[:-1] < widths[place[:-1]])
         absent = (widths[place[:-1]] - counts[:-1]).sum()
         stuck = len(counts) == 1 and counts[0] > 2 * np.median(widths) + 2 and len(values) > 2
-        if stuck or narrower > 2 + len(counts) // 20 or absent > 8 + len(view.opcount) // 10:
+        if (
+            stuck
+            or narrower > _SHORT_LAUNCHES + len(counts) // _LAUNCHES_PER_SHORT
+            or absent > _ABSENT_CALLS + len(view.opcount) // _CALLS_PER_ABSENT
+        ):
             return
     before = np.cumsum(widths) - widths + values - np.arange(len(values))
     for view, place, (_, firsts, counts) in zip(views, places, launches, strict=True):
@@ -88,7 +98,10 @@ def _repair_by_opcount(views: Sequence[View], table: ColumnArrays) -> None:
 
 
 def _repair_by_shortfall(views: Sequence[View], table: ColumnArrays) -> None:
-    """A lost launch is of the one kind of which a member has just so many too few."""
+    """Renumber calls around lost lines, on a communicator with sends and receives.
+
+    The lost launches are of the one kind of which a member has exactly that many too few.
+    """
     at = {view.handle.place: view for view in views if view.handle.place != UNKNOWN}
     most = max(len(view.collectives) for view in views)
     # Where there is one kind of call, opCount counts just that.
@@ -115,9 +128,10 @@ def _repair_by_shortfall(views: Sequence[View], table: ColumnArrays) -> None:
 def allow_for_damage(
     damaged: Sequence[int], own: Sequence[View], fullest: Mapping[View, View], table: ColumnArrays
 ) -> bool:
-    """Counts a rank's unreadable lines where only one communicator can have lost them.
+    """Count a rank's unreadable lines as calls, where only one communicator can have lost them.
 
-    `fullest` gives the peer that has come furthest. False if later calls may be misnumbered.
+    `fullest` gives the peer that has come furthest. Returns False if later calls may be
+    misnumbered.
     """
     sure = all(view.losses == view.repaired for view in own)
     if sum(view.repaired for view in own) >= len(damaged):

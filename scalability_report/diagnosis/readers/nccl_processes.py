@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
 
@@ -39,6 +39,8 @@ _FACT = re.compile(
 #: The lines of one communicator, in the order in which they are written.
 _STAGES: Final = ("Init START", " nRanks ", "Init COMPLETE", "Destroy", "Abort")
 _GONE: Final = _STAGES.index("Destroy")
+#: A host name with this many times fewer lines than a similar one may be a damaged form of it.
+_RARER_BY: Final = 10
 
 
 @dataclass(eq=False)
@@ -80,7 +82,7 @@ class Member:
 def find_members(
     lines: Lines, table: ColumnArrays, warnings: list[str]
 ) -> tuple[list[Member], int]:
-    """Also gives the number of calls that could not be read, or be told to be anyone's."""
+    """Return the members in the logs, and how many calls were unreadable or had no known owner."""
     paths = list(lines.files)
     rows_of = rows_by_value(table["site"])
     calls = {site: rows_of[number] for site, number in lines.sites.items()}
@@ -133,7 +135,10 @@ def find_members(
 def _unglued(
     calls: Mapping[Site, Rows], events: Sequence[OtherLine]
 ) -> dict[LoggingProcess, LoggingProcess]:
-    """A splice glues other text to the front of a host's name, or takes some of it away."""
+    """Return the true process for each one whose host name is damaged.
+
+    A splice glues other text to the front of a host's name, or takes some of it away.
+    """
     lines: Counter[LoggingProcess] = Counter(event.writer for event in events)
     pointers: dict[LoggingProcess, set[str]] = defaultdict(set)
     places: dict[LoggingProcess, dict[str, str]] = defaultdict(dict)
@@ -145,7 +150,7 @@ def _unglued(
             pointers[event.writer].add(init[1])
             places[event.writer][init[1]] = init[2]
     # Containers give the same pid on every host, so candidates are looked up by the name's end.
-    accepted: dict[LoggingProcess, LoggingProcess] = {}
+    accepted: set[LoggingProcess] = set()
     endings: dict[LoggingProcess, list[LoggingProcess]] = defaultdict(list)
     true = {}
     for writer in sorted(lines, key=lambda writer: (-lines[writer], len(writer.host))):
@@ -153,20 +158,21 @@ def _unglued(
         alike = [
             other
             for other in (*(end for end in ends if end in accepted), *endings.get(writer, ()))
-            if (pointers[writer] & pointers[other] or lines[writer] * 10 <= lines[other])
+            if (pointers[writer] & pointers[other] or lines[writer] * _RARER_BY <= lines[other])
             and all(places[other].get(at, place) == place for at, place in places[writer].items())
             and (not places[writer] or pointers[writer] & pointers[other])
         ]
         if len(alike) == 1:
             true[writer] = alike[0]
         else:
-            accepted[writer] = writer
+            accepted.add(writer)
             for end in ends:
                 endings[end].append(writer)
     return true
 
 
 def _handles(events: Sequence[OtherLine], sites: Mapping[Site, Rows]) -> list[Handle]:
+    """Return one process's handles in order of appearance, each with the rows of its calls."""
     at: dict[str, list[Handle]] = defaultdict(list)
     for event in events:
         if event.kind != INIT or not (init := _INIT.search(event.text)):
@@ -212,7 +218,10 @@ def _handles(events: Sequence[OtherLine], sites: Mapping[Site, Rows]) -> list[Ha
 def _lives(
     handles: Sequence[Handle], events: Sequence[OtherLine]
 ) -> Iterable[tuple[list[Handle], list[OtherLine]]]:
-    """In a container, a restarted process has the same host and pid."""
+    """Yield the handles and events of each start of a process.
+
+    In a container, a restarted process has the same host and pid.
+    """
     # A second copy of the library announces itself too, but the older handles stay in use.
     births = [
         event.row
@@ -226,7 +235,7 @@ def _lives(
 
 
 def _once_each(namesakes: list[Member], table: ColumnArrays, copies: set[Path]) -> list[Member]:
-    """Drops a process's copies in other files, and joins the parts of a rotated log."""
+    """Drop a process's copies in other files, and join the parts of a rotated log."""
     if len(namesakes) == 1:
         return namesakes
     kept: list[Member] = []
@@ -257,7 +266,7 @@ def _once_each(namesakes: list[Member], table: ColumnArrays, copies: set[Path]) 
 
 
 def _repeats(process: Member, other: Member, table: ColumnArrays) -> bool:
-    """Whether it is the other's head or tail, as a copy made earlier or an excerpt is."""
+    """Whether one process's calls are the other's head or tail, as in a copy or an excerpt."""
     known = {(h.pointer, name) for h in other.handles for name in (None, h.facts.get("commId"))}
     if any((h.pointer, h.facts.get("commId")) not in known for h in process.handles):
         return False
@@ -272,6 +281,7 @@ def _repeats(process: Member, other: Member, table: ColumnArrays) -> bool:
 
 
 def _continue(process: Member, later: Member, table: ColumnArrays) -> None:
+    """Append to `process` the later part of its rotated log."""
     latest = {handle.pointer: handle for handle in process.handles}
     for handle in later.handles:
         if handle.stage is not None or not (known := latest.get(handle.pointer)):
@@ -293,29 +303,27 @@ def _continue(process: Member, later: Member, table: ColumnArrays) -> None:
 
 
 def _by_device(process: Member) -> list[Member]:
-    """One process can drive several devices, each as a rank of its own."""
+    """Split a process into a member per device, since it can drive several as separate ranks."""
     stated = {handle.device for handle in process.handles if handle.stage is not None}
     groups: dict[int, list[Handle]] = defaultdict(list)
     for handle in process.handles:
         groups[min(stated) if len(stated) == 1 else handle.device].append(handle)
     for handles in groups.values():
-        _name(process, handles)
+        _assign_keys(process, handles)
     if len(groups) == 1:
         return [process]
     members = []
     for handles in groups.values():
         rows = process.rows[np.isin(process.rows, np.concatenate([h.rows for h in handles]))]
-        members.append(
-            Member(
-                *(process.host, process.pid, process.paths, handles, rows),
-                *(process.damaged, process.others, Counter()),
-            )
-        )
+        members.append(replace(process, handles=handles, rows=rows, prefixes=Counter()))
     return members
 
 
-def _name(process: Member, handles: Sequence[Handle]) -> None:
-    """Members create their communicators in the same order, which tells namesakes apart."""
+def _assign_keys(process: Member, handles: Sequence[Handle]) -> None:
+    """Give each handle the key of its communicator, where its lines identify one.
+
+    Members create their communicators in the same order, which tells namesakes apart.
+    """
     seen: Counter[str] = Counter()
     places: dict[tuple[str, int], int] = {}
     widest = max(handle.size for handle in handles)

@@ -18,15 +18,19 @@ Ranks = dict[Member, int]
 Group = list[tuple[Member, Handle]]
 
 _STATED: Final = re.compile(r"\[rank[ _:=]?(\d{1,7})\]", re.IGNORECASE)
-#: Of srun, MPICH and Open MPI. A task is a rank only if it holds one process, so these must differ.
+#: The task number that srun, MPICH or Open MPI puts before a line. A task is a rank only if it
+#: holds one process, so the numbers must differ.
 _TASK: Final = re.compile(r"(?:^|(?<= ))(?:(\d{1,7}):\s|\[(\d{1,7})\]\s)|\[[^\]]+,(\d{1,7})\]<std")
-#: torchrun's, which counts on each host.
+#: torchrun's prefix, which counts the ranks on each host.
 _LOCAL: Final = re.compile(r"\[(?:default|trainer|worker)(\d{1,4})\]")
 _FILE: Final = re.compile(r"(?<![a-z])(?<!local.)(?<!node.)rank[-_.]?(\d{1,7})(?!\d)", re.I)
 
 
 def communicators(members: Sequence[Member]) -> dict[str, Group]:
-    """By key. One that several communicators have, as under NCCL_COMM_ID, is left out."""
+    """Return the members and handles of each communicator, by key.
+
+    A key that several communicators have, as under NCCL_COMM_ID, is left out.
+    """
     groups: dict[str, Group] = defaultdict(list)
     for member in members:
         for handle in member.handles:
@@ -36,12 +40,13 @@ def communicators(members: Sequence[Member]) -> dict[str, Group]:
 
 
 def _fits(group: Group) -> bool:
+    """Whether handles can be of one communicator: they agree on its size and differ in place."""
     places = [handle.place for _, handle in group if handle.place != UNKNOWN]
     return len(set(places)) == len(places) and len({handle.size for _, handle in group}) == 1
 
 
 def launcher_ranks(members: Sequence[Member]) -> Ranks:
-    """From prefixes or file names; empty unless every member has one, and its own."""
+    """Return the ranks in line prefixes or file names; empty unless each member has its own."""
     whole_host = len({member.host for member in members}) == 1 and _width(members) <= len(members)
     for pattern in (_STATED, _TASK, *([_LOCAL] if whole_host else [])):
         if len(ranks := _labels(members, pattern)) == len(members):
@@ -51,7 +56,7 @@ def launcher_ranks(members: Sequence[Member]) -> Ranks:
 
 
 def find_ranks(members: Sequence[Member], warnings: list[str]) -> tuple[Ranks, int | None]:
-    """Of those whose rank can be told, and the size of the job if the logs show it."""
+    """Return the global ranks that can be told, and the job's size if the logs show it."""
     width = _width(members)
     ranks = _labels(members, _STATED)
     widest = _distinct(_places(members, width)) if len(members) <= width else {}
@@ -89,15 +94,18 @@ def find_ranks(members: Sequence[Member], warnings: list[str]) -> tuple[Ranks, i
 
 
 def _width(members: Sequence[Member]) -> int:
+    """Return the size of the widest communicator."""
     return max(handle.size for member in members for handle in member.handles)
 
 
 def _distinct(ranks: Ranks) -> Ranks:
+    """Return the ranks if they all differ and are below MAX_RANKS, and otherwise none."""
     fit = len(set(ranks.values())) == len(ranks) and max(ranks.values(), default=0) < MAX_RANKS
     return ranks if fit else {}
 
 
 def _labels(members: Sequence[Member], pattern: re.Pattern[str]) -> Ranks:
+    """Return the rank that `pattern` finds in most of each member's line prefixes."""
     ranks = {}
     for member in members:
         votes: Counter[int] = Counter()
@@ -112,6 +120,7 @@ def _labels(members: Sequence[Member], pattern: re.Pattern[str]) -> Ranks:
 
 
 def _places(members: Sequence[Member], width: int) -> Ranks:
+    """Return each member's rank within a communicator of `width` ranks."""
     places = {}
     for member in members:
         widest = [h for h in member.handles if h.size == width and h.place != UNKNOWN]
@@ -121,7 +130,10 @@ def _places(members: Sequence[Member], width: int) -> Ranks:
 
 
 def _fill_in(members: Sequence[Member], ranks: Ranks, width: int) -> None:
-    """The rank that never reached the widest communicator is often the one that is sought."""
+    """Add to `ranks` the members whose rank follows by elimination, or from their device.
+
+    The rank that never reached the widest communicator is often the one that is sought.
+    """
     unranked = [member for member in members if member not in ranks]
     free = set(range(width)) - set(ranks.values())
     if len(unranked) == 1 == len(free):
@@ -140,7 +152,10 @@ def _fill_in(members: Sequence[Member], ranks: Ranks, width: int) -> None:
 
 
 def _by_device(members: Sequence[Member], width: int) -> Ranks:
-    """Only if the communicators leave one order of hosts, and all agree with the result."""
+    """Guess the ranks from the order of hosts and devices.
+
+    The result is empty unless the communicators leave one order of hosts, and all agree with it.
+    """
     groups = [sorted(g, key=lambda item: item[1].place) for g in communicators(members).values()]
     if width > len(members) or any(len(group) < group[0][1].size for group in groups):
         return {}
@@ -165,6 +180,6 @@ def _by_device(members: Sequence[Member], width: int) -> Ranks:
 
 
 def _device(member: Member) -> int:
-    """NVML's number, which CUDA_VISIBLE_DEVICES does not change."""
+    """Return a member's device, preferring NVML's number, which ignores CUDA_VISIBLE_DEVICES."""
     number = member.handles[0].facts.get("nvmlDev", "")
     return int(number) if number.isdigit() else member.handles[0].device

@@ -30,7 +30,10 @@ _BROKEN_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
 def read_spool(path: Path) -> Evidence | None:
-    """None if `path` is no spool, job folder or spool file. A rank's file stands for its job."""
+    """Read a spool's latest job. Return None if `path` is no spool, job folder or spool file.
+
+    One rank's file stands for its whole job.
+    """
     try:
         return _read_spool(path)
     except PermissionError as error:
@@ -43,7 +46,8 @@ def _read_spool(path: Path) -> Evidence | None:
     if path.is_file():
         if not _is_spool_file(path):
             return None
-        return _read_job(path, _files_in(path.parent) if _has_our_name(path) else [path], [])
+        has_our_name = path.match(RANK_FILES) or path.match(_PACKED_FILES)
+        return _read_job(path, _files_in(path.parent) if has_our_name else [path], [])
     if not path.is_dir():
         return None
     # A folder that cannot be listed need not be a job's, and `find_files` has warned of it.
@@ -61,8 +65,8 @@ def _read_spool(path: Path) -> Evidence | None:
 
 
 def read_run(run: str, tracking_uri: str | None, experiment: str | None) -> Evidence:
-    """`run` is an id or a name. Without `experiment`, all of them are searched."""
-    # Late, since a spool is read without MLflow's side.
+    """Read the MLflow run whose id or name is `run`. Without `experiment`, all are searched."""
+    # Imported here, so that reading a spool does not load the code for MLflow.
     from scalability_profiling.shared.store.reading import open_store
     from scalability_report.sources.mlflow import find_experiment, load_job
 
@@ -105,6 +109,7 @@ def read_run(run: str, tracking_uri: str | None, experiment: str | None) -> Evid
 
 
 def _convert(subject: str, load: Callable[[], Job], warnings: list[str]) -> Evidence:
+    """Return the evidence of the job that `load` reads. A DamagedRunError names `subject`."""
     try:
         return evidence_of(load(), warnings)
     except DamagedRunError as error:
@@ -132,10 +137,6 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted([*plain, *packed])
 
 
-def _has_our_name(path: Path) -> bool:
-    return path.match(RANK_FILES) or path.match(_PACKED_FILES)
-
-
 def _is_spool_file(path: Path) -> bool:
     try:
         with _open(path) as file:
@@ -159,7 +160,7 @@ def _open(path: Path) -> BufferedIOBase:
 
 @contextlib.contextmanager
 def _as_job_folder(files: list[Path]) -> Iterator[Path]:
-    """Files that were compressed or renamed are laid out again as the recorder left them."""
+    """Yield a folder with the files as the recorder left them, unpacked and renamed if needed."""
     if all(path.match(RANK_FILES) for path in files):
         yield files[0].parent
         return

@@ -1,9 +1,9 @@
-"""A recorded job as evidence."""
+"""Convert a recorded job to evidence."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,7 @@ _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
 def evidence_of(job: Job, warnings: Sequence[str] = ()) -> Evidence:
+    """Convert a recorded job to evidence. Raises DamagedRunError if it cannot be diagnosed."""
     if job.is_from_traces:
         raise DamagedRunError("it was made from profiler traces, which `scalability trace` reads")
     if not 0 < job.world_size <= MAX_RANKS:
@@ -86,7 +87,7 @@ def evidence_of(job: Job, warnings: Sequence[str] = ()) -> Evidence:
 
 
 def _stream(rank: Rank, group: ProcessGroup, known: dict[str, Sequence[int]]) -> Stream:
-    """`known` lets all members share one list of themselves."""
+    """Return a rank's stream for a group. `known` lets all members share one list of ranks."""
     name, text = group.name, group.members
     if text not in known:
         known[text] = decode_members(text)
@@ -103,7 +104,7 @@ def _stream(rank: Rank, group: ProcessGroup, known: dict[str, Sequence[int]]) ->
 
 
 def _calls(rank: Rank) -> Table:
-    """The calls that ended, with the last and unfinished ones, in order and with a `state`."""
+    """Return a rank's ended, last and unfinished calls, in order of issue and with a `state`."""
     ended = rank.tables["collectives"]
     standing = rank.info.collective_state
     last, unfinished = _table(standing.last), _table(standing.unfinished)
@@ -139,7 +140,7 @@ def _table(rows: list[list[int]]) -> Table:
 
 
 def _identities(table: Table) -> NDArray[np.intp]:
-    """Equal for the rows of one call."""
+    """Return a number for each row, which is equal for the rows of one call."""
     direction = (table["operation"] == SEND) + 2 * (table["operation"] == RECV)
     keys = np.stack([table["sequence"], table["peer"], direction, table["group"]])
     order = np.lexsort(keys)
@@ -150,13 +151,12 @@ def _identities(table: Table) -> NDArray[np.intp]:
 
 def _state(rank: Rank) -> RankState:
     info, stuck = rank.info, rank.info.stuck
-    error = info.error
-    gave_up = _TIMEOUT.search(error or "") and info.collective_state.unfinished
+    gave_up = _TIMEOUT.search(info.error or "") and info.collective_state.unfinished
     frames = stuck.stack if stuck else []
     return RankState(
         host=info.host,
         status=rank.status,
-        error=error,
+        error=info.error,
         timed_out=bool(stuck or gave_up),
         seen_until_ns=max(info.last_record_ns, stuck.time_ns if stuck else 0),
         stack=tuple(map(show_frame, frames)),
@@ -164,17 +164,16 @@ def _state(rank: Rank) -> RankState:
     )
 
 
-def _cautions(ranks: list[Rank], timed: int, kept: int) -> list[str]:
-    cautions = []
+def _cautions(ranks: list[Rank], timed: int, kept: int) -> Iterator[str]:
+    """Yield warnings about lost records, and about calls that were not recorded or not used."""
     if damaged := [rank.number for rank in ranks if rank.info.gaps]:
-        cautions.append(f"The spool of rank {format_numbers(damaged)} has lost records.")
+        yield f"The spool of rank {format_numbers(damaged)} has lost records."
     reasons = {rank.info.collectives_reason for rank in ranks} - {None}
-    cautions += [f"No collectives were recorded: {reason}." for reason in sorted(map(str, reasons))]
+    yield from (f"No collectives were recorded: {reason}." for reason in sorted(map(str, reasons)))
     notes = {note for rank in ranks for note in rank.info.notes}
-    cautions += sorted(note for note in notes if "collectives" in note)
+    yield from sorted(note for note in notes if "collectives" in note)
     if kept < timed / 2:
-        cautions.append(
+        yield (
             f"Of {timed:,} timed calls, {timed - kept:,} say nothing about slow ranks, because "
             "ranks may have waited in them for a named section or for the profiler."
         )
-    return cautions

@@ -27,7 +27,10 @@ NEGLIGIBLE_SHARE_OF_STEP = 0.01
 
 
 def find_excused(ranks: Sequence[Rank], calls: Sequence[Table]) -> list[Mask]:
-    """For each rank, a mask over its calls, which are in order of issue."""
+    """Return for each rank a mask of the calls whose waiting a pause may explain.
+
+    Each table in `calls` is in order of issue.
+    """
     stepped = all(len(rank.tables["steps"]["epoch"]) for rank in ranks)
     # Without steps, the calls themselves are the order that ranks share.
     turns = [
@@ -55,7 +58,7 @@ def find_excused(ranks: Sequence[Rank], calls: Sequence[Table]) -> list[Mask]:
 
 
 def _steps(rank: Rank) -> tuple[Integers, Integers]:
-    """When each step began, and a name for it that is the same on every rank."""
+    """Return when each step began, in nanoseconds, and an id for it that all ranks share."""
     steps = rank.tables["steps"]
     index = np.arange(len(steps["epoch"]))
     changes = np.diff(steps["epoch"], prepend=steps["epoch"][0]) != 0
@@ -73,7 +76,7 @@ def _pauses(rank: Rank) -> Intervals:
 def _uneven(
     count: int, columns: list[Integers], starts_ns: list[Integers], pauses: list[Intervals]
 ) -> Mask:
-    """The steps in or after which some rank paused for longer than another."""
+    """Return a mask of the steps in or after which some rank paused for longer than another."""
     most, least = np.zeros(count, np.int64), np.full(count, np.iinfo(np.int64).max)
     usual_ns = []
     for own, edges_ns, spans in zip(columns, starts_ns, pauses, strict=True):
@@ -88,7 +91,10 @@ def _uneven(
 
 
 def _previous(at: Integers) -> Integers:
-    """For each of a group's calls, the last step before its own in which the group met."""
+    """Return, for each of a group's calls, the last earlier step in which the group met.
+
+    It is at most REACH_STEPS back.
+    """
     met = np.unique(at)
     before = np.concatenate([[0], met[:-1]])[met.searchsorted(at)]
     return np.asarray(np.maximum(before, at - REACH_STEPS))

@@ -2,7 +2,7 @@
 
 With every hexadecimal digit blanked out, a log has few different lines. These are its shapes.
 The expression runs on one line of each shape, and says where the fields lie in all the others.
-So a pattern must accept a to f wherever it accepts a digit; `Records.number` checks them later.
+So a pattern must accept a to f wherever it accepts a digit; `ScannedLines.number` checks later.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from scalability_report.diagnosis.evidence import CODES, UNKNOWN
 
 MAX_CALLS = 100_000_000
 MAX_STREAMS = 2_000_000
+#: The last second since 1970 whose nanoseconds all fit in 63 bits.
+LAST_SECOND: Final = 2**63 // 10**9 - 1
 
 Integers = NDArray[np.int64]
 Rows = NDArray[np.intp]
@@ -32,7 +34,7 @@ Layouts = Iterable[tuple[int, Sequence[Span]]]
 _MAX_SHAPES, _MAX_SHAPE_BYTES = 100_000, 2**26
 _PADDING: Final = bytes(256)
 _U: Final = np.uint64
-#: By n, the last n bytes of a little-endian word.
+#: At index n, a mask of the last n bytes of a little-endian word.
 _LAST_BYTES: Final = np.array([2**64 - 2 ** (64 - 8 * n) for n in range(9)], dtype=_U)
 _FACTORS: Final = np.random.default_rng(0).integers(2**64, size=(8, 32), dtype=_U) | _U(1)
 _OPERATIONS: Final = {name.replace("_", ""): code for name, code in CODES.items()} | {
@@ -44,21 +46,26 @@ _OPERATIONS: Final = {name.replace("_", ""): code for name, code in CODES.items(
 
 
 class UnusableError(InputError):
-    """One format gives nothing. It is only a warning where another does."""
+    """The files of one format yield no evidence. It is only a warning if another format does."""
 
 
 def holds(block: bytes, marker: bytes) -> bool:
+    """Return `marker in block`, faster when the marker is absent."""
     # Looking for one byte is thirty times faster, and a busy log lacks most letters.
     return all(byte in block for byte in marker) and marker in block
 
 
 def operation_code(name: bytes) -> int:
+    """Return the code of an operation by NCCL's name for it, such as `ncclAllReduce`."""
     plain = re.sub(r"^(?:p?nccl|msccl)(?:func)?|_", "", name.decode().lower())
     return _OPERATIONS.get(plain, CODES["unknown"])
 
 
 class ScannedLines:
-    """Those of one block, in order. A field that a record lacks is empty."""
+    """The records found in one block, in order. A field that a record lacks is empty.
+
+    Every array that a method returns has shape (records,).
+    """
 
     def __init__(
         self, block: bytes, fields: Sequence[str], line_starts: Integers, layouts: NDArray[Any]
@@ -76,7 +83,7 @@ class ScannedLines:
         return length
 
     def end(self, field: str) -> NDArray[np.int32]:
-        """Its position in the line."""
+        """Return the position in its line at which the field ends, for each record."""
         end: NDArray[np.int32] = self._fields[field][0]
         return end
 
@@ -86,7 +93,10 @@ class ScannedLines:
         return self._text[end - length : end]
 
     def number(self, field: str, base: int = 10) -> Integers:
-        """UNKNOWN where it is empty, too long for 63 bits, or not in that base."""
+        """Parse a field of every record as an integer.
+
+        The value is UNKNOWN where the field is empty, too long for 63 bits, or not in that base.
+        """
         length = self.length(field)
         most = 18 if base == 10 else 15
         bad = (length == 0) | (length > most)
@@ -109,7 +119,7 @@ class ScannedLines:
         return result
 
     def nanoseconds(self, fraction: str) -> Integers:
-        """Of a field that holds up to nine decimals of a second."""
+        """Parse a field that holds up to nine decimals of a second. An empty one is 0."""
         length = self.length(fraction)
         scaled = self.number(fraction) * (10 ** np.arange(9, -1, -1))[length]
         return np.where(length == 0, 0, scaled)
@@ -121,9 +131,9 @@ class ScannedLines:
         fields: Sequence[str],
         *columns: NDArray[Any],
     ) -> Integers:
-        """A value for each row, worked out from one row of each combination of texts and columns.
+        """Return `work_out(row)` for each row, calling it once per set of fields and columns.
 
-        `known` holds those of earlier blocks, by a 64-bit digest.
+        `known` caches the values from earlier blocks, by a 64-bit digest.
         """
         digest = np.zeros(len(self), _U)
         texts = (self._words_from_end(field, len(_PADDING)) for field in fields)
@@ -146,13 +156,13 @@ class ScannedLines:
         return np.fromiter(map(known.__getitem__, digests), np.int64, len(digests))[kind]
 
     def _words_from_end(self, field: str, most: int) -> Iterable[NDArray[np.uint64]]:
-        """Eight bytes at a time, with zeros for what precedes the field."""
+        """Yield a field eight bytes at a time from its end, with zeros for what precedes it."""
         end, length = self._fields[field]
         shortest, longest = int(length.min()), min(int(length.max()), most)
         if not longest:
             return
         width = -(-longest // 8) * 8
-        # One gather for the whole field: gathering is the dearest step.
+        # One gather for the whole field: gathering is the slowest step.
         windows = np.ndarray((len(self._text) - width + 1,), f"V{width}", self._text, strides=(1,))
         words = windows[self._origin + (end - width)].view("<u8").reshape(len(self), -1)
         for offset, word in zip(range(0, width, 8), words.T[::-1], strict=True):
@@ -163,7 +173,7 @@ class ScannedLines:
 
 
 class Scanner:
-    """Remembers the shapes that it has seen, from block to block."""
+    """Finds the fields in blocks of lines, and remembers their shapes from block to block."""
 
     def __init__(self, fields: Sequence[str], describe: Callable[[bytes], Layouts]) -> None:
         self._fields = fields
@@ -180,6 +190,7 @@ class Scanner:
         self._layouts = np.zeros((1 + 2 * len(self._fields), 0), np.int32)
 
     def scan(self, block: bytes) -> ScannedLines:
+        """Return the records in a block of whole lines."""
         if len(self._shapes) > _MAX_SHAPES or self._bytes > _MAX_SHAPE_BYTES:
             self._forget()
         text = np.frombuffer(block, np.uint8)
@@ -224,6 +235,7 @@ class Columns:
         self._parts = {name: [np.zeros(0, kind)] for name, kind in types.items()}
 
     def add(self, keep: NDArray[np.bool_], **columns: NDArray[Any]) -> None:
+        """Append the rows where `keep` is true. Raises InputError beyond MAX_CALLS rows."""
         kept = int(np.count_nonzero(keep))
         self.rows += kept
         if self.rows > MAX_CALLS:
@@ -236,11 +248,15 @@ class Columns:
             self._parts[name].append(part.astype(self._types[name]))
 
     def take(self) -> dict[str, NDArray[Any]]:
-        """Once only: the blocks are let go one column at a time, to halve the peak."""
+        """Return the whole columns. Call it only once.
+
+        The blocks are freed one column at a time, to halve the peak of memory.
+        """
         return {name: np.concatenate(self._parts.pop(name)) for name in self._types}
 
 
 def check_streams(count: int) -> None:
+    """Raise InputError if `count` is over the limit on streams."""
     if count > MAX_STREAMS:
         raise InputError(
             f"The logs name more than the limit of {MAX_STREAMS:,} streams. Give one job's logs."
@@ -248,7 +264,7 @@ def check_streams(count: int) -> None:
 
 
 def rows_by_value(values: NDArray[Any]) -> dict[int, NDArray[np.intp]]:
-    """The rows that hold each value, in order; values ascend."""
+    """Return the rows that hold each value, in order, with the values ascending."""
     if not len(values):
         return {}
     # Only 16-bit values get the radix sort, which pays unless they come in long runs.

@@ -1,4 +1,4 @@
-"""What PyTorch's NCCL watchdog writes to a job's output when a call times out."""
+"""Read what PyTorch's NCCL watchdog writes to a job's output when a call times out."""
 
 from __future__ import annotations
 
@@ -69,17 +69,17 @@ class _Message:
 
 
 def read_messages(lines: Iterable[tuple[Path, str]]) -> Evidence | None:
-    """None if no line is a watchdog's."""
+    """Return the evidence in the watchdog's lines, or None if there is none."""
     messages: list[_Message] = []
     paths, skipped = set(), 0
     for path, line in lines:
         if "update periodically" in line:  # A healthy job's progress report.
             continue
-        found = _parse(line)
-        skipped += not found
-        messages += found
-        if found:
+        if found := _parse(line):
+            messages += found
             paths.add(path)
+        else:
+            skipped += 1
     if not messages:
         return None
     messages = _without_echoes(messages)
@@ -109,7 +109,10 @@ def read_messages(lines: Iterable[tuple[Path, str]]) -> Evidence | None:
 
 
 def _parse(line: str) -> list[_Message]:
-    """Ranks that share an output can have their messages spliced into one line."""
+    """Return the watchdog messages on a line.
+
+    Ranks that share an output can have their messages spliced into one line.
+    """
     messages, start = [], 0
     for match in _MESSAGE.finditer(line):
         before, start = line[start : match.start()], match.end()
@@ -126,7 +129,10 @@ def _parse(line: str) -> list[_Message]:
 
 
 def _without_echoes(messages: Sequence[_Message]) -> list[_Message]:
-    """The exception that ends a process repeats its message without the global rank."""
+    """Return the messages without their repeats.
+
+    The exception that ends a process repeats its message without the global rank.
+    """
     tagged = {(m.group, m.place) for m in messages if m.rank is not None}
     return [
         m
@@ -136,6 +142,7 @@ def _without_echoes(messages: Sequence[_Message]) -> list[_Message]:
 
 
 def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
+    """Merge the messages into one view for each rank and group."""
     views: dict[tuple[int, str], _View] = {}
     for message in messages:
         rank = message.place if message.rank is None else message.rank
@@ -149,7 +156,7 @@ def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
     # The timeout's own line names no group; the status line that follows it does.
     for rank, named in groups.items():
         timeout = views.get((rank, _UNNAMED))
-        for view in named if timeout else ():
+        for view in named:
             if timeout and view.place == timeout.place and _is_about(view, timeout):
                 view.sequence, view.operation = timeout.sequence, timeout.operation
                 view.size, view.batched = timeout.size, timeout.batched
@@ -160,7 +167,7 @@ def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
 
 
 def _update(view: _View, fields: Mapping[str, str | None]) -> None:
-    """The first timeout counts: later ones were queued behind it."""
+    """Add a message's fields to a view. Only the first timeout counts: others queued behind it."""
     number = fields["sequence"] or fields["failed"]
     if fields["operation"] or number:
         sequence = int(number) if number else UNKNOWN
@@ -173,17 +180,24 @@ def _update(view: _View, fields: Mapping[str, str | None]) -> None:
     if fields["enqueued"] and fields["completed"] and view.status is None:
         # "None yet" is -1, which some versions print unsigned.
         enqueued, completed = (int(fields[name] or 0) for name in ("enqueued", "completed"))
-        view.status = (enqueued * (0 < enqueued < 2**62), completed * (0 < completed < 2**62))
+        view.status = (
+            enqueued if 0 < enqueued < 2**62 else 0,
+            completed if 0 < completed < 2**62 else 0,
+        )
 
 
 def _is_about(view: _View, timeout: _View) -> bool:
+    """Whether a timeout that names no group can be on this view's group."""
     if view.sequence is not None or timeout.sequence is None:
         return view.sequence == timeout.sequence
     return view.status is not None and view.status[1] < timeout.sequence <= view.status[0]
 
 
 def _adopt_unnamed(views: dict[tuple[int, str], _View]) -> None:
-    """A rank that was killed before its status line is in the call that its peers name."""
+    """Move each timeout that names no group to the one group that fits it.
+
+    A rank that was killed before its status line is in the call that its peers name.
+    """
     groups: dict[tuple[int | None, int, int], set[str]] = {}
     for (rank, group), view in views.items():
         if group != _UNNAMED and view.sequence is not None:
@@ -195,7 +209,7 @@ def _adopt_unnamed(views: dict[tuple[int, str], _View]) -> None:
 
 
 def _members(places: Mapping[int, int], group: str, world_size: int) -> Sequence[int] | None:
-    """Up to the highest place that was seen, if the ranks are evenly spaced as groups are."""
+    """Return a group's ranks up to the highest place seen, or None if they are unevenly spaced."""
     if group == DEFAULT_GROUP:
         return range(world_size)
     low, high = min(places), max(places)
@@ -203,9 +217,8 @@ def _members(places: Mapping[int, int], group: str, world_size: int) -> Sequence
     first = places[low] - low * stride
     if stride < 1 or first < 0 or (high == low and first) or places[high] >= MAX_RANKS:
         return None
-    members = range(first, places[high] + 1, stride)
     fits = all(first + place * stride == rank for place, rank in places.items())
-    return members if fits else None
+    return range(first, places[high] + 1, stride) if fits else None
 
 
 def _tabulate(
