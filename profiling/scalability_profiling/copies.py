@@ -24,12 +24,12 @@ class Original:
 
     @property
     def is_handed_over(self) -> bool:
-        """Whether the copy takes its place: it was never used, and is in another process."""
+        """Whether the copy replaces the original: that was unused, and is in another process."""
         return not self.was_used and self.process != _this_process()
 
 
 def is_starting_process() -> bool:
-    """Whether the pickle being made is `multiprocessing`'s for a new process, and so no file."""
+    """Return whether `multiprocessing` is pickling for a new process, rather than for a file."""
     from multiprocessing.context import get_spawning_popen
 
     return get_spawning_popen() is not None

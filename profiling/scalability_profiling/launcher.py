@@ -1,4 +1,4 @@
-"""Which rank this process is, from the process group or the launcher's variables."""
+"""Find this process's rank, from the process group or the launcher's variables."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class _Family:
+    """The names of the environment variables that one kind of launcher sets."""
+
     name: str
     rank: str
     local_rank: str
@@ -69,22 +71,22 @@ _FAMILIES = (
 
 
 def get_world_rank_from_launcher() -> int:
-    """This process's rank in the job; 0 without a launcher."""
+    """Return this process's rank in the job, or 0 without a launcher."""
     return detect_placement().rank
 
 
 def get_local_rank_from_launcher() -> int:
-    """This process's rank on its node; 0 without a launcher."""
+    """Return this process's rank on its node, or 0 without a launcher."""
     return detect_placement().local_rank
 
 
 def get_world_size_from_launcher() -> int:
-    """The number of ranks in the job; 1 without a launcher."""
+    """Return the number of ranks in the job, or 1 without a launcher."""
     return require_world_size(detect_placement())
 
 
 def rank_and_size() -> tuple[int, int]:
-    """For tools that must go on where a launcher's variables are wrong or incomplete."""
+    """Return the rank and world size, guessing if the launcher's variables are wrong or missing."""
     if dist := initialised_distributed():
         return dist.get_rank(), dist.get_world_size()
     try:
@@ -95,6 +97,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def require_world_size(placement: Placement) -> int:
+    """Return the number of ranks. Raises InputError if the launcher did not give it."""
     if placement.world_size is None:
         raise InputError(
             f"The launcher ({placement.launcher}) gives this process a rank but not the number of "
@@ -104,12 +107,13 @@ def require_world_size(placement: Placement) -> int:
 
 
 def initialised_distributed() -> Any:
-    """`torch.distributed` if it has a process group, else None. Never imports torch."""
+    """Return `torch.distributed` if it has a process group, else None. Never imports torch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
 def detect_placement() -> Placement:
+    """Return this process's place in its job. A process group overrules the launcher."""
     dist = initialised_distributed()
     if dist is None:
         return placement_from(os.environ)
@@ -153,7 +157,10 @@ def placement_from(env: Mapping[str, str]) -> Placement:
 
 
 def _name(family: _Family, env: Mapping[str, str]) -> str:
-    """Job scripts copy their launcher's values to the variables that torchrun would set."""
+    """Return the name of the launcher that really started this process.
+
+    Job scripts copy their launcher's values to the variables that torchrun would set.
+    """
     if family.name == "torchrun" and "TORCHELASTIC_RUN_ID" not in env:
         for outer in _FAMILIES[1:]:
             size = env.get(outer.world_size)
@@ -172,7 +179,7 @@ def _integer(env: Mapping[str, str], key: str) -> int | None:
 
 
 def _slurm_local_size(env: Mapping[str, str]) -> int | None:
-    """This node's entry in a list such as `2(x3),1`."""
+    """Return this node's number of tasks, from SLURM's list such as `2(x3),1`."""
     node = _integer(env, "SLURM_NODEID") or 0
     listed = env.get("SLURM_STEP_TASKS_PER_NODE", "")
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):

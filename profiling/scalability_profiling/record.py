@@ -46,6 +46,7 @@ def main(
 
 
 def _without_python(command: list[str]) -> list[str]:
+    """Return the script and its arguments, without a leading `python -u`. Applies the `-u`."""
     command = command[1:] if command[:1] == ["--"] else command
     if command and re.fullmatch(r"python[\d.]*t?", Path(command[0]).name):
         command = command[1:]
@@ -57,7 +58,7 @@ def _without_python(command: list[str]) -> list[str]:
         raise InputError("Name the training script after --, as in: -- train.py --lr 0.1")
     if command[0].startswith("-") and command[0] != "-m":
         raise InputError(
-            f"{command[0]} is no script. Put record's options before --, and Python's before "
+            f"{command[0]} is not a script. Put record's options before --, and Python's before "
             "-m scalability_profiling.record."
         )
     return command

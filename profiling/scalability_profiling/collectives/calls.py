@@ -11,6 +11,8 @@ COLLECTIVES = ("", -1)
 
 @dataclass(eq=False)
 class Group:
+    """A process group, and the number of calls that this rank has made in it."""
+
     name: str
     #: As global ranks, in the group's order. Empty if torch does not know them.
     members: Sequence[int]
@@ -24,16 +26,18 @@ class Group:
 
 @dataclass(eq=False, slots=True)
 class Call:
+    """One call of a collective, send or receive on this rank."""
+
     #: The function of torch.distributed, and what it does.
     function: str
     operation: str
     group: Group
     #: The global rank that is sent to or received from, else -1.
     peer: int
-    #: Of the full buffer, as in nccl-tests.
+    #: The size of the full buffer, as in nccl-tests.
     size_bytes: int
     stream: tuple[str, int]
-    #: On its stream, from 1.
+    #: Its number on its stream, from 1.
     sequence: int
     #: When the host issued it, on its performance counter. No two calls have the same.
     start_ns: int = 0

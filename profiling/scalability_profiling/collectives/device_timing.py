@@ -21,6 +21,7 @@ from scalability_profiling.collectives.operators import measure
 from scalability_profiling.device import cuda, timeline
 from scalability_profiling.device.cuda import Event
 
+#: Beyond so many unfinished operations in a lane, the oldest is left untimed.
 MAX_QUEUED = 4096
 #: Only its Work knows how long an asynchronous call took, and a Work keeps the call's outputs
 #: allocated. So calls are left untimed where that would hold more than this for the script.
@@ -40,7 +41,7 @@ class Launch:
     lane: Lane
     device: int
     stream: Any
-    #: The current stream has reached it.
+    #: An event that passes when the current stream has reached the operation.
     reached: Event
     #: What it ends with: an event if it is synchronous, else its Work.
     ended: Event | None = None
@@ -50,6 +51,8 @@ class Launch:
 
 
 class DeviceTiming:
+    """Queues the calls that run on a GPU, and passes each to `end` with its duration in ns."""
+
     def __init__(self, end: Callable[[Call, int | None], None]) -> None:
         self._end = end
         self._enabled: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -60,8 +63,9 @@ class DeviceTiming:
         #: The batches being put together, by the name of their process group.
         self._batches: dict[str, Launch | None] = {}
         self._held_bytes = 0
-        self._buffers: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]]
-        self._buffers = weakref.WeakKeyDictionary()
+        self._buffers: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def begin(self, call: Call, process_group: Any, tensor: Any, outputs: Any) -> Launch | None:
         """Return what `follow` needs, or None during a graph capture, when nothing can be timed.
@@ -81,7 +85,7 @@ class DeviceTiming:
         return launch
 
     def follow(self, launch: Launch, work: Any, *, synchronous: bool) -> None:
-        """Take a call that torch has accepted, with the Work that it returned."""
+        """Queue a call that torch has accepted, or add it to its group's open batch."""
         name = launch.calls[0].group.name
         if name in self._batches:
             batch = self._batches[name]
@@ -95,7 +99,7 @@ class DeviceTiming:
             self._enqueue(launch, work)
 
     def wrap_batch_start(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        """For `ProcessGroup._start_coalescing`, with which `batch_isend_irecv` begins."""
+        """Wrap `ProcessGroup._start_coalescing`, with which `batch_isend_irecv` begins a batch."""
 
         @functools.wraps(start)
         def started(process_group: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -108,7 +112,7 @@ class DeviceTiming:
     def wrap_batch_end(
         self, end: Callable[..., Any], complain: Callable[[Exception], None]
     ) -> Callable[..., Any]:
-        """For `ProcessGroup._end_coalescing`, which launches the batch and returns its Work."""
+        """Wrap `ProcessGroup._end_coalescing`, which launches the batch and returns its Work."""
 
         @functools.wraps(end)
         def ended(process_group: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -21,14 +21,20 @@ from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.shared.bandwidth import operation_of
 from scalability_profiling.shared.error_text import describe_error
 
+#: How long pending calls are waited for when a listener stops or reports.
 SETTLE_S = 2.0
+#: How long gloo's threads are given to release their last tensors before Python exits.
+GLOO_EXIT_WAIT_S = 0.1
 
 _lock = threading.RLock()
 _hook: _Hook | None = None
 
 
 def listen(listener: Listener, *, time_devices: bool) -> Tracker:
-    """Raises ScalabilityError where this torch cannot be hooked."""
+    """Tell the listener of every collective from now on, and return the process's tracker.
+
+    Raises ScalabilityError where this torch cannot be hooked.
+    """
     global _hook
     with _lock:
         if _hook is None:
@@ -42,6 +48,7 @@ def listen(listener: Listener, *, time_devices: bool) -> Tracker:
 
 
 def stop_listening(listener: Listener) -> None:
+    """Remove a listener and wait briefly for pending calls. The last one unhooks torch."""
     with _lock:
         if _hook is None or listener not in _hook.tracker.listeners:
             return
@@ -54,8 +61,8 @@ def stop_listening(listener: Listener) -> None:
 
 
 def _let_threads_finish() -> None:
-    """torch aborts if Python exits while a gloo thread still has a tensor to release."""
-    sleep(0.1)
+    """Pause at exit: torch aborts if a gloo thread still has a tensor to release then."""
+    sleep(GLOO_EXIT_WAIT_S)
 
 
 def _install() -> _Hook:
@@ -85,6 +92,8 @@ def _remove() -> None:
 
 
 class _Hook:
+    """The kernels and patches that are installed in torch. Closing `undo` removes them."""
+
     def __init__(self, torch: Any, undo: contextlib.ExitStack) -> None:
         self._torch, self.undo = torch, undo
         self.tracker = Tracker(torch)
@@ -109,6 +118,7 @@ class _Hook:
             setattr(group, name, self._hide_from_compiler(wrapped))
 
     def try_out(self) -> None:
+        """Run an all-reduce on a group without peers, and raise unless the hook sees it."""
         torch, dist, seen = self._torch, self._torch.distributed, list[Call]()
         fake = torch._C._distributed_c10d.FakeProcessGroup
         kind = dist.ProcessGroup.BackendType.CUSTOM
@@ -133,7 +143,10 @@ class _Hook:
         library.impl(name, self._hide_from_compiler(kernel), "BackendSelect", with_keyset=True)
 
     def _hide_from_compiler(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """After a graph break it would be traced. `compiler.disable` would import too much."""
+        """Return the function, marked so that torch.compile does not trace it.
+
+        It would be traced after a graph break. `compiler.disable` would import too much.
+        """
         frames = self._torch._C._dynamo.eval_frame
         if hasattr(frames, "_FrameAction"):
             skip = frames._FrameAction.SKIP
@@ -143,6 +156,7 @@ class _Hook:
         return function
 
     def _kernel(self, overload: Any, operator: Operator) -> Callable[..., Any]:
+        """Return a kernel for one operator, which tracks each call and passes it on."""
         tracker, after, redispatch = self.tracker, self._after, overload.redispatch
         dist, operation = self._torch.distributed, operation_of(operator.function) or "unknown"
         unbox_group, unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
@@ -156,7 +170,7 @@ class _Hook:
             call = begun = None
             try:
                 size_bytes, tensor = measure(arguments[operator.payload])
-                if tensor is not None and not tensor.is_meta:  # Or a compiler is tracing.
+                if tensor is not None and not tensor.is_meta:  # Meta tensors come from tracing.
                     group = unbox_group(arguments[operator.group])
                     peer = -1 if operator.peer is None else arguments[operator.peer]
                     size_bytes = 0 if operation == "barrier" else size_bytes
@@ -172,7 +186,10 @@ class _Hook:
                 result = redispatch(keyset & after, *arguments, **keywords)
             except BaseException:
                 call.failed = True
-                tracker.end(call, None) if blocks else tracker.withdraw(call)
+                if blocks:
+                    tracker.end(call, None)
+                else:
+                    tracker.withdraw(call)
                 raise
             try:
                 if blocks:
@@ -199,7 +216,10 @@ class _Hook:
         return kernel
 
     def _functional_output(self, outputs: list[Any]) -> Any:
-        """DTensor waits in C++. Only gloo's reduce-scatter needs that, so it is hooked late."""
+        """Return the tensor that a functional collective's caller waits on, and hook that wait.
+
+        DTensor waits in C++. Only gloo's reduce-scatter needs that wait seen, so it is hooked late.
+        """
         if not self._sees_functional_waits:
             self._sees_functional_waits = True
             wait = self._torch.ops._c10d_functional.wait_tensor.default.redispatch

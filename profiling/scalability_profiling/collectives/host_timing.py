@@ -12,20 +12,28 @@ from scalability_profiling.collectives.calls import Call
 
 #: gloo gives these no future, so they end when the wait for them does.
 _WITHOUT_FUTURE = frozenset({"send", "recv", "reduce_scatter"})
+#: Beyond so many outputs that nobody has waited on, the oldest call is left untimed.
 _MAX_OUTPUTS = 4096
+#: A sweep is due when the works kept exceed twice those left by the last sweep by this many.
+_SWEEP_MARGIN = 8
 
 
 class HostTiming:
+    """Follows the calls that the host runs, and passes each to `end` with its duration in ns."""
+
     def __init__(self, end: Callable[[Call, int | None], None]) -> None:
         self._end = end
         self._by_work: dict[int, tuple[Any, Call]] = {}
         self._by_output: dict[int, Call] = {}
-        self._sweep_from = 8
+        self._sweep_from = _SWEEP_MARGIN
         #: Callbacks that a backend's thread has yet to run. Python must not exit before them.
         self.awaited: set[Call] = set()
 
     def follow(self, call: Call, work: Any, synchronous: bool, output: Any) -> None:
-        """`output` is the tensor on which a functional collective's caller will wait."""
+        """Arrange to see a call's end, through its future or else through the wait for it.
+
+        `output` is the tensor on which a functional collective's caller will wait.
+        """
         # A synchronous call is waited for at once, and seeing that costs less than a callback.
         if not synchronous and call.operation not in _WITHOUT_FUTURE:
             try:
@@ -48,7 +56,7 @@ class HostTiming:
                 self._end(self._by_output.pop(next(iter(self._by_output))), None)
 
     def wrap_wait(self, wait: Callable[..., Any]) -> Callable[..., Any]:
-        """For `Work.wait`."""
+        """Wrap `Work.wait`, so that a call ends when the wait for it returns."""
 
         @functools.wraps(wait)
         def timed(work: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -58,6 +66,7 @@ class HostTiming:
         return timed
 
     def wait_for_output(self, wait: Callable[..., Any], keyset: Any, tensor: Any) -> Any:
+        """Run a functional collective's `wait` on a tensor, and end the call that writes it."""
         call = self._by_output.pop(tensor.data_ptr(), None) if self._by_output else None
         self.sweep(call)
         return self._timed(call, wait, keyset, tensor)
@@ -66,12 +75,12 @@ class HostTiming:
         """Let go of work that no Python code holds any more, since it keeps its tensors alive."""
         functional = {waited_for, *self._by_output.values()}
         for key, entry in list(self._by_work.items()):
-            if sys.getrefcount(entry[0]) > 2:
+            if sys.getrefcount(entry[0]) > 2:  # More than the entry's and the argument's.
                 continue
             self._by_work.pop(key, None)
             if entry[1] not in functional:
                 self._end(entry[1], None)
-        self._sweep_from = 8 + 2 * len(self._by_work)
+        self._sweep_from = _SWEEP_MARGIN + 2 * len(self._by_work)
 
     def _timed(self, call: Call | None, wait: Any, *arguments: Any, **keywords: Any) -> Any:
         if call is None:

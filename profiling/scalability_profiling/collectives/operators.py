@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class Operator(NamedTuple):
+    """Where a `c10d` operator keeps its arguments, and its function in torch.distributed."""
+
     function: str
     #: Positions of the arguments: the tensors that give the size, the group, and the peer.
     payload: int
@@ -40,7 +42,7 @@ OPERATORS = {
 
 
 def measure(payload: Any) -> tuple[int, Any]:
-    """The bytes in a tensor or in lists of them, and one of the tensors if there is any."""
+    """Return the bytes in a tensor or in lists of them, and one of the tensors if there is any."""
     if type(payload) is not list:
         dense = payload._values() if payload.is_sparse else payload
         return dense.nbytes, payload

@@ -19,11 +19,13 @@ _log = get_logger()
 
 
 class Tracker:
+    """Holds the process's groups and pending calls, for all listeners."""
+
     def __init__(self, torch: Any) -> None:
         self._dist = torch.distributed
-        #: Each with whether it wants operations on a device timed.
+        #: Each listener, with whether it wants operations on a device timed.
         self.listeners: dict[Listener, bool] = {}
-        #: In the order in which they began.
+        #: The calls that have not ended, in the order in which they began.
         self.pending: dict[Call, None] = {}
         self.groups: list[Group] = []
         self._known: dict[str, tuple[weakref.ref[Any], Group]] = {}
@@ -41,7 +43,7 @@ class Tracker:
         peer: int,
         on_device: bool,
     ) -> Call:
-        """`peer` is a rank within the group, or -1."""
+        """Number a new call, tell the listeners, and return it. `peer` is a group rank or -1."""
         known = self._known.get(process_group.group_name)
         group = known[1] if known and known[0]() is process_group else self._meet(process_group)
         group.on_device |= on_device
@@ -59,11 +61,12 @@ class Tracker:
         return call
 
     def withdraw(self, call: Call) -> None:
-        """torch refused its arguments, so the peers know nothing of it."""
+        """Forget a call whose arguments torch refused, since the peers know nothing of it."""
         self.pending.pop(call, None)
         call.group.counts[call.stream] -= 1
 
     def end(self, call: Call, duration_ns: int | None) -> None:
+        """End a call and tell its listeners, unless it has ended already."""
         if self.pending.pop(call, True):
             return
         call.duration_ns = None if call.failed else duration_ns
@@ -74,20 +77,22 @@ class Tracker:
             self.complain(error)
 
     def settle(self, limit_s: float) -> None:
-        """Wait for what is under way. The limit is for a job that hangs."""
+        """Wait for the calls under way to end, but at most `limit_s` in case the job hangs."""
         deadline_s = time.monotonic() + limit_s
         self.host.sweep()
         while self.host.awaited and time.monotonic() < deadline_s:
-            time.sleep(0.001)
+            time.sleep(waiting.POLL_INTERVAL_S)
         may_be_stuck = waiting.has_exception_at_hand()
         waiting.poll(self.device.collect, 0 if may_be_stuck else deadline_s - time.monotonic())
 
     def complain(self, error: Exception) -> None:
+        """Keep and log the first error in the capture. Later ones are ignored."""
         if self.fault is None:
             self.fault = describe_error(error)
             _log.warning("scalability: a collective could not be recorded: %s", self.fault)
 
     def _meet(self, process_group: Any) -> Group:
+        """Return the `Group` of a new process group. One of the same name and ranks is reused."""
         name, members = process_group.group_name, []
         with contextlib.suppress(KeyError, ValueError):
             members = self._dist.get_process_group_ranks(process_group)

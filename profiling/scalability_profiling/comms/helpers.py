@@ -20,7 +20,7 @@ _UNITS = ("B", "KB", "MB", "GB", "TB", "PB", "EB", "ZB", "YB")
 def calc_bw_log(
     comm_op: str, size: float, duration: float, world_size: int | None = None
 ) -> tuple[float, float]:
-    """Algorithm and bus bandwidth in Gbit/s, from bytes and milliseconds.
+    """Return the algorithm and bus bandwidth in Gbit/s, from bytes and milliseconds.
 
     For all-gather and reduce-scatter, `size` is one rank's shard. `world_size` is the size of the
     operation's group, by default the job's. An unknown operation counts as size over time, and
@@ -37,7 +37,7 @@ def calc_bw_log(
 
 
 def convert_size(size_bytes: float) -> str:
-    """1536 is `1.5 KB`."""
+    """Return a size as text in powers of 1024: 1536 is `1.5 KB`."""
     if size_bytes == 0:
         return "0B"
     power = min(max(int(abs(size_bytes)).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
@@ -45,7 +45,7 @@ def convert_size(size_bytes: float) -> str:
 
 
 def get_caller_func(frame: int = 3) -> str:
-    """The name of the function so many frames up, or of the outermost; 1 is the caller's own."""
+    """Return the name of the function `frame` frames up, or of the outermost. 1 is the caller."""
     found = sys._getframe()
     for _ in range(frame):
         found = found.f_back or found
@@ -58,24 +58,25 @@ def print_rank_0(message: object) -> None:
 
 
 def get_default_args(func: Callable[..., Any]) -> dict[str, Any]:
+    """Return the defaults of the function's parameters, by name."""
     parameters = inspect.signature(func).parameters.values()
     return {one.name: one.default for one in parameters if one.default is not one.empty}
 
 
 def get_tensor_position(func: Callable[..., Any]) -> int:
-    """The index of the function's tensor argument, or -1."""
+    """Return the index of the function's tensor argument, or -1."""
     names = list(inspect.signature(func).parameters)
     return next((names.index(name) for name in _TENSOR_NAMES if name in names), -1)
 
 
 def get_tensor_kwarg(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-    """The function's tensor argument among keywords and defaults, or None."""
+    """Return the function's tensor argument from among keywords and defaults, or None."""
     given = {**get_default_args(func), **kwargs}
     return next((given[name] for name in _TENSOR_NAMES if given.get(name) is not None), None)
 
 
 def get_msg_size_from_args(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
-    """The bytes of the tensor argument in a call, summed over a list; 0 without one."""
+    """Return the bytes of a call's tensor argument, summed over a list, or 0 without one."""
     position = get_tensor_position(func)
     value = args[position] if 0 <= position < len(args) else get_tensor_kwarg(func, kwargs)
     tensors = value if isinstance(value, list | tuple) else [value]
@@ -83,6 +84,7 @@ def get_msg_size_from_args(func: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def get_debug_log_name(func_args: Mapping[str, Any], debug: bool) -> str:
+    """Return the `log_name` argument and, with `debug`, the name of the calling function."""
     name = str(func_args["log_name"])
     return with_caller(name, get_caller_func()) if debug else name
 

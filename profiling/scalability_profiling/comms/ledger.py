@@ -10,13 +10,13 @@ from typing import Any
 MAX_SAMPLES = 2000
 #: Further sizes of an operation are counted under the next power of two.
 MAX_SIZES = 256
-#: With many kinds of call, each keeps fewer samples, down to a hundred.
-SAMPLE_BUDGET = 200_000
+#: All kinds of call share this budget of samples, but each may keep at least the minimum.
+SAMPLE_BUDGET, _MIN_SAMPLES = 200_000, 100
 
 
 @dataclass
 class LedgerEntry:
-    """One operation at one size."""
+    """The count and the latest samples of one operation at one size."""
 
     #: As in `comms_dict`: the count, latencies, algorithm bandwidths and bus bandwidths.
     public: list[Any] = field(default_factory=lambda: [0, [], [], []])
@@ -27,6 +27,8 @@ class LedgerEntry:
 
 
 class Ledger:
+    """Holds a `LedgerEntry` for each operation and size. Any thread may add to it."""
+
     def __init__(self) -> None:
         self.comms_dict: dict[str, dict[int, list[Any]]] = {}
         self._entries: dict[tuple[str, int], LedgerEntry] = {}
@@ -35,7 +37,7 @@ class Ledger:
     def add(
         self, name: str, size_bytes: int, sample: Sequence[float] | None, identity: Hashable
     ) -> None:
-        """`sample` is the latency and the two bandwidths, where the call was timed."""
+        """Count a call. If it was timed, `sample` is its latency (ms) and two bandwidths."""
         with self._lock:
             sizes = self.comms_dict.setdefault(name, {})
             if size_bytes not in sizes and len(sizes) >= MAX_SIZES:
@@ -52,12 +54,13 @@ class Ledger:
             entry.identities.append(identity or (name, size_bytes, entry.public[0]))
             for values, value in zip(entry.public[1:], sample, strict=True):
                 values.append(value)
-            most = min(MAX_SAMPLES, max(SAMPLE_BUDGET // len(self._entries), 100))
+            most = min(MAX_SAMPLES, max(SAMPLE_BUDGET // len(self._entries), _MIN_SAMPLES))
             if len(entry.identities) > most:
                 for values in (entry.identities, *entry.public[1:]):
                     del values[:-most]
 
     def snapshot(self) -> dict[tuple[str, int], LedgerEntry]:
+        """Return a copy of the entries, by operation and size in bytes."""
         with self._lock:
             return {
                 (name, size): LedgerEntry(

@@ -28,8 +28,11 @@ from scalability_profiling.launcher import initialised_distributed, rank_and_siz
 from scalability_profiling.shared.announce import announce, get_logger
 from scalability_profiling.shared.bandwidth import operation_of
 
-#: The most latencies that rank 0 receives, from all ranks together.
-MAX_GATHERED = 2_000_000
+#: The most latencies that rank 0 receives from all ranks together, unless that leaves a rank
+#: fewer than the minimum for each kind of call.
+MAX_GATHERED, _MIN_GATHERED = 2_000_000, 10
+#: A key that is this similar to a setting's name, by difflib's ratio, is taken for a typo.
+_TYPO_SIMILARITY = 0.85
 
 _DEFAULTS = {"enabled": False, "verbose": False, "debug": False, "prof_all": True, "prof_ops": ()}
 _QUEUED = (
@@ -65,9 +68,8 @@ class CommsLogger:
             self.configure(comms_config)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the settings and no figures. It captures only if it is handed over unused."""
-        state = dict(vars(self))
-        state.update(_ledger=None, _tracker=None, _before={}, _enabled=False)
+        """Copy the settings but no figures. The copy captures only if it is handed over unused."""
+        state = dict(vars(self), _ledger=None, _tracker=None, _before={}, _enabled=False)
         return {**state, "_original": Original(self._inert or self._captures > 0)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -77,7 +79,10 @@ class CommsLogger:
 
     @property
     def comms_dict(self) -> dict[str, dict[int, list[Any]]]:
-        """`[name][size]` is the count, and lists of latencies (ms) and of both bandwidths."""
+        """The figures: `[name][size]` is a count, and lists of latencies (ms) and bandwidths.
+
+        The bandwidths are those of the algorithm and of the bus, in Gbit/s.
+        """
         if self._tracker:
             self._tracker.device.collect()
         return self._ledger.comms_dict
@@ -124,7 +129,9 @@ class CommsLogger:
             )
         keys = set(section) if isinstance(section, Mapping) else set()
         unknown = keys - {*_DEFAULTS, "comms_logger_enabled"}
-        near = any(difflib.get_close_matches(str(key), _DEFAULTS, cutoff=0.85) for key in keys)
+        near = any(
+            difflib.get_close_matches(str(key), _DEFAULTS, cutoff=_TYPO_SIMILARITY) for key in keys
+        )
         if unknown and (section is not comms_config or near):
             raise InputError(
                 f"comms_logger has no setting {min(map(str, unknown))!r}. "
@@ -145,6 +152,7 @@ class CommsLogger:
             self.enabled = all(stated)
 
     def start_profiling_comms(self) -> None:
+        """Log every operation from now on, unless the settings turned the logger off."""
         self.prof_all = True
         self.enabled = not self._turned_off
 
@@ -153,12 +161,13 @@ class CommsLogger:
         self.prof_all = False
 
     def start_profiling_op(self, op_name_list: Iterable[str] | str) -> None:
+        """Add operations to `prof_ops` and start logging, unless the settings turned it off."""
         self.prof_ops = list(dict.fromkeys([*self.prof_ops, *_names(op_name_list)]))
         self.enabled = not self._turned_off
 
     def stop_profiling_op(self, op_name_list: Iterable[str] | str) -> None:
-        stopped = _names(op_name_list)
-        gone = {operation_of(name) or name for name in stopped}
+        """Remove operations from `prof_ops`. They are still logged while `prof_all` is set."""
+        gone = {operation_of(name) or name for name in _names(op_name_list)}
         self.prof_ops = [name for name in self.prof_ops if (operation_of(name) or name) not in gone]
 
     def append(self, raw_name: str, record_name: str, latency: float, msg_size: int) -> None:
@@ -222,9 +231,12 @@ class CommsLogger:
             )
 
     def _gather(self, entries: tables.Entries) -> list[Any] | None:
-        """On rank 0, every rank's latest latencies. Ranks need not have made the same calls."""
+        """Return every rank's latest latencies on rank 0, and None elsewhere.
+
+        Ranks need not have made the same calls.
+        """
         rank, size = rank_and_size()
-        most = max(MAX_GATHERED // size // max(len(entries), 1), 10)
+        most = max(MAX_GATHERED // size // max(len(entries), 1), _MIN_GATHERED)
         own = {
             identity: latency
             for entry in entries.values()
@@ -255,12 +267,12 @@ def _get(settings: object, name: str, default: Any) -> Any:
 def _names(names: Iterable[str] | str | None) -> list[str]:
     listed = [names] if isinstance(names, str) else list(names or ())
     if unknown := [name for name in listed if not operation_of(str(name))]:
-        _log.warning("scalability: %r is no operation of torch.distributed.", unknown[0])
+        _log.warning("scalability: %r is not an operation of torch.distributed.", unknown[0])
     return listed
 
 
 def _user_function() -> str:
-    """The innermost function outside torch and this package."""
+    """Return the name of the innermost running function outside torch and this package."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]

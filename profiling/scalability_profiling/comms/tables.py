@@ -15,12 +15,13 @@ _START = ("Comm. Op", "Message Size", "Count")
 
 
 def trimmed_mean(values: Sequence[float]) -> float | None:
-    """Without a tenth of the samples at each end."""
+    """Return the mean without a tenth of the values at each end, or None if there are none."""
     dropped = round(len(values) / 10)
     return fmean(sorted(values)[dropped : len(values) - dropped]) if values else None
 
 
 def summary_table(entries: Entries) -> str:
+    """Return the table of each operation's count, latency and bandwidths, by size."""
     heads = ("Total Latency(ms)", "Avg Latency(ms)", "tput_avg (Gbps)", "busbw_avg (Gbps)")
     figures = {
         key: [entry.total_ms if entry.timed else None, *map(trimmed_mean, entry.public[1:])]
@@ -33,7 +34,11 @@ def summary_table(entries: Entries) -> str:
 
 
 def straggler_table(entries: Entries, everyone: Sequence[Mapping[Hashable, float]]) -> str:
-    """`everyone` holds each rank's latencies by call."""
+    """Return the table that splits rank 0's latencies into transfer and waiting for others.
+
+    `everyone` holds each rank's latencies by call, in ms. A call's transfer time is the least that
+    any rank took for it.
+    """
     heads = ("Total comm lat(ms)", "Total straggler(ms)", "Avg comm lat(ms)", "Avg straggler(ms)")
     least: dict[Hashable, tuple[float, int]] = {}
     for rank, latencies in enumerate(everyone):
@@ -51,15 +56,19 @@ def straggler_table(entries: Entries, everyone: Sequence[Mapping[Hashable, float
         sampled |= len(pairs) < entry.timed
         scale = entry.total_ms / (sum(own for own, _, _ in pairs) or 1)
         transfers, waits = [low for _, low, _ in pairs], [own - low for own, low, _ in pairs]
-        figures[key] = [sum(transfers) * scale, sum(waits) * scale]
-        figures[key] += [trimmed_mean(transfers), trimmed_mean(waits)]
+        figures[key] = [
+            sum(transfers) * scale,
+            sum(waits) * scale,
+            trimmed_mean(transfers),
+            trimmed_mean(waits),
+        ]
     lines = ["Breakdown with straggler effect", *_lines(heads, entries, figures)]
     lines.append("These are rank 0's calls.")
     caused: Counter[tuple[int, int]] = Counter()
     for rank, latencies in enumerate(everyone):
         for identity, latency in latencies.items():
             caused[rank, least[identity][1]] += round((latency - least[identity][0]) * 1000)
-    if +caused:
+    if any(waited > 0 for waited in caused.values()):
         (waiter, rank), waited_us = caused.most_common(1)[0]
         lines.append(
             f"Of all ranks, rank {waiter} waited most for rank {rank}: {waited_us / 1e3:.2f} ms."
@@ -74,7 +83,8 @@ def _lines(
 ) -> list[str]:
     lines, previous = [_line((*_START, *heads))], None
     for (name, size), entry in entries.items():
-        lines += [name] if name != previous else []
+        if name != previous:
+            lines.append(name)
         previous = name
         cells = ("n/a" if value is None else f"{value:.2f}" for value in figures[name, size])
         lines.append(_line(("", convert_size(size), str(entry.public[0]), *cells)))

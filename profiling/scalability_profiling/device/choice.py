@@ -12,7 +12,7 @@ LEAST_ALLOCATIONS_PER_STEP = 0.5
 
 
 class DeviceChoice:
-    """Tells training from a visit, by where tensors keep being allocated.
+    """Tells the devices that train from those only touched, by where allocations go on.
 
     The current device is no guide, since a script may move its model and never call `set_device`.
     Nor is memory enough: a barrier or `torch.load` leaves some on GPU 0 in every rank.

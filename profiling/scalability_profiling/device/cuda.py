@@ -15,12 +15,12 @@ def _cuda() -> Any:
 
 
 def is_initialised() -> bool:
-    """Whether the script has imported torch and used CUDA."""
+    """Return whether the script has imported torch and used CUDA."""
     return "torch" in sys.modules and bool(_cuda().is_initialized())
 
 
 def is_capturing() -> bool:
-    """Whether this thread captures a CUDA graph. Touching any event would then break it."""
+    """Return whether this thread is capturing a CUDA graph, which touching an event would break."""
     return bool(_cuda().is_current_stream_capturing())
 
 
@@ -69,7 +69,10 @@ def synchronize(device: int) -> None:
 
 
 def made_current(device: int) -> contextlib.AbstractContextManager[Any]:
-    """For calls into torch that would otherwise use, and so open, the current device."""
+    """Return a context in which the device is the current one.
+
+    It is for calls into torch that would otherwise use, and so open, another device.
+    """
     guard: contextlib.AbstractContextManager[Any] = _cuda().device(device)
     return guard
 

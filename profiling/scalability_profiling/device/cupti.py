@@ -42,11 +42,12 @@ def why_unavailable() -> str | None:
 
 
 def is_tearing_down() -> bool:
+    """Return whether a teardown may still be under way, so that no profile should start."""
     return _torn_down_ns is not None and time.perf_counter_ns() - _torn_down_ns < TEARDOWN_NS
 
 
 def ran_out_of_buffers() -> bool:
-    """Whether Kineto says that it stopped recording the GPU. Older releases cannot say."""
+    """Return whether Kineto says that it stopped recording the GPU. Older releases cannot say."""
     stopped = getattr(sys.modules["torch"].autograd, "_is_kineto_stopped", None)
     return bool(stopped and stopped())
 

@@ -33,6 +33,7 @@ class DeviceTimeline:
         self.devices = devices
         self._spare: list[Event] = []
         self._pending: deque[tuple[list[Event], WhenPassed]] = deque()
+        #: An event whose `perf_counter_ns` time is known. Other events are measured from it.
         self._anchor: tuple[Event, int] | None = None
         self._rule = rule
         self.synchronize()
@@ -64,7 +65,9 @@ class DeviceTimeline:
         while self._pending and all(event.query() for event in reversed(self._pending[0][0])):
             marks, when_passed = self._pending.popleft()
             times_ns = [self.time_ns(event) or 0 for event in marks]
-            self._spare += [event for event in marks if not self._is_anchor(event)]
+            self._spare += [
+                event for event in marks if not self._anchor or event is not self._anchor[0]
+            ]
             when_passed(times_ns)
 
     def time_ns(self, event: Event) -> int | None:
@@ -102,6 +105,3 @@ class DeviceTimeline:
             if not waiting.poll(functools.partial(has_moved, len(self._pending)), limit_s):
                 return False
         return True
-
-    def _is_anchor(self, event: Event) -> bool:
-        return self._anchor is not None and event is self._anchor[0]

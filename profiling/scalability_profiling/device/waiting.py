@@ -32,7 +32,7 @@ class WaitingRule:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """For code that cannot see whether an exception is unwinding, such as a `__del__`."""
+        """Forbid waiting within a block that cannot see an exception unwind, as in `__del__`."""
         before, self._suspended = self._suspended, True
         try:
             yield
@@ -41,7 +41,7 @@ class WaitingRule:
 
     @property
     def may_wait(self) -> bool:
-        """False while an exception may be unwinding, at exit, and during a graph capture.
+        """Whether a wait is safe: not if an exception may be unwinding, at exit or in a capture.
 
         A loop that is left looks the same whether a `break` or an exception left it.
         """
@@ -51,12 +51,15 @@ class WaitingRule:
 
 
 def has_exception_at_hand() -> bool:
-    """Whether this thread is handling an exception or passing one on."""
+    """Return whether this thread is handling an exception or passing one on."""
     return _identify_exception() is not None
 
 
 def poll(is_done: Callable[[], bool], limit_s: float) -> bool:
-    """Ask until the answer is True, for at most so long. A stuck device cannot hold this."""
+    """Call `is_done` until it is true or `limit_s` has passed, and return whether it was.
+
+    Unlike a synchronisation, this cannot be held up by a stuck device.
+    """
     deadline_s = monotonic() + limit_s
     while not is_done():
         if monotonic() >= deadline_s:
@@ -78,6 +81,6 @@ def _identify_exception() -> object:
 
 
 def _is_exiting() -> bool:
-    """Whether this is an exit handler, which cannot see a `sys.exit(1)`."""
+    """Return whether this runs in an exit handler, which cannot see a `sys.exit(1)`."""
     main = threading.main_thread()
     return threading.current_thread() is main and not main.is_alive()

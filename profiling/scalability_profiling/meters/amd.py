@@ -17,6 +17,8 @@ _ABSENT = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 
 
 class AmdMeter:
+    """The `Meter` for AMD GPUs."""
+
     name = schema.METER_AMD
 
     def __init__(self) -> None:
@@ -42,7 +44,7 @@ class AmdMeter:
         return info.get("driver_version")
 
     def find(self, name: int | str) -> Device | None:
-        """A GPU by amdsmi's index, by UUID, or by serial number, which is torch's UUID on ROCm."""
+        """Find a GPU by amdsmi's index, UUID or serial number, which is torch's UUID on ROCm."""
         if isinstance(name, int) or name.isdecimal():
             return self._describe(self._handles[int(name)])[0] if int(name) < self.count() else None
         wanted = {_plain(name)}
@@ -79,6 +81,7 @@ class AmdMeter:
         )
 
     def _describe(self, handle: Any) -> tuple[Device | None, set[str]]:
+        """Return the GPU and the names that it answers to, or None and no names without a UUID."""
         uuid, asic = (
             self._ask("get_gpu_device_uuid", handle),
             self._ask("get_gpu_asic_info", handle),
@@ -111,9 +114,11 @@ def _number(value: object) -> float | None:
 
 
 def _field(answer: dict[str, Any] | None, *keys: str) -> float | None:
+    """Return the first of the keys' values that is a real reading, or None."""
     values = (_number((answer or {}).get(key)) for key in keys)
     return next((value for value in values if value is not None), None)
 
 
 def _plain(name: str) -> str:
+    """Return a UUID or serial number without prefix, dashes, case or leading zeros."""
     return name.lower().removeprefix("gpu-").removeprefix("0x").replace("-", "").lstrip("0")

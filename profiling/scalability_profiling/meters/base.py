@@ -22,6 +22,8 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU or CPU package. `handle` is what its meter reads it by, or None if it is unknown."""
+
     uuid: str
     model: str | None
     handle: Any = None
@@ -30,6 +32,8 @@ class Device:
 
 
 class Meter(Protocol):
+    """Finds and reads the devices of one vendor. `read_energy` gives only energy and power."""
+
     name: str
 
     def count(self) -> int: ...
@@ -41,7 +45,7 @@ class Meter(Protocol):
 
 
 def is_second_die(meter: Meter, device: Device) -> bool:
-    """Whether this is the die of a two-die card that leaves power and energy to the other one."""
+    """Return whether this die of a two-die card leaves power and energy to the other one."""
     if not has_two_dies(device.model):
         return False
     reading = meter.read_energy(device)

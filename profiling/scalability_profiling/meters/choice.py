@@ -12,7 +12,7 @@ from scalability_profiling.meters.nvml import NvmlMeter
 
 
 def open_gpu_meter() -> Meter:
-    """That of the vendor that torch was built for; failing that, whichever works."""
+    """Open the meter of the vendor that torch was built for or, without one, whichever works."""
     version = getattr(sys.modules.get("torch"), "version", None)
     if getattr(version, "hip", None):
         return AmdMeter()

@@ -17,6 +17,8 @@ _SCOPE_GPU, _SCOPE_MODULE = 0, 1
 
 
 class NvmlMeter:
+    """The `Meter` for NVIDIA GPUs."""
+
     name = "NVML"
 
     def __init__(self) -> None:
@@ -40,7 +42,7 @@ class NvmlMeter:
         return int(self._ask(self._nvml.nvmlDeviceGetCount) or 0)
 
     def find(self, name: int | str) -> Device | None:
-        """A GPU by NVML index, by UUID or its unique beginning, or by MIG id."""
+        """Find a GPU by NVML index, by UUID or its unique beginning, or by MIG id."""
         nvml = self._nvml
         if isinstance(name, int) or name.isdecimal():
             return self._describe(self._ask(nvml.nvmlDeviceGetHandleByIndex, int(name)), None)
@@ -73,7 +75,7 @@ class NvmlMeter:
         )
 
     def read_energy(self, device: Device) -> Reading:
-        """Only the counter and the power."""
+        """Read only the energy counter and the power."""
         if device.uuid.startswith("MIG-"):
             return Reading()  # Whatever a driver answers here is the whole card's.
         energy_mj = power_mw = None
@@ -100,7 +102,7 @@ class NvmlMeter:
         return Device(uuid, model, handle, counter_includes_cpu=shares_module)
 
     def _module_draws_more(self, handle: Any) -> bool:
-        """Whether the GPU's module draws more than it does, as on a superchip of any name."""
+        """Return whether the GPU's module draws more than it does, as on any superchip."""
         gpu_mw, module_mw = self._power_by_scope_mw(handle, _SCOPE_GPU, _SCOPE_MODULE)
         return gpu_mw is not None and module_mw is not None and module_mw > gpu_mw
 
@@ -122,12 +124,11 @@ class NvmlMeter:
             return None
 
     def _ask_either(self, names: tuple[str, ...], *arguments: Any) -> Any:
-        """For readings whose function was renamed between drivers."""
-        answers = (self._ask(getattr(self._nvml, n), *arguments) for n in names if self._has(n))
+        """Return the first answer from a function that has different names in different drivers."""
+        answers = (
+            self._ask(getattr(self._nvml, n), *arguments) for n in names if hasattr(self._nvml, n)
+        )
         return next((answer for answer in answers if answer is not None), None)
-
-    def _has(self, name: str) -> bool:
-        return hasattr(self._nvml, name)
 
 
 def _text(value: str | bytes | None) -> str | None:

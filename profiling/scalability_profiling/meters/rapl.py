@@ -13,7 +13,7 @@ from scalability_profiling.meters.base import Device, Reading
 
 
 class RaplMeter:
-    """Read it at least once a minute, since the counters wrap."""
+    """The `Meter` for CPU packages. Read it at least once a minute, since the counters wrap."""
 
     name = "RAPL"
 

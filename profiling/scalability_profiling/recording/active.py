@@ -10,7 +10,7 @@ spools: list[SpoolWriter] = []
 
 
 def log_metrics(values: Mapping[str, float], step: int) -> None:
-    """Without a recorder, nothing happens."""
+    """Add metrics to the run that is being recorded. Does nothing if there is none."""
     for spool in spools[-1:]:
         now_ns = spool.now_ns()
         for name, value in values.items():

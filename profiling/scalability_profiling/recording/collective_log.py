@@ -21,7 +21,10 @@ _CODES = {name: code for code, name in enumerate(schema.OPERATIONS)}
 
 
 class CollectiveLog:
-    """Training threads only queue a call. The spool's thread does the rest."""
+    """Records this rank's collectives.
+
+    Training threads only queue a call. The spool's thread does the rest.
+    """
 
     def __init__(self, spool: SpoolWriter, origin_ns: int, *, time_devices: bool) -> None:
         self._spool = spool
@@ -47,13 +50,14 @@ class CollectiveLog:
         spool.before_flush.append(self._flush)
 
     def close(self, *, failed: bool) -> None:
+        """Stop listening. If the job `failed`, calls still pending are recorded as unfinished."""
         if failed:
             self._failed += list(self._tracker.pending)
         hook.stop_listening(self._began)
         self._open, self._totals_due_ns = False, 0
 
     def collect(self) -> None:
-        """Read the ends of calls on a device. Only a thread that trains may."""
+        """End the calls that the device has finished. Only a training thread may call this."""
         self._tracker.device.collect()
 
     def add_profiled(self, call: Call, start_ns: int, duration_ns: int) -> None:
@@ -61,17 +65,17 @@ class CollectiveLog:
         self._profiled.append((call, start_ns, duration_ns))
 
     def oldest_pending_ns(self) -> int | None:
-        """When the longest-running collective began, on the spool's clock."""
+        """Return when the oldest pending call on the host began, on the spool's clock, or None."""
         # An end on a device is only read at the next call or step, so such a call may be long over.
         pending = (call for call in list(self._tracker.pending) if not call.group.on_device)
         return min((call.start_ns - self._origin_ns for call in pending), default=None)
 
     def position(self) -> object:
-        """Changes whenever a collective begins or ends."""
+        """Return a value that changes whenever a collective begins or ends."""
         return list(self._last.values()), len(self._tracker.pending)
 
     def describe_soon(self) -> None:
-        """Have the next flush say where the rank stands."""
+        """Have the next flush write the rank's latest and unfinished calls."""
         self._flushes = -1
 
     def _began(self, call: Call) -> Callable[[Call], None]:
@@ -100,6 +104,7 @@ class CollectiveLog:
             key = (group, operation, size_bytes)
             if key not in self._totals and len(self._totals) >= MAX_KINDS and size_bytes:
                 key = (group, operation, 1 << (size_bytes - 1).bit_length())
+            # The calls and their bytes, then the timed calls and their nanoseconds.
             total = self._totals.setdefault(key, [0, 0, 0, 0])
             total[0] += 1
             total[1] += size_bytes
@@ -118,7 +123,7 @@ class CollectiveLog:
             )
 
     def _describe_state(self) -> None:
-        """Where the rank stands, which is what a hang is diagnosed from."""
+        """Write the rank's latest and unfinished calls, from which a hang is diagnosed."""
         pending = list(self._tracker.pending) if self._open else []
         ours = [call for call in pending if self._keep in call.when_ended]
         unfinished = [c for c in dict.fromkeys(self._failed + ours) if c.duration_ns is None]
@@ -138,7 +143,10 @@ class CollectiveLog:
             self._spool.describe()  # The record's time shows for how long they have been pending.
 
     def _row(self, call: Call) -> tuple[Any, ...]:
-        """The columns of the collectives table, up to the start."""
+        """Return a call's columns of the collectives table, up to its start.
+
+        A group that is seen for the first time is described in the spool.
+        """
         group = call.group
         if group not in self._indices:
             self._indices[group] = len(self._indices)

@@ -6,17 +6,18 @@ import time
 
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
-#: Readings are a hundredth of the job's age apart, but at most this.
-MAX_INTERVAL_NS = 60 * 10**9
+#: The time between readings is the job's age over the divisor, but at most the maximum.
+_AGE_DIVISOR, MAX_INTERVAL_NS = 100, 60 * 10**9
 
 
 def follow_cpu_time(spool: SpoolWriter) -> None:
+    """Record the process's CPU time now, and at growing intervals when the spool flushes."""
     due_ns = 0
 
     def read() -> None:
         nonlocal due_ns
         if (now_ns := spool.now_ns()) >= due_ns:
-            due_ns = now_ns + min(now_ns // 100, MAX_INTERVAL_NS)
+            due_ns = now_ns + min(now_ns // _AGE_DIVISOR, MAX_INTERVAL_NS)
             spool.add(("cpu_times", now_ns, time.process_time_ns()))
 
     read()

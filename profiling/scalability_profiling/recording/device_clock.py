@@ -31,6 +31,7 @@ class DeviceClock:
         self.after_collecting: Callable[[], None] = lambda: None
 
     def forget_start_up(self) -> None:
+        """Leave the allocations made before training out of the choice of device."""
         self._choice.restart()
 
     def find_devices(self, steps: int) -> list[int]:
@@ -47,6 +48,7 @@ class DeviceClock:
         return devices
 
     def mark(self) -> Event | None:
+        """Return an event behind the work queued so far, or None if the host must do the timing."""
         try:
             return self.timeline.mark() if self.timeline else None
         except Exception as error:
@@ -114,6 +116,7 @@ class DeviceClock:
             timeline.close()
 
     def _abandon(self, error: Exception) -> None:
+        """Stop timing on the device for good, and turn the error into a warning."""
         self._failed = True
         self._drop_timeline()
         with guarded(self._spool, "Timing steps on the GPU"):

@@ -18,13 +18,18 @@ from scalability_profiling.shared.schema import encode_members
 
 
 def describe_environment() -> dict[str, Any]:
+    """Return the host's CPU, the software versions and torch's settings, as facts for the spool."""
     from importlib import metadata
 
     versions = {"python": platform.python_version()}
     with contextlib.suppress(metadata.PackageNotFoundError):
         versions["scalability_report"] = metadata.version("scalability-report")
-    facts: dict[str, Any] = {"cpu_model": _cpu_model(), "cpu_cores": usable_cores()}
-    facts.update(host=socket.gethostname(), versions=versions)
+    facts: dict[str, Any] = {
+        "cpu_model": _cpu_model(),
+        "cpu_cores": usable_cores(),
+        "host": socket.gethostname(),
+        "versions": versions,
+    }
     if hasattr(os, "sched_getaffinity"):
         facts["cpu_set"] = encode_members(sorted(os.sched_getaffinity(0)))
     if torch := sys.modules.get("torch"):

@@ -25,6 +25,8 @@ _armed: FreezeAlarm | None = None
 
 
 class FreezeAlarm:
+    """Dumps all Python stacks to `path` unless `put_off` is called at least every `delay_s`."""
+
     def __init__(self, path: Path, delay_s: float) -> None:
         self._path = path
         self._delay_s = max(delay_s, MIN_DELAY_S)
@@ -33,6 +35,7 @@ class FreezeAlarm:
         _guard_forks()
 
     def put_off(self) -> None:
+        """Restart the timer, and erase any stacks that it has dumped."""
         global _armed
         with _lock:
             if self._descriptor is None:
@@ -63,7 +66,10 @@ class FreezeAlarm:
 
 @functools.cache
 def _guard_forks() -> None:
-    """A child would inherit the timer without its thread, and wait for that for ever on exit."""
+    """Stop the timer around every fork.
+
+    A child would inherit the timer without its thread, and wait for that for ever on exit.
+    """
     os.register_at_fork(before=_suspend, after_in_parent=_resume, after_in_child=_forget)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from scalability_profiling.device import cuda
 from scalability_profiling.errors import ScalabilityError
@@ -15,20 +15,19 @@ from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
-# Short jobs need close samples; a week's job would drown in them.
-EARLY_INTERVAL_S = 0.2
+#: The time between samples. Short jobs need close samples; a week's job would drown in them.
+EARLY_INTERVAL_S, LATE_INTERVAL_S = 0.2, 1.0
+#: For how long the early interval holds.
 EARLY_PERIOD_NS = 120 * 10**9
-LATE_INTERVAL_S = 1.0
 #: The counter moves in steps of tens of milliseconds, so closer readings add nothing.
 EDGE_SPACING_NS = 50 * 10**6
 
 
 class Sampler:
-    def __init__(
-        self, spool: SpoolWriter, now_ns: Callable[[], int], chosen: Sequence[int | str] | None
-    ) -> None:
+    """Writes readings of the rank's GPUs and its node's CPUs to the spool, from a thread."""
+
+    def __init__(self, spool: SpoolWriter, chosen: Sequence[int | str] | None) -> None:
         self._spool = spool
-        self._now_ns = now_ns
         self._chosen = chosen
         self._meter: Meter | None = None
         self._cpus: Meter | None = None
@@ -38,9 +37,10 @@ class Sampler:
         self._last_edge_ns = -EDGE_SPACING_NS
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="scalability-gpu", daemon=True)
-        spool.describe(energy_reason="the job used no GPU")
-        if chosen is not None and not chosen:
-            spool.describe(energy_reason="gpus=[] turned GPU readings off")
+        turned_off = chosen is not None and not chosen
+        spool.describe(
+            energy_reason="gpus=[] turned GPU readings off" if turned_off else "the job used no GPU"
+        )
 
     def attach(self, cuda_devices: list[int], local_rank: int) -> None:
         """Sample the GPUs that are now known to be this rank's, and no others."""
@@ -56,7 +56,7 @@ class Sampler:
                 self._find(wanted, guessed=self._chosen is None and not own)
 
     def attach_cpus(self) -> None:
-        """For one rank of each node."""
+        """Sample the energy of the node's CPUs too. Call this on one rank of each node."""
         try:
             self._cpus = RaplMeter()
         except ScalabilityError as error:
@@ -66,9 +66,10 @@ class Sampler:
 
     def mark_edge(self) -> None:
         """Read the energy now, so that an epoch or a section has a reading at its edge."""
-        if (self._meter or self._cpus) and self._now_ns() - self._last_edge_ns >= EDGE_SPACING_NS:
+        has_meter = self._meter or self._cpus
+        if has_meter and self._spool.now_ns() - self._last_edge_ns >= EDGE_SPACING_NS:
             self._sample(energy_only=True)
-            self._last_edge_ns = self._now_ns()
+            self._last_edge_ns = self._spool.now_ns()
 
     def close(self) -> None:
         self._closed.set()
@@ -123,7 +124,7 @@ class Sampler:
 
     def _run(self) -> None:
         while not self._closed.wait(
-            EARLY_INTERVAL_S if self._now_ns() < EARLY_PERIOD_NS else LATE_INTERVAL_S
+            EARLY_INTERVAL_S if self._spool.now_ns() < EARLY_PERIOD_NS else LATE_INTERVAL_S
         ):
             self._sample()
 
@@ -133,7 +134,7 @@ class Sampler:
             for gpu in self._gpus.values():
                 if meter and gpu.handle is not None:
                     read = meter.read_energy if energy_only else meter.read
-                    time_ns, reading = self._now_ns(), read(gpu)
+                    time_ns, reading = self._spool.now_ns(), read(gpu)
                     self._spool.add(("gpu_samples", gpu.uuid, time_ns, *reading))
                     if reading.energy_j is not None or reading.power_w is not None:
                         self._answered.add(gpu.uuid)
@@ -145,19 +146,26 @@ class Sampler:
             for index in range(cpus.count() if cpus else 0):
                 if cpus and (package := cpus.find(index)):
                     energy_j = cpus.read(package).energy_j
-                    self._spool.add(("cpu_samples", package.uuid, self._now_ns(), energy_j))
+                    self._spool.add(("cpu_samples", package.uuid, self._spool.now_ns(), energy_j))
 
 
 def own_gpu_names(cuda_devices: list[int], local_rank: int) -> list[str]:
-    """What a meter calls the GPUs that torch uses or, without any, the one allotted to the rank."""
+    """Return a meter's names for the GPUs that torch uses.
+
+    If torch uses none and was not built for a GPU, this is the rank's entry in
+    CUDA_VISIBLE_DEVICES.
+    """
     if cuda_devices:
         return [_name_cuda_device(index)[0] for index in cuda_devices]
-    name = _allotted_without_cuda(local_rank)
-    return [] if name is None else [name]
+    torch = sys.modules.get("torch")
+    if torch is not None and (torch.version.cuda or torch.version.hip):
+        return []
+    visible = _visible_devices()
+    return [visible[local_rank % len(visible)]] if visible else []
 
 
 def _why_no_energy(meter: Meter, gpus: list[Device]) -> str:
-    """The reason to give if these GPUs turn out to have no energy readings."""
+    """Return the reason to give if these GPUs turn out to have no energy readings."""
     if any(gpu.uuid.startswith("MIG-") for gpu in gpus):
         return "a MIG slice has no energy reading"
     if all(gpu.handle is None for gpu in gpus):
@@ -180,19 +188,13 @@ def _visible_devices() -> list[str]:
 
 
 def _name_cuda_device(index: int) -> tuple[str, str]:
-    """Its name for NVML, and its model. NVML's indices are not CUDA's, so use the UUID."""
+    """Return a device's name for NVML, and its model.
+
+    The name is a UUID, because NVML's indices are not CUDA's.
+    """
     uuid, model = cuda.identify(index)
     visible = _visible_devices()
     if index < len(visible) and visible[index].startswith("MIG-"):
         return visible[index], model
     prefix = "MIG-" if " MIG " in model else "GPU-"
     return prefix + uuid.removeprefix(prefix), model
-
-
-def _allotted_without_cuda(local_rank: int) -> str | None:
-    """The rank's entry in CUDA_VISIBLE_DEVICES, when torch has no way to name a device."""
-    torch = sys.modules.get("torch")
-    if torch is not None and (torch.version.cuda or torch.version.hip):
-        return None
-    visible = _visible_devices()
-    return visible[local_rank % len(visible)] if visible else None

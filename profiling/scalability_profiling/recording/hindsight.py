@@ -14,7 +14,9 @@ from scalability_profiling.shared import schema
 
 
 class Hindsight(Stopwatch):
-    """Times passed in are `perf_counter_ns` readings, best taken with `settle`.
+    """A stopwatch that can also be told of an edge after it has passed.
+
+    Times passed in are `perf_counter_ns` readings, best taken with `settle`.
 
     A step with an edge in the past has no CUDA event there, so the host times it.
     """
@@ -22,7 +24,7 @@ class Hindsight(Stopwatch):
     _asked_ns = 0
 
     def settle(self) -> int:
-        """The time, once the device has done what is queued."""
+        """Wait for the device's queued work, where that is allowed, and return the time."""
         self._settle_device()
         return time.perf_counter_ns()
 
@@ -36,24 +38,27 @@ class Hindsight(Stopwatch):
         return self._device.rule.suspended()
 
     def step_aside(self) -> None:
-        """Something may follow that is not training, and too long to profile."""
+        """Close the profiler window, since what follows may be long and not training."""
         self._window.before_section("")
 
     def progress(self) -> None:
+        """Show the watchdog that the script is moving, although nothing is timed."""
         self._other_edges += 1
 
     def open_epoch(self, number: int | None, start_ns: int | None) -> None:
-        if self.begin_epoch(number) and self._epoch and start_ns is not None:
-            self._epoch.start_ns = start_ns - self._origin_ns
+        """Begin an epoch, now or at the earlier time `start_ns`."""
+        if self.begin_epoch(number) and self.epoch and start_ns is not None:
+            self.epoch.start_ns = start_ns - self._origin_ns
 
     def close_epoch(self, end_ns: int, *, short: bool) -> None:
         self.end_epoch(cut=False, short=short, at_ns=end_ns - self._origin_ns)
 
     def forget_epoch(self) -> None:
-        """Readers pass over the steps of an epoch that has no row."""
-        self._epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
+        """Drop the running epoch without a row, so that readers pass over its steps."""
+        self.epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
 
     def open_step(self, loop: Loop, start_ns: int | None) -> None:
+        """Begin a step, now or at the earlier time `start_ns`, in which case it is not profiled."""
         if not self.begin_step(loop, may_profile=start_ns is None):
             return
         if start_ns is not None:
@@ -63,6 +68,7 @@ class Hindsight(Stopwatch):
         self._fetched_ns = self._start_ns
 
     def close_step(self, loop: Loop, end_ns: int | None, *, short: bool = False) -> None:
+        """End the running step, now or at the earlier time `end_ns`."""
         if short:
             self._flags |= schema.STEP_SHORT
         if self._device.timeline and (end_ns is not None or not self._marks):
@@ -81,6 +87,7 @@ class Hindsight(Stopwatch):
             self.when_settled(functools.partial(add, host_start_ns))
 
     def forget_step(self) -> None:
+        """Drop the running step without a row."""
         self._open_loop = None
 
     def begin_fetch(self) -> None:
@@ -94,13 +101,16 @@ class Hindsight(Stopwatch):
             self._marks.append(self._device.mark())
 
     def add_fetch(self, duration_ns: int) -> None:
+        """Count this much more of the running step as waiting for the loader."""
         self._fetched_ns += duration_ns
 
     def add_pause(self, name: str, kind: int, start_ns: int, end_ns: int) -> None:
+        """Write the row of a pause that is over. `kind` is one of `schema.PAUSE_*`."""
         if self._open_loop and start_ns >= self._start_ns:
             self._paused_ns += end_ns - start_ns
-        origin_ns = self._origin_ns
-        self._spool.add(("pauses", name, kind, start_ns - origin_ns, end_ns - origin_ns))
+        self._spool.add(
+            ("pauses", name, kind, start_ns - self._origin_ns, end_ns - self._origin_ns)
+        )
 
     def describe_work(self, work: LoaderWork) -> None:
         self._spool.describe(work=asdict(work))

@@ -39,6 +39,10 @@ _RANDOM_RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def agree_on_job_id(placement: Placement, experiment: str, spool: Path) -> str:
+    """Return an id that every rank of this job attempt arrives at.
+
+    It comes from the process group's store, or else from the launcher's variables and the spool.
+    """
     if placement.world_size == 1:
         return _new_id()
     scope = _digest(experiment, placement.world_size, os.environ.get("TORCHELASTIC_RESTART_COUNT"))
@@ -73,18 +77,19 @@ def _id_from_launcher(placement: Placement, scope: str, spool: Path) -> str:
     raise AssertionError("unreachable")
 
 
-def _launch_id() -> list[str | None] | None:
-    found = [
+def _launch_id() -> list[str | None]:
+    """Return the values of the variables that name this launch on every node, if any are set."""
+    return [
         os.environ.get(key)
         for keys in _LAUNCH_IDS
         if os.environ.get(keys[0])
         and (keys[0] != "TORCHELASTIC_RUN_ID" or _RANDOM_RUN_ID.fullmatch(os.environ[keys[0]]))
         for key in keys
     ]
-    return found or None
 
 
 def _first_proposal(folder: Path, job_id: str) -> str:
+    """Propose `job_id` in the folder, and return the id that was proposed there first."""
     # A folder is renamed with its content in one step, and never over one that has content.
     if not folder.exists():
         draft = folder.with_name(uuid.uuid4().hex)

@@ -45,6 +45,7 @@ class Timed(Generic[T]):
 
 
 def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
+    """Yield the source's items, timing each turn as an epoch. Stops at the command's limits."""
     supervisor = supervision.current
     for item in source:
         if supervisor.stops or (watch.is_idle and _at_limit(watch)):
@@ -61,11 +62,13 @@ def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
                 watch.end_epoch(cut=cut)
                 # An epoch that a resumed job passes over does not count against the limit.
                 worked = watch.steps > steps or supervisor.updates > updates
-                supervisor.epochs += worked or not supervisor.has_optimizer
+                if worked or not supervisor.has_optimizer:
+                    supervisor.epochs += 1
     watch.loop_ran_out = True
 
 
 def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
+    """Yield the loader's batches, timing each fetch and step. Stops at the command's limits."""
     loop = Loop(inspect_loader(source), id(source))
     begin, fetched, end = watch.begin_step, watch.fetched, watch.end_step
     supervisor = supervision.current
@@ -89,7 +92,8 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
         watch.loop_ran_out = True
     finally:
         watch.end_loop(loop)
-        supervisor.epochs += bool(loop.steps) and watch.is_idle  # Without epochs, passes count.
+        if loop.steps and watch.is_idle:  # Without epochs, each pass over a loader counts as one.
+            supervisor.epochs += 1
 
 
 def _at_limit(watch: Stopwatch) -> bool:
@@ -99,6 +103,7 @@ def _at_limit(watch: Stopwatch) -> bool:
 
 
 def _number(item: object) -> int | None:
+    """Return the item as an epoch's number, or None if it is no integer that can be stored."""
     try:
         number = operator.index(item)  # type: ignore[arg-type]
     except Exception:

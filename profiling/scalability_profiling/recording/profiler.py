@@ -25,7 +25,10 @@ MAX_MARKED_CALLS = 20_000
 
 
 def foreign_profiler_running() -> bool:
-    """Only one profiler can be active in a process, and starting another cancels it."""
+    """Return whether the script is running a profiler of its own.
+
+    Only one profiler can be active in a process, and starting another cancels it.
+    """
     torch = sys.modules["torch"]
     if torch.autograd._profiler_enabled():
         return True
@@ -55,7 +58,7 @@ class Capture:
         self._wanted_steps = steps
         self._collectives = collectives
         self._keep = keep
-        #: That of the device which is profiled. None on a CPU.
+        #: The timeline of the device that is profiled. None on a CPU.
         self.timeline = timeline
         #: Complete steps after the lead.
         self.steps = -lead
@@ -89,6 +92,7 @@ class Capture:
 
     @property
     def is_full(self) -> bool:
+        """Whether the wanted steps are done, or the profiler has no room for more GPU events."""
         return self.steps >= self._wanted_steps or (
             self.timeline is not None and self.steps > 0 and cupti.ran_out_of_buffers()
         )
@@ -99,19 +103,21 @@ class Capture:
         self._open_step.__enter__()
 
     def end_step(self, *, complete: bool) -> None:
-        self.steps += complete
+        if complete:
+            self.steps += 1
         mark, self._open_step = self._open_step, None
         if mark is not None:
             mark.__exit__(None, None, None)
 
     def section(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context that marks a section in the trace."""
         mark: contextlib.AbstractContextManager[Any] = self._torch.profiler.record_function(
             SECTION_MARK
         )
         return mark
 
     def stop(self, *, another_follows: bool = False) -> None:
-        """Stop profiling. A teardown of CUPTI would race a profiler that follows."""
+        """Stop profiling. If `another_follows`, CUPTI stays attached: a teardown would race it."""
         self._undo.close()
         self.end_step(complete=False)
         if self.timeline is None:
@@ -169,6 +175,7 @@ class Capture:
         return cuda.made_current(self.timeline.devices[0])
 
     def _call_before(self, owner: type, method: str, callback: Callable[[], None]) -> None:
+        """Patch a method to call `callback` first, until the capture stops."""
         original = getattr(owner, method, None)
         if original is None:
             return

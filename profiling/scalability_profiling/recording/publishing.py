@@ -18,7 +18,8 @@ from scalability_profiling.shared.error_text import redact
 from scalability_profiling.shared.schema import FINISHED, RUNNING
 from scalability_profiling.shared.spool.handover import read_state, write_state
 
-EXIT_WAIT_S = 13.0
+#: How long a rank waits for the publisher at its end, and how often it looks.
+EXIT_WAIT_S, _POLL_INTERVAL_S = 13.0, 0.05
 #: Of that wait, how much may come before a failed script's traceback. The rest comes after it.
 TRACEBACK_WAIT_S = 2.0
 
@@ -30,7 +31,7 @@ def publishing_is_on() -> bool:
 
 
 def is_published_later() -> bool:
-    """Whatever started the job publishes it, as a study does, so the user need not."""
+    """Return whether the job's starter, such as a study, publishes it, so the user need not."""
     return _setting() == "later"
 
 
@@ -39,6 +40,7 @@ def _setting() -> str:
 
 
 def start_publisher(job_folder: Path, tracking_uri: str) -> None:
+    """Start the process that copies the job's spool to MLflow."""
     # It runs in the job's folder, where none of the user's modules can shadow a library.
     search = []
     for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
@@ -66,7 +68,10 @@ def start_publisher(job_folder: Path, tracking_uri: str) -> None:
 
 
 def await_publisher(job_folder: Path, tracking_uri: str, status: str, *, announce: bool) -> None:
-    """Wait on the publisher's node, so that a scheduler does not end it with the last rank."""
+    """Wait up to `EXIT_WAIT_S` for the publisher. With `announce`, warn if it is not done.
+
+    Ranks on its node wait so that a scheduler does not end it with the last of them.
+    """
     deadline = time.monotonic() + EXIT_WAIT_S
     unwinding = status != FINISHED and threading.main_thread().is_alive()
     if not unwinding:
@@ -88,7 +93,7 @@ def _await(
             return True
         if not alive or time.monotonic() > deadline:
             break
-        time.sleep(0.05)
+        time.sleep(_POLL_INTERVAL_S)
     if announce:
         if state.get("status") == RUNNING and alive and "error" not in state:
             cause = "other ranks may still be running, and the publisher goes on"
@@ -101,6 +106,7 @@ def _await(
 
 
 def announce_sync(job_folder: Path, tracking_uri: str, condition: str) -> None:
+    """Warn that the run is not published because of `condition`, and give the command for it."""
     command = ["scalability", "sync", str(job_folder), "--tracking-uri", redact(tracking_uri)]
     _log.warning(
         "scalability: the run is safe on disk, but %s. To publish it, run:\n  %s",

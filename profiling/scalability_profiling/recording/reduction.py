@@ -16,7 +16,8 @@ from scalability_profiling.shared.trace.breakdown import activity_of, operator_t
 from scalability_profiling.shared.trace.events import Trace
 from scalability_profiling.shared.trace.intervals import subtract, union
 
-MAX_OPERATORS = 200
+#: The most operators that are kept of a profile, and the most characters of each name.
+MAX_OPERATORS, _MAX_OPERATOR_NAME = 200, 300
 #: A last step with less than this share of any other's kernels was not recorded to its end.
 LEAST_KERNEL_SHARE = 0.9
 
@@ -53,10 +54,13 @@ def usable_steps(trace: Trace, count: int, spool: SpoolWriter, *, cut_short: boo
 def write_profile(
     trace: Trace, steps: list[Span], spool: SpoolWriter, window: int, first_step: int
 ) -> None:
+    """Write the steps' time breakdown and operator totals to the spool, leaving out sections."""
     edges, sections = step_edges(trace, steps), union(_marks(trace, SECTION_MARK))
     counted, activity = subtract(union([edges[0], edges[-1]]), sections), activity_of(trace)
     for row in operator_totals(trace, counted)[:MAX_OPERATORS]:
-        spool.add(("operators", window, row.name[:300], row.kind, row.calls, row.total_ns))
+        spool.add(
+            ("operators", window, row.name[:_MAX_OPERATOR_NAME], row.kind, row.calls, row.total_ns)
+        )
     each = (subtract(union(edges[i : i + 2]), sections) for i in range(len(steps)))
     spool.describe(
         profile={
@@ -106,7 +110,10 @@ def _marks(trace: Trace, prefix: str) -> list[Span]:
 
 
 def _count_whole_steps(trace: Trace, steps: list[Span], cut_short: bool) -> int:
-    """When the GPU's records end early, the host's marks go on, and the last steps look idle."""
+    """Return how many of the steps, from the first, have all their kernels in the trace.
+
+    When the GPU's records end early, the host's marks go on, and the last steps look idle.
+    """
     launches_ns = np.sort(trace.launched_ns)
     kernels = np.diff(launches_ns.searchsorted(np.array(steps).reshape(-1, 2)))[:, 0]
     begun = len(np.trim_zeros(kernels, "b"))

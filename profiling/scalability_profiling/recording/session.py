@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from scalability_profiling.collectives.hook import GLOO_EXIT_WAIT_S
 from scalability_profiling.launcher import (
     detect_placement,
     initialised_distributed,
@@ -33,7 +34,10 @@ from scalability_profiling.shared.store.settings import WORKSPACE
 
 
 class Session:
-    """Times count from `origin_ns`. A `held` session stays in memory until it is released."""
+    """Starts and stops everything that records on this rank.
+
+    Times count from `origin_ns`. A `held` session stays in memory until it is released.
+    """
 
     def __init__(
         self, settings: Settings, origin_ns: int | None = None, *, held: bool = False
@@ -47,25 +51,20 @@ class Session:
         now_ns = time.perf_counter_ns()
         self._origin_ns = origin_ns = origin_ns or now_ns
         self._started_ms = round(time.time() * 1000 - (now_ns - origin_ns) / 1e6)
-        self._spool = SpoolWriter(origin_ns)
+        self.spool = SpoolWriter(origin_ns)
         self._collectives: CollectiveLog | None = None
         self._watchdog: Watchdog | None = None
-        self._sampler = Sampler(
-            self._spool, lambda: time.perf_counter_ns() - self._origin_ns, settings.gpus
-        )
-        self.stopwatch = Hindsight(self._spool, origin_ns, self._sampler, settings, self._join)
+        self._sampler = Sampler(self.spool, settings.gpus)
+        self.stopwatch = Hindsight(self.spool, origin_ns, self._sampler, settings, self._join)
         self._joined = False
         self._rank = 0
         self._on_gloo = False
         self._job_folder: Path | None = None
 
-    @property
-    def spool(self) -> SpoolWriter:
-        return self._spool
-
     def begin(self) -> None:
+        """Make this the active recording, and join the job if the rank is already known."""
         supervision.current.recorded = True
-        active.spools.append(self._spool)
+        active.spools.append(self.spool)
         # Without a process group the rank is not certain yet: the script may still make one.
         if initialised_distributed():
             self._join()
@@ -73,7 +72,7 @@ class Session:
             self.stopwatch.find_devices()
 
     def release(self) -> bool:
-        """False if it was not held."""
+        """Let a held session join its job and write to disk. Returns False if it was not held."""
         held, self._held = self._held, False
         if held:
             self._join()
@@ -83,86 +82,97 @@ class Session:
         """Leave no run or, if there is one already, a run that reports exclude."""
         if self._held:
             self._joined = True
-            self._spool.discard()
+            self.spool.discard()
         self.end(KeyboardInterrupt("the script began a recording of its own"))
 
     def finish_device_work(self, error: BaseException | None) -> None:
-        """Call before the last epoch or section is closed, if that comes before `end`."""
+        """Read the times of the work that is still queued on the device.
+
+        Call this before the last epoch or section is closed, if that comes before `end`.
+        """
         if os.getpid() == self._pid:
             self.stopwatch.finish_device_work(failed=_status(error) != schema.FINISHED)
 
     def end(self, error: BaseException | None) -> None:
+        """Stop recording, set the run's status from `error`, and see to its publishing."""
         if os.getpid() != self._pid:
             return  # A forked worker is on its way out.
         self._held = False
         self._join()
-        active.spools.remove(self._spool)
+        active.spools.remove(self.spool)
         status = _status(error)
-        with guarded(self._spool, "Stopping the watchdog"):
+        with guarded(self.spool, "Stopping the watchdog"):
             if self._watchdog:
                 self._watchdog.close(finished=status == schema.FINISHED)
         self.finish_device_work(error)
-        with guarded(self._spool, "Stopping the capture of collectives"):
+        with guarded(self.spool, "Stopping the capture of collectives"):
             if self._collectives:
                 self._collectives.close(failed=status != schema.FINISHED)
-        with guarded(self._spool, "Stopping the measurements"):
+        with guarded(self.spool, "Stopping the measurements"):
             self.stopwatch.close()
             self._sampler.close()
         cause = None if error is None else f"{type(error).__name__}: {describe_error(error)}"
-        self._spool.describe(status=status, error=None if status == schema.FINISHED else cause)
-        with guarded(self._spool, "Finishing the run"):
-            self._spool.close()
+        self.spool.describe(status=status, error=None if status == schema.FINISHED else cause)
+        with guarded(self.spool, "Finishing the run"):
+            self.spool.close()
             self._hand_over(status)
         if self._on_gloo:
             # torch aborts if Python exits before a gloo thread has released its last operation.
-            time.sleep(0.1)
+            time.sleep(GLOO_EXIT_WAIT_S)
 
     def _join(self) -> None:
+        """Open this rank's file in the job's folder, and start what depends on it, once."""
         if self._joined or self._held:
             return
         self._joined = True
-        with guarded(self._spool, "Recording"):
+        with guarded(self.spool, "Recording"):
             try:
                 if self._spool_folder is None:
                     raise FileNotFoundError("the working directory is gone")
                 self._open_spool(self._spool_folder)
             except OSError as error:
                 spare = spare_spool()
-                self._spool.note(
+                self.spool.note(
                     f"The spool could not be written ({describe_error(error)}), so {spare} is "
                     "used. Point SCALABILITY_SPOOL at a folder that all nodes can write."
                 )
                 self._open_spool(spare)
         if self._job_folder is None:
-            self._spool.discard()
+            self.spool.discard()
             return
-        with guarded(self._spool, "Describing the hardware"):
+        with guarded(self.spool, "Describing the hardware"):
             environment = describe_environment()
             self._on_gloo = "gloo" in str(environment.get("backend"))
-            self._spool.describe(**environment)
-            follow_cpu_time(self._spool)
+            self.spool.describe(**environment)
+            follow_cpu_time(self.spool)
         if self.stopwatch.local_rank == 0:
-            with guarded(self._spool, "Finding the node's CPUs"):
+            with guarded(self.spool, "Finding the node's CPUs"):
                 self._sampler.attach_cpus()
         self._capture_collectives()
         if self._rank == 0 and publishing.publishing_is_on() and self._settings.store_is_found:
-            with guarded(self._spool, "Starting the publisher"):
+            with guarded(self.spool, "Starting the publisher"):
                 publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
         if timeout_s := self._settings.hang_timeout_s:
-            with guarded(self._spool, "Watching for a hang"):
-                watched = (self._spool, self.stopwatch, self._collectives)
-                self._watchdog = Watchdog(*watched, self._job_folder, self._rank, timeout_s)
+            with guarded(self.spool, "Watching for a hang"):
+                self._watchdog = Watchdog(
+                    self.spool,
+                    self.stopwatch,
+                    self._collectives,
+                    self._job_folder,
+                    self._rank,
+                    timeout_s,
+                )
                 self._watchdog.start()
 
     def _capture_collectives(self) -> None:
         wanted, dist = self._settings.collectives, sys.modules.get("torch.distributed")
         if not wanted:
             reason = "collectives=False or --collectives off turned their capture off"
-            self._spool.describe(collectives_reason=reason)
+            self.spool.describe(collectives_reason=reason)
         elif dist is not None and dist.is_available():
-            with guarded(self._spool, "Capturing collectives"):
+            with guarded(self.spool, "Capturing collectives"):
                 self._collectives = CollectiveLog(
-                    self._spool, self._origin_ns, time_devices=wanted == "timed"
+                    self.spool, self._origin_ns, time_devices=wanted == "timed"
                 )
                 self.stopwatch.follow_collectives(self._collectives)
 
@@ -199,18 +209,19 @@ class Session:
             "process": processes.identify(self._pid),
             "started_ms": self._started_ms,
         }
-        self._spool.open(rank_file(folder, placement.rank), header)
+        self.spool.open(rank_file(folder, placement.rank), header)
         self._job_folder, self._rank = folder, placement.rank
 
     def _hand_over(self, status: str) -> None:
+        """Wait for the publisher, or tell the user why the run is not published."""
         folder, uri = self._job_folder, self._settings.tracking_uri
         if folder is None:
             return
-        if rescued := self._spool.rescue():
+        if rescued := self.spool.rescue():
             where = f"the spool's disk is full, so its end is on {socket.gethostname()}"
             publishing.announce_sync(rescued, uri, where)
         elif not folder.is_dir():
-            self._spool.note(
+            self.spool.note(
                 f"{folder} was removed while the job ran, so what was not yet published is lost. "
                 "Point SCALABILITY_SPOOL at a folder that stays."
             )

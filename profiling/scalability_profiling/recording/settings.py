@@ -25,6 +25,8 @@ COLLECTIVES_MODES: dict[str, bool | str] = {"on": True, "off": False, "timed": "
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked arguments of a `Recorder`, which documents them."""
+
     experiment: str
     strategy: str | None
     tracking_uri: str
@@ -44,11 +46,12 @@ class Settings:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle may become a file, so only one that starts a process has the credentials."""
+        """Mask the URI's credentials, unless the pickle starts a process: others may be saved."""
         uri = self.tracking_uri if is_starting_process() else redact(self.tracking_uri)
         return {**vars(self), "tracking_uri": uri}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore the credentials from MLFLOW_TRACKING_URI, if that names the same store."""
         from_env = os.environ.get("MLFLOW_TRACKING_URI", "")
         if redact(from_env) == state["tracking_uri"]:
             state = {**state, "tracking_uri": from_env}
@@ -70,6 +73,7 @@ def check_settings(
     gpus: Iterable[int | str] | int | str | None,
     hang_timeout_s: float | None,
 ) -> Settings:
+    """Return a `Recorder`'s arguments as `Settings`. Raises InputError for a bad one."""
     if not isinstance(profile, bool):
         profile = check_count("profile", profile, least=0) or False
     if collectives not in (True, False, "timed"):
@@ -99,6 +103,7 @@ def check_settings(
 
 
 def check_name(what: str, name: object) -> str:
+    """Return the name in a form that can be stored. Raises InputError, which calls it `what`."""
     if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME_LENGTH:
         raise InputError(
             f"{what} must be a text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}."
@@ -107,6 +112,7 @@ def check_name(what: str, name: object) -> str:
 
 
 def check_count(what: str, value: Any, *, least: int) -> int:
+    """Return the value as an int of at least `least`. Raises InputError, which calls it `what`."""
     try:
         whole = isinstance(value, float) and value.is_integer()
         count = int(value) if whole else operator.index(value)
@@ -161,5 +167,8 @@ def _check_gpus(gpus: Iterable[int | str] | int | str) -> list[int | str]:
 
 
 def _storable(text: str) -> str:
-    """Undecodable bytes in arguments and paths become characters that no database accepts."""
+    """Replace the characters that no database accepts with "?".
+
+    They come from undecodable bytes in arguments and paths.
+    """
     return text.encode(errors="replace").decode().replace("\0", "?")

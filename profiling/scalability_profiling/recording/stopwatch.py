@@ -20,9 +20,8 @@ from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
-# Without epochs, the device is synchronised once both have passed.
-SYNC_INTERVAL_NS = 5 * 10**9
-SYNC_INTERVAL_STEPS = 10
+#: Without epochs, the device is synchronised once both this time and these steps have passed.
+SYNC_INTERVAL_NS, SYNC_INTERVAL_STEPS = 5 * 10**9, 10
 
 
 @dataclass(eq=False)
@@ -37,6 +36,8 @@ class Loop:
 
 @dataclass
 class _Epoch:
+    """The running epoch. `position` counts timed epochs from 0; `number` is the script's own."""
+
     position: int
     number: int
     start_ns: int
@@ -46,7 +47,9 @@ class _Epoch:
 
 
 class Stopwatch:
-    """A state machine: callers report edges, and rows go to the spool.
+    """Times epochs, steps and sections, and writes a row to the spool for each.
+
+    It is a state machine, to which callers report each edge: a beginning or an end.
 
     `begin_step`, `fetched` and `end_step` run in every step, so they do as little as they can.
     """
@@ -70,14 +73,15 @@ class Stopwatch:
         self.local_rank = 0
         #: Whether a `Recorder`'s latest loop came to its end, with no `break` or exception.
         self.loop_ran_out = False
-        #: The one that trains.
+        #: The id of the thread that trains.
         self.thread = threading.get_ident()
         self._closed = False
         self._work_described = False
         self._loaders = Loaders()
         self._batch_sizes = BatchSizes()
 
-        self._epoch: _Epoch | None = None
+        #: The running epoch.
+        self.epoch: _Epoch | None = None
         self._epoch_position = schema.NO_EPOCH
         self._epochs = 0
         self._pause_depth = 0
@@ -86,29 +90,34 @@ class Stopwatch:
 
         self._known_loop: Loop | None = None  # already entered into the current epoch
         self._open_loop: Loop | None = None  # whose step is running
-        self._steps = 0
+        #: The number of timed steps that have ended.
+        self.steps = 0
         self._start_ns = self._fetched_ns = self._flags = 0
         self._marks: list[Any] = []
         self._unread_steps = 0  # that the device has yet to finish
-        self._synced_at = (0, 0)
+        self._synced_at = (0, 0)  # the time and step of the last synchronisation
         self._has_worked = False
-        self._next_look = 1
+        self._next_look = 1  # the step at which devices are next looked for
 
     def follow_collectives(self, log: CollectiveLog) -> None:
-        """Have the ends of calls on a device read after each step, and profiles time them."""
+        """Collect finished GPU collectives after each step, and let profiles time their kernels."""
         self._device.after_collecting = log.collect
         self._window.collectives = log
 
     def now_ns(self) -> int:
+        """Return the time since the recording's origin."""
         return perf_counter_ns() - self._origin_ns
 
     def position(self) -> object:
-        """Changes at every edge of an epoch, fetch, step or section. Any thread may ask."""
-        steps = (self._steps, self._start_ns, self._fetched_ns)
+        """Return a value that changes at every edge of an epoch, fetch, step or section.
+
+        Any thread may call this.
+        """
+        steps = (self.steps, self._start_ns, self._fetched_ns)
         return *steps, self._epoch_position, self._other_edges
 
     def begin_epoch(self, number: int | None) -> bool:
-        """False if the epoch is not timed, because it is inside a section."""
+        """Start timing an epoch. Returns False if it is inside a section, and so is not timed."""
         if self._closed or self._pause_depth:
             self._other_edges += 1
             return False
@@ -117,31 +126,26 @@ class Stopwatch:
         self._settle_device()
         self._epoch_position, self._known_loop = self._epochs, None
         number = self._epochs if number is None else number
-        self._epoch = _Epoch(self._epochs, number, self.now_ns())
+        self.epoch = _Epoch(self._epochs, number, self.now_ns())
         self._epochs += 1
         return True
 
     @property
-    def epoch(self) -> object:
-        """Identifies the running epoch."""
-        return self._epoch
-
-    @property
-    def steps(self) -> int:
-        return self._steps
-
-    @property
     def is_idle(self) -> bool:
-        """No epoch, step or section is running."""
-        return not (self._epoch or self._open_loop or self._pause_depth)
+        """Whether no epoch, step or section is running."""
+        return not (self.epoch or self._open_loop or self._pause_depth)
 
     def end_epoch(self, *, cut: bool, short: bool = False, at_ns: int | None = None) -> None:
-        epoch = self._epoch
+        """End the running epoch, if there is one, and write its row.
+
+        It ends at `at_ns` after the origin, or else when the device has done its queued work.
+        """
+        epoch = self.epoch
         if epoch is None:
             return
         if self._open_loop:
             self.end_loop(self._open_loop)
-        self._epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
+        self.epoch, self._epoch_position, self._known_loop = None, schema.NO_EPOCH, None
         carried = bool(epoch.flags & schema.EPOCH_CARRIED)
         planned, samples = [], []
         for loop, before in epoch.loops.items():
@@ -171,7 +175,10 @@ class Stopwatch:
         self._sampler.mark_edge()
 
     def begin_step(self, loop: Loop, *, may_profile: bool = True) -> bool:
-        """Call before the fetch. False for a loop inside a step or a section: it is not timed."""
+        """Start timing a step, before its batch is fetched. Returns whether it is timed.
+
+        A loop inside a step or a section is not timed.
+        """
         if self._pause_depth or self._closed:
             self._other_edges += 1
             return False
@@ -183,16 +190,16 @@ class Stopwatch:
         self._flags = 0
         if loop is not self._known_loop:
             self._enter_loop(loop)
-        elif self._steps >= self._next_look:
+        elif self.steps >= self._next_look:
             # Steps show which devices are in use. Looking is slow, so it is done ever more rarely.
-            self._next_look = 2 * self._steps
+            self._next_look = 2 * self.steps
             self.find_devices()
         if self._device.timeline:
             self._device.rule.carry_on()
             if self._window.unreduced:
                 self._window.reduce_left_over()
-        due = may_profile and self._steps >= self._window.next_step
-        if due and self._window.begin_step(self._steps, loop.steps, loop.work):
+        due = may_profile and self.steps >= self._window.next_step
+        if due and self._window.begin_step(self.steps, loop.steps, loop.work):
             self._flags |= schema.STEP_PROFILED
         self._open_loop = loop
         self._paused_ns = 0
@@ -203,6 +210,7 @@ class Stopwatch:
         return True
 
     def fetched(self, batch: Any) -> None:
+        """Note that the loader has delivered the running step's batch."""
         self._fetched_ns = perf_counter_ns()
         if self._device.timeline:
             self._marks.append(self._device.mark())
@@ -210,6 +218,7 @@ class Stopwatch:
             self._describe_work(self._open_loop.work, batch)
 
     def end_step(self, loop: Loop, at_ns: int | None = None) -> None:
+        """End the loop's running step, now or at the `perf_counter_ns` reading `at_ns`."""
         end_ns = at_ns or perf_counter_ns()
         if self._open_loop is not loop:
             return
@@ -217,7 +226,7 @@ class Stopwatch:
         start_ns, flags = self._start_ns, self._flags
         fetch_ns = self._fetched_ns - start_ns
         loop.steps += 1
-        self._steps += 1
+        self.steps += 1
         if not (self._device.timeline and self._submit(fetch_ns)):
             duration_ns = end_ns - start_ns
             start_ns -= self._origin_ns
@@ -230,7 +239,7 @@ class Stopwatch:
             self._window.end_step(cut=bool(flags & schema.STEP_CUT))
 
     def end_loop(self, loop: Loop) -> None:
-        """The loader ran out, or the loop was left."""
+        """End a loop whose loader ran out, or that was left. A step left midway counts as cut."""
         if self._open_loop is loop and self._fetched_ns >= 0:
             self._flags |= schema.STEP_CUT
             self.end_step(loop)
@@ -242,25 +251,31 @@ class Stopwatch:
         self.leave_loop(loop)
 
     def leave_loop(self, loop: Loop) -> None:
+        """Close the profiler window after a loop and, outside an epoch, wait for the device."""
         if loop is self._known_loop and not self._open_loop:
-            self._window.end_loop(self._steps)
-            if self._epoch is None:
+            self._window.end_loop(self.steps)
+            if self.epoch is None:
                 self._synchronize()
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        aside = self._pause_depth or threading.get_ident() != self.thread
+        """Time a block as a pause in training.
+
+        Inside another pause or on another thread, only its times on the host are recorded.
+        """
+        is_training_thread = threading.get_ident() == self.thread
         if self._closed:
             yield
-        elif aside:
+        elif self._pause_depth or not is_training_thread:
             start_ns = self.now_ns()
             # A section in another thread says nothing of the training's progress.
-            edge = threading.get_ident() == self.thread
-            self._other_edges += edge
+            if is_training_thread:
+                self._other_edges += 1
             try:
                 yield
             finally:
-                self._other_edges += edge
+                if is_training_thread:
+                    self._other_edges += 1
                 self._spool.add(("pauses", name, schema.PAUSE_ASIDE, start_ns, self.now_ns()))
         else:
             self._window.before_section(name)
@@ -270,7 +285,10 @@ class Stopwatch:
                     self._synchronize()  # Its kernels belong inside its mark in the trace.
 
     def finish_device_work(self, *, failed: bool) -> None:
-        """Call first when the recording ends. After a failure, no device is waited for again."""
+        """Read the times of the work that is still queued on the device.
+
+        Call this first when the recording ends. After a failure, no device is waited for again.
+        """
         if failed:
             self._device.rule.given_up = True
             self._window.give_up()
@@ -283,7 +301,8 @@ class Stopwatch:
         self._closed = True
 
     def find_devices(self) -> None:
-        self._sampler.attach(self._device.find_devices(self._steps), self.local_rank)
+        """Look for the GPUs that the rank now uses, and sample those from here on."""
+        self._sampler.attach(self._device.find_devices(self.steps), self.local_rank)
 
     def _leave_loops(self) -> None:
         """End what a break or an exception left open while its iterator was still referenced."""
@@ -305,19 +324,19 @@ class Stopwatch:
             loop.timed = True
             self._flags = schema.STEP_FIRST
             self._start_work()
-            self._window.begin_loop(self._steps, loop.work)
-        elif self._epoch:
-            self._epoch.flags |= schema.EPOCH_CARRIED
-        if self._epoch:
-            self._epoch.loops.setdefault(loop, loop.steps)
+            self._window.begin_loop(self.steps, loop.work)
+        elif self.epoch:
+            self.epoch.flags |= schema.EPOCH_CARRIED
+        if self.epoch:
+            self.epoch.loops.setdefault(loop, loop.steps)
 
     def _describe_work(self, work: LoaderWork, batch: Any) -> None:
         if work.batch_size is None:
             with guarded(self._spool, "Reading the batch size"):
                 work.batch_size = batch_length(batch)
         # A loop inside an epoch outranks a trial loop before the epochs.
-        if not self._work_described or (self._epochs == 1 and self._epoch):
-            if not self._epoch or len(self._epoch.loops) == 1:
+        if not self._work_described or (self._epochs == 1 and self.epoch):
+            if not self.epoch or len(self.epoch.loops) == 1:
                 self._spool.describe(work=asdict(work))
             self._work_described = True
 
@@ -335,8 +354,9 @@ class Stopwatch:
 
         def write(end_ns: int) -> None:
             start_ns = starts_ns[0] if starts_ns else host_start_ns
-            origin_ns = self._origin_ns
-            self._spool.add(("pauses", name, kind, start_ns - origin_ns, end_ns - origin_ns))
+            self._spool.add(
+                ("pauses", name, kind, start_ns - self._origin_ns, end_ns - self._origin_ns)
+            )
 
         try:
             yield
@@ -354,10 +374,10 @@ class Stopwatch:
 
     def _synchronize(self) -> None:
         self._device.synchronize()
-        self._synced_at = (self.now_ns(), self._steps)
+        self._synced_at = (self.now_ns(), self.steps)
 
     def _submit(self, fetch_ns: int) -> bool:
-        """Leave the step to be timed by the device. False if the host must time it."""
+        """Leave the step to be timed by the device. Returns False if the host must time it."""
         marks, self._marks = [*self._marks, self._device.mark()], []
         if len(marks) < 3 or len(marks) % 2 == 0 or None in marks:
             return False
@@ -366,8 +386,8 @@ class Stopwatch:
         self._device.submit(marks, functools.partial(self._write_device_step, *step))
         synced_ns, synced_steps = self._synced_at
         if (
-            self._epoch is None
-            and self._steps - synced_steps >= SYNC_INTERVAL_STEPS
+            self.epoch is None
+            and self.steps - synced_steps >= SYNC_INTERVAL_STEPS
             and self.now_ns() - synced_ns >= SYNC_INTERVAL_NS
         ):
             self._synchronize()
@@ -376,7 +396,10 @@ class Stopwatch:
     def _write_device_step(
         self, epoch: int, fetch_ns: int, flags: int, paused_ns: int, times_ns: list[int]
     ) -> None:
-        """`times_ns` are a pair around each fetch, and then the step's end."""
+        """Write the row of a step that the device has finished.
+
+        `times_ns` holds a pair of times around each fetch, and then the step's end.
+        """
         self._unread_steps -= 1
         start_ns, duration_ns = times_ns[0] - self._origin_ns, max(times_ns[-1] - times_ns[0], 0)
         stall_ns = max(sum(times_ns[1::2]) - sum(times_ns[:-1:2]), 0)
@@ -386,5 +409,6 @@ class Stopwatch:
 
 
 def _sum(counts: list[int | None]) -> int | None:
+    """Return the total, or None if there are no counts or any is unknown."""
     known = [count for count in counts if count is not None]
     return sum(known) if known and len(known) == len(counts) else None

@@ -42,6 +42,8 @@ class RecordOptions:
 
 @dataclass
 class Supervisor:
+    """The options of `scalability record`, and how far the script has got towards its limits."""
+
     options: RecordOptions = field(default_factory=RecordOptions)
     #: Each ends a recording that is running, given the error at hand.
     endings: list[Callable[[BaseException | None], None]] = field(default_factory=list)
@@ -51,12 +53,14 @@ class Supervisor:
     attaches: bool = False
     recorded: bool = False
     has_optimizer: bool = False
-    #: What a script's own `Recorder` has been through. Updates stand in where it times no steps.
+    #: The epochs and optimizer updates so far under a script's own `Recorder`. Updates count
+    #: against the limit on steps where it times no steps.
     epochs: int = 0
     updates: int = 0
     stops: int = 0
 
     def claim(self) -> None:
+        """Tell the automatic recording, once, that the script records itself."""
         on_claim, self.on_claim = self.on_claim, None
         if on_claim:
             on_claim()
@@ -72,7 +76,10 @@ class Supervisor:
             self.endings.pop()(error)
 
     def stop(self) -> NoReturn:
-        """Ranks count alike, so all come here at the same point without a word between them."""
+        """End the recordings and the script, because a limit has been reached.
+
+        Ranks count alike, so all come here at the same point without communicating.
+        """
         self.stops += 1
         self.end_recordings(None)  # First, so that no handler in the script changes the status.
         if self.stops > MAX_STOPS:
@@ -85,6 +92,7 @@ current = Supervisor()
 
 
 def exit_at_once() -> NoReturn:
+    """Flush the output and exit with status 0, without unwinding or running exit handlers."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -136,6 +144,7 @@ def _choose_collectives(own: bool | str, asked: bool | str) -> bool | str:
 
 
 def _script() -> str:
+    """Return the script's name, which is the default experiment."""
     path = Path(sys.argv[0] if sys.argv else "")
     name = path.parent.name if path.stem == "__main__" else path.stem
     return name if name.strip() and not name.startswith("-") else "training"

@@ -51,7 +51,10 @@ class Trial:
         self.end(None if was_over or self._comes_from_a_later_round(error) else error)
 
     def _comes_from_a_later_round(self, error: BaseException | None) -> bool:
-        """Whether it was raised above the line that began the trial, as in building the next model.
+        """Return whether the error was raised above the line that began the trial.
+
+        Only a loop that has come round since then can have got there, as in building the next
+        model.
 
         Only a loop that has come round since then can have got there.
         """
@@ -62,6 +65,7 @@ class Trial:
         return False
 
     def end(self, error: BaseException | None) -> None:
+        """End the session with the status that `error` implies. Later calls do nothing."""
         if self.ended:
             return
         self.ended = True

@@ -21,7 +21,8 @@ from scalability_profiling.shared.spool import rank_file, stacks_file
 from scalability_profiling.shared.spool.stacks import MAX_FRAMES, Frame, own_line, stuck_record
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
-MIN_INTERVAL_S, MAX_INTERVAL_S = 0.02, 1.0
+#: The watchdog looks so many times within a timeout, at an interval between these bounds.
+_LOOKS_PER_TIMEOUT, MIN_INTERVAL_S, MAX_INTERVAL_S = 8, 0.02, 1.0
 #: A timeout shorter than a step would otherwise fill the job's output.
 MAX_WARNINGS = 5
 
@@ -29,7 +30,10 @@ _log = get_logger()
 
 
 class Watchdog:
-    """A thread that looks at what the recorder notes anyway, so a step does nothing for it."""
+    """A thread that watches for a stall.
+
+    It reads only what the recorder keeps anyway, so it adds no work to a step.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Watchdog:
         self._job_folder = job_folder
         self._rank = rank
         self._timeout_s = timeout_s
-        self._interval_s = min(max(timeout_s / 8, MIN_INTERVAL_S), MAX_INTERVAL_S)
+        self._interval_s = min(max(timeout_s / _LOOKS_PER_TIMEOUT, MIN_INTERVAL_S), MAX_INTERVAL_S)
         self._libraries = _library_folders()
         self._alarm: FreezeAlarm | None = None
         self._closed = threading.Event()
@@ -69,7 +73,10 @@ class Watchdog:
         threading.Thread(target=self._watch, name="scalability-watchdog", daemon=True).start()
 
     def close(self, *, finished: bool) -> None:
-        """A rank that a timeout or a signal took out of its stall keeps the record of it."""
+        """Stop watching, and withdraw the record of a stall if the script `finished` well.
+
+        A rank that a timeout or a signal took out of its stall keeps the record.
+        """
         with self._lock:
             self._closed.set()
             if finished:
@@ -92,7 +99,7 @@ class Watchdog:
                     self._alarm.close()
 
     def _announce(self, warning: str) -> None:
-        """The record is on disk first, since whoever reads the warning may kill the job."""
+        """Flush the spool and then log the warning, since whoever reads it may kill the job."""
         if self._alarm:
             self._alarm.cancel()  # Writing can block, and that is no frozen interpreter.
         self._spool.flush()
@@ -101,7 +108,7 @@ class Watchdog:
             self._alarm.put_off()
 
     def _look(self) -> str | None:
-        """Gives a warning when a stall begins."""
+        """Bring the spool's record of a stall up to date. Returns a warning when one begins."""
         if self._thread != self._stopwatch.thread:
             self._thread = self._stopwatch.thread
             facts = {"timeout_s": self._timeout_s, "libraries": self._libraries}
@@ -115,7 +122,7 @@ class Watchdog:
             return None
         begins, self._stall = self._stall is None, stall
         cause, since_ns = stall
-        # Each time the stall has doubled in length, so a week of it takes a few records.
+        # Record it again each time it has doubled in length, so a week takes only a few records.
         self._renew_ns = 2 * now_ns - since_ns
         stack, others = _stacks(self._thread)
         if self._collectives:
@@ -127,6 +134,7 @@ class Watchdog:
         return self._warning(cause, own_line(stack, self._libraries))
 
     def _find_stall(self, now_ns: int) -> tuple[str, int] | None:
+        """Return the cause and start of a stall that has outlasted the timeout, or None."""
         collectives, limit_ns = self._collectives, now_ns - self._timeout_s * 1e9
         position = (self._stopwatch.position(), collectives.position() if collectives else None)
         if position != self._position:
@@ -154,7 +162,7 @@ class Watchdog:
 
 
 def _stacks(training_thread: int) -> tuple[list[Frame], dict[str, list[Frame]]]:
-    """That of the training thread, and by name those of the threads that are not ours."""
+    """Return the training thread's stack, and by name those of other threads that are not ours."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = {ident: _frames(frame) for ident, frame in sys._current_frames().items()}
     stack = stacks.pop(training_thread, None) or stacks.pop(threading.main_thread().ident or 0, [])
@@ -166,13 +174,19 @@ def _stacks(training_thread: int) -> tuple[list[Frame], dict[str, list[Frame]]]:
 
 
 def _frames(innermost: FrameType) -> list[Frame]:
-    """Without source lines, which would be read from a disk that may be what hangs."""
+    """Return a stack's frames, the outermost first.
+
+    Source lines are left out, since they would be read from a disk that may be what hangs.
+    """
     walked = islice(traceback.walk_stack(innermost), MAX_FRAMES)
     return [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked][::-1]
 
 
 def _library_folders() -> list[str]:
-    """Those that a path alone does not give away, as when torch is built in place."""
+    """Return the folders of the standard library, torch and this package.
+
+    A path alone does not always show that it is a library's, as when torch is built in place.
+    """
     modules = (os, sys.modules.get("torch"), sys.modules["scalability_profiling"])
     files = (getattr(module, "__file__", None) for module in modules)
     return [str(Path(file).parent) for file in files if file]

@@ -18,37 +18,58 @@ from scalability_profiling.recording.work import LoaderWork
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
-EARLIEST_STEP = 4
-USUAL_STEP = 8
-MAX_STEPS = 8
-#: In a loop up to this long the window comes last, as far from the warm-up as it can be.
-SHORT_LOOP_STEPS = 64
+#: The step before which no window opens, and the step at which one is usually first tried.
+EARLIEST_STEP, USUAL_STEP = 4, 8
+#: The steps in a window, and the most in a loop that is under four times that long.
+MAX_STEPS, _FEWER_STEPS = 8, 4
+#: In a short loop the window comes last, as far from the warm-up as it can be. A tiny loop has no
+#: step to spare, so there the window may include a short last batch.
+SHORT_LOOP_STEPS, _TINY_LOOP_STEPS = 64, 4
+#: A window of slow steps is shortened to last about this long, unless the user set its length.
 MAX_WINDOW_NS = 10 * 10**9
-MAX_SECTION_NS = 10**9
+#: A section that has taken longer ends the window. The times of so many names are remembered.
+MAX_SECTION_NS, _MAX_SECTION_NAMES = 10**9, 100
 MAX_ATTEMPTS = 3
-STEPS_WATCHED_AFTER = 50
+#: The steps after the window that are watched for a slowdown, and the fewest that can show one.
+STEPS_WATCHED_AFTER, _LEAST_STEPS_AFTER = 50, 5
 #: After this many idle steps in a row, a resumed job is passing over batches.
 IDLE_RUN_STEPS = 4
+#: Step time has settled when, of the last so many steps, the median and the latest are within
+#: these factors of the fastest.
+_LAST_STEPS, _SETTLED_MEDIAN, _SETTLED_LATEST = 3, 1.2, 1.5
+#: Steps that vary by nature have settled when the median of so many, over that of as many before
+#: them, is between these ratios.
+_TREND_STEPS, _LEAST_TREND, _MOST_TREND = 8, 0.8, 1.25
+#: Steps after the window, over those before it: below the first ratio the warm-up was not over,
+#: and above the second the profiler has slowed the job.
+_FASTER_AFTER, _SLOWER_AFTER = 0.67, 1.08
+#: Differences this small are jitter: between consecutive steps, and across the window.
+_STEP_JITTER_NS, _WINDOW_JITTER_NS = 100_000, 200_000
 
 _NEVER = sys.maxsize
 _TOO_SHORT = "the job ended before step time had settled and a window of steps was profiled"
 
 
 def has_settled(durations_ns: list[int]) -> bool:
-    """Whether step time has stopped falling, and the last step was no spike."""
-    if len(durations_ns) < 3:
+    """Return whether step time has stopped falling, and the last step was no spike."""
+    if len(durations_ns) < _LAST_STEPS:
         return False
-    last = durations_ns[-3:]
-    fastest = min(last) + 100_000  # Jitter of a tenth of a millisecond is no trend.
-    if median(last) <= 1.2 * fastest and last[-1] <= 1.5 * fastest:
+    last = durations_ns[-_LAST_STEPS:]
+    fastest = min(last) + _STEP_JITTER_NS
+    if median(last) <= _SETTLED_MEDIAN * fastest and last[-1] <= _SETTLED_LATEST * fastest:
         return True
-    # Steps that vary by nature have settled when eight of them are as slow as the eight before.
-    earlier, later = durations_ns[-16:-8], durations_ns[-8:]
-    return len(earlier) == 8 and 0.8 <= median(later) / max(median(earlier), 1) <= 1.25
+    earlier, later = durations_ns[-2 * _TREND_STEPS : -_TREND_STEPS], durations_ns[-_TREND_STEPS:]
+    return (
+        len(earlier) == _TREND_STEPS
+        and _LEAST_TREND <= median(later) / max(median(earlier), 1) <= _MOST_TREND
+    )
 
 
 class ProfilerWindow:
-    """Each rank decides alone. They look at the same steps, so they nearly always agree."""
+    """Chooses a few consecutive steps after the warm-up, and profiles them.
+
+    Each rank decides alone. They look at the same steps, so they nearly always agree.
+    """
 
     def __init__(
         self,
@@ -62,9 +83,9 @@ class ProfilerWindow:
         self._pause = pause
         self._keep_traces = keep_traces
         self._fixed_steps = None if isinstance(profile, bool) else profile
-        #: `begin_step` is wanted from this step on.
+        #: The stopwatch calls `begin_step` from this step on.
         self.next_step = USUAL_STEP if profile else _NEVER
-        #: `observe` is wanted.
+        #: Whether the stopwatch should still pass step times to `observe`.
         self.watching = bool(profile)
         self._device = device
         self.collectives: CollectiveLog | None = None
@@ -77,7 +98,7 @@ class ProfilerWindow:
         self._steps = MAX_STEPS
         self._steps_seen = 0
         self._idle_steps = 0
-        self._recent: deque[int] = deque(maxlen=16)
+        self._recent: deque[int] = deque(maxlen=2 * _TREND_STEPS)
         self._before_ns: float | None = None
         self._after: list[int] = []
         self._section_ns: dict[str, int] = {}
@@ -88,11 +109,12 @@ class ProfilerWindow:
         return self._capture is not None
 
     def begin_loop(self, step: int, work: LoaderWork) -> None:
+        """Fit the window's length to a new loop and, if the first loop is short, its start."""
         if self.next_step == _NEVER:
             return
         if work.steps is not None:
             quarter = work.steps // 4
-            self._steps = MAX_STEPS if quarter >= MAX_STEPS else max(1, min(4, quarter))
+            self._steps = MAX_STEPS if quarter >= MAX_STEPS else max(1, min(_FEWER_STEPS, quarter))
         self._steps = self._fixed_steps or self._steps
         self._lead = 0 if work.steps == 1 else 1
         if not self._planned and work.steps is not None and work.steps <= SHORT_LOOP_STEPS:
@@ -100,7 +122,10 @@ class ProfilerWindow:
         self._planned = True
 
     def begin_step(self, step: int, position: int, work: LoaderWork) -> bool:
-        """True if this step is profiled."""
+        """Open the window if the time is right. Returns whether this step is profiled.
+
+        `step` counts over the whole job, and `position` within the loop.
+        """
         self._steps_seen = step
         if self._capture is None and self._idle_steps >= IDLE_RUN_STEPS:
             self.next_step = step + USUAL_STEP
@@ -114,6 +139,7 @@ class ProfilerWindow:
         return True
 
     def end_step(self, *, cut: bool) -> None:
+        """End a profiled step, and close the window once it is full."""
         if self._capture is None:
             return
         with guarded(self._spool, "Profiling"):
@@ -122,6 +148,7 @@ class ProfilerWindow:
             self._finish()
 
     def end_loop(self, step: int) -> None:
+        """Close the window, and allow one that is still due to open from this step on."""
         self._finish()  # What follows a loop may be long, and would fill the profiler's memory.
         if self.next_step != _NEVER:
             self.next_step = min(self.next_step, max(step, EARLIEST_STEP))
@@ -137,12 +164,12 @@ class ProfilerWindow:
         start_ns = perf_counter_ns()
         with self._capture.section() if self._capture else contextlib.nullcontext():
             yield
-        if self.next_step != _NEVER and len(self._section_ns) < 100:
+        if self.next_step != _NEVER and len(self._section_ns) < _MAX_SECTION_NAMES:
             spent_ns = perf_counter_ns() - start_ns
             self._section_ns[name] = max(spent_ns, self._section_ns.get(name, 0))
 
     def observe(self, duration_ns: int, fetch_ns: int, flags: int) -> None:
-        """Take the time of a finished step."""
+        """Note a finished step's time, to judge the warm-up and any slowdown after the window."""
         if flags & (schema.STEP_PROFILED | schema.STEP_CUT):
             return
         if duration_ns - fetch_ns < schema.IDLE_STEP_NS:
@@ -156,7 +183,7 @@ class ProfilerWindow:
         if self._before_ns is None or flags & schema.STEP_FIRST:
             return
         self._after.append(duration_ns)
-        if len(self._after) == 8 and self._opened_too_early(self._before_ns):
+        if len(self._after) == _TREND_STEPS and self._opened_too_early(self._before_ns):
             self._before_ns, self._after = None, []
             self._give_reason("step time fell after the profiled window, and no later one fitted")
             self.next_step = self._steps_seen + 1
@@ -173,7 +200,7 @@ class ProfilerWindow:
                 capture.stop()
 
     def reduce_left_over(self) -> None:
-        """Finish with a profile that ended when the device could not be waited for."""
+        """Reduce a profile that ended when the device could not be waited for."""
         capture, self.unreduced = self.unreduced, None
         if capture is not None:
             with self._pause(), guarded(self._spool, "Profiling"):
@@ -188,9 +215,12 @@ class ProfilerWindow:
         self.next_step = _NEVER
 
     def _last_start(self, work: LoaderWork) -> int:
-        """The last position in the loop at which the window fits. A short batch may recompile."""
+        """Return the last position in the loop at which the window fits.
+
+        A short last batch is kept out of the window, since it may cause a recompilation.
+        """
         assert work.steps is not None
-        spare = work.ends_with_short_batch and work.steps > 4
+        spare = 1 if work.ends_with_short_batch and work.steps > _TINY_LOOP_STEPS else 0
         return work.steps - spare - self._lead - self._steps
 
     def _fits(self, position: int, work: LoaderWork) -> bool:
@@ -238,7 +268,7 @@ class ProfilerWindow:
             if capture.timeline and not capture.timeline.may_wait:
                 self.unreduced = capture  # That takes seconds, and an exception may be unwinding.
             if capture.steps > 0:
-                self._before_ns = median(list(self._recent)[-3:])
+                self._before_ns = median(list(self._recent)[-_LAST_STEPS:])
                 if self.unreduced is None:
                     capture.reduce(self._spool, window=self._attempts)
             elif self._attempts < MAX_ATTEMPTS:
@@ -259,18 +289,22 @@ class ProfilerWindow:
                 capture.stop(another_follows=True)
 
     def _opened_too_early(self, before_ns: float) -> bool:
-        """A warm-up can be flat for a while. Only the steps after it give it away."""
-        faster = median(self._after) + 200_000 < 0.67 * before_ns
+        """Return whether the window fell in the warm-up, and another may be taken.
+
+        A warm-up can be flat for a while. Only the faster steps after it give it away.
+        """
+        faster = median(self._after) + _WINDOW_JITTER_NS < _FASTER_AFTER * before_ns
         allowed = self._device.timeline is None or cupti.why_unavailable() is None
         return faster and self._attempts < MAX_ATTEMPTS and allowed
 
     def _judge_aftermath(self) -> None:
+        """Stop watching step times, and warn if steps stayed slower after the window."""
         before_ns, after = self._before_ns, sorted(self._after)
         self._before_ns, self.watching = None, False
-        if before_ns is None or len(after) < 5:
+        if before_ns is None or len(after) < _LEAST_STEPS_AFTER:
             return
-        # Nearly all of them must be slower, so that noise raises no alarm.
-        if after[len(after) // 10] > 1.08 * before_ns + 200_000:
+        # Nine in ten of them must be slower, so that noise raises no alarm.
+        if after[len(after) // 10] > _SLOWER_AFTER * before_ns + _WINDOW_JITTER_NS:
             self._spool.note(
                 f"Steps stayed {median(after) / before_ns - 1:.0%} slower after the profiler "
                 f"window ({before_ns / 1e6:.1f} ms before, {median(after) / 1e6:.1f} ms after). "
@@ -282,4 +316,5 @@ class ProfilerWindow:
         self._give_reason(reason)
 
     def _give_reason(self, reason: str) -> None:
+        """Drop any earlier profile, and record why there is none unless a later one is written."""
         self._spool.describe(profile=None, profile_reason=reason)

@@ -7,10 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+#: How deep a batch is searched for a tensor, and how many items of each list or tuple.
+_MAX_DEPTH, _MAX_ITEMS = 3, 8
+
 
 @dataclass
 class LoaderWork:
-    """None means that it could not be seen."""
+    """The size of one pass over a loader. A field is None where the loader does not show it."""
 
     steps: int | None = None
     batch_size: int | None = None
@@ -23,12 +26,12 @@ class LoaderWork:
     shared_iterator: bool = False
 
     def ran_out_after(self, steps: int) -> None:
-        """A dataset that shards itself often claims the length of all shards."""
+        """Correct the length: a dataset that shards itself often claims that of all shards."""
         if self.steps is not None and not self.shared_iterator:
             self.steps = steps
 
     def samples(self, steps_done: int) -> int | None:
-        """This rank's samples in a whole pass."""
+        """Return this rank's samples in a whole pass. `steps_done` stands in for its length."""
         if self.batch_size is None:
             return self.drawn if self.steps is not None else None
         most = (steps_done if self.steps is None else self.steps) * self.batch_size
@@ -51,6 +54,7 @@ class Loaders:
         self._noticed = False
 
     def add(self, work: LoaderWork) -> str | None:
+        """Note a loop's loader. Returns a warning the first time that one differs in length."""
         size = work.dataset_size or work.steps
         self._first_size = self._first_size or size
         if self._noticed or size in (None, self._first_size):
@@ -72,6 +76,7 @@ class BatchSizes:
         self.changed_after_warm_up = False
 
     def add(self, size: int | None) -> str | None:
+        """Note an epoch's batch size. Returns a warning at its first change after the warm-up."""
         self.changed_after_warm_up = False
         if size is None:
             return None
@@ -88,6 +93,7 @@ class BatchSizes:
 
 
 def inspect_loader(source: Any) -> LoaderWork:
+    """Return what a loader's attributes show of its size. No batch is fetched."""
     loader = source
     if type(source).__module__.startswith("tqdm"):
         loader = _attribute(source, "iterable")
@@ -110,12 +116,12 @@ def inspect_loader(source: Any) -> LoaderWork:
 
 
 def batch_length(batch: Any, depth: int = 0) -> int | None:
-    """The first dimension of the first tensor or array in a batch."""
+    """Return the first dimension of the first tensor or array in a batch, or None."""
     shape = _attribute(batch, "shape")
     if isinstance(shape, tuple):
         return int(shape[0]) if shape and shape[0] > 0 else None
-    if depth < 3 and isinstance(batch, Mapping | tuple | list):
-        parts = list(batch.values()) if isinstance(batch, Mapping) else batch[:8]
+    if depth < _MAX_DEPTH and isinstance(batch, Mapping | tuple | list):
+        parts = list(batch.values()) if isinstance(batch, Mapping) else batch[:_MAX_ITEMS]
         lengths = [n for part in parts if (n := batch_length(part, depth + 1)) is not None]
         return lengths[0] if lengths else None
     return None

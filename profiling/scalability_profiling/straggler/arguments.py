@@ -1,4 +1,4 @@
-"""Megatron's four flags."""
+"""Megatron's four command-line flags for the straggler detector."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from scalability_profiling.straggler.detector import DEFAULT_PORT, StragglerDete
 
 
 def add_straggler_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add Megatron's four straggler flags to the parser, and return it."""
     group = parser.add_argument_group("straggler")
     group.add_argument("--log-straggler", action="store_true", help="Compare the ranks' times.")
     group.add_argument(
@@ -30,7 +31,7 @@ def add_straggler_args(parser: argparse.ArgumentParser) -> argparse.ArgumentPars
 
 
 def configure_from_args(args: argparse.Namespace, **keywords: Any) -> StragglerDetector:
-    """The detector, configured if --log-straggler was given. Keywords go to `configure`."""
+    """Return the detector, configured if --log-straggler was given. Keywords go to `configure`."""
     detector = StragglerDetector()
     if args.log_straggler:
         rank, world = rank_and_size()

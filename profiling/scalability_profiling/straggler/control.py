@@ -17,14 +17,20 @@ _log = get_logger("scalability_profiling.straggler")
 
 
 class ControlPort(socketserver.ThreadingTCPServer):
+    """An HTTP server, on a thread of its own, that calls `toggle` for each valid request."""
+
     allow_reuse_address = True
     daemon_threads = True
 
     def __init__(self, address: tuple[str, int], token: str | None, toggle: Callable[[], bool]):
         super().__init__(address, _Handler)
         self.token, self.toggle = token, toggle
-        name = "scalability-control"
-        threading.Thread(target=self.serve_forever, args=(0.2,), name=name, daemon=True).start()
+        threading.Thread(
+            target=self.serve_forever,
+            kwargs={"poll_interval": 0.2},
+            name="scalability-control",
+            daemon=True,
+        ).start()
 
     def close(self) -> None:
         self.shutdown()
@@ -37,7 +43,10 @@ class ControlPort(socketserver.ThreadingTCPServer):
 def open_port(
     host: str | None, port: int, token: str | None, toggle: Callable[[], bool]
 ) -> ControlPort | None:
-    """`toggle` says whether collection will be on. Any fault is a warning."""
+    """Open the control port, or warn and return None if that fails.
+
+    `toggle` is called for each valid request, and returns whether collection will be on.
+    """
     if host is not None and not token:
         fault = f"a port on {host!r} needs token=..., or SCALABILITY_STRAGGLER_TOKEN"
     elif not isinstance(port, int) or not 0 <= port <= 65535:
@@ -69,8 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
             state = "ON" if self.server.toggle() else "OFF"
             self._answer(HTTPStatus.OK, f"The straggler detector is {state} from its next report.")
 
-    def do_POST(self) -> None:
-        self.do_GET()
+    do_POST = do_GET
 
     def log_message(self, format: str, *args: object) -> None:
         _log.debug(format, *args)

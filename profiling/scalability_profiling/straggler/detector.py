@@ -76,7 +76,7 @@ class StragglerDetector:
         host: str | None = None,
         token: str | None = None,
     ) -> None:
-        """Call on every rank. Calling it again starts afresh.
+        """Set the detector up. Call this on every rank; calling it again starts afresh.
 
         Args:
             mmcnt: Above 1, list that many of the slowest and fastest ranks.
@@ -146,6 +146,7 @@ class StragglerDetector:
         return self
 
     def section(self, name: str) -> AbstractContextManager[object]:
+        """Return a context that times a block under this name, while collection is on."""
         return self._section(check_name("A section's name", name)) if self._on else self
 
     @contextmanager
@@ -181,15 +182,17 @@ class StragglerDetector:
     def elapsed(
         self,
     ) -> tuple[float, float, float | None, float | None, float | None, float | None]:
-        """Milliseconds in sections and in fetches since the last call, then °C, W, % and MHz."""
+        """Return the ms in work and in fetches since the last call, and the GPU's °C, W, %, MHz."""
         totals_ms, gpu = (self._timer.drain(), self._read_gpu()) if self._on else ({}, Reading())
         times_ms = (totals_ms.get(STEP, 0.0), totals_ms.get(FETCH, 0.0))
         return *times_ms, gpu.temperature_c, gpu.power_w, gpu.utilization_pct, gpu.clock_mhz
 
     def report(self, total_flops: float = 0.0, log_interval: int = 0) -> bool:
-        """Call on every rank, with the job's FLOPs in the last `log_interval` iterations.
+        """Compare the ranks, and log the result on rank 0.
 
-        Gives whether the ranks were compared. When collection is off or `log_interval` is 0, it
+        Call on every rank, with the job's FLOPs in the last `log_interval` iterations.
+
+        Returns whether the ranks were compared. When collection is off or `log_interval` is 0, it
         only passes a toggle on, and what was timed stays for the next report.
         """
         if not self._configured:
@@ -219,7 +222,10 @@ class StragglerDetector:
         return comparing
 
     def _switch(self, on: bool) -> None:
-        """While off, `with` runs two built-ins that do nothing, at half the cost of Python's."""
+        """Turn collection on or off, by replacing the class's `__enter__` and `__exit__`.
+
+        While it is off, they are two built-ins that do nothing, at half the cost of Python methods.
+        """
         self._on, self._next = on, STEP
         idle = (itertools.repeat(self).__next__, "".format)
         for name, method in zip(
@@ -256,17 +262,16 @@ class StragglerDetector:
 
     def _read_gpu(self) -> Reading:
         try:
-            for name in own_gpu_names(self._timer.find_devices(), detect_placement().local_rank)[
-                :1
-            ]:
+            if names := own_gpu_names(self._timer.find_devices(), detect_placement().local_rank):
                 self._meter = self._meter or open_gpu_meter()
-                if gpu := self._meter.find(name):
+                if gpu := self._meter.find(names[0]):
                     return self._meter.read(gpu)
         except ScalabilityError as error:
             _log.debug("No GPU readings: %s", error)
         return Reading()
 
     def _request_toggle(self) -> bool:
+        """Ask for a toggle at the next report. Returns whether collection will then be on."""
         with self._lock:
             self._toggle = not self._toggle
             return self._on != self._toggle

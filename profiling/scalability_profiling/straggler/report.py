@@ -11,8 +11,12 @@ from statistics import median
 STEP, FETCH = "step", "batch"
 #: A rank whose score is below this is flagged.
 THRESHOLD = 0.75
-#: A difference below this, or below 2 % of the step, is noise whatever its ratio.
-NEGLIGIBLE_MS = 1.0
+#: A difference below this time, or this share of the slowest step, is noise whatever its ratio.
+NEGLIGIBLE_MS, _NEGLIGIBLE_SHARE = 1.0, 0.02
+#: A TP group is named when it is slower than the others' median by at least this fraction.
+_SLOW_GROUP_EXCESS = 0.1
+#: A line names at most so many slow ranks.
+_MAX_NAMED = 8
 
 _METRICS = {
     "Rtt": ("rtt_ms", "ms"),
@@ -29,18 +33,20 @@ _STANDING_OUT = (("Clk", -0.05), ("Tmp", 0.12), ("Pwr", -0.15), ("Utl", -0.15), 
 
 @dataclass(frozen=True)
 class RankInterval:
+    """What one rank measured between two reports."""
+
     host: str
-    #: Per iteration, by section.
+    #: The time per iteration, by section.
     sections_ms: dict[str, float]
     #: The least that each section has taken on this rank in any interval.
     best_ms: dict[str, float]
-    #: By Megatron's abbreviation. What was not measured is left out.
+    #: The readings, by Megatron's abbreviation. What was not measured is left out.
     values: dict[str, float]
 
 
 @dataclass(frozen=True)
 class StragglerReport:
-    """Scores run from 0 to 1, by section and then by rank."""
+    """The comparison of all ranks. Scores run from 0 to 1, by section and then by rank."""
 
     #: The fastest rank's time over this rank's.
     relative_scores: dict[str, dict[int, float]]
@@ -56,6 +62,10 @@ class StragglerReport:
 
 
 def compare(ranks: Sequence[RankInterval], listed: int, tp_size: int | None) -> StragglerReport:
+    """Score the ranks against the fastest and against their own best, and name the slow ones.
+
+    If `listed` is above 1, so many ranks with the lowest and the highest throughput are listed.
+    """
     names = dict.fromkeys(name for rank in ranks for name in rank.sections_ms)
     times_ms = {
         name: {r: one.sections_ms[name] for r, one in enumerate(ranks) if one.sections_ms.get(name)}
@@ -71,15 +81,19 @@ def compare(ranks: Sequence[RankInterval], listed: int, tp_size: int | None) -> 
     }
     lines, metrics = _extremes(ranks)
     lines += _lists(ranks, listed)
-    noise_ms = max(NEGLIGIBLE_MS, 0.02 * max(times_ms.get(STEP, {}).values(), default=0))
+    noise_ms = max(
+        NEGLIGIBLE_MS, _NEGLIGIBLE_SHARE * max(times_ms.get(STEP, {}).values(), default=0)
+    )
     lost_ms: dict[int, float] = {}
     for against, scores in (("the fastest rank", relative), ("their own best", individual)):
         for name, by_rank in scores.items():
             lost = {r: times_ms[name][r] * (1 - s) for r, s in by_rank.items() if s < THRESHOLD}
             slow = sorted((r for r in lost if lost[r] > noise_ms), key=by_rank.__getitem__)
             if slow:
-                shown = ", ".join(f"{r} on {ranks[r].host} ({by_rank[r]:.2f})" for r in slow[:8])
-                more = f" and {len(slow) - 8} more" * (len(slow) > 8)
+                shown = ", ".join(
+                    f"{r} on {ranks[r].host} ({by_rank[r]:.2f})" for r in slow[:_MAX_NAMED]
+                )
+                more = f" and {len(slow) - _MAX_NAMED} more" if len(slow) > _MAX_NAMED else ""
                 lines.append(f"^^^^ Ranks slow in {name!r} against {against}: {shown}{more}")
             if scores is relative and by_rank:
                 metrics[f"min_score/{name}"] = min(by_rank.values())
@@ -102,10 +116,12 @@ def compare(ranks: Sequence[RankInterval], listed: int, tp_size: int | None) -> 
 
 
 def _known(ranks: Sequence[RankInterval], key: str) -> list[tuple[float, int]]:
+    """Return the (value, rank) pairs of the ranks that have this reading, the lowest first."""
     return sorted((one.values[key], r) for r, one in enumerate(ranks) if key in one.values)
 
 
 def _extremes(ranks: Sequence[RankInterval]) -> tuple[list[str], dict[str, float]]:
+    """Return Megatron's line of each reading's minimum and maximum, and the same as metrics."""
     parts, metrics = [time.strftime("[%Y-%m-%d %H:%M:%S]")], {}
     for key, (name, unit) in _METRICS.items():
         known = _known(ranks, key)
@@ -122,6 +138,7 @@ def _extremes(ranks: Sequence[RankInterval]) -> tuple[list[str], dict[str, float
 
 
 def _lists(ranks: Sequence[RankInterval], listed: int) -> list[str]:
+    """Return Megatron's lines of the ranks with the lowest and the highest throughput."""
     known = _known(ranks, "Etpt")
     if listed < 2 or not known:
         return []
@@ -139,7 +156,10 @@ def _lists(ranks: Sequence[RankInterval], listed: int) -> list[str]:
 def _slow_group(
     times_ms: Mapping[int, float], tp_size: int, noise_ms: float
 ) -> tuple[list[int], float] | None:
-    """The ranks of a TP group wait for each other, so they are slow together."""
+    """Return the slowest TP group's ranks and its excess as a fraction, or None if none is slow.
+
+    The ranks of a TP group wait for each other, so they are slow together.
+    """
     groups: dict[int, float] = {}
     for rank, time_ms in times_ms.items():
         groups[rank // tp_size] = max(time_ms, groups.get(rank // tp_size, 0))
@@ -147,12 +167,13 @@ def _slow_group(
         return None
     slowest = max(groups, key=groups.__getitem__)
     usual_ms = median(ms for index, ms in groups.items() if index != slowest)
-    if groups[slowest] - usual_ms < max(noise_ms, 0.1 * usual_ms):
+    if groups[slowest] - usual_ms < max(noise_ms, _SLOW_GROUP_EXCESS * usual_ms):
         return None
     return list(range(slowest * tp_size, (slowest + 1) * tp_size)), groups[slowest] / usual_ms - 1
 
 
 def _standing_out(ranks: Sequence[RankInterval], group: list[int]) -> tuple[int | None, str]:
+    """Return the group's rank whose GPU readings stand out, if any, and a sentence that says so."""
     for key, least in _STANDING_OUT:
         known = _known(ranks, key)
         inside = [pair for pair in known if pair[1] in group]

@@ -15,6 +15,8 @@ _log = get_logger("scalability_profiling.straggler")
 
 
 class SectionTimer:
+    """Times named sections, which may be nested, without waiting for the device until `drain`."""
+
     def __init__(self, spare_events: int) -> None:
         self._most_queued = spare_events
         self._open: list[tuple[str, int, int | None, Event]] = []
@@ -82,6 +84,7 @@ class SectionTimer:
         return totals_ms
 
     def _take(self) -> None:
+        """Add the oldest queued section to the totals. The device must have finished it."""
         name, wall_ms, start, stop, device = self._queued.popleft()
         self._totals_ms[name] += max(wall_ms, cuda.elapsed_ns(start, stop) / 1e6)
         self._spare[device] += [start, stop]
