@@ -1,1 +1,1 @@
-"""Recording of loops that do not call a `Recorder`: frameworks, and unmodified scripts."""
+"""Record training that does not call a `Recorder`: frameworks, and unmodified scripts."""

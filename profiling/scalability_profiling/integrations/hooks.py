@@ -22,8 +22,8 @@ _log = get_logger()
 
 
 @dataclass(eq=False)
-class Pass:
-    """One iterator over a loader."""
+class LoaderPass:
+    """One pass over a loader, which is the life of one iterator."""
 
     loader: Any
     batches: int = 0
@@ -36,11 +36,11 @@ class Pass:
 
 
 class Listener:
-    """Called in the training thread. Only the outermost of nested calls is reported."""
+    """Receives torch's events in the training thread, but none from nested calls."""
 
-    def begin_fetch(self, source: Pass) -> None: ...
-    def end_fetch(self, source: Pass, batch: Any) -> None: ...
-    def dropped(self, source: Pass) -> None: ...
+    def begin_fetch(self, source: LoaderPass) -> None: ...
+    def end_fetch(self, source: LoaderPass, batch: Any) -> None: ...
+    def dropped(self, source: LoaderPass) -> None: ...
     def made_optimizer(self) -> None: ...
     def backward(self) -> None: ...
     def before_update(self) -> None: ...
@@ -52,14 +52,17 @@ class Listener:
 
 
 class _State:
+    """The listener, its thread, and which of the patched calls are under way."""
+
     listener: Listener | None = None
     thread = 0
     busy = fetching = updating = switching = in_backward = False
+    #: The optimizer id to report once the running backward pass is over.
     deferred: int | None = None
 
 
 def listen(listener: Listener | None) -> Listener | None:
-    """Gives the listener before."""
+    """Send events from this thread to `listener`, and return the listener that it replaces."""
     previous, _State.listener = _State.listener, listener
     _State.thread = threading.get_ident()
     return previous
@@ -75,6 +78,7 @@ def grad_enabled() -> bool:
 
 @functools.cache
 def watch_loaders() -> None:
+    """Patch data loaders to report their fetches, once the script imports them."""
     when_imported("torch", _patch_loaders)
     when_imported("accelerate.data_loader", _patch_accelerate)
     # A forked worker has a copy of the listener, which must stay silent.
@@ -83,11 +87,19 @@ def watch_loaders() -> None:
 
 @functools.cache
 def watch_training() -> None:
+    """Patch torch to report every kind of event, once the script imports it."""
     watch_loaders()
     when_imported("torch", _patch_training)
 
 
-def _heard() -> bool:
+def warn_of_failure(error: Exception) -> None:
+    _log.warning(
+        "scalability: recording failed, and training goes on without it or its limits: %s",
+        describe_error(error),
+    )
+
+
+def _should_notify() -> bool:
     return (
         _State.listener is not None
         and not (_State.busy or _State.fetching)
@@ -96,36 +108,34 @@ def _heard() -> bool:
 
 
 def _dispatch(event: str, *arguments: Any) -> None:
+    """Call the listener's method of this name. A listener that raises is removed."""
     listener = _State.listener
     if event == "backward":  # Whichever thread does this is the one that trains.
         _State.thread = threading.get_ident()
-    if listener is None or not _heard():
+    if listener is None or not _should_notify():
         return
     _State.busy = True
     try:
         getattr(listener, event)(*arguments)
     except Exception as error:
         _State.listener = None
-        _log.warning(
-            "scalability: recording failed, and training goes on without it or its limits: %s",
-            describe_error(error),
-        )
+        warn_of_failure(error)
         listener.fail(error)
     finally:
         _State.busy = False
 
 
-_tell: Callable[..., None] = _dispatch
+_notify: Callable[..., None] = _dispatch
 
 
 class _Batches:
-    """Stands in for a loader's iterator. Its end shows a `break`, also where workers persist."""
+    """Wraps a loader's iterator. Its deletion reveals a `break`, even with persistent workers."""
 
     __slots__ = ("__weakref__", "_inner", "_source")
     _inner: Any
-    _source: Pass
+    _source: LoaderPass
 
-    def __init__(self, inner: Any, source: Pass) -> None:
+    def __init__(self, inner: Any, source: LoaderPass) -> None:
         object.__setattr__(self, "_inner", inner)
         object.__setattr__(self, "_source", source)
 
@@ -134,9 +144,9 @@ class _Batches:
 
     def __next__(self) -> Any:
         source = self._source
-        if not _heard() or source.exhausted:
+        if not _should_notify() or source.exhausted:
             return next(self._inner)
-        _tell("begin_fetch", source)
+        _notify("begin_fetch", source)
         batch, _State.fetching = FAILED, True
         try:
             batch = next(self._inner)
@@ -146,13 +156,13 @@ class _Batches:
             raise
         finally:
             _State.fetching = False
-            _tell("end_fetch", source, batch)
+            _notify("end_fetch", source, batch)
         return batch
 
     def __del__(self) -> None:
         if self._source.alive and not sys.is_finalizing():
             self._source.dropped = True
-            _tell("dropped", self._source)
+            _notify("dropped", self._source)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), name)
@@ -173,9 +183,9 @@ class _SizedBatches(_Batches):
 
 
 def _patch_loaders(torch: Any) -> None:
-    global _tell
+    global _notify
     # torch.compile must not trace the listener. This form waits with importing the compiler.
-    _tell = getattr(torch, "_disable_dynamo", torch.compiler.disable)(_dispatch)
+    _notify = getattr(torch, "_disable_dynamo", torch.compiler.disable)(_dispatch)
     loader = torch.utils.data.DataLoader
     kinds = [loader]
     for kind in kinds:
@@ -203,16 +213,16 @@ def _patch_iter(kind: Any) -> None:
 
     @functools.wraps(original)
     def watched(loader: Any) -> Any:
-        if not _heard():
+        if not _should_notify():
             return original(loader)
-        source = Pass(loader)
-        _tell("begin_fetch", source)
+        source = LoaderPass(loader)
+        _notify("begin_fetch", source)
         _State.fetching = True
         try:
             inner = original(loader)
         finally:
             _State.fetching = False
-            _tell("end_fetch", source, STARTED)
+            _notify("end_fetch", source, STARTED)
         return (_SizedBatches if hasattr(inner, "__len__") else _Batches)(inner, source)
 
     watched._scalability = True  # type: ignore[attr-defined]
@@ -229,13 +239,13 @@ def _patch_training(torch: Any) -> None:
         # Not torch's step hooks: they run inside its profiler mark, and twice in a subclass.
         _patch_step(type(optimizer), position=0)
         supervision.current.has_optimizer = True
-        _tell("made_optimizer")
+        _notify("made_optimizer")
 
     @functools.wraps(backward)
     def watched_backward(*arguments: Any, **keywords: Any) -> Any:
         if _State.in_backward:
             return backward(*arguments, **keywords)
-        _tell("backward")
+        _notify("backward")
         _State.in_backward = True
         try:
             result = backward(*arguments, **keywords)
@@ -243,14 +253,14 @@ def _patch_training(torch: Any) -> None:
             _State.in_backward = False
         if _State.deferred is not None:
             optimizer, _State.deferred = _State.deferred, None
-            _tell("updated", optimizer)
+            _notify("updated", optimizer)
         return result
 
     @functools.wraps(train)
     def watched_train(module: Any, mode: bool = True) -> Any:
         if torch.compiler.is_compiling() or _State.switching:
             return train(module, mode)
-        _tell("set_mode", module, mode)
+        _notify("set_mode", module, mode)
         _State.switching = True
         try:
             return train(module, mode)
@@ -263,11 +273,11 @@ def _patch_training(torch: Any) -> None:
         # Pickling a tensor saves it to a buffer, which is no checkpoint.
         if not isinstance(target, str | os.PathLike) and not hasattr(target, "name"):
             return save(*arguments, **keywords)
-        _tell("begin_save")
+        _notify("begin_save")
         try:
             return save(*arguments, **keywords)
         finally:
-            _tell("end_save")
+            _notify("end_save")
 
     torch.optim.Optimizer.__init__, torch.autograd.backward = watched_make, watched_backward
     torch.nn.Module.train = watched_train
@@ -276,7 +286,7 @@ def _patch_training(torch: Any) -> None:
 
 
 def _patch_step(kind: Any, *, position: int) -> None:
-    """`position` is that of the optimizer among the arguments."""
+    """Patch `kind.step` to report updates. `position` is the optimizer's among its arguments."""
     original = kind.step
     if hasattr(original, "_scalability"):
         return
@@ -286,7 +296,7 @@ def _patch_step(kind: Any, *, position: int) -> None:
         if _State.updating:
             return original(*arguments, **keywords)
         if not _State.in_backward:
-            _tell("before_update")
+            _notify("before_update")
         _State.updating = True
         try:
             result = original(*arguments, **keywords)
@@ -303,4 +313,4 @@ def _after_step(optimizer: Any) -> None:
     if _State.in_backward:  # One optimizer for each parameter, run by autograd's threads.
         _State.deferred = 0
     else:
-        _tell("updated", id(optimizer))
+        _notify("updated", id(optimizer))

@@ -1,4 +1,7 @@
-"""Act when the script imports a module. Importing it first would come before its set-up."""
+"""Act on a module when the script imports it.
+
+If we imported it ourselves, it would load before the script had set it up.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ Action = Callable[[Any], None]
 
 
 class _Finder:
+    """An import hook that wraps the loaders of the modules that are waited for."""
+
     def __init__(self) -> None:
         self.waiting: dict[str, list[Action]] = {}
         self._searching: set[str] = set()
@@ -35,6 +40,8 @@ class _Finder:
 
 
 class _Loader:
+    """Runs a module with its own loader, and then the actions that wait for it."""
+
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
@@ -53,6 +60,7 @@ _finder = _Finder()
 
 
 def when_imported(name: str, action: Action) -> None:
+    """Call `action` with the module once it is imported, or now if it already is."""
     if name in sys.modules:
         _act(action, sys.modules[name])
         return

@@ -15,7 +15,10 @@ __all__ = ["ScalabilityCallback"]
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Each package accepts only its own `Callback`, so ours derives from all that are there."""
+    """Return the `Callback` class of each Lightning package that is installed.
+
+    Each package accepts only its own, so ours derives from all of them.
+    """
     found = []
     for package in ("lightning.pytorch", "pytorch_lightning"):
         with contextlib.suppress(Exception):  # The one that is not used may be broken.
@@ -62,8 +65,8 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._driver.begin_epoch(work, loaders, trainer.current_epoch, resumed=resumed)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        pace = self._driver.pace
-        if pace and not pace.in_epoch and not pace.ended:  # Resumed within an epoch.
+        recording = self._driver.recording
+        if recording and not recording.in_epoch and not recording.ended:  # Resumed within an epoch.
             self.on_train_epoch_start(trainer, pl_module)
         self._global_step, self._stepped = trainer.global_step, False
         self._driver.begin_batch(batch)
@@ -103,12 +106,14 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
 
 def attach(trainer: Any) -> None:
+    """Give a trainer our callback, unless it has one that works."""
     ours = [c for c in trainer.callbacks if isinstance(c, ScalabilityCallback)]
     if all(callback._driver.is_inert for callback in ours):
         trainer.callbacks.insert(0, ScalabilityCallback())
 
 
 def _flatten(loaders: Any) -> list[Any]:
+    """Return the loaders in a nest of lists and dicts, or in a combined loader."""
     parts = list(loaders.values()) if isinstance(loaders, dict) else loaders
     if isinstance(parts, list | tuple) and parts and all(_holds_loaders(p) for p in parts):
         return [loader for part in parts for loader in _flatten(part)]
@@ -122,6 +127,7 @@ def _holds_loaders(value: Any) -> bool:
 
 
 def _work(trainer: Any, loaders: list[Any]) -> LoaderWork:
+    """Return an epoch's work: that of the longest loader, at the combined loader's length."""
     work = max(map(inspect_loader, loaders), key=lambda work: work.steps or 0)
     if len(loaders) > 1:  # How they are combined decides the length.
         combined = inspect_loader(getattr(trainer.fit_loop, "_combined_loader", None))

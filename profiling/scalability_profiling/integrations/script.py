@@ -21,9 +21,9 @@ from typing import Any
 import scalability_profiling
 from scalability_profiling.errors import InputError
 from scalability_profiling.integrations import hooks
-from scalability_profiling.integrations.children import Children
+from scalability_profiling.integrations.children import ChildRanks
 from scalability_profiling.integrations.imports import when_imported
-from scalability_profiling.integrations.onlookers import Counting
+from scalability_profiling.integrations.limits import UpdateCounter
 from scalability_profiling.integrations.plain import PlainLoop
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
@@ -34,6 +34,7 @@ from scalability_profiling.shared.error_text import describe_error
 #: After a limit, threads and processes that wait for the script's own end get this long.
 GRACE_S = 30.0
 
+#: For each module that defines a `Trainer`: our integration, and the method that trains.
 _TRAINERS = {
     "lightning.pytorch.trainer.trainer": ("lightning", "fit"),
     "pytorch_lightning.trainer.trainer": ("lightning", "fit"),
@@ -46,15 +47,15 @@ _log = get_logger()
 def record_script(
     options: RecordOptions, flags: list[str], command: list[str]
 ) -> Callable[[], None]:
-    """Find the script, and give a function that runs it.
+    """Find the script, and return a function that runs and records it.
 
     `flags` spell out `options`. `command` is a script or `-m` and a module, then its arguments.
     """
-    children = Children(options, flags, command, supervised)
+    children = ChildRanks(options, flags, command, supervised)
     return functools.partial(_record, _prepare(command), options, children)
 
 
-def _record(run: Callable[[], None], options: RecordOptions, children: Children) -> None:
+def _record(run: Callable[[], None], options: RecordOptions, children: ChildRanks) -> None:
     children.watch()
     try:
         with supervised(options) as supervisor:
@@ -83,7 +84,7 @@ def supervised(options: RecordOptions) -> Iterator[Supervisor]:
     loop = PlainLoop(expects_recorder=_imports_recorder)
 
     def withdraw() -> None:
-        hooks.listen(Counting())
+        hooks.listen(UpdateCounter())
         loop.withdraw()
 
     supervisor.on_claim = withdraw
@@ -108,7 +109,7 @@ def supervised(options: RecordOptions) -> Iterator[Supervisor]:
 
 
 def _leave_job() -> None:
-    """Do what the rest of the script would have done."""
+    """Clean up as the rest of the script would have, after a limit has ended it."""
     helpers: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
     if any(not helper.daemon and helper is not threading.current_thread() for helper in helpers):
         timer = threading.Timer(GRACE_S, _stop_waiting)
@@ -128,6 +129,7 @@ def _stop_waiting() -> None:
 
 
 def _imports_recorder() -> bool:
+    """Return whether the script has imported `Recorder` or one of our callbacks."""
     return f"{scalability_profiling.__name__}.recorder" in sys.modules or any(
         f"{__package__}.{name}" in sys.modules for name, _ in _TRAINERS.values()
     )
@@ -140,6 +142,7 @@ def _watch_trainers() -> None:
 
 
 def _attach_before(integration: str, method: str, module: Any) -> None:
+    """Patch the `Trainer` of a module to attach our callback before `method` runs."""
     original = getattr(module.Trainer, method)
 
     @functools.wraps(original)
@@ -160,10 +163,12 @@ def _attach_before(integration: str, method: str, module: Any) -> None:
 
 
 def _prepare(command: list[str]) -> Callable[[], None]:
-    """Set up `sys`. The new `__main__` stays, since workers and exit handlers look into it."""
+    """Set up `sys` as Python would for this command, and return a function that runs it.
+
+    The new `__main__` stays, since workers and exit handlers look into it.
+    """
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    safe_path = getattr(sys.flags, "safe_path", False)
 
     try:
         here = [str(Path.cwd())]
@@ -171,7 +176,7 @@ def _prepare(command: list[str]) -> Callable[[], None]:
         here = []
 
     def enter(folders: list[str], argv: list[str]) -> None:
-        if not safe_path:
+        if not getattr(sys.flags, "safe_path", False):
             sys.path[: len(here)] = folders
         sys.argv[:] = argv
         _kept.append(sys.modules["__main__"])
@@ -200,6 +205,7 @@ def _prepare(command: list[str]) -> Callable[[], None]:
     return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
+#: The replaced `__main__` modules, kept alive because their code is still running.
 _kept: list[types.ModuleType] = []
 
 

@@ -38,7 +38,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         loader = objects.get("train_dataloader")
         work, epoch = inspect_loader(loader), state.epoch or 0
         if work.steps is None:  # `epoch` is then a share of `max_steps`.
-            epoch = self._driver.pace.epochs if self._driver.pace else 0
+            epoch = self._driver.recording.epochs if self._driver.recording else 0
         self._driver.begin_epoch(work, [loader], int(epoch), resumed=epoch != int(epoch))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -72,7 +72,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._driver.end(None)
 
     def _begin_what_follows(self, control: Any) -> None:
-        """No hook comes before an evaluation or a save, but the flags announce them."""
+        """Begin the evaluation or save that the flags announce, since no hook comes before it."""
         if control.should_evaluate:
             self._driver.begin_section(VALIDATION)
         elif control.should_save:
@@ -81,6 +81,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
 
 def attach(trainer: Any) -> None:
+    """Give a trainer our callback, unless it has one that works."""
     ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, ScalabilityCallback)]
     if all(callback._driver.is_inert for callback in ours):
         trainer.add_callback(ScalabilityCallback())

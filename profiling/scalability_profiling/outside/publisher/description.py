@@ -1,4 +1,4 @@
-"""A job in two sentences, for its run's description in MLflow."""
+"""Describe a job in a few sentences, for its run's description in MLflow."""
 
 from __future__ import annotations
 
@@ -12,16 +12,21 @@ from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
 
 NOTE_TAG = "mlflow.note.content"
-#: Of the description that we last wrote. One that differs from it is the user's.
+#: Holds a digest of the description that we last wrote. One that differs from it is the user's.
 NOTE_DIGEST_TAG = "scalability.note_digest"
 LONGEST_NAME = 80
+#: From here on, three significant digits round to 100 or more, so no decimals are shown.
+_WHOLE_FROM = 99.95
 
 # Anything but letters, digits and the marks that start nothing in the middle of a line.
 _MARKUP = re.compile(r"[^\w ,.()/+'-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|(?<=-)-", re.IGNORECASE)
 
 
 def note_tags(note: str, present: Mapping[str, str]) -> dict[str, str]:
-    """The tags to set: none if the run has this description, or one that its user changed."""
+    """Return the tags that make `note` the description of a run with the `present` tags.
+
+    There are none if the run has this description, or one that its user changed.
+    """
     current = present.get(NOTE_TAG)
     ours = present.get(NOTE_DIGEST_TAG) == (None if current is None else _digest(current))
     return {NOTE_TAG: note, NOTE_DIGEST_TAG: _digest(note)} if ours and current != note else {}
@@ -34,7 +39,10 @@ def one_line(text: str, longest: int = LONGEST_NAME) -> str:
 
 
 def as_text(text: str) -> str:
-    """A name that Markdown shows as it is. Every dialect reads character references."""
+    """Escape a name so that Markdown shows it as it is.
+
+    It uses character references, which every dialect reads.
+    """
     return _MARKUP.sub(lambda m: f"&#{ord(m[0])};" if m[0].isascii() else m[0], one_line(text))
 
 
@@ -53,22 +61,23 @@ def describe_job(job: Job, summary: JobSummary, escape: Callable[[str], str] = a
         setup.append(_counted(facts.nodes, "node"))
     if facts.global_batch_size:
         setup.append(f"global batch {facts.global_batch_size:,}")
-    sentences = [", ".join(setup) + ".", _pace(summary)]
+    sentences = [", ".join(setup) + ".", _describe_time(summary)]
     if job.status != schema.FINISHED:
         ending = "failed" if job.status == schema.FAILED else "was killed"
         sentences.append(f"The job {ending}, so reports leave it out.")
     if job.absent_ranks:
-        sentences.append(f"Rank {format_numbers(job.absent_ranks)} left no times.")
+        noun = "Rank" if len(job.absent_ranks) == 1 else "Ranks"
+        sentences.append(f"{noun} {format_numbers(job.absent_ranks)} left no times.")
     return " ".join(filter(None, sentences))
 
 
 def format_figure(value: float) -> str:
-    """Return at least three significant digits."""
-    return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:#.3g}"
+    """Format a number with at least three significant digits."""
+    return f"{value:,.0f}" if value >= _WHOLE_FROM or value == 0 else f"{value:#.3g}"
 
 
-def _pace(summary: JobSummary) -> str:
-    """The time that a report gives this run by default."""
+def _describe_time(summary: JobSummary) -> str:
+    """Return a sentence on the time per epoch or step that a report gives by default."""
     steady = steady_figures(summary)
     if steady is None:
         return ""

@@ -19,11 +19,14 @@ _GPU_METRICS = (
     "memory_bytes",
     "throttled_fraction",
 )
+#: The longest key that MLflow takes, and how many sections get a metric of their own.
+_LONGEST_KEY, _MOST_SECTIONS = 250, 100
+#: The params that we set. A user's param with such a name is logged as `user.NAME`.
 _RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
 
 
 def is_revisable(point: MetricValue) -> bool:
-    """Whether a later, different value should supersede this one.
+    """Return whether a later, different value should supersede this one.
 
     A later profile changes the fractions. The steady figures change when another node publishes
     its ranks, or when a job that looked dead goes on.
@@ -32,13 +35,16 @@ def is_revisable(point: MetricValue) -> bool:
 
 
 def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
-    """A param cannot change, so facts are held back until the first period has fixed them."""
+    """Return the job's MLflow params.
+
+    A param cannot change, so facts are held back until the first period has fixed them.
+    """
     params: dict[str, object] = {"strategy": job.info.strategy, "world_size": job.world_size}
     for key, value in job.info.params.items():
-        own = key in _RESERVED and not (
+        clashes = key in _RESERVED and not (
             key == "batch_size" and value == str(summary.facts.batch_size)
         )
-        params[_key(f"user.{key}" if own else key)] = value
+        params[_key(f"user.{key}" if clashes else key)] = value
     if summary.periods or job.has_ended:
         facts = asdict(summary.facts)
         if job.absent_ranks:  # The count is an estimate, and other nodes may yet publish.
@@ -49,6 +55,7 @@ def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
 
 
 def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
+    """Return the job's MLflow metrics: each period's, the user's own, and the whole job's."""
     facts, points = summary.facts, []
     for period, at_ms in zip(summary.periods, summary.ended_ms, strict=True):
         samples = facts.samples_per_epoch if summary.has_epochs else facts.global_batch_size
@@ -86,7 +93,9 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
         once["computation_vs_other"] = summary.profile.computation_vs_other
     if job.has_ended:
         once.update(_steady_metrics(summary))
-        once.update({_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:100]})
+        once.update(
+            {_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:_MOST_SECTIONS]}
+        )
         for operation in dict.fromkeys(one.operation for one in summary.traffic):
             own = [one for one in summary.traffic if one.operation == operation]
             once[f"collective_calls/{operation}"] = sum(one.calls for one in own)
@@ -98,7 +107,7 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
 
 
 def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:
-    """The report's figures. MLflow's run table shows the others only at their last epoch."""
+    """Return the report's figures, since MLflow's run table shows only a metric's last epoch."""
     steady = steady_figures(summary)
     if steady is None:
         return {}
@@ -111,11 +120,14 @@ def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:
 
 
 def _ended_ms(job: Job) -> int:
-    """By the lowest rank's clock, since the clocks of nodes can differ."""
+    """Return the job's end in Unix milliseconds, by the lowest rank's clock: nodes can differ."""
     return int(job.info.started_ms + job.info.last_record_ns // 10**6)
 
 
 def _key(text: str) -> str:
-    """MLflow takes few characters in a key, and refuses one that looks like a roundabout path."""
-    parts = re.sub(r"[^\w .\-/]", "_", text)[:250].split("/")
-    return "/".join(re.sub(r"^\.", "_", part) or "_" for part in parts)[:250]
+    """Return the text as a valid MLflow key.
+
+    MLflow allows only some characters, and refuses a key that looks like a roundabout path.
+    """
+    parts = re.sub(r"[^\w .\-/]", "_", text)[:_LONGEST_KEY].split("/")
+    return "/".join(re.sub(r"^\.", "_", part) or "_" for part in parts)[:_LONGEST_KEY]

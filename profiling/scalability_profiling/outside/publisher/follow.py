@@ -14,20 +14,25 @@ from scalability_profiling.shared.spool.handover import write_state
 from scalability_profiling.shared.spool.reader import JobReader
 from scalability_profiling.shared.store.writing import Writer
 
-POLL_S = 0.2
+#: The shortest and the longest pause between two readings of the spool.
+POLL_S, MAX_POLL_S = 0.2, 2.0
 #: Reading and publishing each take at most about this share of a core.
 DUTY = 0.02
-MAX_POLL_S = 2.0
+#: The shortest pause between two attempts to publish, and the longest after failures.
+_MIN_PUBLISH_PAUSE_S, _MAX_BACKOFF_S = 1.0, 60
+#: How long to wait for another process that is publishing the job.
+_LOCK_WAIT_S = 60
+#: How often a running job's tables are uploaded when nothing else calls for it.
 ARTIFACT_INTERVAL_S = 600.0
 #: How long to wait for ranks without a file: before the first metrics, and after the others end.
-ABSENT_AT_START_S = 60.0
-ABSENT_AT_END_S = 4.0
+ABSENT_AT_START_S, ABSENT_AT_END_S = 60.0, 4.0
 #: How long to keep trying once the job has ended.
 FINAL_RETRY_S = 4.0
 
 
 def follow(job_folder: Path, tracking_uri: str) -> None:
-    with publishing_lock(job_folder, wait_s=60) as acquired:
+    """Publish the job until it ends, unless another process keeps its lock."""
+    with publishing_lock(job_folder, wait_s=_LOCK_WAIT_S) as acquired:
         if acquired:
             _Follower(job_folder, tracking_uri).run()
 
@@ -54,20 +59,21 @@ class _Follower:
             now_s = time.monotonic()
             ended_s = (ended_s or now_s) if job.has_ended else None
             if ended_s is not None:
-                # Ranks that have not come for so long, or rank 0, write to another spool.
+                # If rank 0 is absent, or others have been for long, they write to another spool.
                 may_come = 0 in job.ranks and ended_s - self._started_s < ABSENT_AT_START_S
                 grace_s = ABSENT_AT_END_S if job.absent_ranks and may_come else 0
                 if now_s >= ended_s + grace_s and (
                     self._publish(job, final=True) or now_s > ended_s + grace_s + FINAL_RETRY_S
                 ):
                     return
-                pause_s = 1.0 if self._failures else POLL_S
+                pause_s = _MIN_PUBLISH_PAUSE_S if self._failures else POLL_S
             elif now_s >= self._due_s or job.status != status:
                 self._publish(job, final=False)
             status = job.status
             time.sleep(pause_s)
 
     def _publish(self, job: Job, *, final: bool) -> bool:
+        """Update the run, and return whether that worked. Either way, set when to try next."""
         now_s = time.monotonic()
         # Whatever ends a job that hangs may end this process too.
         stuck = {number for number, rank in job.ranks.items() if rank.info.stuck}
@@ -88,22 +94,29 @@ class _Follower:
         except Exception as error:
             self._publication = None
             self._failures += 1
-            self._due_s = time.monotonic() + min(2**self._failures, 60)
-            self._tell(error=why_not_published(error))
+            self._due_s = time.monotonic() + min(2**self._failures, _MAX_BACKOFF_S)
+            self._report_state(error=why_not_published(error))
             return False
         self._failures = 0
         if upload:
             self._uploaded_s, self._uploaded_stuck, self._has_uploaded = now_s, stuck, True
-        self._due_s = time.monotonic() + max(1.0, (time.process_time() - cpu_s) / DUTY)
-        self._tell(status=job.status, run_id=self._publication.run_id, complete=final)
+        self._due_s = time.monotonic() + max(
+            _MIN_PUBLISH_PAUSE_S, (time.process_time() - cpu_s) / DUTY
+        )
+        self._report_state(status=job.status, run_id=self._publication.run_id, complete=final)
         return True
 
     def _upload_interval_s(self, publication: Publication) -> float:
-        """Where every upload is kept they become rarer, so that all are a few times the last."""
+        """Return the time between uploads of the tables.
+
+        Where the store keeps every upload, the interval grows with the job, so that all of them
+        together are only a few times as large as the last.
+        """
         half_s = (self._uploaded_s - self._started_s) / 2
         return max(ARTIFACT_INTERVAL_S, half_s if publication.keeps_every_upload else 0)
 
-    def _tell(self, **state: object) -> None:
+    def _report_state(self, **state: object) -> None:
+        """Write the publisher's state to the job's folder for the ranks to read, if it changed."""
         if state != self._state:
             self._state = state
             write_state(self._folder, process=processes.identify(os.getpid()), **state)

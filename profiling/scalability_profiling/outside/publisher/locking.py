@@ -1,4 +1,4 @@
-"""One process at a time publishes a job."""
+"""Let only one process at a time publish a job."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import filelock
 
 @contextlib.contextmanager
 def publishing_lock(job_folder: Path, wait_s: float) -> Iterator[bool]:
-    """Gives False if another process holds the lock throughout `wait_s`."""
+    """Hold the job's lock, and yield False if another process held it throughout `wait_s`."""
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(job_folder / "publisher.lock", timeout=wait_s))

@@ -1,4 +1,4 @@
-"""A job on one small page, since MLflow cannot show the Parquet tables that hold its data.
+"""Summarise a job on one small page, since MLflow cannot show its Parquet tables.
 
 The page is HTML because MLflow 2 and 3 both render that, and escaping it leaves nothing of a user's
 text to be read as markup. It has no script and loads nothing.
@@ -47,10 +47,14 @@ _Cell = str | float | None
 
 
 def preview(job: Job, summary: JobSummary) -> bytes:
-    """Return the page. The same job always gives the same bytes."""
+    """Return the job's page as HTML in UTF-8. The same job always gives the same bytes."""
     name = _escaped(job.info.run_name)
-    parts = [_HEAD, f"<title>{name}</title>", f"<h1>{name}</h1>"]
-    parts.append(f"<p>{describe_job(job, summary, escape=_escaped)}</p>")
+    parts = [
+        _HEAD,
+        f"<title>{name}</title>",
+        f"<h1>{name}</h1>",
+        f"<p>{describe_job(job, summary, escape=_escaped)}</p>",
+    ]
     if steady := steady_figures(summary):
         parts += _steady(steady, summary.has_epochs)
         parts += _epochs(summary, steady) if summary.has_epochs else []
@@ -104,7 +108,7 @@ def _epochs(summary: JobSummary, steady: SteadyFigures) -> list[str]:
     parts = ["<h2>Epochs</h2>", _table(headers, rows)]
     if any(epoch.full_steps > epoch.steps for epoch in shown):
         parts.append("<p>An epoch that was cut short is scaled up to all its steps.</p>")
-    return parts + _rest(len(summary.periods), _MOST_EPOCHS)
+    return parts + _truncation_note(len(summary.periods), _MOST_EPOCHS)
 
 
 def _sections(summary: JobSummary) -> list[str]:
@@ -115,7 +119,7 @@ def _sections(summary: JobSummary) -> list[str]:
     if not rows:
         return []
     table = _table(["Section", "Calls", "Total on the slowest rank (s)"], rows)
-    return ["<h2>Sections</h2>", table, *_rest(len(summary.sections), _MOST_SECTIONS)]
+    return ["<h2>Sections</h2>", table, *_truncation_note(len(summary.sections), _MOST_SECTIONS)]
 
 
 def _warnings(summary: JobSummary) -> list[str]:
@@ -123,10 +127,14 @@ def _warnings(summary: JobSummary) -> list[str]:
     if not shown:
         return []
     items = "".join(f"<li>{_escaped(warning, _LONGEST_WARNING)}</li>" for warning in shown)
-    return ["<h2>Warnings</h2>", f"<ul>{items}</ul>", *_rest(len(summary.warnings), _MOST_WARNINGS)]
+    return [
+        "<h2>Warnings</h2>",
+        f"<ul>{items}</ul>",
+        *_truncation_note(len(summary.warnings), _MOST_WARNINGS),
+    ]
 
 
-def _rest(count: int, most: int) -> list[str]:
+def _truncation_note(count: int, most: int) -> list[str]:
     return [f"<p>These are the first {most} of {count:,}.</p>"] if count > most else []
 
 

@@ -25,10 +25,13 @@ from scalability_profiling.shared.store.writing import (
     Writer,
 )
 
-#: How often to start over because another node wrote to the run meanwhile.
-MAX_ROUNDS = 10
+#: How often to start over because another node wrote to the run meanwhile, and how much longer
+#: the pause gets each time.
+MAX_ROUNDS, _PAUSE_PER_ROUND_S = 10, 0.2
 #: How many experiments are searched for a job whose own is not there under its name.
 MAX_SEARCHED = 200
+#: How many ranges of missing ranks are listed, since the length of a tag is limited.
+_MOST_RANGES = 300
 
 
 class PurgedError(ScalabilityError):
@@ -36,7 +39,9 @@ class PurgedError(ScalabilityError):
 
 
 class Publication:
-    """Starts from what the store holds. After an error, make a new one: a write may have landed.
+    """Finds or makes a job's MLflow run, and keeps it up to date.
+
+    It starts from what the store holds. After an error, make a new one: a write may have landed.
 
     Args:
         anywhere: The job may have been published before, so look in other experiments too.
@@ -61,7 +66,7 @@ class Publication:
             experiment = writer.ensure_experiment(info.experiment, experiment_tags)
         elif not experiment.deleted:
             writer.tag_experiment(experiment, experiment_tags(experiment.tags))
-        #: Its name may have changed since the job was recorded.
+        #: The run's experiment. Its name may have changed since the job was recorded.
         self.experiment = experiment
         if not runs:
             tags = {schema.TAG_JOB_ID: self._job_id, schema.TAG_FORMAT: str(schema.FORMAT_VERSION)}
@@ -81,12 +86,12 @@ class Publication:
 
     @property
     def deleted(self) -> bool:
-        """The user deleted the run, so it is left alone."""
+        """Whether the user deleted the run, which is then left alone."""
         return self._run.deleted
 
     @property
     def keeps_every_upload(self) -> bool:
-        """The store replaces no file, so each upload of the tables adds a copy of them."""
+        """Whether the store replaces no file, so that each upload of the tables adds a copy."""
         return schema.TAG_TABLES in self._run.tags
 
     @property
@@ -94,7 +99,10 @@ class Publication:
         return self._writes > 0
 
     def update(self, job: Job, *, with_metrics: bool = True, with_artifacts: bool) -> None:
-        """Without artifacts, only params and metrics are added."""
+        """Write to the run what it lacks of the job.
+
+        Without artifacts, only params, metrics and tags are added, and the status stays.
+        """
         if not with_artifacts:
             if with_metrics and not self.deleted:
                 self._log(job, summarise_job(job, brief=True))
@@ -113,7 +121,7 @@ class Publication:
             if self._writes == writes:
                 return
             if round_number:
-                pause(0.2 * round_number)
+                pause(_PAUSE_PER_ROUND_S * round_number)
             runs = self._search()
             active = [run.run_id for run in runs if not run.deleted]
             if not runs or (active == [run_id] and not job.absent_ranks):
@@ -122,7 +130,7 @@ class Publication:
         raise ScalabilityError("other nodes kept changing its run")
 
     def _write(self, job: Job, with_metrics: bool) -> None:
-        """Artifacts come before the status, so that a run that has ended is whole."""
+        """Write the artifacts and metrics, then the status, so that an ended run is whole."""
         for copy in self._copies:
             job = Uploads(copy).with_stored(job)
         uploads = Uploads(self._run)
@@ -130,14 +138,17 @@ class Publication:
         with ThreadPoolExecutor(1) as pool:  # Compressing and uploading leave Python idle.
             summary = pool.submit(summarise_job, job, brief=True) if with_metrics else None
             uploads.store(job)
-        self._writes += uploads.changed
+        if uploads.changed:
+            self._writes += 1
         while self._copies:
             self._copies.pop().delete()  # Where that is not allowed, readers skip the copy.
         if summary:
             complete = uploads.has_parts and job.has_ended and not job.absent_ranks
             self._log(job, summary.result(), correct=complete)
-            if job.has_ended:
-                self._writes += uploads.store_preview(PREVIEW_NAME, preview(job, summary.result()))
+            if job.has_ended and uploads.store_preview(
+                PREVIEW_NAME, preview(job, summary.result())
+            ):
+                self._writes += 1
         if job.status != self.status:
             if job.status == schema.RUNNING:
                 self._run.reopen()
@@ -160,11 +171,12 @@ class Publication:
         return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
 
     def _search(self, experiment: WritableExperiment | None = None) -> list[OwnRun]:
-        """Return the job's runs. Every process takes the same one for the first."""
+        """Return the job's runs, in an order on which all processes agree."""
         ids = [(experiment or self.experiment).experiment_id]
         return self._writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
 
     def _adopt(self, runs: list[OwnRun]) -> None:
+        """Take the first of the runs as the job's own, and read what is logged there."""
         self._run: OwnRun = runs[0]
         check_version(self._run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
         #: Further runs of the job, made by a request whose reply was lost or by two nodes at once.
@@ -172,7 +184,10 @@ class Publication:
         self._logged = {(point.key, point.step): point for point in self._run.points()}
 
     def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
-        """`correct` supersedes the figures that were logged from only some nodes."""
+        """Log the params, metrics and tags that the run lacks.
+
+        `correct` supersedes the figures that were logged from only some nodes.
+        """
         params = {k: v for k, v in job_params(job, summary).items() if k not in self._run.params}
         points: dict[tuple[str, int], MetricValue] = {}
         # Of several values for one step, the first counts.
@@ -187,7 +202,7 @@ class Publication:
         tags = {}
         if job.status != schema.RUNNING:
             lost = [n for n, r in job.ranks.items() if r.status == schema.KILLED]
-            missing = format_numbers(job.absent_ranks + lost, most_ranges=300)
+            missing = format_numbers(job.absent_ranks + lost, most_ranges=_MOST_RANGES)
             if missing != self._run.tags.get(schema.TAG_MISSING_RANKS, ""):
                 tags[schema.TAG_MISSING_RANKS] = missing
         note = describe_job(job, summary)
@@ -212,7 +227,7 @@ class Publication:
 
 
 def why_not_published(error: Exception) -> str:
-    """Return one line. Our own errors stay whole, since they end with the remedy."""
+    """Return the error as one line. Our own errors stay whole, since they end with the remedy."""
     return str(error).rstrip(".") if isinstance(error, ScalabilityError) else describe_error(error)
 
 

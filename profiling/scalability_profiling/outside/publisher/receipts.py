@@ -20,7 +20,7 @@ _FIRST_EXPERIMENT = "0"
 
 @dataclass(frozen=True)
 class Receipt:
-    """A job has one for each store that it went to."""
+    """The note that a job was published to a store. A job has one for each such store."""
 
     store: str
     run_id: str
@@ -28,7 +28,10 @@ class Receipt:
 
 
 def write_receipt(job: Job, writer: Writer, run_id: str) -> None:
-    """Best effort: a spool that cannot be written can still be published."""
+    """Note in the job's folder which run it was published to.
+
+    A failure to write is ignored, so that a read-only spool can still be published.
+    """
     if job.folder is None or ((known := _read(job.folder, writer)) and known.run_id == run_id):
         return
     receipt = Receipt(redact(writer.uri), run_id, _created_ms(writer))
@@ -45,7 +48,7 @@ def remembered_run(job: Job, writer: Writer) -> OwnRun | None:
 
 
 def was_published(job: Job, writer: Writer) -> bool:
-    """Whether this very store once held the job, and not an earlier one in the same place."""
+    """Return whether this very store once held the job, and not an earlier one in its place."""
     if job.folder is None:
         return False
     if receipt := _read(job.folder, writer):
@@ -64,6 +67,7 @@ def _publishers_run(job: Job, writer: Writer) -> str | None:
 
 
 def _created_ms(writer: Writer) -> int | None:
+    """Return when the store was made, in Unix milliseconds, or None if it does not say."""
     try:
         first = writer.experiment(_FIRST_EXPERIMENT)
     except Exception as error:
@@ -85,5 +89,6 @@ def _read(folder: Path, writer: Writer) -> Receipt | None:
 
 
 def _name(writer: Writer) -> str:
+    """Return the file name of the receipt for this store and workspace."""
     place = f"{redact(writer.uri).rstrip('/')} {settings.workspace()}"
     return f"published-{hashlib.sha256(place.encode(errors='replace')).hexdigest()[:12]}.json"

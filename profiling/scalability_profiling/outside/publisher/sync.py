@@ -1,4 +1,4 @@
-"""Publish what jobs could not."""
+"""Publish the jobs in a spool afterwards, for those that could not publish themselves."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ from scalability_profiling.shared.store import settings
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_profiling.shared.store.writing import Writer
 
+#: How long to wait for another publisher of a job that has ended.
 LOCK_WAIT_S = 30.0
 
 
 @dataclass(frozen=True)
 class SyncResult:
+    """What became of one job, with a message for the user."""
+
     job: str
     message: str
     #: What went wrong, if anything: "input" for the spool, "store" for MLflow.
@@ -34,9 +37,10 @@ class SyncResult:
 def sync_spool(
     spool: Path, tracking_uri: str | None = None, *, again: bool = False
 ) -> Iterator[SyncResult]:
-    """Publish each job to the given store, else MLFLOW_TRACKING_URI, else the job's own.
+    """Publish each job in a spool, and yield what became of it.
 
-    `again` also publishes the jobs whose runs were purged from it.
+    The store is the given one, else MLFLOW_TRACKING_URI, else the job's own. `again` also publishes
+    the jobs whose runs were purged from it.
     """
     chosen = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     unreachable: dict[str, str] = {}
@@ -62,6 +66,7 @@ def sync_spool(
 
 
 def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> str:
+    """Publish one job, and return the message for the user."""
     with publishing_lock(reader.folder, LOCK_WAIT_S if has_ended else 0) as acquired:
         # Whoever holds on to a job that has ended may be stuck, or write to another store.
         if not acquired and not has_ended:
@@ -78,10 +83,7 @@ def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> st
     if publication.deleted:
         return "its run was deleted in MLflow, and stays so"
     verb = "published to" if publication.changed else "already in"
-    message, name = (
-        f"{publication.status}, {verb} {redact(writer.uri)}",
-        publication.experiment.name,
-    )
-    if name != job.info.experiment:
+    message = f"{publication.status}, {verb} {redact(writer.uri)}"
+    if (name := publication.experiment.name) != job.info.experiment:
         message += f", where its experiment is now named {name!r}"
     return message

@@ -1,4 +1,4 @@
-"""A job's artifacts in one run, to which several nodes may write at once.
+"""Upload a job's artifacts to one run, to which several nodes may write at once.
 
 MLflow has no lock, so one node can overwrite the tables that another has just merged. A spool that
 lacks some ranks therefore also uploads its own as a part, which no other node writes. The tables
@@ -30,10 +30,13 @@ from scalability_profiling.shared.store.writing import OwnRun
 
 PARTS_FOLDER = f"{schema.ARTIFACT_FOLDER}/parts"
 
+#: The names in a folder of artifacts, with each file's size in bytes.
 Listing = dict[str, int | None]
 
 
 class Uploads:
+    """Reads, merges and uploads the artifacts of one run. `changed` says if any was uploaded."""
+
     def __init__(self, run: OwnRun) -> None:
         self._run = run
         self.changed = False
@@ -41,12 +44,12 @@ class Uploads:
         self._manifest: bytes | None = None
 
     def with_stored(self, job: Job) -> Job:
-        """The job together with every rank that the run holds."""
+        """Return the job together with every rank that the run holds."""
         listed = self._run.files_in(schema.ARTIFACT_FOLDER)
         return _merged(job, self._tables(listed)[0], *self._parts(listed))
 
     def join(self, job: Job) -> Job:
-        """Offer its ranks to other nodes, and give the job with theirs, ready for `store`."""
+        """Offer the job's ranks to other nodes, and return it with theirs, ready for `store`."""
         listed = self._run.files_in(schema.ARTIFACT_FOLDER)
         if job.absent_ranks:
             self._store_part(job, listed)
@@ -57,7 +60,7 @@ class Uploads:
         return _merged(job, stored, *parts)
 
     def store(self, job: Job) -> None:
-        """Upload what the run lacked at `join`."""
+        """Upload the tables and traces that the run lacked at `join`."""
         with tempfile.TemporaryDirectory(prefix="scalability-") as scratch:
             paths = write_artifacts(job, Path(scratch))
             if paths[-1].read_bytes() != self._manifest:
@@ -75,6 +78,7 @@ class Uploads:
             return self._run.upload(Path(scratch, name))
 
     def _store_tables(self, paths: list[Path]) -> None:
+        """Replace the tables, or put them into a new folder if the store refuses that."""
         in_place = schema.TAG_TABLES not in self._run.tags
         if in_place and all(self._upload(path, schema.ARTIFACT_FOLDER) for path in paths):
             return
@@ -84,6 +88,7 @@ class Uploads:
         self._run.log([], {}, tags)
 
     def _store_part(self, job: Job, listed: Listing) -> None:
+        """Upload this spool's ranks as a part, unless the run has them as they are now."""
         digest = hashlib.sha256(repr(list(job.ranks)).encode()).hexdigest()[:8]
         stem = f"{min(job.ranks):05d}-{digest}"
         known = [part for part in self._parts(listed, stem) if part]
@@ -112,7 +117,7 @@ class Uploads:
         return [self._part(name, sizes[name]) for name in names]
 
     def _part(self, name: str, size_bytes: int | None) -> Job | None:
-        """None while its node still writes it. That node merges afterwards."""
+        """Read a part. Return None while its node still writes it: that node merges afterwards."""
         data = self._run.download(f"{PARTS_FOLDER}/{name}", size_bytes)
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -121,7 +126,7 @@ class Uploads:
             return None
 
     def _tables(self, listed: Listing) -> tuple[Job | None, bytes | None]:
-        """The stored job and its manifest, unless they are missing or damaged."""
+        """Return the stored job and its manifest, or two Nones if they are missing or damaged."""
         manifests, folder = [], tables_folder(self._run.tags)
         if folder != schema.ARTIFACT_FOLDER:
             listed = self._run.files_in(folder)
@@ -152,4 +157,5 @@ def _merged(job: Job, *others: Job | None) -> Job:
 
 
 def _progress(job: Job) -> list[tuple[int, str, object]]:
+    """Return how far each rank has come, to tell two versions of a job apart."""
     return [(r.info.last_record_ns, r.status, r.info.stuck) for r in job.ranks.values()]

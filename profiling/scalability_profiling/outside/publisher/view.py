@@ -12,7 +12,7 @@ VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 
 # MLflow sorts params as text, with 16 before 2, so the size is shown by its metric.
 _SIZE = "metrics.`world_size`"
-# MLflow leaves out those that no run has. global_world_size is itwinai's.
+# MLflow leaves out the columns that no run has. global_world_size is itwinai's.
 _COLUMNS = (
     "params.`strategy`",
     "params.`global_world_size`",
@@ -23,7 +23,7 @@ _COLUMNS = (
     "metrics.`steady_energy_wh`",
     "metrics.`computation_fraction`",
 )
-# Those that earlier releases saved. A view that is still exactly theirs is ours to replace.
+# The columns that earlier releases saved. A view that is still exactly that may be replaced.
 _EARLIER_COLUMNS = (
     "params.`strategy`",
     "params.`world_size`",
@@ -37,7 +37,7 @@ _EARLIER_COLUMNS = (
 
 
 def experiment_tags(present: Mapping[str, str]) -> dict[str, str]:
-    """Return the tags to set on an experiment that has these.
+    """Return the tags that save our view on an experiment with the `present` tags.
 
     There are none if it has the current view, or one that its user changed.
     """

@@ -36,13 +36,15 @@ _LONG_RUN = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}-[0-9a-f]{4}-")
 
 
 def could_be_secret(name: str) -> bool:
-    """Whether some value would be a secret under this name."""
+    """Return whether some value would be a secret under this name."""
     words = _words(name)
     return any(pattern.search(words) for pattern in (_ALWAYS, _TOKEN, _IF_RANDOM))
 
 
 def is_secret(name: str, value: str) -> bool:
-    """`name` may be a flag, a variable or a path such as `logger.neptune.api_token`.
+    """Return whether a setting holds a secret.
+
+    `name` may be a flag, a variable or a path such as `logger.neptune.api_token`.
 
     In training code "token" and "key" are everyday words. A token counts unless it is a model's,
     and a key only if it is a service's or its value looks random.
@@ -58,10 +60,12 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def holds_random_word(text: str) -> bool:
+    """Return whether any word in the text looks like a generated key."""
     return any(map(looks_random, re.findall(r"[\w+/=.-]+", text)))
 
 
 def looks_random(value: str) -> bool:
+    """Return whether a word mixes letters and digits, and has a long run of them or a UUID."""
     return bool(_RANDOM.fullmatch(value) and _LONG_RUN.search(value))
 
 

@@ -36,24 +36,23 @@ def mask_words(words: Sequence[str], known: Collection[str] = ()) -> list[str]:
 def split_arguments(words: Sequence[str]) -> Iterator[tuple[str, str, str]]:
     """Yield for each word the part before its value, the value's name or "", and the value."""
     for before, word in zip(["", *words], words, strict=False):
+        match = _ASSIGNMENT.fullmatch(word)
         if _FLAG.fullmatch(before) and not word.startswith("--") and is_secret(before, word):
             yield "", before, word
-            continue
-        match = _ASSIGNMENT.fullmatch(word)
-        # The first name may only introduce the second, as in --param=password=x.
-        if match and not is_secret(match[2], match[3]):
-            inner = _ASSIGNMENT.fullmatch(match[3])
-            if inner and is_secret(inner[2], inner[3]):
-                yield match[1] + inner[1], inner[2], inner[3]
-                continue
-        if match and is_secret(match[2], match[3]):
+        elif match and is_secret(match[2], match[3]):
             yield match[1], match[2], match[3]
+        elif match and (inner := _ASSIGNMENT.fullmatch(match[3])) and is_secret(inner[2], inner[3]):
+            # The first name only introduces the second, as in --param=password=x.
+            yield match[1] + inner[1], inner[2], inner[3]
         else:
             yield "", "", word
 
 
 def secret_values(settings: Iterable[tuple[str, str]]) -> frozenset[str]:
-    """Return the secrets among names and values that are fit to be looked for in other texts."""
+    """Return the secrets in these (name, value) pairs that can be searched for in other texts.
+
+    Short values and plain numbers are left out, since they would be found by chance.
+    """
     values = []
     for name, value in settings:
         if is_secret(name, value):
@@ -63,7 +62,7 @@ def secret_values(settings: Iterable[tuple[str, str]]) -> frozenset[str]:
 
 
 def mask_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """Mask the facts of a rank that can hold the user's own text."""
+    """Return a rank's facts with secrets masked in those that can hold the user's own text."""
     masked, known = dict(facts), frozenset[str]()
     if params := facts.get("params"):
         pairs, known = _mask_params(tuple((name, str(value)) for name, value in params.items()))

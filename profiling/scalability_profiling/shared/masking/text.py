@@ -127,6 +127,7 @@ def _value_after(name: re.Match[str]) -> Span:
 
 
 def _closing(text: str, start: int, quote: str) -> int:
+    """Return where a quoted string ends, or the end of the text if it is never closed."""
     position = start
     while position < len(text) and not text.startswith(quote, position):
         position += 2 if text[position] == "\\" else 1
@@ -134,6 +135,7 @@ def _closing(text: str, start: int, quote: str) -> int:
 
 
 def _closing_bracket(text: str, start: int) -> int:
+    """Return the position after the bracket that closes the one at `start`, or the text's end."""
     depth = 0
     for part in _BRACKET_OR_STRING.finditer(text, start):
         if part[0] in ("[", "(", "{"):

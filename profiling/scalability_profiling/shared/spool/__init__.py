@@ -16,11 +16,12 @@ _STANDARD_STREAMS = 3
 
 
 def default_spool() -> Path:
+    """Return the folder that SCALABILITY_SPOOL names, else ./scalability-spool."""
     return Path(os.environ.get("SCALABILITY_SPOOL") or "scalability-spool").expanduser().resolve()
 
 
 def spare_spool() -> Path:
-    """This user's folder on the node, for when the spool cannot be written."""
+    """Make and return this user's folder on the node, for when the spool cannot be written."""
     spare = Path(tempfile.gettempdir(), f"scalability-spool-{os.getuid()}")
     spare.mkdir(mode=0o700, exist_ok=True)
     if spare.lstat().st_uid != os.getuid():
@@ -47,5 +48,5 @@ def rank_file(job_folder: Path, rank: int) -> Path:
 
 
 def stacks_file(spool_file: Path) -> Path:
-    """Where a rank's stacks go when it can no longer write to its spool file."""
+    """Return the file for a rank's stacks, used when it can no longer write to its spool file."""
     return spool_file.with_suffix(".stacks")

@@ -14,6 +14,7 @@ _NAME = "publisher.json"
 
 
 def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
+    """Return what a state file holds, or an empty dict if it is missing or damaged."""
     try:
         return dict(load_json((job_folder / name).read_text()))
     except (OSError, ValueError, TypeError):
@@ -21,7 +22,7 @@ def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
 
 
 def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
-    """Best effort, since the folder may be read-only or the disk full."""
+    """Replace a state file atomically. A read-only folder or a full disk is ignored."""
     draft = job_folder / f".{name}.{os.getpid()}"
     with contextlib.suppress(OSError):
         draft.write_text(json.dumps(state))

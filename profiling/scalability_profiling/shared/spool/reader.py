@@ -34,7 +34,7 @@ _NEVER_JOBS = ("lost+found", TRACES_FOLDER)
 
 
 def find_jobs(spool: Path) -> list[Path]:
-    """The job folders in a spool, which may itself be one job's folder.
+    """Return the job folders in a spool, which may itself be one job's folder.
 
     A folder that may not be listed is among them, so that reading it tells the user.
     """
@@ -59,7 +59,7 @@ def find_jobs(spool: Path) -> list[Path]:
 
 
 def _may_be_job(folder: Path) -> bool:
-    """Whether it holds ranks' files, or cannot be listed and so may hold some."""
+    """Return whether a folder holds ranks' files, or cannot be listed and so may hold some."""
     try:
         return bool(list_rank_files(folder))
     except DamagedRunError:
@@ -67,7 +67,7 @@ def _may_be_job(folder: Path) -> bool:
 
 
 def list_rank_files(folder: Path, pattern: str = RANK_FILES) -> list[Path]:
-    """The ranks' files, sorted. Unlike `Path.glob`, it does not hide that listing failed."""
+    """Return the ranks' files, sorted. Unlike `Path.glob`, this raises if listing is refused."""
     try:
         names = os.listdir(folder)  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
@@ -78,7 +78,7 @@ def list_rank_files(folder: Path, pattern: str = RANK_FILES) -> list[Path]:
 
 
 def read_header(job_folder: Path) -> RankInfo:
-    """What the job is, without reading its measurements."""
+    """Return the first readable header in a job's folder, without reading any measurements."""
     for path in list_rank_files(job_folder):
         with _open(path) as file:
             header: dict[str, Any] = (_decode(file.readline()) or {}).get("info", {})
@@ -89,6 +89,7 @@ def read_header(job_folder: Path) -> RankInfo:
 
 
 def _decode(line: bytes) -> dict[str, Any] | None:
+    """Return the record on a line, or None if the line is damaged."""
     checksum, _, body = line.rstrip(b"\r\n").partition(b" ")
     if not body or checksum != b"%08x" % zlib.crc32(body):
         return None
@@ -120,7 +121,7 @@ def _no_header(job_folder: Path) -> DamagedRunError:
 
 @functools.lru_cache(maxsize=16)
 def _clock_lead_s(folder: Path) -> float:
-    """How far this machine's clock is ahead of the one that stamps the folder's files."""
+    """Return how far this machine's clock is ahead of the one that stamps the folder's files."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             return time.time() - os.fstat(probe.fileno()).st_mtime
@@ -129,16 +130,17 @@ def _clock_lead_s(folder: Path) -> float:
 
 
 class JobReader:
-    """Each call to `read` parses only what was appended since the last."""
+    """Reads a job's folder. Each call to `read` parses only what was appended since the last."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[Path, _RankFile] = {}
 
     def read(self) -> Job:
+        """Return the job so far. Raises DamagedRunError if no file has a readable header."""
         ranks = {}
         rank, paths = None, list_rank_files(self.folder)
-        self._files = self._files or _read_side_by_side(paths)
+        self._files = self._files or _read_in_parallel(paths)
         for path in paths:
             rank = self._files.setdefault(path, _RankFile(path)).read(rank)
             if rank is not None:
@@ -148,7 +150,7 @@ class JobReader:
         return Job(dict(sorted(ranks.items())), self.folder)
 
 
-def _read_side_by_side(paths: list[Path]) -> dict[Path, _RankFile]:
+def _read_in_parallel(paths: list[Path]) -> dict[Path, _RankFile]:
     """Read a large job's files in several processes. A small job's are left for later."""
     if len(paths) < 2 * _FILES_PER_TASK or (cores := forkable_cores()) < 2:
         return {}
@@ -164,6 +166,8 @@ def _read_files(paths: list[Path]) -> dict[Path, _RankFile]:
 
 
 class _RankFile:
+    """One rank's spool file, and what has been read of it."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
@@ -172,7 +176,7 @@ class _RankFile:
         self._tables = {name: GrowingTable(name) for name in TABLES}
 
     def read(self, neighbour: Rank | None) -> Rank | None:
-        """The rank so far, or None without a header."""
+        """Return the rank so far, or None if its file has no header."""
         self._catch_up()
         if "format_version" not in self._info:
             return None
@@ -211,6 +215,7 @@ class _RankFile:
                     self._take(record)
 
     def _take(self, record: dict[str, Any]) -> None:
+        """Add a record. One that repeats is skipped, and a hole before it is noted as a gap."""
         info = record.get("info", {})
         if "format_version" in info:
             check_version(info["format_version"])

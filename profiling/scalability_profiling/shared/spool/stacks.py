@@ -12,7 +12,7 @@ from scalability_profiling.shared import schema
 #: File, line and function.
 Frame = tuple[str, int, str]
 
-#: As many as faulthandler writes.
+#: The most frames kept of a stack: as many as faulthandler writes.
 MAX_FRAMES = 100
 MAX_THREADS = 16
 _MAX_DUMP_BYTES = 2**21
@@ -28,7 +28,10 @@ def show_frame(frame: Frame) -> str:
 
 
 def own_line(stack: Sequence[Frame], libraries: Iterable[str]) -> str | None:
-    """The innermost frame of the user's code. `libraries` are folders that hold none."""
+    """Return the innermost frame of the user's code as text, or None if there is none.
+
+    `libraries` are folders that hold none of the user's code.
+    """
     folders = tuple(f"{folder}/" for folder in libraries)
     for frame in reversed(stack):
         if not frame[0].startswith(folders) and not _LIBRARY.search(frame[0]):
@@ -40,13 +43,21 @@ def own_line(stack: Sequence[Frame], libraries: Iterable[str]) -> str | None:
 def stuck_record(
     cause: str, since_ns: int, time_ns: int, stack: list[Frame], others: Mapping[str, list[Frame]]
 ) -> dict[str, Any]:
-    threads = dict(list(others.items())[:MAX_THREADS])
-    times = {"since_ns": since_ns, "time_ns": time_ns}
-    return {"cause": cause, **times, "stack": stack, "threads": threads}
+    """Return a rank's `stuck` record, from its stack and the other threads' stacks by name."""
+    return {
+        "cause": cause,
+        "since_ns": since_ns,
+        "time_ns": time_ns,
+        "stack": stack,
+        "threads": dict(list(others.items())[:MAX_THREADS]),
+    }
 
 
 def read_frozen(path: Path, info: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The `stuck` record of a rank whose interpreter stood still, from faulthandler's dump."""
+    """Read faulthandler's dump of a rank whose interpreter stood still, as a `stuck` record.
+
+    Returns None if there is no dump.
+    """
     try:
         with path.open("rb") as file:
             threads = _parse(file.read(_MAX_DUMP_BYTES).decode(errors="replace"))
@@ -62,6 +73,7 @@ def read_frozen(path: Path, info: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _parse(dump: str) -> dict[str, list[Frame]]:
+    """Return each thread's stack by its id in hexadecimal, with the outermost frame first."""
     threads: dict[str, list[Frame]] = {}
     frames: list[Frame] = []
     for line in dump.splitlines():

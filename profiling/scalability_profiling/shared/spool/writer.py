@@ -22,8 +22,12 @@ from scalability_profiling.shared.schema import TABLES, TRACES_FOLDER
 from scalability_profiling.shared.spool import create_file, spare_spool
 
 FLUSH_INTERVAL_S = 1.0
+#: An idle rank writes an empty record this often, so that other hosts see that it is alive.
 HEARTBEAT_INTERVAL_S = 30.0
+#: How much may wait in memory while the file cannot be written.
 MAX_UNWRITTEN_BYTES = 16 * 2**20
+#: The most warnings kept for a rank. Each new one writes the whole list again.
+_MAX_NOTES = 100
 
 _log = get_logger()
 
@@ -52,6 +56,7 @@ class SpoolWriter:
         self.before_flush: list[Callable[[], None]] = []
 
     def now_ns(self) -> int:
+        """Return the time since the recording's origin."""
         return time.perf_counter_ns() - self._origin_ns
 
     def describe(self, **facts: Any) -> None:
@@ -60,7 +65,7 @@ class SpoolWriter:
 
     def note(self, message: str, *, log: bool = True) -> None:
         """Record a warning for the report, once."""
-        if message not in self._notes and len(self._notes) < 100:
+        if message not in self._notes and len(self._notes) < _MAX_NOTES:
             self._notes.add(message)
             self.describe(notes=sorted(self._notes))
             if log:
@@ -75,7 +80,7 @@ class SpoolWriter:
         threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
 
     def keep_trace(self, source: Path) -> None:
-        """Put a compressed copy beside the spool file. It replaces the rank's earlier one."""
+        """Put a compressed copy of a trace in the job's folder, in place of the rank's last one."""
         if self._path is None:
             return
         target = self._path.parent / TRACES_FOLDER / f"{self._path.stem}.json.gz"
@@ -92,6 +97,7 @@ class SpoolWriter:
         self.add = self.add_step = deque[tuple[Any, ...]](maxlen=0).append
 
     def flush(self) -> None:
+        """Write the rows that have been added, or a heartbeat if one is due."""
         with self._lock:
             for prepare in list(self.before_flush):
                 try:
@@ -116,7 +122,10 @@ class SpoolWriter:
             os.close(descriptor)
 
     def rescue(self) -> Path | None:
-        """After `close`: if the disk did not take everything, the job folder of a whole copy."""
+        """Copy the file, with what the disk did not take, to the spare spool. Call after `close`.
+
+        Returns the copy's job folder, or None if nothing was left unwritten.
+        """
         if self._path is None or not self._unwritten:
             return None
         target = spare_spool() / self._path.parent.name / self._path.name
@@ -133,6 +142,7 @@ class SpoolWriter:
             self.flush()
 
     def _drain(self) -> dict[str, Any]:
+        """Take the waiting rows, and return them as one record with each table in columns."""
         rows: dict[str, list[tuple[Any, ...]]] = {}
         take = self._queue.popleft
         # Counted together and in this order, so that no epoch is written before its steps.
@@ -153,6 +163,7 @@ class SpoolWriter:
         return record
 
     def _encode(self, record: dict[str, Any]) -> None:
+        """Number a record, mask its secrets, and add its line to the unwritten bytes."""
         record = {"sequence": self._sequence, "time_ns": self.now_ns(), **record}
         if "info" in record:
             record["info"] = mask_facts(record["info"])

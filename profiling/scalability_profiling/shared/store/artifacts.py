@@ -18,7 +18,7 @@ PROXIED = "mlflow-artifacts:"
 
 
 def repository(artifact_uri: str, tracking_uri: str | None = None) -> Any:
-    """Return MLflow's access to one run's files.
+    """Return MLflow's artifact repository for one run's files.
 
     The client's own calls also ask for logged models, which a 2.x server answers with 404.
     """
@@ -38,18 +38,23 @@ def roots_of(tracking_uri: str) -> list[Path]:
 
 
 def roots_beside(database: Path) -> list[Path]:
+    """Return the folders beside a SQLite database that may hold artifacts, ours first."""
     return [database.parent / FOLDER, database.parent]
 
 
 def places_under(roots: Sequence[Path], artifact_uri: str, name: str) -> list[Path]:
-    """Return each ending of a location, from the folder with this name on, under each root."""
+    """Return the folders under `roots` to which an artifact location may have been copied.
+
+    Each is a root joined with a tail of the location. The shortest tail starts at the folder called
+    `name`.
+    """
     parts = _parts(artifact_uri)
     own = parts.index(name) if name in parts else 0
     return [root.joinpath(*parts[i:]) for root in roots for i in range(own, 0, -1)]
 
 
 def has_moved(location: str, tracking_uri: str) -> bool:
-    """Whether an experiment's folder belongs to the store that this one is a copy of."""
+    """Return whether an experiment's folder belongs to the store that this one is a copy of."""
     recorded, roots = local_path(location), roots_of(tracking_uri)
     if recorded is None or not roots or any(recorded.is_relative_to(root) for root in roots):
         return False
@@ -58,7 +63,7 @@ def has_moved(location: str, tracking_uri: str) -> bool:
 
 
 def place_to_write(artifact_uri: str, run_id: str, tracking_uri: str) -> str:
-    """Return where a run's files belong: where it says, unless its store is no longer there."""
+    """Return the URI for a run's files: the recorded one, unless its store is no longer there."""
     roots, parts = roots_of(tracking_uri), _parts(artifact_uri)
     if not roots or run_id not in parts[2:]:
         return artifact_uri

@@ -29,7 +29,7 @@ History = NDArray[Any]
 
 
 class MissingArtifactError(DamagedRunError):
-    pass
+    """The run has no such file, as opposed to one that could not be fetched."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class StoredExperiment:
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as a store lists it, without the values of its metrics."""
+
     run_id: str
     name: str
     status: str
@@ -49,11 +51,13 @@ class StoredRun:
     tags: dict[str, str] = field(default_factory=dict)
     params: dict[str, str] = field(default_factory=dict)
     metric_keys: frozenset[str] = frozenset()
-    #: From a server: changes when the run does.
+    #: A text that changes when the run does. Only stores read through MLflow's client set it.
     revision: str = ""
 
 
 class Store(abc.ABC):
+    """Read-only access to an MLflow store."""
+
     #: How many threads can usefully fetch at once.
     parallel_reads = 1
 
@@ -65,21 +69,22 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
-        """All that are not deleted."""
+        """Return the experiment's runs that are not deleted."""
 
     @abc.abstractmethod
     def histories(self, runs: Sequence[StoredRun], key: str) -> Iterator[tuple[str, History]]:
-        """Each run's id with all its values of a metric."""
+        """Yield each run's id with all its values of a metric."""
 
     @abc.abstractmethod
     def artifact(self, run: StoredRun, path: str) -> bytes:
-        """Raises DamagedRunError if the run has no such file."""
+        """Return the content of a run's file. Raises DamagedRunError if it has no such file."""
 
     def runs(self, experiment_id: str) -> list[StoredRun]:
-        """All that are not deleted, but for published reports: to a reader they do not exist."""
+        """Return the experiment's runs, without deleted ones and those that hold a report."""
         return [run for run in self._all_runs(experiment_id) if REPORT_TAG not in run.tags]
 
     def experiment(self, name: str) -> StoredExperiment | None:
+        """Return the experiment with this name, preferring one that is not deleted."""
         named = (experiment for experiment in self.experiments() if experiment.name == name)
         return min(named, key=lambda experiment: experiment.deleted, default=None)
 
@@ -92,25 +97,28 @@ class Store(abc.ABC):
         return []
 
     def forget(self, run: StoredRun) -> None:  # noqa: B027
-        """What was read of the run is damaged, so fetch it anew next time."""
+        """Drop what is cached of a run that proved damaged, so that it is fetched anew."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the store holds open."""
 
 
 def history_of(points: Iterable[tuple[int, int, float | None]]) -> History:
-    """From (step, time_ms, value). A value of None becomes NaN."""
+    """Return a history of (step, time_ms, value) points. A value of None becomes NaN."""
     return np.array(list(points), dtype=POINT)
 
 
 def last_per_step(history: History, by: str = "time_ms") -> History:
-    """In the order of steps, each once: a value may be replayed, or logged anew on resuming."""
+    """Return one point for each step, in their order: the one whose field `by` is greatest.
+
+    A step can have several, since a value may be replayed, or logged anew on resuming.
+    """
     history = history[np.lexsort((history[by], history["step"]))]
     return np.asarray(history[np.diff(history["step"], append=history["step"][-1:] + 1) != 0])
 
 
 def ancestors_of(run: StoredRun, by_id: Mapping[str, StoredRun]) -> list[StoredRun]:
-    """The parent first."""
+    """Return the runs that this one is nested in, its parent first."""
     found: dict[str, StoredRun] = {}
     while (parent := by_id.get(run.tags.get(PARENT_TAG, ""))) and parent.run_id not in found:
         found[parent.run_id] = run = parent
@@ -118,7 +126,7 @@ def ancestors_of(run: StoredRun, by_id: Mapping[str, StoredRun]) -> list[StoredR
 
 
 def whole_number(text: str | None) -> int | None:
-    """A param's value, if it is a positive whole number."""
+    """Return a param's value as an int if it is a positive whole number, else None."""
     match = re.fullmatch(r"\s*([0-9]{1,18})(\.0*)?\s*", text or "")
     return int(match[1]) or None if match else None
 
@@ -153,6 +161,7 @@ def missing_artifact(path: str) -> MissingArtifactError:
 
 
 def missing_store(path: Path) -> InputError:
+    """Return the error for a path without a store, with a similar name if there is one."""
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     near = difflib.get_close_matches(path.name, neighbours, n=1)
     hint = f" Did you mean {path.parent / near[0]}?" if near and near[0] != path.name else ""

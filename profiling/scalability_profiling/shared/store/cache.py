@@ -14,11 +14,12 @@ from pathlib import Path
 from scalability_profiling.shared.schema import FINISHED
 from scalability_profiling.shared.store.base import StoredRun
 
+#: Entries that were written longer ago than this are removed.
 KEPT_FOR_S = 30 * 86400
 
 
 class RunCache:
-    """A fault in the cache only ever costs a fetch."""
+    """A cache on disk for one server's finished runs. A fault in it only ever costs a fetch."""
 
     def __init__(self, server: str) -> None:
         self._server = server
@@ -30,6 +31,7 @@ class RunCache:
                         shutil.rmtree(folder, ignore_errors=True)
 
     def get(self, run: StoredRun, name: str, max_age_s: float = KEPT_FOR_S) -> bytes | None:
+        """Return what is kept of a run under this name, or None if it is missing or too old."""
         if (folder := self._folder(run)) is None:
             return None
         path = folder / _digest(name)
@@ -40,6 +42,7 @@ class RunCache:
             return None
 
     def put(self, run: StoredRun, name: str, data: bytes) -> None:
+        """Keep data under this name, if the run has finished."""
         if (folder := self._folder(run)) is None:
             return
         with contextlib.suppress(OSError):
@@ -62,6 +65,7 @@ class RunCache:
 
 
 def _root() -> Path | None:
+    """Return the cache's folder, or None if it is turned off or has no place."""
     if (named := os.environ.get("SCALABILITY_CACHE")) == "0":
         return None
     if named:

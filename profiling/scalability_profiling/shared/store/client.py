@@ -29,6 +29,8 @@ _LATER_CALLS = {RETRIES: "2", TIMEOUT: "60", **QUIET}
 
 
 class ClientStore(Store):
+    """Reads a store through MLflow's client. `name` is what errors call the store."""
+
     parallel_reads = 4
 
     def __init__(self, uri: str, name: str | None = None) -> None:
@@ -102,6 +104,7 @@ class ClientStore(Store):
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
+        """Turn any error in the block into one that names the store and a remedy."""
         try:
             yield
         except Exception as error:

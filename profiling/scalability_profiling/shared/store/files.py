@@ -23,11 +23,15 @@ from scalability_profiling.shared.store.base import (
 )
 
 _STATUSES = {"1": "RUNNING", "2": "SCHEDULED", "3": "FINISHED", "4": "FAILED", "5": "KILLED"}
+#: MLflow names a run's folder by its id, a UUID in hexadecimal.
+_RUN_ID_LENGTH = 32
 # The base loader reads every value as text, so that an id or a name never turns into a number.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 class FileStore(Store):
+    """Reads a file store's folders directly, without MLflow."""
+
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
             raise missing_store(root)
@@ -56,7 +60,7 @@ class FileStore(Store):
     def _all_runs(self, experiment_id: str) -> list[StoredRun]:
         runs = []
         for folder in sorted((self._root / experiment_id).iterdir()):
-            if not ((folder / "params").is_dir() or len(folder.name) == 32):
+            if not ((folder / "params").is_dir() or len(folder.name) == _RUN_ID_LENGTH):
                 continue  # The experiment's own tags, datasets or models.
             meta = _read_meta(folder / "meta.yaml")
             if meta.get("lifecycle_stage", "active") != "active":
@@ -97,11 +101,11 @@ def _read_meta(path: Path) -> dict[str, Any]:
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    """By key. A key with a slash lies in a subfolder."""
+    """Return the files under a folder by their keys. A key with a slash lies in a subfolder."""
     found = {}
     for parent, _, names in os.walk(folder):
         prefix = parent[len(str(folder)) + 1 :].replace(os.sep, "/")
-        # Not what macOS leaves in a folder that it copies or shows.
+        # Skip what macOS leaves in a folder that it copies or shows.
         for name in (name for name in names if not name.startswith(("._", ".DS_Store"))):
             found[f"{prefix}/{name}" if prefix else name] = Path(parent, name)
     return found
@@ -114,7 +118,10 @@ def _read_pairs(folder: Path) -> dict[str, str]:
 
 
 def _read_metric(path: Path) -> History:
-    """A line is a timestamp, a value and a step. A job that is killed may leave the last torn."""
+    """Read a metric's file, in which each line is a timestamp, a value and a step.
+
+    A last line without its line break is skipped, since a killed job may have left it torn.
+    """
     points = []
     for line in path.read_bytes().split(b"\n")[:-1]:
         with contextlib.suppress(ValueError):

@@ -20,17 +20,21 @@ from scalability_profiling.shared.store.versions import require_current_schema
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+#: How long to wait for another process that is creating the same database.
 CREATION_WAIT_S = 120.0
 
 
 def open_client(tracking_uri: str) -> MlflowClient:
-    """Make the store if it is missing. Raises InputError if MLflow would migrate it."""
+    """Return MLflow's client for a store, which is made if it is missing.
+
+    Raises InputError if MLflow would migrate the store.
+    """
     from mlflow import MlflowClient
 
     database = sqlite_path(tracking_uri)
     if database is not None and not database.exists():
         database.parent.mkdir(parents=True, exist_ok=True)
-        with _turn_to_create(database):
+        with _creation_lock(database):
             if not database.exists():
                 _create_database(database)
     elif (folder := local_path(tracking_uri)) is not None:
@@ -40,8 +44,12 @@ def open_client(tracking_uri: str) -> MlflowClient:
 
 
 @contextlib.contextmanager
-def _turn_to_create(path: Path) -> Iterator[None]:
-    """Creation takes seconds of a core, so let one process do it. It is safe without, too."""
+def _creation_lock(path: Path) -> Iterator[None]:
+    """Wait until this process may create the database, or another one has.
+
+    Creation takes seconds of a core, so only one process should do it. It is safe without the lock
+    too.
+    """
     deadline_s = time.monotonic() + CREATION_WAIT_S
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # The file system has no such locks.
@@ -64,10 +72,13 @@ def _draft_prefix(path: Path) -> str:
 
 
 def _create_database(path: Path) -> None:
-    """Build it under another name: a creation that is shared or interrupted ruins a database."""
+    """Create a database under another name, and then put it in place.
+
+    A creation that is shared or interrupted ruins a database.
+    """
     from mlflow import MlflowClient
 
-    # Named by host, because a lock on a folder holds only among the processes of one.
+    # Named by host, because a lock on a folder holds only among the processes of one host.
     with tempfile.TemporaryDirectory(prefix=_draft_prefix(path), dir=path.parent) as folder:
         draft = Path(folder, "draft.db")
         # MLflow roots the default experiment's artifacts in the working directory, for good.

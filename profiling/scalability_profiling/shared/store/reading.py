@@ -14,7 +14,7 @@ from scalability_profiling.shared.store.uri import database_in, is_database, loc
 
 
 def open_store(tracking_uri: str) -> Store:
-    """`tracking_uri` is one that `resolve_tracking_uri` gave."""
+    """Open a store for reading, by a URI that `resolve_tracking_uri` returned."""
     if (database := sqlite_path(tracking_uri) or database_in(tracking_uri)) is not None:
         return open_sqlite(database)
     if (folder := local_path(tracking_uri)) is not None:

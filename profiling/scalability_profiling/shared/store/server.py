@@ -21,10 +21,13 @@ from scalability_profiling.shared.store.client import ClientStore
 # The limits of MLflow's bulk endpoint. It cuts a longer reply short without a word.
 BULK_RUNS = 100
 BULK_ROWS = 25_000
+#: How long to remember that an artifact is missing, since it may yet be uploaded.
 _ABSENCE_KEPT_FOR_S = 3600
 
 
 class ServerStore(ClientStore):
+    """Reads a store behind a server, with a cache for finished runs."""
+
     def __init__(self, uri: str) -> None:
         super().__init__(uri)
         self._cache = RunCache(redact(uri))
@@ -59,6 +62,7 @@ class ServerStore(ClientStore):
         self._cache.forget(run)
 
     def _fetch(self, runs: list[StoredRun], key: str) -> Iterator[tuple[str, History]]:
+        """Yield each run's id and history, in batches whose size adapts to the server's limit."""
         done, size = 0, BULK_RUNS
         while done < len(runs):
             batch = runs[done : done + size]
@@ -68,11 +72,15 @@ class ServerStore(ClientStore):
                 continue
             yield from super().histories(batch, key) if found is None else found.items()
             done += len(batch)
+            # With replies this small, a batch of twice the size should still fit.
             if found and sum(map(len, found.values())) < BULK_ROWS // 3:
                 size = min(2 * size, BULK_RUNS)
 
     def _bulk(self, runs: list[StoredRun], key: str) -> dict[str, History] | None:
-        """None if the reply may have been cut short, or the server has no such endpoint."""
+        """Return the runs' histories by run id, from a single request.
+
+        Returns None if the reply may have been cut short, or the server has no such endpoint.
+        """
         points: dict[str, list[tuple[int, int, float]]] = {run.run_id: [] for run in runs}
         try:
             from mlflow.utils.credentials import get_default_host_creds

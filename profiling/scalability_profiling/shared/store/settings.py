@@ -23,7 +23,7 @@ def configure_process() -> None:
 
 @contextlib.contextmanager
 def defaults(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set those of the variables that are not set, for a while."""
+    """Set, within the block, those of the environment variables that are not set already."""
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -38,10 +38,14 @@ _COLUMNS = {
     "latest_metrics": "latest_metrics.key, run_uuid",
 }
 _RUNS_PER_QUERY = 500
+#: How long to wait for a SQLite file that is locked, and for a database server to answer.
+SQLITE_TIMEOUT_S, _CONNECT_TIMEOUT_S = 10, 6
 _OF_EXPERIMENT = "r.experiment_id = :experiment AND r.lifecycle_stage = 'active'"
 
 
 class SqlStore(Store):
+    """Reads MLflow's tables through `execute`. `roots` are the folders that may hold artifacts."""
+
     def __init__(
         self, name: str, execute: Execute, close: Callable[[], None], roots: Sequence[Path]
     ) -> None:
@@ -51,6 +55,7 @@ class SqlStore(Store):
         self._roots = roots
 
     def has_known_schema(self) -> bool:
+        """Return whether the database has the columns that we rely on."""
         try:
             for table, columns in _COLUMNS.items():
                 self._query(f"SELECT {columns} FROM {table} WHERE 1 = 0")
@@ -62,14 +67,14 @@ class SqlStore(Store):
         return [one for where, one in self._all_experiments() if where == workspace()]
 
     def workspaces(self) -> list[str]:
-        """Raises ScalabilityError for a schema from before workspaces."""
+        """Return the workspaces. Raises ScalabilityError for a schema from before they existed."""
         return [name for (name,) in self._query("SELECT name FROM workspaces")]
 
     def workspaces_with(self, name: str) -> list[str]:
         return sorted({where for where, one in self._all_experiments() if one.name == name})
 
     def _all_experiments(self) -> list[tuple[str, StoredExperiment]]:
-        """Return each experiment with its workspace. A store without any is one for all."""
+        """Return each experiment with its workspace: the current one, if the store has none."""
         try:
             rows = self._query(f"SELECT {_COLUMNS['experiments']}, workspace FROM experiments")
         except ScalabilityError:
@@ -140,6 +145,7 @@ class SqlStore(Store):
         self._close()
 
     def _pairs(self, table: str, experiment_id: str) -> dict[str, dict[str, str]]:
+        """Return a table's keys and values for each run of an experiment, by run id."""
         pairs: dict[str, dict[str, str]] = {}
         for run_id, key, value in self._query(
             f"SELECT t.run_uuid, t.key, t.value FROM {table} t "
@@ -177,11 +183,12 @@ class _CopiedStore(ClientStore):
 
 
 def open_sqlite(path: Path) -> Store:
+    """Open a SQLite store read-only. One with an unknown schema is read from a copy."""
     if not path.is_file():
         raise missing_store(path)
     try:
         connection = sqlite3.connect(
-            f"{path.as_uri()}?mode=ro", uri=True, timeout=10, check_same_thread=False
+            f"{path.as_uri()}?mode=ro", uri=True, timeout=SQLITE_TIMEOUT_S, check_same_thread=False
         )
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
     except sqlite3.OperationalError as error:
@@ -208,6 +215,7 @@ def open_sqlite(path: Path) -> Store:
 
 
 def open_database(uri: str) -> Store:
+    """Open a store on a database server, such as PostgreSQL."""
     import sqlalchemy
 
     try:
@@ -234,4 +242,4 @@ def open_database(uri: str) -> Store:
 
 def connection_limit(uri: str) -> dict[str, int]:
     """Return the driver's arguments that give up soon on a database that does not answer."""
-    return {"timeout" if uri.startswith("mssql") else "connect_timeout": 6}
+    return {"timeout" if uri.startswith("mssql") else "connect_timeout": _CONNECT_TIMEOUT_S}

@@ -17,7 +17,7 @@ _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
 def resolve_tracking_uri(given: str | os.PathLike[str] | None) -> str:
-    """The store to use, in a form that means the same from any working directory.
+    """Return the URI of the store to use, in a form that is the same from any working directory.
 
     A plain path is a SQLite database if it is a file or is named like one. A folder stands for
     its mlflow.db if it has one, and is otherwise a file store.
@@ -41,19 +41,23 @@ def resolve_tracking_uri(given: str | os.PathLike[str] | None) -> str:
 
 
 def sqlite_path(uri: str) -> Path | None:
+    """Return the file that a SQLite URI names, or None for any other URI."""
     match = _SQLITE.match(uri)
     return Path(match["path"]) if match else None
 
 
 def local_path(uri: str) -> Path | None:
-    """The folder that a file store or an artifact location names, if it is local."""
+    """Return the folder that a file store or an artifact location names, if it is local."""
     if uri.startswith("file:"):
         return Path(unquote(urlsplit(uri).path))
     return Path(uri) if uri.startswith(("/", ".")) or uri[1:3] in (":\\", ":/") else None
 
 
 def exact_uri(tracking_uri: str) -> str:
-    """Return the URI to give MLflow, which would start a file store beside a folder's mlflow.db."""
+    """Return the URI to give MLflow: for a folder with an mlflow.db, that of the database.
+
+    Given the folder, MLflow would start a file store beside the database.
+    """
     if (database := database_in(tracking_uri)) is None:
         return tracking_uri
     if "?" in str(database):
@@ -72,7 +76,7 @@ def database_in(uri: str) -> Path | None:
 
 
 def _has_scheme(text: str) -> bool:
-    """Whether it is for MLflow or one of its plug-ins to read, as `arn:aws:sagemaker:...` is."""
+    """Return whether the text is a URI for MLflow or a plug-in, such as `arn:aws:sagemaker:...`."""
     if "://" in text or text in ("databricks", "databricks-uc"):
         return True
     could_be_path = text.endswith(_SQLITE_SUFFIXES) or os.path.lexists(text)

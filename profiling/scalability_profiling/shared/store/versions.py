@@ -9,7 +9,7 @@ from typing import Any
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.shared.error_text import describe_error, redact
 from scalability_profiling.shared.store.reading import open_store
-from scalability_profiling.shared.store.sql import connection_limit
+from scalability_profiling.shared.store.sql import SQLITE_TIMEOUT_S, connection_limit
 from scalability_profiling.shared.store.uri import is_database, sqlite_path
 
 _QUERY = "SELECT version_num FROM alembic_version"
@@ -39,13 +39,15 @@ def require_current_schema(uri: str) -> None:
 
 
 def _stored_revisions(uri: str) -> list[str] | None:
-    """Return None for a database without any table."""
+    """Return the database's schema revisions, or None if MLflow has yet to set it up."""
     import sqlalchemy
 
     options: dict[str, Any] = {"connect_args": connection_limit(uri)}
     if (path := sqlite_path(uri)) is not None:
         read_only = f"{path.as_uri()}?mode=ro"
-        options = {"creator": lambda: sqlite3.connect(read_only, uri=True, timeout=10)}
+        options = {
+            "creator": lambda: sqlite3.connect(read_only, uri=True, timeout=SQLITE_TIMEOUT_S)
+        }
     try:
         engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool, **options)
         with engine.connect() as connection:

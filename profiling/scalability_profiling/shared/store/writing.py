@@ -35,6 +35,8 @@ class MetricValue(NamedTuple):
 
 @dataclass(frozen=True)
 class WritableExperiment:
+    """An experiment as a `Writer` found or made it."""
+
     experiment_id: str
     name: str
     deleted: bool
@@ -63,7 +65,10 @@ class Writer:
     def call(
         self, method: Callable[..., Any], *arguments: Any, size_bytes: int = 0, **keywords: Any
     ) -> Any:
-        """Call MLflow, and again if a busy store refuses. `size_bytes` is what must be moved."""
+        """Call an MLflow method and return its result, trying again if a busy store refuses.
+
+        `size_bytes` is how much the call transfers, and lengthens its timeout.
+        """
         timeout_s = CALL_TIMEOUT_S + size_bytes // SLOWEST_BYTES_PER_S
         with settings.defaults({**self._defaults, settings.TIMEOUT: str(timeout_s)}):
             return retried(lambda: method(*arguments, **keywords))
@@ -82,6 +87,7 @@ class Writer:
         return None if found is None else _experiment(found)
 
     def run_if_tagged(self, run_id: str, key: str, value: str) -> OwnRun | None:
+        """Return the run with this id, if it exists and has this tag."""
         run = self._unless_missing(self.client.get_run, run_id)
         return OwnRun(self, run) if run and run.data.tags.get(key) == value else None
 
@@ -114,6 +120,7 @@ class Writer:
         return experiment
 
     def tag_experiment(self, experiment: WritableExperiment, tags: Mapping[str, str]) -> None:
+        """Set tags on an experiment, if the store allows it."""
         from mlflow.exceptions import MlflowException
 
         with contextlib.suppress(MlflowException):  # A server may let us add runs, and no more.
@@ -132,7 +139,7 @@ class Writer:
     def create_run(
         self, experiment_id: str, name: str, tags: Mapping[str, str], started_ms: int | None = None
     ) -> OwnRun:
-        """If a reply is lost, this can leave a second run with the same tags."""
+        """Create a run. If a reply is lost, this can leave a second run with the same tags."""
         run = self.call(self.client.create_run, experiment_id, started_ms, dict(tags), name)
         return OwnRun(self, run)
 
@@ -195,6 +202,7 @@ class OwnRun:
     def log(
         self, points: Iterable[MetricValue], params: Mapping[str, str], tags: Mapping[str, str]
     ) -> None:
+        """Log metrics, params and tags in one batch."""
         from mlflow.entities import Metric, Param, RunTag
 
         self._writer.call(
@@ -217,7 +225,7 @@ class OwnRun:
         self.status = status
 
     def delete(self) -> None:
-        """Delete it, if the server lets us: some let users add runs and no more."""
+        """Delete the run, if the server lets us: some let users add runs and no more."""
         try:
             self._writer.call(self._client.delete_run, self.run_id)
         except Exception as error:
@@ -225,18 +233,19 @@ class OwnRun:
                 raise
 
     def files_in(self, folder: str | None) -> dict[str, int | None]:
-        """Return the names in a folder of its artifacts, with the sizes of files."""
+        """Return the names in a folder of the run's artifacts, with each file's size in bytes."""
         listed = self._writer.call(self._files().list_artifacts, folder)
         return {PurePosixPath(entry.path).name: entry.file_size for entry in listed}
 
     def download(self, path: str, size_bytes: int | None) -> bytes:
+        """Return an artifact's content. `size_bytes` is its listed size, which sets the timeout."""
         with tempfile.TemporaryDirectory(prefix="scalability-") as scratch:
             download = self._files().download_artifacts
             copy = self._writer.call(download, path, scratch, size_bytes=size_bytes or 0)
             return Path(copy).read_bytes()
 
     def upload(self, path: Path, folder: str | None = None) -> bool:
-        """Return False if a file of that name is there, and the store refuses to replace it."""
+        """Upload a file. Return False if the store refuses to replace one of that name."""
         try:
             upload, size_bytes = self._files().log_artifact, path.stat().st_size
             self._writer.call(upload, str(path), folder, size_bytes=size_bytes)
@@ -252,7 +261,10 @@ class OwnRun:
 
 
 def _workspace_settings(uri: str) -> dict[str, str]:
-    """Return what MLflow's client must be told of a database with workspaces, as its server is."""
+    """Return the variables that MLflow's client needs for a database with workspaces.
+
+    They are those that its server would be given.
+    """
     named, wanted = {settings.DEFAULT_WORKSPACE}, settings.workspace()
     # A database that is yet to be made has none, and opening it reports any other fault.
     with contextlib.suppress(ScalabilityError), contextlib.closing(open_store(uri)) as store:
@@ -271,7 +283,11 @@ def _workspace_settings(uri: str) -> dict[str, str]:
 
 
 def _experiment(found: Any) -> WritableExperiment:
-    deleted, location = found.lifecycle_stage != "active", found.artifact_location or ""
     return WritableExperiment(
-        str(found.experiment_id), found.name, deleted, found.tags, location, found.creation_time
+        experiment_id=str(found.experiment_id),
+        name=found.name,
+        deleted=found.lifecycle_stage != "active",
+        tags=found.tags,
+        artifact_location=found.artifact_location or "",
+        created_ms=found.creation_time,
     )

@@ -6,8 +6,8 @@ from scalability_profiling.integrations.hooks import Listener
 from scalability_profiling.recording import supervision
 
 
-class Stopped(Listener):
-    """Stops a script again that caught the end of its recording and trains on."""
+class StopRepeater(Listener):
+    """Stops a script again if it caught the stop at its limit and trains on."""
 
     def backward(self) -> None:
         self.before_update()
@@ -17,7 +17,7 @@ class Stopped(Listener):
             supervision.current.stop()
 
 
-class Counting(Stopped):
+class UpdateCounter(StopRepeater):
     """Counts updates for a script whose own `Recorder` may time no steps."""
 
     def __init__(self) -> None:
@@ -25,4 +25,5 @@ class Counting(Stopped):
 
     def updated(self, optimizer: int) -> None:
         self._lead = self._lead or optimizer
-        supervision.current.updates += optimizer == self._lead
+        if optimizer == self._lead:
+            supervision.current.updates += 1
