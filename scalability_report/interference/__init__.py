@@ -16,8 +16,10 @@ from typing import Any
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_report.interference.load import Load
 
+#: How long the workers may take to get ready, which on a GPU includes loading torch.
 START_LIMIT_S = 180.0
-STOP_LIMIT_S = 2.0
+#: How long they may take to report at the end, and how much longer for each worker.
+STOP_LIMIT_S, _STOP_PER_WORKER_S = 2.0, 0.1
 
 _Worker = subprocess.Popen[bytes]
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -25,15 +27,21 @@ _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 @dataclass(frozen=True)
 class Achieved:
+    """What a load did: how long it ran, and how many matrix products it made."""
+
     duration_s: float
     products: int
-    #: Of all workers together.
+    #: The CPU time of all workers together.
     cpu_s: float
     interrupted: bool
 
 
 def apply_load(load: Load, on_start: Callable[[], None]) -> Achieved:
-    """The duration counts from when all workers are ready. KeyboardInterrupt ends it early."""
+    """Run the load in worker processes, and return what they achieved.
+
+    The duration counts from when all workers are ready, which is when `on_start` is called.
+    KeyboardInterrupt ends it early.
+    """
     with contextlib.ExitStack() as stack:
         workers = []
         for _ in range(load.workers):
@@ -55,7 +63,7 @@ def apply_load(load: Load, on_start: Callable[[], None]) -> Achieved:
         for worker in workers:
             if worker.stdin:
                 worker.stdin.close()
-        limit_s = time.monotonic() + STOP_LIMIT_S + 0.1 * load.workers
+        limit_s = time.monotonic() + STOP_LIMIT_S + _STOP_PER_WORKER_S * load.workers
         counts = [_receive(worker, limit_s) for worker in workers]
     products, cpu_s = (sum(count[key] for count in counts) for key in ("products", "cpu_s"))
     return Achieved(duration_s, products, cpu_s, interrupted)
@@ -75,12 +83,17 @@ def _start(load: Load) -> _Worker:
 
 
 def _release(worker: _Worker) -> None:
+    """Tell a worker to start multiplying."""
     if worker.stdin:
         with contextlib.suppress(BrokenPipeError):
             worker.stdin.write(b"\n")
 
 
 def _receive(worker: _Worker, limit_s: float) -> dict[str, Any]:
+    """Return the worker's next message, or raise if it failed or is silent until `limit_s`.
+
+    `limit_s` is a reading of `time.monotonic`.
+    """
     pipe = worker.stdout
     if not pipe or not select.select([pipe], [], [], max(limit_s - time.monotonic(), 0))[0]:
         raise ScalabilityError(

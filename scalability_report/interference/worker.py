@@ -22,11 +22,14 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import describe_error
 from scalability_report.interference.load import CONTEXT_BYTES, CPU, Load, check_memory
 
-#: Products queued on a GPU between waits for it. More would outlast the stated time.
-_QUEUED_FLOP = 5e11
+#: The most work, and the most products, that are queued on a GPU between waits for it. More would
+#: outlast the stated time.
+_QUEUED_FLOP, _MAX_QUEUED = 5e11, 256
 
 
 class _Worker:
+    """Multiplies in the main thread, while a second thread ends the process on time."""
+
     def __init__(self, load: Load) -> None:
         self._load = load
         self._products = 0
@@ -53,6 +56,7 @@ class _Worker:
             self._end(error=f"The load failed: {describe_error(error)}", input=False)
 
     def _keep_time(self) -> None:
+        """Wait for the start, then for the end of the time or of stdin, and report the counts."""
         if not os.read(0, 1):
             os._exit(0)
         before_s = time.process_time()
@@ -71,6 +75,7 @@ class _Worker:
 
 
 def _on_cpu(load: Load) -> Callable[[], int]:
+    """Return a function that makes one product on the CPU, and returns that count."""
     left, right, product = np.ones((3, load.matrix_size, load.matrix_size), np.float32)
 
     def multiply() -> int:
@@ -81,6 +86,7 @@ def _on_cpu(load: Load) -> Callable[[], int]:
 
 
 def _check_gpu(load: Load) -> None:
+    """Raise InputError unless torch sees the GPU, and it has enough free memory."""
     try:
         import torch
     except ImportError:
@@ -97,10 +103,11 @@ def _check_gpu(load: Load) -> None:
 
 
 def _on_gpu(load: Load) -> Callable[[], int]:
+    """Return a function that makes a batch of products on the GPU, and returns their count."""
     import torch
 
     device, size = torch.device("cuda", int(load.device)), load.matrix_size
-    queued = min(max(int(_QUEUED_FLOP / (2 * size**3)), 1), 256)
+    queued = min(max(int(_QUEUED_FLOP / (2 * size**3)), 1), _MAX_QUEUED)
     # Random numbers draw more power than equal ones.
     left, right, product = torch.randn(3, size, size, device=device)
 

@@ -15,7 +15,10 @@ MAX_GAP_S = 0.5
 
 
 class PowerLog:
-    """Calls `read_w` in a thread, from its creation until `stop`. None is no sample."""
+    """Samples of a power in watts, which a thread takes from creation until `stop`.
+
+    A reading of None is left out.
+    """
 
     def __init__(self, read_w: Callable[[], float | None]) -> None:
         self._read_w = read_w
@@ -33,7 +36,7 @@ class PowerLog:
         self._sample()
 
     def covers(self, start_s: float, end_s: float) -> bool:
-        """Whether there is no long gap in the samples between two `time.perf_counter` readings."""
+        """Return whether the samples have no long gap between two `time.perf_counter` readings."""
         return bool(self._times_s) and np.diff(self._instants_s(start_s, end_s)).max() <= MAX_GAP_S
 
     def energy_j(self, start_s: float, end_s: float) -> float:

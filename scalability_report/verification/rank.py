@@ -44,7 +44,10 @@ def main(launch: str) -> None:
 
 
 def _exit_with_parent() -> None:
-    """Standard input is a pipe from the parent, which closes however the parent ends."""
+    """End this process as soon as its parent has ended.
+
+    Standard input is a pipe from the parent, which closes however the parent ends.
+    """
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 

@@ -42,7 +42,7 @@ class Steady:
     #: Each epoch's length, from an idle device to an idle device.
     epoch_s: list[float]
     compute: StepPart
-    #: Or the reason why no GPU's power could be sampled.
+    #: The sampled energy, or the reason why no GPU's power could be sampled.
     energy: Energy | str
 
 

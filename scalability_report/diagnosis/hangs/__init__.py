@@ -22,14 +22,17 @@ __all__ = [
 
 
 def find_hang(topology: Topology) -> Hang | None:
-    """None if the evidence fits a job that finished, is running or was ended as a whole."""
+    """Return the job's hang, if it has one.
+
+    Returns None if the evidence fits a job that finished, is running or was ended as a whole.
+    """
     if topology.evidence.format in (MEGATRACE, NCCL_LOG):
         return judge_enqueued(topology)
     return judge_blocked(topology)
 
 
 def one_call_behind(topology: Topology) -> tuple[int, ...]:
-    """The ranks whose logs lack one call, where logs otherwise end together.
+    """Return the ranks whose logs lack one call, where the logs otherwise end together.
 
     That is no evidence of a hang, but for a job known to be stuck these are the ranks to look at.
     """

@@ -34,13 +34,15 @@ from scalability_report.diagnosis.hangs.verdict import (
 )
 from scalability_report.diagnosis.layout.topology import Topology
 
-# A dump is asked for because something looks wrong, while a recording may be read at any time.
+#: The shortest silence that counts as a stop.
+#: A dump is asked for because something looks wrong, while a recording may be read at any time.
 _LEAST_PATIENCE_NS: Final = {FLIGHT_RECORDER: 400_000_000, RECORDING: 60_000_000_000}
-# Dumps further apart than this are not of one moment of a running job.
+#: Dumps further apart than this are not of one moment of a running job.
 _SAME_MOMENT_NS: Final = 60_000_000_000
 
 
 def judge_blocked(topology: Topology) -> Hang | None:
+    """Return the hang that the unfinished calls show, or None if they show none."""
     evidence = topology.evidence
     stuck = [
         r for r, state in evidence.ranks.items() if state.timed_out and state.status != FINISHED
@@ -84,7 +86,10 @@ def judge_blocked(topology: Topology) -> Hang | None:
 
 
 def _has_gone_quiet(evidence: Evidence, waiters: Collection[int]) -> bool | None:
-    """Whether most waiting ranks have made no call for far longer than usual, if that is known."""
+    """Return whether most waiting ranks have made no call for far longer than usual.
+
+    Returns None if their times do not tell.
+    """
     verdicts = []
     for rank in waiters:
         times_ns = evidence.operations.time_ns[evidence.rows_of_rank(rank)]
@@ -99,7 +104,7 @@ def _has_gone_quiet(evidence: Evidence, waiters: Collection[int]) -> bool | None
 
 
 def _was_moving(evidence: Evidence, standing: Standing) -> bool:
-    """The job got on between one rank's dump and another's."""
+    """Return whether the job made progress between one rank's dump and another's."""
     times_ns = evidence.operations.time_ns
     latest_ns = int(times_ns.max(initial=0))
     for rank in standing.outdated:
@@ -110,13 +115,17 @@ def _was_moving(evidence: Evidence, standing: Standing) -> bool:
 
 
 def _looks_aborted(evidence: Evidence, blocks: Sequence[Block]) -> bool:
-    """Fault handlers dump only what is unfinished. Some rank must also wait for another."""
+    """Return whether the dumps look like a fault handler's, and some rank waits for another.
+
+    Fault handlers dump only what is unfinished.
+    """
     trimmed = not (evidence.operations.state == COMPLETED).any()
     counted = any(stream.last_completed for stream in evidence.streams)
     return trimmed and counted and any(block.first_for and block.targets for block in blocks)
 
 
 def _stalled(topology: Topology, standing: Standing, *, stopped: bool) -> Iterator[Suspicion]:
+    """Yield suspicions of the ranks that never completed a call which their peers did."""
     awaited = {rank for block in standing.blocks for rank in (*block.absent, *block.held)}
     calls: dict[str, list[int]] = {}
     for rank, call in standing.overtaken.items():
@@ -133,7 +142,10 @@ def _stalled(topology: Topology, standing: Standing, *, stopped: bool) -> Iterat
 
 
 def _absent(topology: Topology, standing: Standing) -> Iterator[Suspicion]:
-    """A rank with nothing unfinished waits for no one, so every wait for it ends there."""
+    """Yield suspicions of the ranks that never issued a call which others wait in.
+
+    A rank with nothing unfinished waits for no one, so every wait for it ends there.
+    """
     evidence = topology.evidence
     where: dict[int, Block] = {}
     for block in sorted(standing.blocks, key=lambda b: (not b.first_for, -len(b.waiters))):
@@ -162,6 +174,7 @@ def _absent(topology: Topology, standing: Standing) -> Iterator[Suspicion]:
 
 
 def _grouped(where: dict[int, Block]) -> list[tuple[Block, list[int]]]:
+    """Return each block with the ranks that `where` maps to it."""
     ranks: dict[Block, list[int]] = {}
     for rank, block in where.items():
         ranks.setdefault(block, []).append(rank)
@@ -169,14 +182,17 @@ def _grouped(where: dict[int, Block]) -> list[tuple[Block, list[int]]]:
 
 
 def _has_status(evidence: Evidence, block: Block, ranks: Collection[int]) -> bool:
-    """They all gave their count for this group, and the job shows no other group."""
+    """Return whether all the ranks gave their call count, and the job shows no other group."""
     counted = {stream.rank for stream in evidence.streams if stream.last_enqueued is not None}
     only = all(stream.description == block.communicator for stream in evidence.streams)
     return only and counted.issuperset(ranks)
 
 
 def _silent(topology: Topology, standing: Standing, *, explained: bool) -> Iterator[Suspicion]:
-    """A rank without data may itself wait, so it is blamed only if nothing else explains it."""
+    """Yield suspicions of the ranks that may be awaited, but of which nothing is known.
+
+    A rank without data may itself wait, so it is blamed only if nothing else explains it.
+    """
     evidence = topology.evidence
     where: dict[int, Block] = {}
     for block in standing.blocks:
@@ -197,7 +213,7 @@ def _silent(topology: Topology, standing: Standing, *, explained: bool) -> Itera
 
 
 def _hidden_behind(topology: Topology, standing: Standing, silent: Collection[int]) -> list[int]:
-    """Idle ranks whose only partners in some group left no data."""
+    """Return the idle ranks whose only partners in some group left no data."""
     evidence, hidden = topology.evidence, set()
     for group in topology.communicators if silent else ():
         present = [rank for rank in group.members if rank in evidence.ranks]
@@ -209,6 +225,7 @@ def _hidden_behind(topology: Topology, standing: Standing, silent: Collection[in
 
 
 def _deadlock(evidence: Evidence, standing: Standing, ring: list[int]) -> Suspicion:
+    """Return who is to blame for a cycle of waits, or the whole ring if no rank stands out."""
     members = set(ring)
     inside = [b for b in standing.blocks if b.targets and not members.isdisjoint(b.first_for)]
     calls = {rank: block for block in inside for rank in block.first_for if rank in members}
@@ -230,13 +247,16 @@ def _deadlock(evidence: Evidence, standing: Standing, ring: list[int]) -> Suspic
 
 
 def _is_certain_cycle(blocks: Sequence[Block], ranks: Collection[int]) -> bool:
-    """Overlapped calls can be issued in any order, but not be left out."""
+    """Return whether one of the ranks never issued a call that others wait in.
+
+    Overlapped calls can be issued in any order, but not be left out.
+    """
     members = set(ranks)
     return any(b.first_for and not members.isdisjoint(b.absent) for b in blocks)
 
 
 def _unawaited(topology: Topology, standing: Standing, stuck: Sequence[int]) -> list[Suspicion]:
-    """Ranks that their own watchdog found stuck, although no call is seen to wait for them."""
+    """Suspect the ranks that their own watchdog found stuck, though no call waits for them."""
     evidence = topology.evidence
     idle = endings.in_own_code(evidence, [rank for rank in stuck if rank not in standing.oldest])
     if not idle:
@@ -252,15 +272,26 @@ def _unawaited(topology: Topology, standing: Standing, stuck: Sequence[int]) -> 
 
 
 def _all_inside(topology: Topology, inside: Sequence[Block]) -> list[Suspicion]:
-    """If only part of the job is in the call that never ends, the fault is in that part."""
+    """Suspect the ranks in calls that never end although no member is missing.
+
+    If only part of the job is in such a call, the fault is in that part.
+    """
     ranks = {rank for block in inside for rank in block.first_for}
     if topology.evidence.format == WATCHDOG or len(ranks) == len(topology.evidence.ranks):
         return []
-    predicate = "entered {}, which never ended although no member is missing"
-    return [Suspicion(b.first_for, "stalled", predicate.format(b), certain=False) for b in inside]
+    return [
+        Suspicion(
+            block.first_for,
+            "stalled",
+            f"entered {block}, which never ended although no member is missing",
+            certain=False,
+        )
+        for block in inside
+    ]
 
 
 def _why(inside: Sequence[Block]) -> str:
+    """Return what to say when no rank can be named, given the calls that lack no member."""
     if not inside:
         return ""
     return (

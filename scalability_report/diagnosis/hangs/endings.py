@@ -11,24 +11,28 @@ from scalability_report.diagnosis.hangs.pending import Standing
 from scalability_report.diagnosis.hangs.verdict import Suspicion, named
 from scalability_report.diagnosis.layout.topology import Topology
 
+#: The characters of an error that are quoted within a sentence.
+_MAX_ERROR_LENGTH = 120
+
 
 def lost_a_peer(state: RankState) -> bool:
+    """Return whether the rank failed because its connection to a peer broke."""
     return state.status == FAILED and bool(PEER_LOST.search(state.error or ""))
 
 
 def ending(state: RankState, *, peers_lost_it: bool = False) -> str:
-    """A clause on how a rank that others wait for has ended, if it did so of itself."""
+    """Return a clause on how an awaited rank ended, or "" if it did not end by itself."""
     if peers_lost_it and state.status == KILLED and not state.timed_out:
         return ", having died"
     if state.status == FINISHED:
         return ", having finished"
     if state.status == FAILED and state.error and not lost_a_peer(state):
-        return f", having failed with “{state.error.strip().splitlines()[0][:120]}”"
+        return f", having failed with “{state.error.strip().splitlines()[0][:_MAX_ERROR_LENGTH]}”"
     return ""
 
 
 def vanished(topology: Topology, standing: Standing) -> list[Suspicion] | None:
-    """The ranks whose end made others fail. None if the job was ended as a whole."""
+    """Return the ranks whose end made others fail, or None if the job was ended as a whole."""
     states = topology.evidence.ranks
     victims = {rank for rank, state in states.items() if lost_a_peer(state)}
     after = f"and {named(victims)} then lost the connection"
@@ -53,7 +57,10 @@ def vanished(topology: Topology, standing: Standing) -> list[Suspicion] | None:
 
 
 def in_own_code(evidence: Evidence, ranks: Collection[int]) -> list[int]:
-    """Not those that wait inside torch.distributed, in something that is not recorded."""
+    """Return those of the ranks whose stack does not end inside torch.distributed.
+
+    The others wait in something that is not recorded.
+    """
     return [
         rank
         for rank in ranks

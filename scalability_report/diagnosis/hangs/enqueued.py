@@ -39,14 +39,17 @@ from scalability_report.diagnosis.hangs.verdict import (
 )
 from scalability_report.diagnosis.layout.topology import DP, PP, TP, Topology
 
-# How much longer than usual a silence must be, where no missing calls confirm it.
+#: How much longer than usual a silence must be, where no missing calls confirm it.
 _MARGIN: Final = 1.2
+#: Only this many of the suspected ranks are examined one by one.
 _MOST_ROOTS: Final = 8
-# How many of a running job's copies may look stuck. A file is short more often than it is missing.
+#: The share of a running job's copies that may look stuck. A file is short more often than it is
+#: missing.
 _CHANCE_IF_SHORT, _CHANCE_IF_MISSING = 0.005, 0.05
 
 
 def judge_enqueued(topology: Topology) -> Hang | None:
+    """Return the hang that the ends of the logs show, or None if they show none."""
     evidence = topology.evidence
     ends = compare_ends(topology)
     explained = [
@@ -66,12 +69,13 @@ def judge_enqueued(topology: Topology) -> Hang | None:
 
 
 def _unseen(topology: Topology) -> list[int]:
-    """The ranks whose last calls are not known."""
+    """Return the ranks whose last calls are not known: their file is missing or cut short."""
     cut = [rank for rank, state in topology.evidence.ranks.items() if state.cut_short]
     return [*topology.missing_ranks, *cut]
 
 
 def _stuck_together(topology: Topology, ends: Ends) -> Hang | None:
+    """Return the hang if nearly all logs end in one call of all ranks, within a step."""
     missing, unseen = topology.missing_ranks, _unseen(topology)
     if not (missing or +ends.lacking) or not are_few(len(unseen), topology.world_size):
         return None
@@ -87,11 +91,13 @@ def _stuck_together(topology: Topology, ends: Ends) -> Hang | None:
 
 
 def _left_behind(topology: Topology, ends: Ends) -> Hang | None:
+    """Return the hang if some ranks stopped early, or in a cycle, and the rest wait for them."""
     evidence, unseen = topology.evidence, set(_unseen(topology))
     free = [rank for rank in evidence.ranks if rank not in ends.first_ahead and rank not in unseen]
     # A replica that stopped within a step may lack only one of the calls that span the replicas.
     for rank in behind_in(topology, DP) - ends.doubtful:
-        ends.lacking[rank] += ends.lacking[rank] == 1
+        if ends.lacking[rank] == 1:
+            ends.lacking[rank] = 2
     in_transfer = {rank for rank in free if ends_in_transfer(evidence, rank)}
     behind = max(ends.lacking.values(), default=0) > 1
     if not behind and not in_transfer:
@@ -107,8 +113,7 @@ def _left_behind(topology: Topology, ends: Ends) -> Hang | None:
         return None
     if unseen and topology.layout is None and any(group.inferred for group in ends.groups):
         # It is not known who shares a group with the ranks that are not seen.
-        several = len(ends.blocks) > 1
-        findings = [replace(f, certain=f.certain and not several) for f in findings]
+        findings = [replace(f, certain=f.certain and len(ends.blocks) <= 1) for f in findings]
     elif (layout := topology.layout) and (missing := set(topology.missing_ranks) - blamed):
         # A rank without a file may be what holds up the rest of its replica.
         replicas = {rank // layout.tp % layout.dp for rank in blamed}
@@ -127,7 +132,10 @@ def _left_behind(topology: Topology, ends: Ends) -> Hang | None:
 def _some_were_under_way(
     topology: Topology, ends: Ends, computing: set[int], in_transfer: set[int], blamed: set[int]
 ) -> bool:
-    """Logs end where nothing that the blamed ranks did or left undone could have stopped them."""
+    """Return whether some ranks were still at work when their logs ended.
+
+    Their logs end where nothing that the blamed ranks did or left undone could have stopped them.
+    """
     evidence, layout = topology.evidence, topology.layout
     if layout is None:
         return False
@@ -150,11 +158,14 @@ def _some_were_under_way(
 def _roots(
     topology: Topology, ends: Ends, free: Sequence[int], in_transfer: set[int]
 ) -> list[Suspicion] | None:
-    """Among the ranks that no collective holds. None if they do not look like a hang."""
+    """Return the suspects among the `free` ranks, which no collective holds.
+
+    Returns an empty list if none is a candidate, and None if the logs do not look like a hang.
+    """
     evidence = topology.evidence
     piped = bool(is_transfer(evidence, slice(None)).any())
     short = one_short(topology)
-    candidates = [rank for rank in free if ends.lacking[rank] > (not piped) or piped]
+    candidates = [rank for rank in free if piped or ends.lacking[rank] > 1]
     # A pipeline holds all of a stage's tensor-parallel peers, so it does not explain these.
     astray = [r for r in candidates if ends.lacking_in_tp[r] > 1 and r not in in_transfer]
     if not are_few(len(astray), topology.world_size):
@@ -199,7 +210,10 @@ def _roots(
 
 
 def _other_replicas_wait(topology: Topology, ends: Ends, roots: Sequence[int]) -> bool:
-    """Nothing holds another copy of the model until it reaches a call that spans the copies."""
+    """Return whether most data-parallel replicas are held up, as they are in a hang.
+
+    Nothing holds another copy of the model until it reaches a call that spans the copies.
+    """
     layout = topology.layout
     if layout is None or layout.dp == 1:
         return True
@@ -218,13 +232,13 @@ def _other_replicas_wait(topology: Topology, ends: Ends, roots: Sequence[int]) -
 def _due_first(
     topology: Topology, ends: Ends, candidates: Sequence[int], short: set[int]
 ) -> tuple[list[int], bool]:
-    """The candidates whose next call was due first, and whether that singles one out."""
+    """Return the candidates whose next call was due first, and whether that singles one out."""
     if len(candidates) == 1:
         return list(candidates), True
     common = [g for g in ends.groups if all(rank in g.streams for rank in candidates)]
     for group in sorted(common, key=lambda group: -len(group.members)):
         due = due_times_ns(topology, group, candidates)
-        times_ns = np.array([due[rank][:, int(rank in short)] for rank in candidates])
+        times_ns = np.array([due[rank][:, 1 if rank in short else 0] for rank in candidates])
         if not times_ns.size or np.isnan(times_ns).all(axis=1).any():
             continue
         lateness_ns = np.nanmedian(times_ns - np.nanmin(times_ns, axis=0), axis=1)
@@ -255,7 +269,10 @@ def _due_first(
 
 
 def _is_overdue(topology: Topology, rank: int, lacks_several: bool) -> bool:
-    """If all logs were cut at one moment, no rank would have been silent for longer than usual."""
+    """Return whether the rank has been silent for longer than it usually is at this place.
+
+    If all logs were cut at one moment, no rank would have been silent for longer than usual.
+    """
     evidence, times_ns = topology.evidence, topology.evidence.operations.time_ns
     lasts_ns = {}
     for other in evidence.ranks:
@@ -271,7 +288,7 @@ def _is_overdue(topology: Topology, rank: int, lacks_several: bool) -> bool:
 def _silent_partner(
     topology: Topology, ends: Ends, roots: Sequence[int], in_transfer: set[int]
 ) -> Suspicion | None:
-    """The ranks without a log that these may be waiting for."""
+    """Suspect the ranks without a whole log that the `roots` may be waiting for, if any."""
     evidence, table, layout = topology.evidence, topology.evidence.operations, topology.layout
     missing = _unseen(topology)
     groups = {s: group for group in topology.communicators for s in group.streams.values()}
@@ -303,6 +320,7 @@ def _silent_partner(
 def _describe(
     topology: Topology, ends: Ends, roots: Sequence[int], *, certain: bool
 ) -> list[Suspicion]:
+    """Return suspicions of the `roots`, each with the call that it missed if one is known."""
     left, findings = set(roots), []
     for block in sorted(ends.blocks, key=lambda block: (len(block.absent), len(block.waiters))):
         if ranks := left.intersection(block.absent):
@@ -315,6 +333,7 @@ def _describe(
 
 
 def _deadlock(evidence: Evidence, ends: Ends, ring: list[int]) -> Suspicion:
+    """Return who is to blame for a cycle of waits, or the whole ring if no rank stands out."""
     strayed = left_the_pattern(evidence, {rank: ends.first_ahead[rank] for rank in ring})
     if strayed and are_few(len(strayed), len(evidence.ranks)):
         return Suspicion(
@@ -324,7 +343,10 @@ def _deadlock(evidence: Evidence, ends: Ends, ring: list[int]) -> Suspicion:
 
 
 def _transfers(topology: Topology, ranks: set[int], blamed: set[int]) -> list[Block]:
-    """Where a log names no peer, a stage waits for its neighbour on the side of the cause."""
+    """Return a block for the send or receive that each rank ends in, unless it is blamed.
+
+    Where a log names no peer, a stage waits for its neighbour on the side of the cause.
+    """
     evidence, table, layout = topology.evidence, topology.evidence.operations, topology.layout
     names = {s: group.name for group in topology.communicators for s in group.streams.values()}
     blocks = []

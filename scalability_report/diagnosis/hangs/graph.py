@@ -28,6 +28,7 @@ class Block:
 
     @property
     def targets(self) -> list[int]:
+        """The ranks that the call waits for, or may wait for."""
         return [*self.absent, *self.held, *self.silent]
 
     def __str__(self) -> str:
@@ -37,7 +38,8 @@ class Block:
 
 
 def cycles(blocks: Sequence[Block]) -> list[list[int]]:
-    """The sets of ranks that wait for each other, and for no one else."""
+    """Return the sets of ranks that wait for each other, and for no one else."""
+    # A rank is its own node. A call is the negative node `~index`.
     edges: dict[int, list[int]] = defaultdict(list)
     for index, block in enumerate(blocks):
         edges[~index] = block.targets
@@ -52,7 +54,10 @@ def cycles(blocks: Sequence[Block]) -> list[list[int]]:
 
 
 def _components(edges: dict[int, list[int]]) -> Iterator[set[int]]:
-    """Strongly connected ones, by Kosaraju's two passes; a chain can be too long to recurse."""
+    """Yield the strongly connected components of a graph.
+
+    It uses Kosaraju's two passes without recursion, since a chain can be too long for that.
+    """
     order, seen = [], set()
     backward: dict[int, list[int]] = defaultdict(list)
     for start in edges:
@@ -82,7 +87,10 @@ def _components(edges: dict[int, list[int]]) -> Iterator[set[int]]:
 
 
 def as_waits(blocks: Sequence[Block], roots: Iterable[int]) -> tuple[Wait, ...]:
-    """Each rank's oldest wait and the one that leads to a root, outwards from the roots."""
+    """Return the waits to show, ordered outwards from the ranks in `roots`.
+
+    They are each rank's oldest wait, and the one that leads to a root.
+    """
     awaited: dict[int, list[Block]] = defaultdict(list)
     for block in blocks:
         for rank in block.targets:

@@ -10,13 +10,20 @@ import numpy as np
 
 from scalability_report.diagnosis.evidence import CODES, Evidence
 
+#: Only this many of a rank's latest calls are searched.
 _MOST_ROWS: Final = 100_000
+#: Operations whose size may change from call to call. The last two must be the transfers.
 _UNEVEN: Final = [CODES[name] for name in ("all_to_all", "gather", "scatter", "send", "recv")]
+#: Surrogate code points cannot be decoded, so the characters stay below them.
 _FIRST_SURROGATE: Final = 0xD800
 
 
 def as_text(evidence: Evidence, rows: slice, *, sizes: bool = True) -> str:
-    """A character per call, equal for equal calls, since searching a string is fast."""
+    """Return the rows' calls as a string, with the same character for equal calls.
+
+    Searching a string is fast. Calls are equal if their stream, operation and, with `sizes`, size
+    are.
+    """
     table = evidence.operations
     operation = table.operation[rows]
     kind = table.stream[rows].astype(np.int64) * len(CODES) + operation
@@ -28,7 +35,7 @@ def as_text(evidence: Evidence, rows: slice, *, sizes: bool = True) -> str:
 
 
 def repeated_ending(text: str) -> int:
-    """The length of the longest ending that also occurs earlier."""
+    """Return the length of the longest ending of `text` that also occurs earlier in it."""
     low, high = 0, len(text) - 1
     while low < high:
         middle = (low + high + 1) // 2
@@ -40,7 +47,10 @@ def repeated_ending(text: str) -> int:
 
 
 def left_the_pattern(evidence: Evidence, until_row: Mapping[int, int]) -> list[int]:
-    """The ranks whose calls up to that row stopped repeating, while the others' did not."""
+    """Return the ranks whose calls stopped repeating, while the other ranks' did not.
+
+    `until_row` holds the last row to look at for each rank.
+    """
     lengths, shares, excused = {}, {}, set()
     for rank, row in until_row.items():
         start = max(int(evidence.rows_of_rank(rank).start), row + 1 - _MOST_ROWS)
@@ -56,7 +66,10 @@ def left_the_pattern(evidence: Evidence, until_row: Mapping[int, int]) -> list[i
 
 
 def _follows_a_gap(evidence: Evidence, start: int, broken_at: int, end: int) -> bool:
-    """Calls that the writer lost or left out break the pattern too."""
+    """Return whether the log has a gap between the rows `broken_at` and `end`.
+
+    Calls that the writer lost or left out break the pattern too.
+    """
     table = evidence.operations
     streams = table.stream[start : end + 1]
     for stream in np.unique(table.stream[max(broken_at, start) : end + 1]):

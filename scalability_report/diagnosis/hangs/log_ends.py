@@ -25,14 +25,24 @@ from scalability_report.diagnosis.hangs.transfers import unanswered
 from scalability_report.diagnosis.layout.inference import LARGE_SIZE
 from scalability_report.diagnosis.layout.topology import DP, GLOBAL, PP, TP, Communicator, Topology
 
-# A host is seldom ahead of its device for this long.
+#: A host is seldom ahead of its device for this long.
 _LONGEST_AHEAD_NS: Final = 10_000_000_000
+#: A hang may leave the members of a larger group at three places, and of others at only two.
 _SMALL_GROUP: Final = 8
+#: The transfers of one exchange: a send and a receive with each neighbouring stage.
 _ONE_EXCHANGE: Final = 4
+#: A group meets rarely if it has under one in this many of a rank's calls.
+_RARE_ONE_IN: Final = 4
+#: Short files explain that one in this many members of a group lacks its last call.
+_SHORT_ONE_IN: Final = 4
+#: A communicator has come round several times once it has had this many calls.
+_SEVERAL_CALLS: Final = 3
 
 
 @dataclass
 class Ends:
+    """What the last calls in the logs show about who is ahead and who is behind."""
+
     blocks: list[Block] = field(default_factory=list)
     #: The groups whose calls could be compared.
     groups: list[Communicator] = field(default_factory=list)
@@ -48,6 +58,7 @@ class Ends:
 
 
 def compare_ends(topology: Topology) -> Ends:
+    """Compare the members' last calls in each communicator, and return who lacks which."""
     evidence, table = topology.evidence, topology.evidence.operations
     ends, heads = Ends(), []
     gaps = _last_gaps(evidence)
@@ -91,14 +102,16 @@ def compare_ends(topology: Topology) -> Ends:
         ends.scattered |= group.role == TP and _is_frayed(list(lasts.values()))
         for rank, last in lasts.items():
             ends.lacking[rank] += high - last
-            ends.lacking_in_tp[rank] += (high - last) * (group.role == TP)
+            if group.role == TP:
+                ends.lacking_in_tp[rank] += high - last
         for rank, row in ahead.items():
             ends.first_ahead[rank] = min(row, ends.first_ahead.get(rank, row))
         silent = [rank for rank in group.members if rank not in evidence.ranks]
         name = OPERATIONS[table.operation[next(iter(ahead.values()))]]
         ends.blocks.append(Block(group.name, name, low + 1, list(ahead), absent, silent=silent))
         heads.append(ahead)
-    # A flag that holds some hosts holds all, so none gets several flags further.
+    # A flag is a small collective of all ranks, whose result the host reads at once. One that
+    # holds some hosts holds all, so none gets several flags further.
     ends.scattered |= _are_unrelated(topology, [r for r in at_flags if flags_lacked[r] > 1])
     # A lost line shifts the count of transfers for good, so they only add to other evidence.
     for block, row in unanswered(topology) if ends.blocks else ():
@@ -119,7 +132,7 @@ def compare_ends(topology: Topology) -> Ends:
 
 
 def _last_gaps(evidence: Evidence) -> dict[int, int]:
-    """For each rank that has lost calls, the row before the last loss."""
+    """Return, for each rank whose log has lost calls, the row before the last loss."""
     gaps: dict[int, int] = {}
     for index, stream in enumerate(evidence.streams):
         rows = evidence.rows_of_stream(index)
@@ -132,7 +145,10 @@ def _last_gaps(evidence: Evidence) -> dict[int, int]:
 def _strangers(
     topology: Topology, views: Mapping[int, NDArray[np.intp]], lasts: Mapping[int, int]
 ) -> Iterator[int]:
-    """Members that worked on long after calls that they lack: their stream is another group's."""
+    """Yield the members of an inferred group whose stream must be another group's.
+
+    They worked on long after calls that they lack.
+    """
     evidence, table = topology.evidence, topology.evidence.operations
     leader = max(lasts, key=lasts.__getitem__)
     rows, end = views[leader], evidence.rows_of_rank(leader).stop - 1
@@ -156,7 +172,7 @@ def _is_unrelated(
     ahead: Mapping[int, int],
     behind: Sequence[NDArray[np.intp] | None],
 ) -> bool:
-    """The two sides were never waiting for each other here."""
+    """Return whether the ranks ahead and those behind were never waiting for each other here."""
     views = [rows for rows in behind if rows is not None]
     size = evidence.operations.size
     # Streams that shared only the start-up's few scalars may belong to different groups.
@@ -173,16 +189,25 @@ def _is_unrelated(
 
 
 def _passed_a_meeting(evidence: Evidence, rank: int, row: int, calls: int) -> bool:
-    """Where all ranks meet only now and then, the host waits for the result."""
+    """Return whether the rank went on after a rare call of all ranks, at `row`.
+
+    Where all ranks meet only now and then, the host waits for the result.
+    """
     own = evidence.rows_of_rank(rank)
     # A flag is read at once, so not even the next step's first micro-batches can follow it.
     flag = 0 <= evidence.operations.size[row] < LARGE_SIZE
     piped_on = flag and is_transfer(evidence, slice(row, own.stop)).sum() > _ONE_EXCHANGE
-    return bool(4 * calls < own.stop - own.start and (own.stop - row > ALWAYS_POSSIBLE or piped_on))
+    return bool(
+        _RARE_ONE_IN * calls < own.stop - own.start
+        and (own.stop - row > ALWAYS_POSSIBLE or piped_on)
+    )
 
 
 def _are_unrelated(topology: Topology, ranks: Collection[int]) -> bool:
-    """Several, and not of one replica, whose own flags can be taken for those of all ranks."""
+    """Return whether the ranks span several replicas or, without replicas, are several.
+
+    One replica's own flags can be mistaken for those of all ranks.
+    """
     layout = topology.layout
     if layout and layout.dp > 1:
         return len({rank // layout.tp % layout.dp for rank in ranks}) > 1
@@ -190,7 +215,10 @@ def _are_unrelated(topology: Topology, ranks: Collection[int]) -> bool:
 
 
 def _skips_stages(topology: Topology, arrived: Collection[int], absent: Collection[int]) -> bool:
-    """Stages finish a step in turn, so between two that have, only a short file seems not to."""
+    """Return whether several stages are absent between two of their pipeline that arrived.
+
+    Stages finish a step in turn, so between two that have, only a short file seems not to.
+    """
     layout, late = topology.layout, set(absent)
     for stages in layout.groups(PP) if layout else ():
         done = [rank for rank in stages if rank in arrived]
@@ -200,22 +228,33 @@ def _skips_stages(topology: Topology, arrived: Collection[int], absent: Collecti
 
 
 def _is_frayed(numbers: Sequence[int]) -> bool:
-    """Beside those far behind, more members lack one call than short files explain."""
+    """Return whether, beside those far behind, too many members lack just one call.
+
+    Short files explain only a few. `numbers` holds each member's last sequence number.
+    """
     high = max(numbers)
-    return min(numbers) < high - 1 and numbers.count(high - 1) > max(1, len(numbers) // 4)
+    return min(numbers) < high - 1 and numbers.count(high - 1) > max(
+        1, len(numbers) // _SHORT_ONE_IN
+    )
 
 
 def _is_scattered(numbers: Collection[int]) -> bool:
-    """A hang splits a group in two. A file that is one line short is not counted apart."""
+    """Return whether the members' last sequence numbers differ more than a hang explains.
+
+    A hang splits a group in two. A file that is one line short is not counted apart.
+    """
     places, covered = 0, None
     for number in sorted(set(numbers), reverse=True):
         if covered is None or number < covered:
             places, covered = places + 1, number - 1
-    return places > 2 + (len(numbers) > _SMALL_GROUP)
+    return places > (3 if len(numbers) > _SMALL_GROUP else 2)
 
 
 def _totals(evidence: Evidence) -> Counter[int]:
-    """How many calls each rank has made, with those in gaps. Fit only to compare a stage's."""
+    """Return how many calls each rank has made, including those in gaps of its log.
+
+    Only the totals of ranks in the same stage can be compared.
+    """
     totals = Counter({rank: 0 for rank, state in evidence.ranks.items() if not state.cut_short})
     for index, stream in enumerate(evidence.streams):
         if stream.rank in totals and len(rows := evidence.rows_of_stream(index)):
@@ -227,7 +266,11 @@ def _totals(evidence: Evidence) -> Counter[int]:
 
 
 def went_on(evidence: Evidence, rank: int, row: int, *, strict: bool = False) -> bool:
-    """It got further beyond that call than a host can, or if `strict` usually does, while held."""
+    """Return whether the rank made too many calls after `row` to have been held there.
+
+    A host runs ahead of a blocked device, but only so far. With `strict`, it is enough that the
+    rank got further than a host usually does.
+    """
     own, table = evidence.rows_of_rank(rank), evidence.operations
     beyond = table.stream[row + 1 : own.stop]
     if not ALWAYS_POSSIBLE < len(beyond) <= MOST_AHEAD:
@@ -237,17 +280,21 @@ def went_on(evidence: Evidence, rank: int, row: int, *, strict: bool = False) ->
         return True
     # Whole steps have gone by once most communicators in use have come round several times.
     in_use = len(np.unique(table.stream[(own.start + own.stop) // 2 : own.stop]))
-    recurring = int((np.unique(beyond, return_counts=True)[1] >= 3).sum())
+    recurring = int((np.unique(beyond, return_counts=True)[1] >= _SEVERAL_CALLS).sum())
     return in_use > 2 and 3 * recurring > 2 * in_use
 
 
 def ends_in_transfer(evidence: Evidence, rank: int) -> bool:
+    """Return whether the rank's last call is a send or a receive."""
     own = evidence.rows_of_rank(rank)
     return own.stop > own.start and bool(is_transfer(evidence, slice(own.stop - 1, own.stop))[0])
 
 
 def behind_in(topology: Topology, role: str) -> set[int]:
-    """Ranks that have made several calls fewer than a peer of their stage, transfers included."""
+    """Return the ranks that have made several calls fewer than a peer in their `role` group.
+
+    The peers are of the same stage, and transfers count too.
+    """
     totals, behind = _totals(topology.evidence), set[int]()
     for group in topology.layout.groups(role) if topology.layout else ():
         most = max(totals[rank] for rank in group)
@@ -256,7 +303,7 @@ def behind_in(topology: Topology, role: str) -> set[int]:
 
 
 def one_short(topology: Topology) -> set[int]:
-    """Ranks whose log would equal that of a rank of the same stage, but for its last call."""
+    """Return the ranks that have made exactly one call fewer than some rank of their stage."""
     totals = _totals(topology.evidence)
     stage = topology.layout.stage if topology.layout else lambda _: 0
     seen = {(stage(rank), total) for rank, total in totals.items()}

@@ -30,6 +30,7 @@ from scalability_report.diagnosis.hangs.positions import (
 from scalability_report.diagnosis.hangs.verdict import Suspicion, named
 from scalability_report.diagnosis.layout.topology import GLOBAL, Communicator, Topology
 
+#: Operations in which every member must give the same size.
 _EQUAL_SIZES: Final = [
     CODES[name] for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 ]
@@ -37,6 +38,8 @@ _EQUAL_SIZES: Final = [
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A collective whose members called different operations, or gave different sizes."""
+
     group: Communicator
     sequence: int
     #: Each member's row of the call.
@@ -44,7 +47,7 @@ class Mismatch:
 
 
 def find_mismatches(topology: Topology) -> Iterator[Mismatch]:
-    """The first of each communicator, among the calls that can still be unfinished."""
+    """Yield each communicator's first mismatch, among the calls that can still be unfinished."""
     evidence, table = topology.evidence, topology.evidence.operations
     for group in topology.communicators:
         views = [collectives(evidence, stream) for stream in group.streams.values()]
@@ -75,14 +78,17 @@ def find_mismatches(topology: Topology) -> Iterator[Mismatch]:
         agreed = np.bincount(
             evidence.rank_of_row[rows[: starts[first]]], minlength=max(by_rank) + 1
         )
-        proved = np.sort(agreed[list(by_rank)])[0] >= WELL_MATCHED
+        proved = agreed[list(by_rank)].min() >= WELL_MATCHED
         whole = group.role != GLOBAL or len(by_rank) == len(evidence.ranks)
         if not group.inferred or proved or (first and whole and beyond <= ALWAYS_POSSIBLE):
             yield Mismatch(group, int(numbers[first]), by_rank)
 
 
 def has_transfers(evidence: Evidence, group: Communicator) -> bool:
-    """Megatrace counts them with the collectives, so the members' numbers then differ."""
+    """Return whether any member sends or receives on this communicator.
+
+    Megatrace counts transfers with the collectives, so the members' numbers then differ.
+    """
     return any(
         len(collectives(evidence, stream)) < len(evidence.rows_of_stream(stream))
         for stream in group.streams.values()
@@ -90,7 +96,10 @@ def has_transfers(evidence: Evidence, group: Communicator) -> bool:
 
 
 def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Suspicion, list[Block]]:
-    """The majority is right or, without one, whoever keeps to its own pattern."""
+    """Return which ranks made the wrong call, and a block for each side of the mismatch.
+
+    The majority is right or, without one, whoever keeps to its own pattern.
+    """
     table = evidence.operations
     one_operation = len({int(table.operation[row]) for row in mismatch.rows.values()}) == 1
     unit = " bytes" if evidence.format in (FLIGHT_RECORDER, RECORDING) else ""
@@ -114,8 +123,7 @@ def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Suspicion, list[Blo
     everyone = [rank for side in ordered for rank in sides[side]]
     if right is None:
         views = ", ".join(f"{side} on {named(sides[side])}" for side in ordered[:4])
-        odd = everyone
-        finding = Suspicion(odd, "mismatch", f"disagree on {call}: {views}", certain=False)
+        finding = Suspicion(everyone, "mismatch", f"disagree on {call}: {views}", certain=False)
     else:
         wrong = [side for side in ordered if side != right]
         odd = [rank for side in wrong for rank in sides[side]]
@@ -127,7 +135,9 @@ def explain(evidence: Evidence, mismatch: Mismatch) -> tuple[Suspicion, list[Blo
     blocks = []
     for side in ordered[:4]:
         ranks, own = sides[side], set(sides[side])
-        others = [rank for rank in (odd if side == right else everyone) if rank not in own]
+        others = [
+            rank for rank in (finding.ranks if side == right else everyone) if rank not in own
+        ]
         name = OPERATIONS[table.operation[mismatch.rows[ranks[0]]]]
         blocks.append(
             Block(mismatch.group.name, name, mismatch.sequence, ranks, others, first_for=ranks)

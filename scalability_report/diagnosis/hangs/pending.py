@@ -27,14 +27,16 @@ from scalability_report.diagnosis.hangs.positions import (
 )
 from scalability_report.diagnosis.layout.topology import Communicator, Topology
 
-# A stopped group stands at one or two calls. Looking at every one would be quadratic.
+#: A stopped group stands at one or two calls. Looking at every one would be quadratic.
 _MOST_CALLS_PER_GROUP: Final = 8
-# How far the root of broadcasts may get on NCCL's buffers, where the calls' kinds are unknown.
+#: How far the root of broadcasts may get on NCCL's buffers, where the calls' kinds are unknown.
 _BUFFERED_CALLS: Final = 8
 
 
 @dataclass
 class Standing:
+    """Where the ranks stand: the unfinished calls, and the ranks that peers have passed."""
+
     blocks: list[Block] = field(default_factory=list)
     #: The oldest unfinished row of each rank that has one.
     oldest: dict[int, int] = field(default_factory=dict)
@@ -47,7 +49,7 @@ class Standing:
 
 @dataclass(frozen=True)
 class _Position:
-    """Of one member, among a group's collectives."""
+    """How far one member has come in a group's collectives, by sequence number."""
 
     last: int = 0
     done: int = 0
@@ -62,6 +64,7 @@ _Channels = dict[tuple[int, int, int], list[int]]
 
 
 def find_standing(topology: Topology) -> Standing:
+    """Return the unfinished calls of all communicators, and whom each one waits for."""
     standing, evidence = Standing(), topology.evidence
     found = []
     for group in topology.communicators:
@@ -82,6 +85,7 @@ def find_standing(topology: Topology) -> Standing:
 
 
 def _positions(topology: Topology, group: Communicator) -> dict[int, _Position]:
+    """Return the position of each member that has a stream in the group."""
     evidence, table = topology.evidence, topology.evidence.operations
     views = {rank: collectives(evidence, stream) for rank, stream in group.streams.items()}
     lasts = {
@@ -113,7 +117,10 @@ def _positions(topology: Topology, group: Communicator) -> dict[int, _Position]:
 def _compare(
     topology: Topology, group: Communicator, positions: dict[int, _Position], standing: Standing
 ) -> None:
-    """What one member has completed shows what the others must have done."""
+    """Add the group's outdated and overtaken ranks to `standing`.
+
+    What one member has completed shows what the others must have done.
+    """
     evidence, table = topology.evidence, topology.evidence.operations
     synchronised = max((position.synchronised for position in positions.values()), default=0)
     furthest = max((position.done for position in positions.values()), default=0)
@@ -124,14 +131,17 @@ def _compare(
         if position.head is None:
             continue
         rows = collectives(evidence, group.streams[rank])
-        sequence = table.sequence[rows]
-        passed = rows[(table.state[rows] == PENDING) & (sequence > position.done)]
+        passed = rows[(table.state[rows] == PENDING) & (table.sequence[rows] > position.done)]
         passed = passed[table.sequence[passed] <= furthest]
         telling = passed[np.isin(table.operation[passed], SYNCHRONISING)]
         # Other calls can end on some members first, so those tell only if all others are done.
         alone = len(positions) == len(group.members) and len(passed) > 0
-        if alone and least_done[-1] >= table.sequence[passed[0]]:
-            telling = passed if standing.oldest[rank] == passed[0] else telling
+        if (
+            alone
+            and least_done[-1] >= table.sequence[passed[0]]
+            and standing.oldest[rank] == passed[0]
+        ):
+            telling = passed
         if len(telling):
             standing.overtaken_calls[rank] += len(telling)
             if rank not in standing.overtaken or standing.oldest[rank] == telling[0]:
@@ -147,6 +157,10 @@ def _add_collectives(
     missing: list[int],
     standing: Standing,
 ) -> None:
+    """Add a block to `standing` for each collective at which members of the group stand.
+
+    `heads` holds each member's first unfinished row, and `missing` the ranks without data.
+    """
     evidence, table = topology.evidence, topology.evidence.operations
     calls: dict[int, list[int]] = defaultdict(list)
     for rank, row in heads.items():
@@ -182,7 +196,7 @@ def _add_collectives(
 
 
 def _channels(topology: Topology, group: Communicator) -> _Channels:
-    """Of each channel, the rows from its first unfinished one on, or else its last row."""
+    """Return each channel's rows from its first unfinished one on, or else its last row."""
     evidence, table = topology.evidence, topology.evidence.operations
     channels: _Channels = {}
     for rank, stream in group.streams.items():
@@ -204,12 +218,14 @@ def _opposite(key: tuple[int, int, int]) -> tuple[int, int, int]:
 
 
 def _issued(topology: Topology, channels: _Channels, key: tuple[int, int, int]) -> int:
+    """Return the sequence number of the channel's last call, or 0 if it has none."""
     return int(topology.evidence.operations.sequence[channels[key][-1]]) if key in channels else 0
 
 
 def _unfinished_transfers(
     topology: Topology, channels: _Channels
 ) -> dict[tuple[int, int, int], int]:
+    """Return the first unfinished row of each channel that has one."""
     table = topology.evidence.operations
     heads = {}
     for key, rows in channels.items():
@@ -229,6 +245,7 @@ def _add_transfers(
     transfers: dict[tuple[int, int, int], int],
     standing: Standing,
 ) -> None:
+    """Add a block to `standing` for each of the group's unfinished sends and receives."""
     evidence, table = topology.evidence, topology.evidence.operations
     for key, row in transfers.items():
         rank, peer, operation = key

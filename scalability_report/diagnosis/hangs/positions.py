@@ -25,21 +25,27 @@ SYNCHRONISING: Final = [
 
 
 def is_transfer(evidence: Evidence, rows: NDArray[np.intp] | slice) -> NDArray[np.bool_]:
+    """Return, for each of the rows, whether it is a send or a receive."""
     operation = evidence.operations.operation[rows]
     return np.asarray((operation == SEND) | (operation == RECV))
 
 
 def collectives(evidence: Evidence, stream: int) -> NDArray[np.intp]:
+    """Return the stream's rows without its sends and receives, in the order of issue."""
     rows = evidence.rows_of_stream(stream)
     return rows[~is_transfer(evidence, rows)]
 
 
 def stated(value: int | np.integer) -> int | None:
+    """Return a value from the table of operations, or None if the source does not state it."""
     return None if value == UNKNOWN else int(value)
 
 
 def last_operations(topology: Topology) -> list[LastOperation]:
-    """By rank. A stream that is in no communicator goes by its own label."""
+    """Return each rank's last call on each communicator, ordered by rank.
+
+    A stream that is in no communicator goes by its own label.
+    """
     evidence, table = topology.evidence, topology.evidence.operations
     names = {s: group.name for group in topology.communicators for s in group.streams.values()}
     found = []

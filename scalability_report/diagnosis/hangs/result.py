@@ -10,7 +10,10 @@ Kind = Literal["never_arrived", "mismatch", "no_data", "stalled", "deadlock"]
 
 @dataclass(frozen=True)
 class HangCause:
-    """Its ranks are culprits or, where the evidence does not single them out, suspects."""
+    """One cause of a hang.
+
+    Its ranks are culprits or, where the evidence does not single them out, suspects.
+    """
 
     ranks: tuple[int, ...]
     kind: Kind
@@ -19,6 +22,8 @@ class HangCause:
 
 @dataclass(frozen=True)
 class Wait:
+    """A call in which some ranks wait, and the ranks that they wait for."""
+
     ranks: tuple[int, ...]
     #: Empty if all members are in the call, or if the source does not say who is missing.
     waiting_for: tuple[int, ...]
@@ -29,6 +34,8 @@ class Wait:
 
 @dataclass(frozen=True)
 class Hang:
+    """The verdict on a job that has stopped: who caused it, and who waits for whom."""
+
     #: Empty when there is not enough evidence.
     culprits: tuple[int, ...]
     #: Candidates that the evidence cannot separate. No culprit is among them.
@@ -41,7 +48,7 @@ class Hang:
 
 @dataclass(frozen=True)
 class LastOperation:
-    """None stands for what the source does not say."""
+    """A rank's last call on one communicator. None stands for what the source does not say."""
 
     rank: int
     communicator: str

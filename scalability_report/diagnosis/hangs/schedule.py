@@ -17,26 +17,26 @@ from scalability_report.diagnosis.hangs.history import as_text
 from scalability_report.diagnosis.hangs.positions import collectives
 from scalability_report.diagnosis.layout.topology import Communicator, Topology
 
-_EARLIER_STEPS: Final = 7
-_MOST_TRIED: Final = 400
-_CONTEXT: Final = 256
+#: How many earlier steps are compared, and how many collectives back they are looked for.
+_EARLIER_STEPS, _MOST_TRIED = 7, 400
+#: A place in the step is recognised by the calls before it: this many before a shared
+#: collective, and at most this many before the end of a log.
+_LEAD_IN, _CONTEXT = 3, 256
+#: Only this many of a rank's latest calls are searched.
 _RECENT_ROWS: Final = 20_000
-
-
-def last_shared_call(topology: Topology, group: Communicator) -> int:
-    evidence = topology.evidence
-    lasts = (collectives(evidence, stream)[-1:] for stream in group.streams.values())
-    return min(int(evidence.operations.sequence[row].max(initial=UNKNOWN)) for row in lasts)
 
 
 def due_times_ns(
     topology: Topology, group: Communicator, ranks: Collection[int]
 ) -> dict[int, NDArray[np.float64]]:
-    """For each rank, earlier steps × its next two calls, on the common clock; NaN in gaps.
+    """Return when each rank made its next two calls in earlier steps, as a (steps, 2) array.
 
-    Steps are lined up by the collectives of `group`, which holds all of the ranks.
+    Times are on the common clock, and NaN in gaps. Steps are lined up by the collectives of
+    `group`, which holds all of the ranks.
     """
-    shared = last_shared_call(topology, group)
+    evidence = topology.evidence
+    lasts = (collectives(evidence, stream)[-1:] for stream in group.streams.values())
+    shared = min(int(evidence.operations.sequence[row].max(initial=UNKNOWN)) for row in lasts)
     numbers = np.arange(shared - 1, max(shared - 1 - _MOST_TRIED, -1), -1)
     times = {rank: _next_calls_ns(topology, group, rank, shared, numbers) for rank in ranks}
     found = np.sum([np.isfinite(own[:, 0]) for own in times.values()], axis=0)
@@ -48,6 +48,11 @@ def due_times_ns(
 def _next_calls_ns(
     topology: Topology, group: Communicator, rank: int, shared: int, numbers: NDArray[np.int64]
 ) -> NDArray[np.float64]:
+    """Return one rank's due times after each collective in `numbers`, as (numbers, 2).
+
+    `shared` is the last collective that all members made. A row is NaN unless the rank made the
+    same calls around that collective as around `shared`.
+    """
     evidence, table = topology.evidence, topology.evidence.operations
     times_ns = np.full((len(numbers), 2), np.nan)
     anchors = collectives(evidence, group.streams[rank])
@@ -57,7 +62,7 @@ def _next_calls_ns(
     own = evidence.rows_of_rank(rank)
     text = as_text(evidence, own, sizes=False)
     # What led up to the shared call tells it from equal ones elsewhere in the step.
-    before = min(3, row_of[shared] - own.start)
+    before = min(_LEAD_IN, row_of[shared] - own.start)
     tail = text[row_of[shared] - own.start - before :]
     origin_ns = int(table.time_ns[0]) + topology.clock_offset_ns[rank]
     for index, number in enumerate(numbers.tolist()):
@@ -69,7 +74,11 @@ def _next_calls_ns(
 
 
 def usual_pause_ns(evidence: Evidence, rank: int, calls: int) -> int | None:
-    """How long the rank took for that many more calls, when it last stood where it stands now."""
+    """Return how long the rank usually takes for `calls` more calls from where its log ends.
+
+    It is the upper quartile over the last times that it stood at the same place, or None if it
+    never did.
+    """
     own = evidence.rows_of_rank(rank)
     own = slice(max(own.start, own.stop - _RECENT_ROWS), own.stop)
     text, times_ns = as_text(evidence, own, sizes=False), evidence.operations.time_ns[own]

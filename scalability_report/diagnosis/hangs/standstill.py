@@ -25,18 +25,25 @@ from scalability_report.diagnosis.layout.grid import grid_of
 from scalability_report.diagnosis.layout.inference import LARGE_SIZE
 from scalability_report.diagnosis.layout.topology import Topology
 
-_CONTEXT: Final = 48
-_OPENING: Final = 16
+#: How many calls identify the place where a log ends, and the opening of a step's work.
+_CONTEXT, _OPENING = 48, 16
 #: A script's last barriers can look like calls of a step.
 _CLOSING_CALLS: Final = 2
+#: How many of the most frequent large calls are tried as the mark of a step's work.
 _KINDS_OF_WORK: Final = 4
-_LEAST_STEPS: Final = 2
-_MOST_STEPS: Final = 40
+#: How many earlier steps must agree, and how many are looked at.
+_LEAST_STEPS, _MOST_STEPS = 2, 40
+#: The size of the sample of ranks whose history is searched.
 _RANKS_ASKED: Final = 8
+#: An earlier call was over as soon if it took at most this many times the usual pause.
+_SIMILAR_PAUSE: Final = 1.5
 
 
 def find_standstill(topology: Topology, ends: Ends, chance: float) -> Block | None:
-    """`chance` is the share of a running job's copies that may be taken for one."""
+    """Return the call of all ranks that the job is stuck in, or None if there is none.
+
+    `chance` is the share of a running job's copies that may be mistaken for a standstill.
+    """
     evidence, table = topology.evidence, topology.evidence.operations
     lasts = {
         rank: int(own.stop) - 1
@@ -66,12 +73,15 @@ def find_standstill(topology: Topology, ends: Ends, chance: float) -> Block | No
 
 
 def _is_within_a_step(evidence: Evidence, rank: int) -> bool:
+    """Return whether the rank's log ends within a step, rather than between two."""
     own = evidence.rows_of_rank(rank)
     large = evidence.operations.size[own] >= LARGE_SIZE
     # Exact sizes may change from batch to batch, but gradients must not pass for flags.
+    # So large calls get the odd characters.
     kinds = as_text(evidence, own, sizes=False)
     text = "".join(
-        chr(2 * ord(kind) + big) for kind, big in zip(kinds, large.tolist(), strict=True)
+        chr(2 * ord(kind) + (1 if big else 0))
+        for kind, big in zip(kinds, large.tolist(), strict=True)
     )
     busiest = Counter(kind for kind in text[len(text) // 2 :] if ord(kind) % 2)
     return any(
@@ -81,7 +91,12 @@ def _is_within_a_step(evidence: Evidence, rank: int) -> bool:
 
 
 def _lacks_late_calls(evidence: Evidence, start: int, text: str, work: str) -> bool:
-    """A call was to come before the next step's work that did not come before the first step's."""
+    """Return whether the log ends before a call that belongs to the end of a step.
+
+    Such a call came before the next step's work in earlier steps, but not before the first step's.
+    `text` holds the rank's calls from row `start` on, and `work` is the character of a frequent
+    large call.
+    """
     since_work = len(text) - 1 - text.rindex(work)
     for closing in range(min(_CLOSING_CALLS, since_work) + 1):
         steps = 0
@@ -101,6 +116,7 @@ def _lacks_late_calls(evidence: Evidence, start: int, text: str, work: str) -> b
 
 
 def _earlier_ends(text: str) -> Iterator[int]:
+    """Yield where the ending of `text` also ended earlier in it, latest first."""
     ending, end = text[-min(_CONTEXT, len(text) // 4 + 1) :], len(text)
     for _ in range(_MOST_STEPS):
         if (at := text.rfind(ending, 0, end - 1)) < 0:
@@ -110,6 +126,7 @@ def _earlier_ends(text: str) -> Iterator[int]:
 
 
 def _has_gap(evidence: Evidence, rows: slice) -> bool:
+    """Return whether these first rows of a rank skip a sequence number."""
     table = evidence.operations
     counted = ~is_transfer(evidence, rows) | (evidence.format == MEGATRACE)
     streams, numbers = table.stream[rows][counted], table.sequence[rows][counted]
@@ -117,7 +134,11 @@ def _has_gap(evidence: Evidence, rows: slice) -> bool:
 
 
 def _share_of_such_moments(topology: Topology, ends: Ends, asked: Mapping[int, int]) -> float:
-    """Of the run's second half, in which all logs ended on a like call that was as soon over."""
+    """Return the share of the run's second half in which the logs would have ended like this.
+
+    That is, all on a similar call that was over as soon. `asked` holds the last rows of a sample of
+    ranks. Returns 1 if the times do not tell.
+    """
     evidence, times_ns = topology.evidence, topology.evidence.operations.time_ns
     own = evidence.rows_of_rank(min(asked))
     middle = (own.start + own.stop) // 2
@@ -138,5 +159,5 @@ def _share_of_such_moments(topology: Topology, ends: Ends, asked: Mapping[int, i
             known = (rows >= 0) & ~np.isin(rows, list(asked.values()))
             stays_ns = np.where(known, times_ns[after] - times_ns[rows], np.nan)
             stays_ns = quantile(stays_ns, 1 / (len(asked) - 1), 0)
-            total_ns += float(stays_ns[stays_ns <= 1.5 * usual_ns].sum())
+            total_ns += float(stays_ns[stays_ns <= _SIMILAR_PAUSE * usual_ns].sum())
     return total_ns / span_ns

@@ -14,7 +14,7 @@ from scalability_report.diagnosis.layout.topology import Topology
 
 
 def unanswered(topology: Topology) -> Iterator[tuple[Block, int]]:
-    """Each rank's first recent transfer that a named peer lacks, with its row."""
+    """Yield each rank's first recent transfer that its named peer lacks, with its row."""
     evidence, table = topology.evidence, topology.evidence.operations
     for group in topology.communicators:
         for rank, stream in group.streams.items():
@@ -36,10 +36,14 @@ def unanswered(topology: Topology) -> Iterator[tuple[Block, int]]:
 
 
 def are_settled(evidence: Evidence) -> bool:
-    """A gradient has come back for every activation, as between steps. One file may be short."""
+    """Return whether a gradient has come back for every activation, as between steps.
+
+    One rank's sends and receives may differ in number, since its file may be short.
+    """
     uneven = 0
     for rank in evidence.ranks:
         own = evidence.rows_of_rank(rank)
         operation = evidence.operations.operation[own][is_transfer(evidence, own)]
-        uneven += int(2 * np.count_nonzero(operation == SEND) != len(operation))
+        if 2 * np.count_nonzero(operation == SEND) != len(operation):
+            uneven += 1
     return uneven <= 1

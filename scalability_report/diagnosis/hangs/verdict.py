@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Final
 
 from scalability_profiling.shared.job.data import format_numbers
 from scalability_report.diagnosis.evidence import FLIGHT_RECORDER, WATCHDOG, Evidence
@@ -13,11 +12,14 @@ from scalability_report.diagnosis.hangs.result import Hang, HangCause, Kind
 from scalability_report.diagnosis.layout.topology import Topology
 from scalability_report.wording import listing, printable
 
-_RANKS_PER_HOST: Final = 8
+#: Few ranks are at most one in this many of a job, and no more than a usual host holds.
+_FEW_ONE_IN, _RANKS_PER_HOST = 8, 8
 
 
 @dataclass(frozen=True)
 class Suspicion:
+    """Ranks that may have caused a hang, and what they did."""
+
     ranks: Collection[int]
     kind: Kind
     #: What follows the ranks' names in a sentence.
@@ -27,38 +29,52 @@ class Suspicion:
 
 
 def named(ranks: Collection[int]) -> str:
+    """Return the ranks as words for a sentence, such as "rank 3" or "ranks 0 and 2"."""
     text = listing(sorted(ranks)) if len(ranks) < 3 else format_numbers(ranks, 8)
     return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
 
 
 def are_few(count: int, world_size: int) -> bool:
-    """So few that a fault of their own explains them better than how the files were gathered."""
-    return count <= max(1, min(world_size // 8, _RANKS_PER_HOST))
+    """Return whether `count` ranks are few for a job of this size.
+
+    A fault of their own then explains them better than how the files were gathered.
+    """
+    return count <= max(1, min(world_size // _FEW_ONE_IN, _RANKS_PER_HOST))
 
 
 def never_arrived(ranks: Collection[int], block: Block, *, certain: bool = True) -> Suspicion:
-    verb = "waits" if len(block.waiters) == 1 else "wait"
-    predicate = f"never arrived at {block}, where {named(block.waiters)} {verb}"
+    """Return the suspicion that the ranks never issued the call that others wait in."""
+    predicate = f"never arrived at {block}, where {_who_waits(block)}"
     return Suspicion(ranks, "never_arrived", predicate, certain)
 
 
 def no_data(
     topology: Topology, ranks: Collection[int], block: Block, *, certain: bool
 ) -> Suspicion:
+    """Return the suspicion that ranks which left no data hold up a call.
+
+    It is certain only if the caller says so, few ranks lack data and the job's size is known.
+    """
     evidence = topology.evidence
     left = {FLIGHT_RECORDER: "left no usable dump", WATCHDOG: "reported no timeout"}
-    verb = "waits" if len(block.waiters) == 1 else "wait"
-    predicate = f"{left.get(evidence.format, 'left no data')}, while {named(block.waiters)} {verb}"
+    predicate = f"{left.get(evidence.format, 'left no data')}, while {_who_waits(block)}"
     few = are_few(topology.world_size - len(evidence.ranks), topology.world_size)
     # One rank's word says nothing of how many others there are.
     sized = evidence.world_size is not None or len(evidence.ranks) > 1
     return Suspicion(ranks, "no_data", f"{predicate} in {block}", certain and few and sized)
 
 
+def _who_waits(block: Block) -> str:
+    return f"{named(block.waiters)} {'waits' if len(block.waiters) == 1 else 'wait'}"
+
+
 def conclude(
     evidence: Evidence, findings: Iterable[Suspicion], blocks: Sequence[Block], otherwise: str = ""
 ) -> Hang:
-    """`otherwise` says what is known if there are no findings."""
+    """Return the hang that the findings add up to: the certain ones name its culprits.
+
+    `otherwise` says what is known if there are no findings.
+    """
     ordered = sorted(findings, key=lambda finding: (not finding.certain, min(finding.ranks)))
     culprits = {rank for finding in ordered if finding.certain for rank in finding.ranks}
     suspects = {rank for finding in ordered for rank in finding.ranks} - culprits
@@ -82,6 +98,7 @@ def conclude(
 
 
 def _sentence(evidence: Evidence, finding: Suspicion) -> str:
+    """Return a finding as a sentence, with the lines of code at which its ranks were seen."""
     places: dict[str, list[int]] = {}
     for rank in finding.ranks:
         if rank in evidence.ranks and (line := evidence.ranks[rank].line):

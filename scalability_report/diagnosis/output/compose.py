@@ -29,11 +29,13 @@ from scalability_report.render.document import (
 )
 from scalability_report.wording import NOT_MEASURED, counted, number, percent
 
+#: The rows of a table without --verbose.
 MAX_ROWS = 16
 
 Row = tuple[str, ...]
 
-_CAPTIONS = {
+#: Every figure that a page can have, by name.
+CAPTIONS = {
     "wait_graph": "An arrow runs from the ranks that wait to those that they wait for.",
     "lateness": "How late each rank's own work made it. Grey is not measured.",
     "step_times": "The time of each step after start-up.",
@@ -41,9 +43,14 @@ _CAPTIONS = {
 
 
 def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool) -> Document:
-    """Without `verbose`, long tables keep their most telling rows."""
+    """Return the diagnosis as a document, with those figures that `pictures` names.
+
+    Without `verbose`, long tables keep their most telling rows.
+    """
     most = None if verbose else MAX_ROWS
-    shown = {name: [Picture(name, text)] * (name in pictures) for name, text in _CAPTIONS.items()}
+    shown = {
+        name: [Picture(name, text)] if name in pictures else [] for name, text in CAPTIONS.items()
+    }
     blocks: list[Block] = []
     if found.hang:
         blocks += [*_hang(found.hang, found.topologies[0]), *shown["wait_graph"]]
@@ -73,22 +80,25 @@ def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool
     if found.layout and (verbose or found.test == "parallel"):
         blocks += [Heading("Groups"), _groups(found.layout, most)]
     read = " ".join(map(_read, found.topologies))
-    layout = f" {layout_sentence(found)}" * (found.layout is not None and found.test != "parallel")
-    return Document(headline(found), read + layout, tuple(blocks))
+    if found.layout is not None and found.test != "parallel":
+        read += f" {layout_sentence(found)}"
+    return Document(headline(found), read, tuple(blocks))
 
 
 def _table(caption: str, columns: Sequence[Column], rows: Sequence[Row], of: int) -> TextTable:
-    cut = f" These are {len(rows)} of {of:,} rows; --verbose and --json give all." * (
-        len(rows) < of
-    )
-    return TextTable(caption + cut, tuple(columns), (RowGroup("", "", tuple(rows)),))
+    """Return a table of the rows. Its caption says so if they are fewer than the `of` there are."""
+    if len(rows) < of:
+        caption += f" These are {len(rows)} of {of:,} rows; --verbose and --json give all."
+    return TextTable(caption, tuple(columns), (RowGroup("", "", tuple(rows)),))
 
 
 def _words(*titles: str) -> list[Column]:
+    """Return columns that hold text rather than numbers."""
     return [Column(title, numeric=False) for title in titles]
 
 
 def _read(topology: Topology) -> str:
+    """Return a sentence on how much was read from one source."""
     evidence = topology.evidence
     return (
         f"Read {counted(len(evidence.operations), 'operation')} of {len(evidence.ranks):,} of "
@@ -97,6 +107,7 @@ def _read(topology: Topology) -> str:
 
 
 def _hang(hang: Hang, topology: Topology) -> Iterator[Block]:
+    """Yield the section on a hang: its causes, and the hosts and stacks of the named ranks."""
     yield Heading("Hang")
     if hang.causes:
         yield Items(tuple(Item(cause.message) for cause in hang.causes[:MAX_ROWS]))
@@ -115,6 +126,7 @@ def _hang(hang: Hang, topology: Topology) -> Iterator[Block]:
 
 
 def _waits(hang: Hang, most: int | None) -> list[Block]:
+    """Return the table of who waits for whom, or nothing if no rank waits."""
     rows = [
         (
             format_numbers(wait.ranks, 4),
@@ -126,12 +138,15 @@ def _waits(hang: Hang, most: int | None) -> list[Block]:
         for wait in hang.waits[:most]
     ]
     columns = [*_words("Ranks", "Wait for", "Communicator", "Operation"), Column("Number")]
-    return [_table("Waits, nearest to the cause first.", columns, rows, len(hang.waits))] * bool(
-        rows
+    return (
+        [_table("Waits, nearest to the cause first.", columns, rows, len(hang.waits))]
+        if rows
+        else []
     )
 
 
 def _positions(topology: Topology, hang: Hang | None, most: int | None) -> list[Block]:
+    """Return the section on last operations, with the awaited communicators first."""
     alike: dict[Row, list[int]] = defaultdict(list)
     for last in last_operations(topology):
         state = {True: "completed", False: "pending", None: NOT_MEASURED}[last.completed]
@@ -147,10 +162,11 @@ def _positions(topology: Topology, hang: Hang | None, most: int | None) -> list[
     rows = [(row[0], format_numbers(alike[row], 4), *row[1:]) for row in ordered[:most]]
     columns = [*_words("Communicator", "Ranks", "Operation"), Column("Number"), *_words("State")]
     caption = "Each rank's last operation on each communicator."
-    return [Heading("Last operations"), _table(caption, columns, rows, len(alike))] * bool(rows)
+    return [Heading("Last operations"), _table(caption, columns, rows, len(alike))] if rows else []
 
 
 def _steps(patterns: Patterns, origin: str) -> Items:
+    """Return the sentences on step time: its range, outliers, drift and missing calls."""
     known = patterns.step_s[np.isfinite(patterns.step_s)]
     items = [
         f"Steps are numbered from 0, and begin {number(patterns.bounds_s[0])} s after {origin}. "
@@ -183,12 +199,18 @@ def _periods(patterns: Patterns, most: int | None) -> TextTable:
         )
         for period in patterns.periods[:most]
     ]
-    columns = [*_words("Communicator", "Operation"), Column("Size", "as logged")]
-    columns += [Column("Calls", "per step"), Column("Period", "ms"), Column("Missing", "steps")]
+    columns = [
+        *_words("Communicator", "Operation"),
+        Column("Size", "as logged"),
+        Column("Calls", "per step"),
+        Column("Period", "ms"),
+        Column("Missing", "steps"),
+    ]
     return _table("The calls that repeat, on the first rank.", columns, rows, len(patterns.periods))
 
 
 def _rank_tables(timing: Timing, most: int | None) -> Iterator[TextTable]:
+    """Yield the tables with a row per rank. If they are cut, the slowest ranks stay."""
     last, slow = timing.last_arrivals, {one.rank for one in timing.slow_ranks}
     everyone = list(timing.topology.evidence.ranks)
     slow_s = last.slow_s["Total"] if last else np.zeros(timing.topology.world_size)
@@ -231,7 +253,7 @@ def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[TextTable]:
     chosen = set(ranks)
     rows = [
         (
-            f"{rate.rank}{'*' * rate.stands_out}",
+            f"{rate.rank}*" if rate.stands_out else str(rate.rank),
             f"{rate.score:.2f}",
             number(rate.calls_per_s),
             *(
@@ -248,8 +270,10 @@ def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[TextTable]:
         for rate in timing.rates
         if rate.rank in chosen
     ]
-    columns = [Column("Rank"), Column("Score"), Column("Calls", "per s")]
-    columns += [
+    columns = [
+        Column("Rank"),
+        Column("Score"),
+        Column("Calls", "per s"),
         *(Column(title, "ms") for title in ("Mean", "Deviation", "p95", "Maximum")),
         Column("CV"),
     ]
@@ -267,7 +291,8 @@ def _groups(layout: Layout, most: int | None) -> TextTable:
         found = layout.groups(role)
         rows = tuple((str(i), format_numbers(g, 64)) for i, g in enumerate(found[:most]))
         remark = f"{counted(len(found), 'group')} of {len(found[0])}"
-        remark += "; --verbose lists all" * (len(rows) < len(found))
+        if len(rows) < len(found):
+            remark += "; --verbose lists all"
         groups.append(RowGroup(role, remark, rows if len(found[0]) > 1 else ()))
     return TextTable(
         "The groups of the layout.", (Column("Group"), *_words("Ranks")), tuple(groups)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from scalability_profiling.shared.job.data import format_numbers
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang
-from scalability_report.diagnosis.output.compose import compose
+from scalability_report.diagnosis.output.compose import CAPTIONS, compose
 from scalability_report.diagnosis.slow.patterns import Patterns
 from scalability_report.diagnosis.slow.timing import Timing
 from scalability_report.figures.fonts import Fonts
@@ -24,13 +24,17 @@ from scalability_report.render.staging import staging, swap_in
 from scalability_report.wording import printable
 
 PAGE = "diagnosis.html"
-_FIGURES = ("wait_graph", "lateness", "step_times")
+#: With more ranks than this, several share a row of the heat map.
 _MAX_HEAT_ROWS = 64
+#: Without a slow rank, the heat map's scale reaches at least this far, so that noise stays pale.
+_LEAST_SCALE_PERCENT = 20
+#: The depth of the wait graph, and the boxes side by side in it.
 _MAX_LEVELS, _MAX_PER_LEVEL = 7, 4
 _BLUE, _RED = "#0072B2", "#D55E00"
 
 
 def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]:
+    """Write the page and its figures into `folder`, and return their paths, the page's first."""
     with staging(folder) as stage, styled(Fonts()):
         figures = {}
         if found.hang and any(wait.waiting_for for wait in found.hang.waits):
@@ -47,12 +51,13 @@ def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]
             document = replace(document, blocks=(*document.blocks, *notes))
         write_html(document, stage, stage / PAGE)
         names = [PAGE, *(f"{name}.png" for name in figures)]
-        outdated = [f"{name}.png" for name in _FIGURES] if (folder / PAGE).is_file() else []
+        outdated = [f"{name}.png" for name in CAPTIONS] if (folder / PAGE).is_file() else []
         swap_in(stage, folder, names, outdated)
     return [folder / name for name in names]
 
 
 def _lateness(timing: Timing) -> Figure:
+    """Return a heat map of each rank's own lateness over time, as a share of each window."""
     windows = timing.windows
     share = 100 * timing.own_s / windows.length_s
     firsts = np.arange(0, len(share), -(-len(share) // _MAX_HEAT_ROWS))
@@ -60,14 +65,16 @@ def _lateness(timing: Timing) -> Figure:
     start_s, end_s = windows.bounds_s[[0, -1]]
     columns = np.searchsorted(windows.bounds_s, np.linspace(start_s, end_s, 802)[1:-1]) - 1
     figure, (axes,) = new_figure("Lateness through each rank's own work")
-    label = "Share of the time (%)" + ", worst rank in the row" * (len(firsts) < len(share))
+    label = "Share of the time (%)"
+    if len(firsts) < len(share):
+        label += ", worst rank in the row"
     values = np.fmax.reduceat(share, firsts)[:, columns]
     draw_heat(axes, values, firsts.tolist(), end_s, label)
     image = axes.images[0]
     image.set_extent((start_s, end_s, len(firsts) - 0.5, -0.5))
     # Noise would look alarming if it filled the scale.
     named = [np.nanquantile(share[slow.rank], 0.95) for slow in timing.slow_ranks]
-    image.set_clim(0, max(named) if named else max(float(np.nanmax(values)), 20))
+    image.set_clim(0, max(named) if named else max(float(np.nanmax(values)), _LEAST_SCALE_PERCENT))
     axes.set(xlabel=f"Time since {timing.origin} (s)", xlim=(start_s, end_s))
     for slow in timing.slow_ranks[:4]:
         row = int(np.searchsorted(firsts, slow.rank, side="right")) - 1
@@ -78,6 +85,7 @@ def _lateness(timing: Timing) -> Figure:
 
 
 def _step_times(timing: Timing, patterns: Patterns) -> Figure:
+    """Return a plot of step time over the run, shaded where a rank was slow."""
     figure, (axes,) = new_figure("Step time over the run")
     middle_s = (patterns.bounds_s[1:] + patterns.bounds_s[:-1]) / 2
     few = len(middle_s) <= 200
@@ -98,7 +106,10 @@ def _step_times(timing: Timing, patterns: Patterns) -> Figure:
 
 
 def _wait_graph(hang: Hang) -> Figure:
-    """Ranks that are equally far from the cause, and wait in the same kind of call, share a box."""
+    """Return a graph of who waits for whom, with the cause at the top.
+
+    Ranks that are equally far from the cause, and wait in the same kind of call, share a box.
+    """
     roots = (
         hang.culprits or hang.suspects or next(w.waiting_for for w in hang.waits if w.waiting_for)
     )
@@ -124,8 +135,10 @@ def _wait_graph(hang: Hang) -> Figure:
                 box = (level, "in other calls")
             if fresh := [waiter for waiter in wait.ranks if waiter not in box_of]:
                 box_of |= dict.fromkeys(fresh, box)
-                levels[level] += [box] * (box not in levels[level])
-                arrows |= {(box, box_of[rank])} if box != box_of[rank] else set()
+                if box not in levels[level]:
+                    levels[level].append(box)
+                if box != box_of[rank]:
+                    arrows.add((box, box_of[rank]))
                 pending += fresh
         followed.update(waits_on[rank])
     members: dict[Box, list[int]] = defaultdict(list)

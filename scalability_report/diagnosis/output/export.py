@@ -17,14 +17,14 @@ SCHEMA_VERSION = 1
 
 
 def as_data(found: Examination) -> dict[str, Any]:
+    """Return the whole diagnosis as data that `json.dumps` can write."""
     timing, layout = found.timing, found.layout
-    hang = None if found.hang is None else _plain(asdict(found.hang))
     with_positions = found.hang is not None or found.test == "hang"
     positions = last_operations(found.topologies[0]) if with_positions else []
     return {
         "schema_version": SCHEMA_VERSION,
         "verdict": headline(found),
-        "hang": hang,
+        "hang": None if found.hang is None else _plain(asdict(found.hang)),
         "slow_ranks": _slow_ranks(timing) if timing else [],
         "slow_suspects": list(timing.inseparable) if timing else [],
         "slow_hosts": slow_hosts(timing) if timing else [],
@@ -42,6 +42,7 @@ def as_data(found: Examination) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Return the value with every tuple in it turned into a list, as JSON has them."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, tuple | list) else value
@@ -89,11 +90,9 @@ def _ranks(timing: Timing) -> list[dict[str, Any]]:
     above = {column: last.times_last_above_least(column) for column in COLUMNS} if last else {}
 
     def cell(column: str, rank: int) -> dict[str, Any] | None:
-        if last is None:
+        if last is None or not last.participations[column][rank]:
             return None
         calls, times = int(last.participations[column][rank]), int(last.times_last[column][rank])
-        if not calls:
-            return None
         return {
             "calls": calls,
             "times_last": times,

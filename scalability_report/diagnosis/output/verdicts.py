@@ -16,8 +16,15 @@ from scalability_report.diagnosis.hangs.verdict import named
 from scalability_report.diagnosis.slow.timing import Timing
 from scalability_report.wording import counted, listing, number, printable
 
+#: A step is long if it takes this many times the lower quartile. Long steps are mentioned if there
+#: are this many, and more than this share of them directly follow another.
+_LONG_RATIO, _MIN_LONG_STEPS, _CONSECUTIVE_SHARE = 1.4, 3, 0.7
+#: A rank was slow throughout if it was for more than this share of the run.
+_THROUGHOUT_SHARE = 0.95
+
 
 def headline(found: Examination) -> str:
+    """Return the verdict with which a diagnosis opens."""
     timing = found.timing
     if found.test == "parallel":
         return layout_sentence(found)
@@ -37,8 +44,8 @@ def headline(found: Examination) -> str:
         return f"{no_hang}Not enough evidence to look for slow ranks."
     verdict = "No hang, and no slow rank." if found.test == "all" else "No slow rank."
     if (patterns := timing.patterns) is not None:
-        long = np.flatnonzero(patterns.step_s > 1.4 * np.nanquantile(patterns.step_s, 0.25))
-        if len(long) >= 3 and np.mean(np.diff(long) == 1) > 0.7:
+        long = np.flatnonzero(patterns.step_s > _LONG_RATIO * np.nanquantile(patterns.step_s, 0.25))
+        if len(long) >= _MIN_LONG_STEPS and np.mean(np.diff(long) == 1) > _CONSECUTIVE_SHARE:
             verdict += f" Yet steps {format_numbers(long.tolist(), 3)} took longer than the rest."
     return verdict
 
@@ -66,12 +73,14 @@ def slow_hosts(timing: Timing) -> list[str]:
 
 
 def layout_sentence(found: Examination) -> str:
+    """Return a sentence that gives the parallel layout, and whether it was given or inferred."""
     if found.layout is None:
         return "Not enough evidence for a layout of TP, PP and DP."
     return f"Layout: {found.layout}, {'as given' if found.layout_given else 'inferred'}."
 
 
 def slow_sentence(slow: SlowRank, timing: Timing) -> str:
+    """Return the sentences on one slow rank: when it was slow, the evidence, and its cost."""
     unit = "step" if timing.patterns and timing.windows.steps[0] == 1 else "window"
     if (pace := timing.topology.evidence.pace) and pace.by_profile(slow.rank):
         unit = "profiled step"
@@ -98,7 +107,7 @@ def _who(slow: SlowRank, timing: Timing) -> str:
 
 def _when(slow: SlowRank, timing: Timing) -> str:
     bounds_s = timing.windows.bounds_s
-    throughout = slow.until_s - slow.from_s > 0.95 * (bounds_s[-1] - bounds_s[0])
+    throughout = slow.until_s - slow.from_s > _THROUGHOUT_SHARE * (bounds_s[-1] - bounds_s[0])
     decimals = 1 if slow.until_s - slow.from_s > 2 else 3
     span = f"from {slow.from_s:,.{decimals}f} s to {slow.until_s:,.{decimals}f} s"
     if throughout and (pace := timing.topology.evidence.pace) and pace.by_profile(slow.rank):

@@ -20,6 +20,8 @@ _SYMMETRIC = [
 
 @dataclass(frozen=True)
 class Arrivals:
+    """The time at which each call was issued, in seconds since the job's first call."""
+
     topology: Topology
     grids: Sequence[CallGrid]
     #: For each row of the operations; NaN without a time.
@@ -31,7 +33,7 @@ class Arrivals:
 
 
 def find_arrivals(topology: Topology) -> Arrivals | None:
-    """None if the source has no times."""
+    """Return the calls' times on one clock, or None if the source has no times."""
     evidence = topology.evidence
     table, timed = evidence.operations, evidence.operations.time_ns >= 0
     if not timed.any():

@@ -19,19 +19,34 @@ from scalability_report.diagnosis.slow.arrivals import Arrivals
 from scalability_report.diagnosis.slow.patterns import Patterns
 from scalability_report.diagnosis.slow.pipeline import first_pass_delays
 
+#: In place of a grid or a set of peers, for a call that has none.
 _UNRELATED = -1
-_MAX_KINDS = 32
+#: How many kinds of call are tested for inherited lag, and on how many pairs of ranks.
+_MAX_KINDS, _MAX_PAIRS = 32, 24
+#: Lateness is marked if it is above this share of the time since the rank's previous call.
 _MARKED_SHARE = 0.12
+#: Spreads that differ by less than this count as equal.
 _RESOLUTION_S = 2e-6
+#: A rank is seen in a window if its log holds more than this share of the calls.
+_SEEN_SHARE = 0.9
+#: Without steps: the share of calls that is taken for start-up, the collectives that a window
+#: needs, the most windows, and about how many times are sampled to place them.
+_START_UP_SHARE, _CALLS_PER_WINDOW, _MAX_WINDOWS, _SAMPLED_TIMES = 0.1, 4, 40, 100_003
 
 
 def make_windows(arrivals: Arrivals, patterns: Patterns | None) -> Windows:
-    """Whole steps if they were found; else equal stretches of the calls after the first tenth."""
+    """Divide the run into the windows of time in which ranks are compared.
+
+    They are whole steps if those were found, or else equal stretches of the calls after the first
+    tenth.
+    """
     if patterns is None:
-        known = arrivals.time_s[:: max(len(arrivals.time_s) // 100_003, 1)]
+        known = arrivals.time_s[:: max(len(arrivals.time_s) // _SAMPLED_TIMES, 1)]
         known = known[np.isfinite(known)]
         calls = max((len(grid.sequence) for grid in arrivals.grids), default=0)
-        shares = np.linspace(0.1, 1, min(max(calls // 4, 1), 40) + 1)
+        shares = np.linspace(
+            _START_UP_SHARE, 1, min(max(calls // _CALLS_PER_WINDOW, 1), _MAX_WINDOWS) + 1
+        )
         bounds_s = np.unique(np.quantile(known, shares))
         return Windows(bounds_s, np.full(len(bounds_s) - 1, np.nan))
     count = len(patterns.step_s)
@@ -43,6 +58,7 @@ def make_windows(arrivals: Arrivals, patterns: Patterns | None) -> Windows:
 
 
 def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> OwnLateness:
+    """Return how late each rank's own work made it in each window between `bounds_s`."""
     topology = arrivals.topology
     layout, world_size = topology.layout, topology.world_size
     if layout and layout.pp > 1:
@@ -93,7 +109,7 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> OwnLateness:
         first_pass_delays(arrivals, bounds_s),
         marked,
         peak,
-        logged > 0.9 * made,
+        logged > _SEEN_SHARE * made,
         twins,
         np.arange(world_size) // layout.tp % layout.dp if layout else twins,
         unlike,
@@ -101,10 +117,10 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> OwnLateness:
 
 
 def _circles(topology: Topology, twins: Integers) -> tuple[Integers, bool]:
-    """A number for each rank, equal for those that may be compared; and whether they span stages.
+    """Return a number for each rank, equal for comparable ranks, and whether those span stages.
 
-    What looks like a call of all ranks may join only each replica's. Ranks of two replicas then
-    do not leave it together, so where members were inferred, a rank is compared within its own.
+    What looks like a call of all ranks may join only each replica's. Ranks of two replicas then do
+    not leave it together, so where members were inferred, a rank is compared within its own.
     """
     layout, ranks = topology.layout, np.arange(topology.world_size)
     if layout is None or layout.dp in (1, layout.world_size):
@@ -116,7 +132,10 @@ def _circles(topology: Topology, twins: Integers) -> tuple[Integers, bool]:
 
 
 def _previous_calls(arrivals: Arrivals) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """For each row, the rank's latest earlier call that involved another rank; and its grid."""
+    """Return each row's previous call that involved a peer, and each row's grid.
+
+    Both are (rows,) arrays of indices, with -1 for none. The previous call is the same rank's.
+    """
     evidence = arrivals.topology.evidence
     table = evidence.operations
     of_stream = np.full(len(evidence.streams), _UNRELATED, dtype=np.int32)
@@ -131,7 +150,7 @@ def _previous_calls(arrivals: Arrivals) -> tuple[NDArray[np.int32], NDArray[np.i
 
 
 def _kinds(arrivals: Arrivals, rows: NDArray[np.int32], before: NDArray[np.int32]) -> Integers:
-    """A number for each call, equal for those that play the same part in each step."""
+    """Return a number for each call, equal for those that play the same part in each step."""
     table = arrivals.topology.evidence.operations
     kind = np.zeros(rows.shape[1], dtype=np.int64)
     for row in (rows.max(axis=0), before.max(axis=0)):
@@ -146,7 +165,9 @@ def _own(
     carried: NDArray[np.bool_],
     ahead: NDArray[np.bool_] | None,
 ) -> Floats:
-    """A host that runs ahead of its device carries its lateness on; it is counted only once.
+    """Return the lateness that is each member's own, as a (members, calls) array in seconds.
+
+    A host that runs ahead of its device carries its lateness on; it is counted only once.
 
     `ahead` says where a peer made this call before the rank made its last, if the times cannot.
     """
@@ -158,10 +179,10 @@ def _own(
 
 
 def _behind_most(time_s: Floats, peers: Integers) -> tuple[Floats, Floats]:
-    """How long after half of its peers each came, and when the first of them did.
+    """Return how long after half of its peers each member came, and when the first of them did.
 
-    For a pair this is the last arrival less the second-last. In a larger group, two slow ranks do
-    not hide each other.
+    Both are (members, calls) arrays in seconds. For a pair this is the last arrival less the
+    second-last. In a larger group, two slow ranks do not hide each other.
     """
     peers = np.where(np.isfinite(time_s), peers, _UNRELATED)
     order = np.lexsort((time_s, peers), axis=0)
@@ -181,13 +202,13 @@ def _behind_most(time_s: Floats, peers: Integers) -> tuple[Floats, Floats]:
 def _carries(
     time_s: Floats, before_s: Floats, peers: Integers, kinds: Integers, window: Integers
 ) -> NDArray[np.bool_]:
-    """Whether a kind of call inherits the lags of the call before it.
+    """Return, for each call, whether its kind inherits the lags of the call before it.
 
     If it does, the lag between two ranks varies more than its change from call to call. If the
     earlier call made them wait for each other, the change varies more. Each call is compared with
     the one a window later, so that its place in the step makes no difference.
     """
-    upper = np.unique(np.linspace(0, len(time_s) - 2, 24).astype(int))
+    upper = np.unique(np.linspace(0, len(time_s) - 2, _MAX_PAIRS).astype(int))
     related = (peers[upper] == peers[upper + 1]) & (peers[upper] != _UNRELATED)
     lag = np.where(related, time_s[upper] - time_s[upper + 1], np.nan)
     change = lag - (before_s[upper] - before_s[upper + 1])
@@ -205,7 +226,7 @@ def _carries(
 
 
 def _stage_middle(grid: CallGrid, time_s: Floats, twins: Integers) -> Floats:
-    """For each member and call, the lower median of the arrivals from its stage."""
+    """Return the lower median arrival of each member's stage, as (members, calls) in seconds."""
     middle_s = np.empty(time_s.shape)
     firsts = np.flatnonzero(np.diff(twins[grid.ranks], prepend=-1)).tolist()
     for start, stop in zip(firsts, [*firsts[1:], len(time_s)], strict=True):

@@ -15,12 +15,36 @@ from scalability_report.diagnosis.evidence import CODES, MEGATRACE, UNKNOWN
 from scalability_report.diagnosis.layout.series import is_pairwise
 from scalability_report.diagnosis.slow.arrivals import Arrivals
 
+#: Fewer steps than this are no pattern.
 MIN_STEPS = 4
-_MAX_KINDS = 400
-_MAX_REPEATS = 64
-_MAX_PIPELINE_CALLS = 4000
-_OUTLIER_SHARE = 0.2
-_DRIFT_SHARE = 0.05
+#: Limits on the search: the kinds of call that are kept, those that are tried as a step's
+#: boundary, and the numbers of calls per step that are tried for each.
+_MAX_KINDS, _MAX_BOUNDARY_KINDS, _MAX_REPEATS = 400, 12, 64
+#: A pipeline's period is looked for on this many ranks, in this many of their last transfers.
+_MAX_PIPELINE_RANKS, _MAX_PIPELINE_CALLS = 4, 4000
+#: An outlier is off the median by this share of it, and by this many median absolute deviations.
+_OUTLIER_SHARE, _OUTLIER_DEVIATIONS = 0.2, 7.5
+#: Drift is judged from the medians of this many parts of a run, given this many steps.
+_DRIFT_PARTS, _MIN_DRIFT_STEPS = 5, 15
+#: A drift exceeds this share of step time, and this many times the typical change between steps
+#: over the root of a part's length. No one jump between parts makes up the last share of it.
+_DRIFT_SHARE, _DRIFT_NOISES, _MAX_JUMP_SHARE = 0.05, 6, 0.7
+#: Shares of what is usual or expected: the least calls of the rank that is examined, and the
+#: least calls per step that are tried.
+_LEAST_CALLS_SHARE, _LEAST_REPEATS_SHARE = 0.3, 0.7
+#: Something is regular if it is the same in this share of the cases.
+_REGULAR_SHARE = 0.7
+#: Steps are even if most differ from the next by less than the first share, and steps of median
+#: length cover more than the second share of the time.
+_EVEN_CHANGE, _EVEN_COVER = 0.35, 0.45
+#: A step holds a pause if it takes this many times the lower quartile. Despite pauses, steps are
+#: even if this quantile of their changes is below this share.
+_PAUSE_RATIO, _CALM_QUANTILE, _CALM_CHANGE = 1.3, 0.2, 0.05
+#: They must then cover this share of the time, or the second if the pauses come regularly.
+_PAUSED_COVER, _REGULAR_COVER = 0.55, 0.7
+#: Settled steps are within these factors of each other, and of the usual step. The first is still
+#: warming up if it is longer than the next two by the last factor.
+_ALIKE_RATIO, _USUAL_RATIO, _WARM_UP_RATIO = 1.5, 4, 1.15
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,8 @@ class RepeatingCall:
 
 @dataclass(frozen=True)
 class Patterns:
+    """The steps of a run, and the calls that repeat in them."""
+
     #: Step i runs from `bounds_s[i]` to `bounds_s[i + 1]`. Start-up lies before the first.
     bounds_s: Floats
     #: NaN where the log has a gap, so that several steps may have passed.
@@ -46,32 +72,37 @@ class Patterns:
 
     @property
     def usual_s(self) -> float:
+        """The median step time."""
         return float(np.nanmedian(self.step_s))
 
     @property
     def outliers(self) -> list[int]:
+        """The numbers of the steps whose time is far from the median."""
         apart = np.abs(self.step_s - self.usual_s)
-        limit = max(7.5 * float(np.nanmedian(apart)), _OUTLIER_SHARE * self.usual_s)
+        limit = max(_OUTLIER_DEVIATIONS * float(np.nanmedian(apart)), _OUTLIER_SHARE * self.usual_s)
         return [int(step) for step in np.flatnonzero(apart > limit)]
 
     @property
     def drift(self) -> float | None:
         """The change of step time over the run, as a share, if it is steady and above the noise."""
         known = self.step_s[np.isfinite(self.step_s)]
-        if len(known) < 15:
+        if len(known) < _MIN_DRIFT_STEPS:
             return None
-        parts = np.array_split(known, 5)
+        parts = np.array_split(known, _DRIFT_PARTS)
         levels = np.array([np.median(part) for part in parts])
         change, rises = levels[-1] - levels[0], np.diff(levels)
-        noise = 1.5 * np.median(np.abs(np.diff(known))) / math.sqrt(len(parts[0]))
-        gradual = (rises * change > 0).all() and np.abs(rises).max() < 0.7 * abs(change)
-        if gradual and abs(change) > max(4 * noise, _DRIFT_SHARE * levels[0]):
-            return float(change / levels[0] * 5 / 4)  # The medians lie four fifths apart.
+        noise = np.median(np.abs(np.diff(known))) / math.sqrt(len(parts[0]))
+        gradual = (rises * change > 0).all() and np.abs(rises).max() < _MAX_JUMP_SHARE * abs(change)
+        if gradual and abs(change) > max(_DRIFT_NOISES * noise, _DRIFT_SHARE * levels[0]):
+            # The first and last medians lie one part less than the whole run apart.
+            return float(change / levels[0] * _DRIFT_PARTS / (_DRIFT_PARTS - 1))
         return None
 
 
 @dataclass(frozen=True)
 class _Kind:
+    """The calls on one communicator that have the same operation and size."""
+
     communicator: str
     members: int
     operation: int
@@ -83,7 +114,7 @@ class _Kind:
 
 
 def find_patterns(arrivals: Arrivals) -> Patterns | None:
-    """None if no call repeats regularly."""
+    """Return the run's steps and repeating calls, or None if no call repeats regularly."""
     kinds = sorted(_kinds(arrivals), key=lambda kind: -len(kind.time_s))[:_MAX_KINDS]
     if not kinds:
         return None
@@ -96,18 +127,18 @@ def find_patterns(arrivals: Arrivals) -> Patterns | None:
     # A few kinds come less often than once a step, for logging; most come once or more.
     shared = sorted(n for n, kind in zip(counts, kinds, strict=True) if kind.members > 1)
     whole = shared if len(shared) > 2 else sorted(counts)  # Peers fill each other's gaps.
-    per_step: float = whole[max((len(whole) - 1) // 3, int(len(whole) > 3))]
-    if by_pipeline := _steps_by_pipeline(arrivals, halfway_s):
-        per_step = by_pipeline
+    by_pipeline = _steps_by_pipeline(arrivals, halfway_s)
+    # The number of steps is the count a third of the way up, which passes over those few.
+    steps = by_pipeline or whole[(len(whole) - 1) // 3]
     order = sorted(
         range(len(kinds)),
-        key=lambda i: (round(2 * abs(math.log(counts[i] / per_step))), -kinds[i].members),
+        key=lambda i: (round(2 * abs(math.log(counts[i] / steps))), -kinds[i].members),
     )
-    for index in order[:12]:
+    for index in order[:_MAX_BOUNDARY_KINDS]:
         if found := _steps(
             kinds[index],
             kinds[0],
-            max(round(counts[index] / per_step), 1),
+            max(round(counts[index] / steps), 1),
             known=bool(by_pipeline),
         ):
             periods = [period for kind in kinds if (period := _period(kind, *found))]
@@ -116,10 +147,13 @@ def find_patterns(arrivals: Arrivals) -> Patterns | None:
 
 
 def _steps_by_pipeline(arrivals: Arrivals, since_s: float) -> float | None:
-    """How many steps there were since then, if the first stage's sends and receives repeat."""
+    """Return the number of steps since `since_s`, from the first stage's sends and receives.
+
+    Returns None if those do not repeat.
+    """
     evidence = arrivals.topology.evidence
     table = evidence.operations
-    for rank in sorted(evidence.ranks)[:4]:  # A gap breaks the pattern.
+    for rank in sorted(evidence.ranks)[:_MAX_PIPELINE_RANKS]:  # A gap breaks the pattern.
         rows = evidence.rows_of_rank(rank)
         chosen = is_pairwise(table.operation[rows]) & (arrivals.time_s[rows] >= since_s)
         calls = table.operation[rows][chosen]
@@ -133,10 +167,13 @@ def _steps_by_pipeline(arrivals: Arrivals, since_s: float) -> float | None:
 
 
 def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
-    """Those of the lowest rank with a usual number of calls. Its peers fill its gaps."""
+    """Yield the kinds of call of the lowest rank that has a usual number of calls.
+
+    Its peers fill the gaps in its log.
+    """
     evidence, table = arrivals.topology.evidence, arrivals.topology.evidence.operations
     calls = np.bincount(evidence.rank_of_row)
-    rank = int(np.argmax(calls >= 0.3 * np.median(calls[calls > 0])))
+    rank = int(np.argmax(calls >= _LEAST_CALLS_SHARE * np.median(calls[calls > 0])))
     grids = {
         g.communicator.streams[rank]: g for g in arrivals.grids if rank in g.communicator.streams
     }
@@ -180,18 +217,28 @@ def _kinds(arrivals: Arrivals) -> Iterator[_Kind]:
         usual = np.argsort(-counts, kind="stable")[:_MAX_KINDS]
         for value in tokens[usual[counts[usual] > MIN_STEPS]]:
             at = np.flatnonzero(token == value)
-            which = (name, members, int(operation[at[0]]), int(size[at[0]]))
-            yield _Kind(*which, time_s[at], np.cumsum(jumps, dtype=np.int64)[at], gaps_s)
+            yield _Kind(
+                name,
+                members,
+                int(operation[at[0]]),
+                int(size[at[0]]),
+                time_s[at],
+                np.cumsum(jumps, dtype=np.int64)[at],
+                gaps_s,
+            )
 
 
 def _steps(
     kind: _Kind, busiest: _Kind, expected: int, *, known: bool
 ) -> tuple[Floats, Floats] | None:
-    """Takes every nth call as a boundary, for the least n near `expected` that gives even steps."""
-    least = expected if known else max(int(expected * 0.7), 1)
+    """Return the steps' bounds and lengths in seconds, or None if this kind shows no steps.
+
+    Every nth call is a boundary, for the least n near `expected` that gives even steps. If `known`,
+    n is not below `expected`.
+    """
+    least = expected if known else max(int(expected * _LEAST_REPEATS_SHARE), 1)
     for repeats in range(least, min(least + _MAX_REPEATS, (len(kind.time_s) - 1) // MIN_STEPS + 1)):
-        late = slice(len(kind.time_s) // 3, None)
-        if not _is_even(kind.time_s[late], repeats):
+        if not _is_even(kind.time_s[len(kind.time_s) // 3 :], repeats):
             continue
         # Counted from the end and anew after each gap, since start-up has its own calls.
         stretches = np.split(
@@ -209,37 +256,50 @@ def _steps(
 
 
 def _is_even(time_s: Floats, repeats: int) -> bool:
-    """Step time may change for a while, so each step is compared with the next one only."""
+    """Return whether taking every `repeats` calls as a step gives steps of even length.
+
+    Step time may change for a while, so each step is compared with the next one only.
+    """
     lengths = time_s[repeats:] - time_s[:-repeats]
     if len(lengths) <= repeats:
         return False
     change = np.abs(np.diff(lengths)) / np.maximum(np.maximum(lengths[1:], lengths[:-1]), 1e-9)
     later = np.abs(lengths[repeats:] - lengths[:-repeats]) / np.maximum(lengths[repeats:], 1e-9)
     covered = np.median(lengths) * (len(time_s) - 1) / repeats / max(time_s[-1] - time_s[0], 1e-9)
-    even = np.quantile(change, 0.75) < 0.35 and covered > 0.45
-    if even and np.median(later) < 0.35:
+    even = np.quantile(change, 0.75) < _EVEN_CHANGE and covered > _EVEN_COVER
+    if even and np.median(later) < _EVEN_CHANGE:
         return True
     # Pauses come at random. The uneven intervals within a step come back in each one.
-    long = lengths > 1.3 * np.quantile(lengths, 0.25)
+    long = lengths > _PAUSE_RATIO * np.quantile(lengths, 0.25)
     spacing = np.diff(np.flatnonzero(long))
-    regular = len(spacing) > 1 and np.bincount(spacing).max() > 0.7 * len(spacing)
-    return bool(np.quantile(change, 0.2) < 0.05 and covered > (0.7 if regular else 0.55))
+    regular = len(spacing) > 1 and np.bincount(spacing).max() > _REGULAR_SHARE * len(spacing)
+    return bool(
+        np.quantile(change, _CALM_QUANTILE) < _CALM_CHANGE
+        and covered > (_REGULAR_COVER if regular else _PAUSED_COVER)
+    )
 
 
 def _settled(step_s: Floats) -> int:
-    """The first of three steps in a row that are alike, and about as long as those of the run."""
+    """Return the index of the first step after the warm-up.
+
+    That is the first of three steps in a row that are alike, and about as long as those of the run.
+    """
     known = step_s[np.isfinite(step_s)]
     if len(known) < 3:
         return len(step_s)
     usual = np.median(known[len(known) // 3 :])
     for first in range(len(step_s) // 2):
         three = step_s[first : first + 3]
-        if three.max() < 1.5 * three.min() and usual / 4 < three[0] < usual * 4:
-            return first + int(three[0] > 1.15 * three[1:].max(initial=0))
+        if (
+            three.max() < _ALIKE_RATIO * three.min()
+            and usual / _USUAL_RATIO < three[0] < usual * _USUAL_RATIO
+        ):
+            return first + 1 if three[0] > _WARM_UP_RATIO * three[1:].max(initial=0) else first
     return 1
 
 
 def _period(kind: _Kind, bounds_s: Floats, step_s: Floats) -> RepeatingCall | None:
+    """Return how often a kind of call comes in a step, or None if no whole step has it."""
     whole = np.isfinite(step_s)
     for began_s, ended_s in kind.gaps_s:
         first, last = np.searchsorted(bounds_s, [began_s, ended_s])
@@ -248,7 +308,7 @@ def _period(kind: _Kind, bounds_s: Floats, step_s: Floats) -> RepeatingCall | No
     if not counts[whole].any():
         return None
     usual = int(np.bincount(counts[whole]).argmax())
-    regular = usual > 0 and np.mean(counts[whole] == usual) >= 0.7
+    regular = usual > 0 and np.mean(counts[whole] == usual) >= _REGULAR_SHARE
     # A call close to a boundary can fall on either side of it.
     around = np.convolve(counts - usual, np.ones(3, dtype=int), mode="same")
     lacking = whole & (counts < usual) & (around < 0)

@@ -13,9 +13,15 @@ from scalability_report.diagnosis.evidence import SEND
 from scalability_report.diagnosis.layout.topology import DP, GLOBAL
 from scalability_report.diagnosis.slow.arrivals import Arrivals
 
+#: The quantile that counts as undelayed: among a stage's ranks or, with one replica, over time.
+_USUAL_AMONG_RANKS, _USUAL_OVER_TIME = 0.25, 0.15
+
 
 def first_pass_delays(arrivals: Arrivals, bounds_s: Floats) -> Floats:
-    """Ranks × windows: the delay that a rank added to the window's first micro-batch."""
+    """Return the delay that each rank added to each window's first micro-batch.
+
+    The result is a (ranks, windows) array in seconds, and all 0 without a pipeline.
+    """
     layout, count = arrivals.topology.layout, len(bounds_s) - 1
     if layout is None or layout.pp == 1:
         return np.zeros((arrivals.topology.world_size, count))
@@ -23,10 +29,11 @@ def first_pass_delays(arrivals: Arrivals, bounds_s: Floats) -> Floats:
     start = np.fmax.reduce(began[0], axis=0)
 
     def lag(time_s: Floats) -> Floats:
+        """Return how much later than usual each time is, counted from the step's start."""
         since_s = time_s - start
         if layout.dp > 1:
-            return np.asarray(since_s - quantile(since_s, 0.25, 1)[:, None])
-        return np.asarray(since_s - quantile(since_s, 0.15, 2)[..., None])
+            return np.asarray(since_s - quantile(since_s, _USUAL_AMONG_RANKS, 1)[:, None])
+        return np.asarray(since_s - quantile(since_s, _USUAL_OVER_TIME, 2)[..., None])
 
     # A host enqueues its send early, and shows a slow device's delay only in the call after it.
     out_s = np.maximum(lag(sent), lag(went_on))
@@ -36,7 +43,11 @@ def first_pass_delays(arrivals: Arrivals, bounds_s: Floats) -> Floats:
 
 
 def _first_sends(arrivals: Arrivals, bounds_s: Floats) -> Floats:
-    """The times of the collective that ends a step, of the next send, and of the call after it."""
+    """Return the times around each window's first send, as (3, ranks, windows) in seconds.
+
+    The three are the collective that ends a step, the next send, and the call after it. They are
+    NaN where they were not seen.
+    """
     evidence = arrivals.topology.evidence
     table, count = evidence.operations, len(bounds_s) - 1
     roles = {grid.communicator.role for grid in arrivals.grids}

@@ -26,13 +26,14 @@ _NOTABLE_SHARE = 0.1
 
 
 def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
-    """Return None if no step shows the ranks' own work."""
+    """Return the timing of a recorded job, or None if no step shows the ranks' own work."""
     timeline, judged = pace.measured.timeline, pace.windows
     if judged is None:
         return None
     steps = np.flatnonzero(timeline.step_row[0] >= 0)
-    first = timeline.ranks[0]
-    first_call_ns = first.tables["collectives"]["start_ns"].min(initial=timeline.end_ns.max())
+    first_call_ns = (
+        timeline.ranks[0].tables["collectives"]["start_ns"].min(initial=timeline.end_ns.max())
+    )
     origin_ns = min(timeline.begin_ns[0, 0], first_call_ns)
 
     def bounds_s(columns: Integers, last: int) -> Floats:
@@ -103,6 +104,7 @@ def _costs_s(pace: Pace) -> tuple[float, Floats]:
 def _slow_ranks(
     pace: Pace, windows: Windows, excess_s: Floats, costs_s: Floats
 ) -> Iterator[SlowRank]:
+    """Yield each straggler with its cost. `excess_s` is each rank's extra work in each window."""
     healthy_s = np.delete(excess_s, list(pace.slowness), axis=0)
     before_s = np.cumsum(np.pad(healthy_s, ((0, 0), (1, 0))), axis=1)
     for one, cost_s in zip(pace.stragglers, costs_s.tolist(), strict=True):
@@ -124,6 +126,7 @@ def _slow_ranks(
 
 
 def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
+    """Yield sentences on waiting that is no slow rank's fault, and on what the verdict rests on."""
     ranks, least_s = pace.measured.timeline.ranks, _NOTABLE_SHARE * judged.length_s.sum()
     found = [
         delays.find_delays(work, pace.measured.stall_s(split.columns), pace.slowness_in(split))

@@ -14,12 +14,15 @@ from scalability_report.diagnosis.layout.topology import DP, GLOBAL, OTHER, PP, 
 from scalability_report.diagnosis.slow.arrivals import Arrivals
 
 COLUMNS = (GLOBAL, TP, PP, DP, "Total")
+#: A figure stands out at this many times that of the stage's median rank.
 _STANDS_OUT = 1.3
+#: The intervals that are left out around a gap, since another stream's call may end it.
+_BEFORE_GAP, _AFTER_GAP = 5, 4
 
 
 @dataclass(frozen=True)
 class CallRate:
-    """Of the intervals between a rank's calls, after start-up and outside the log's gaps."""
+    """Statistics of the intervals between a rank's calls, after start-up and outside gaps."""
 
     rank: int
     #: The mean of its mean, p95 and maximum interval, each over the median rank's of its stage.
@@ -36,7 +39,10 @@ class CallRate:
 
 @dataclass(frozen=True)
 class LastArrivals:
-    """By column name, a value for each rank. Total also holds groups of no named kind."""
+    """How often each rank came last to a collective, and by how much.
+
+    Each field maps a name in COLUMNS to a (ranks,) array. Total also holds groups of no named kind.
+    """
 
     participations: Mapping[str, NDArray[np.int64]]
     times_last: Mapping[str, NDArray[np.int64]]
@@ -44,11 +50,16 @@ class LastArrivals:
     slow_s: Mapping[str, Floats]
 
     def times_last_above_least(self, column: str) -> NDArray[np.int64]:
+        """Return how many more times each rank came last than the rank that did so least."""
         taking_part, counts = self.participations[column] > 0, self.times_last[column]
         return (counts - counts[taking_part].min()) * taking_part if taking_part.any() else counts
 
 
 def call_rates(arrivals: Arrivals, from_s: float, twins: NDArray[np.int64]) -> list[CallRate]:
+    """Return the call rate of each rank that has enough calls after `from_s`.
+
+    Ranks with the same number in `twins`, a (ranks,) array, are compared with each other.
+    """
     evidence = arrivals.topology.evidence
     after_gap = np.zeros(len(evidence.operations), dtype=bool)
     for stream in range(
@@ -63,7 +74,7 @@ def call_rates(arrivals: Arrivals, from_s: float, twins: NDArray[np.int64]) -> l
         gaps_s = np.diff(time_s)
         usable = (time_s[:-1] >= from_s) & (gaps_s >= 0)
         for row in np.flatnonzero(after_gap[own]):
-            usable[max(row - 5, 0) : row + 4] = False  # Another stream's call may end the gap.
+            usable[max(row - _BEFORE_GAP, 0) : row + _AFTER_GAP] = False
         if len(gaps_s := gaps_s[usable]) > 1 and gaps_s.any():
             ranks.append(rank)
             figures.append((gaps_s.mean(), np.quantile(gaps_s, 0.95), gaps_s.max(), gaps_s.std()))
@@ -88,10 +99,11 @@ def call_rates(arrivals: Arrivals, from_s: float, twins: NDArray[np.int64]) -> l
 
 
 def last_arrivals(arrivals: Arrivals, from_s: float) -> LastArrivals:
-    """Over the collectives that every member logged."""
-    size = arrivals.topology.world_size
-    roles = (GLOBAL, TP, PP, DP, OTHER)
-    sums = {role: np.zeros((3, size)) for role in roles}
+    """Count who came last, over the collectives after `from_s` that every member logged."""
+    # The three rows are the three fields of the result.
+    sums = {
+        role: np.zeros((3, arrivals.topology.world_size)) for role in (GLOBAL, TP, PP, DP, OTHER)
+    }
     for grid in arrivals.grids:
         time_s = grid.of(arrivals.comparable_s)
         time_s = time_s[:, (time_s >= from_s).all(axis=0)]

@@ -20,11 +20,14 @@ from scalability_report.diagnosis.slow.arrivals import find_arrivals
 from scalability_report.diagnosis.slow.lateness import find_lateness, make_windows
 from scalability_report.diagnosis.slow.patterns import Patterns, find_patterns
 
+#: Of ranks that were late together, one is named if it was this many times as late as the next.
 _CLEARLY_LATER = 1.7
 
 
 @dataclass(frozen=True)
 class Timing:
+    """What is known of a job's speed: its steps, its slow ranks and each rank's statistics."""
+
     topology: Topology
     patterns: Patterns | None
     windows: Windows
@@ -50,7 +53,10 @@ class Timing:
 
 
 def timing_of_arrivals(topology: Topology, *, given: bool) -> Timing | None:
-    """Return None if the calls are too few or have no times. `given`: the layout was stated."""
+    """Return the timing that the calls' arrivals show, or None if they are too few or untimed.
+
+    `given` says that the layout was stated, not inferred.
+    """
     arrivals = find_arrivals(topology)
     if arrivals is None or not arrivals.grids:
         return None
@@ -87,7 +93,10 @@ def timing_of_arrivals(topology: Topology, *, given: bool) -> Timing | None:
 
 
 def _late_together(slow: Sequence[SlowRank], topology: Topology, *, given: bool) -> list[int]:
-    """Neighbours that are late at once may be a group that was not recognised, with one cause."""
+    """Return the ranks that were late together, so that none of them can be singled out.
+
+    Neighbours that are late at once may be a group that was not recognised, with one cause.
+    """
     layout, by_rank = topology.layout, {one.rank: one for one in slow}
     inferred = not given and any(one.inferred for one in topology.communicators)
     unsure: set[int] = set()
