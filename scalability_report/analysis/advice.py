@@ -8,12 +8,18 @@ from dataclasses import dataclass
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import WORK_TOLERANCE
 
+#: Values this close are equal but for floating-point rounding.
 _ROUNDING = 1e-9
+#: A global batch counts as growing if it ends above this multiple of where it began.
+_BATCH_GROWTH = 1.1
 
 
 @dataclass(frozen=True)
 class Advice:
-    """Sizes are compared at equal work, which matters where the work grows with them."""
+    """The measured sizes of one series that are best at something.
+
+    Sizes are compared at equal work, which matters where the work grows with them.
+    """
 
     #: The fastest of the sizes that hold the efficiency. Nearly always, it is the largest of them.
     recommended: Point | None
@@ -32,13 +38,13 @@ class Rival:
 
     series: Series
     point: Point
-    #: Its time and cost, over those of the point that it beats.
+    #: Its time and cost, each divided by that of the point that it beats.
     time_ratio: float
     cost_ratio: float
 
 
 def advise(series: Series, min_efficiency: float) -> Advice | None:
-    """None for a series with nothing to compare."""
+    """Return the series' best sizes, or None if it has only one size, counting its baseline."""
     if len(series.curve) < 2:
         return None
     points = series.points
@@ -65,7 +71,10 @@ def advise(series: Series, min_efficiency: float) -> Advice | None:
 
 
 def find_rival(series: Series, point: Point, others: Sequence[Series]) -> Rival | None:
-    """The fastest, if any. Efficiency cannot show it: a slow baseline flatters its series."""
+    """Return the fastest point of another series that beats `point`, or None.
+
+    Efficiency cannot show such a rival, because a slow baseline flatters its series.
+    """
     rivals = []
     for other in others:
         for candidate in () if other is series else other.points:
@@ -78,7 +87,10 @@ def find_rival(series: Series, point: Point, others: Sequence[Series]) -> Rival 
 
 
 def _relative_work(series: Series, point: Point, other: Series, candidate: Point) -> float | None:
-    """The candidate's over the point's. None for other work, or hours of other hardware."""
+    """Return the candidate's work divided by the point's.
+
+    Return None if they do different work, or if their hours are those of different hardware.
+    """
 
     def kind(one: Point) -> tuple[object, ...]:
         run = one.runs[0].run
@@ -99,25 +111,29 @@ def _relative_work(series: Series, point: Point, other: Series, candidate: Point
 
 
 def holds(efficiency: float, min_efficiency: float) -> bool:
+    """Return whether an efficiency reaches the minimum, allowing for rounding."""
     return efficiency >= min_efficiency - _ROUNDING
 
 
 def work_ratio(series: Series, point: Point) -> float:
-    """The work of an epoch or step at this size, over that at the baseline."""
+    """Return the work of an epoch or step at this size, divided by that at the baseline."""
     return point.speedup * point.time_s / series.baseline.time_s
 
 
 def billed_hours(point: Point) -> float:
+    """Return the GPU-hours per epoch, step or sample, or the worker-hours if there are none."""
     return point.worker_hours if point.gpu_hours is None else point.gpu_hours
 
 
 def batch_growth(series: Series) -> tuple[int, int] | None:
-    """The global batch at the smallest and the largest size, if it is known to grow."""
+    """Return the first and the last known global batch, by size, if it grows. Else None."""
     batches = [batch for p in series.curve if (batch := p.runs[0].run.facts.global_batch_size)]
-    return (batches[0], batches[-1]) if batches and batches[-1] > 1.1 * batches[0] else None
+    grows = batches and batches[-1] > _BATCH_GROWTH * batches[0]
+    return (batches[0], batches[-1]) if grows else None
 
 
 def _straddles(point: Point, min_efficiency: float) -> bool:
+    """Return whether the point's fastest run holds the efficiency and its slowest does not."""
     fastest_s, slowest_s = point.time_range_s
-    ends = (point.ideal_time_s / fastest_s, point.ideal_time_s / slowest_s)
-    return holds(ends[0], min_efficiency) and not holds(ends[1], min_efficiency)
+    best, worst = point.ideal_time_s / fastest_s, point.ideal_time_s / slowest_s
+    return holds(best, min_efficiency) and not holds(worst, min_efficiency)

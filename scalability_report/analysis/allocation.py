@@ -15,7 +15,7 @@ from scalability_report.analysis.steady import SteadyRun, mean_of_known
 
 @dataclass(frozen=True)
 class Allocation:
-    """All planned runs at one size, in steady training. None means not known."""
+    """What all planned runs take at one size, in steady training. None means not known."""
 
     world_size: int
     forecast: bool
@@ -32,7 +32,7 @@ class Allocation:
     co2_kg: float | None
     #: What named sections would add to a run. No other figure includes it.
     section_hours_per_run: float | None
-    #: Of a forecast: what every figure is multiplied by at the ends of its interval.
+    #: For a forecast, the factors that take each figure to the ends of its interval.
     low_factor: float | None
     high_factor: float | None
 
@@ -40,7 +40,10 @@ class Allocation:
 def allocate(
     series: Series, forecasts: Sequence[Forecast], request: Request
 ) -> tuple[Allocation, ...]:
-    """Empty unless the request states the work in a unit that the series knows."""
+    """Return what the planned work takes at each measured or forecast size, smallest first.
+
+    The result is empty unless the request states the work in a unit that the series knows.
+    """
     sizes: list[Point | Forecast] = [*series.points, *forecasts]
     rows = [
         _allocation(series, size, amount, request)
@@ -51,12 +54,12 @@ def allocate(
 
 
 def counts_samples(series: Series) -> bool:
-    """Whether planned samples can be turned into the series' epochs or steps."""
+    """Return whether planned samples can be converted to the series' epochs or steps."""
     return all(point.runs[0].samples for point in series.curve)
 
 
 def planned_amount(series: Series, size: Point | Forecast, request: Request) -> float | None:
-    """The epochs, steps or samples that one planned run takes at this size."""
+    """Return the epochs, steps or samples that one planned run takes at this size, if known."""
     if amount := request.amount(series.basis):
         return amount
     if not (request.samples and counts_samples(series)):
@@ -67,7 +70,7 @@ def planned_amount(series: Series, size: Point | Forecast, request: Request) -> 
 
 
 def is_uneven(series: Series, request: Request) -> bool:
-    """Whether the figures shown for its sizes are those of different amounts of work."""
+    """Return whether the figures shown for the series' sizes are for different amounts of work."""
     by_samples = not request.amount(series.basis) and request.samples and counts_samples(series)
     return (series.law.scaling == "weak" or not series.law.regular) and not by_samples
 
@@ -75,7 +78,10 @@ def is_uneven(series: Series, request: Request) -> bool:
 def footprint(
     series: Series, size: Point | Forecast, gpus_per_node: int | None
 ) -> tuple[float | None, float | None]:
-    """The GPUs and nodes of a size. Nodes are whole, as a scheduler grants them."""
+    """Return the numbers of GPUs and nodes of a size, each None if it is not known.
+
+    Nodes that were not recorded are rounded up, as a scheduler grants whole ones.
+    """
     point = size if isinstance(size, Point) else series.points[-1]
     if point.runs[0].run.in_nodes:
         return gpus_per_node and size.world_size * gpus_per_node, size.world_size
@@ -94,6 +100,7 @@ def footprint(
 
 
 def recorded_nodes(point: Point) -> float | None:
+    """Return the mean number of nodes that the point's runs recorded, or None."""
     return mean_of_known(steady.run.facts.nodes for steady in point.runs)
 
 
@@ -130,11 +137,13 @@ def _allocation(
 
 
 def _sections_s(point: Point, epochs: float) -> float | None:
+    """Return the seconds that named sections would add to a run of this many epochs."""
+
     def of_run(steady: SteadyRun) -> float:
         ran = len(steady.run.epochs)
-        # One call in several epochs is taken for a setup or a final save.
+        # A single call in a run of several epochs is a setup or a final save: count it once.
         return sum(
-            section.total_s * (1 if section.calls == 1 < ran else epochs / ran)
+            section.total_s * (1 if section.calls == 1 and ran > 1 else epochs / ran)
             for section in steady.run.sections
         )
 
@@ -143,5 +152,6 @@ def _sections_s(point: Point, epochs: float) -> float | None:
 
 
 def _product(*factors: float | None) -> float | None:
+    """Return the product of the factors, or None if any of them is None."""
     known = [factor for factor in factors if factor is not None]
     return math.prod(known) if len(known) == len(factors) else None

@@ -14,23 +14,29 @@ from scalability_report.model import Measurement
 
 CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
 
-#: Seconds by category. What is None cannot be told apart, and is within "other".
+#: Seconds by category. A category that was not measured is None, and its time is in "other".
 Parts = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class Factors:
-    """The POP factors. Useful time is all that a rank does outside communication and waiting."""
+    """A point's efficiency factors, as the POP methodology defines them.
+
+    They rest on useful time, which is all that a rank does outside communication and waiting.
+    """
 
     load_balance: float | None
     communication_efficiency: float | None
     computation_scaling: float | None
-    #: Karp and Flatt's.
+    #: The Karp–Flatt metric: the serial share of the work that would explain the speedup.
     serial_fraction: float | None
 
 
 def breakdown_of(point: Point) -> Parts | None:
-    """It adds up to the point's time."""
+    """Return the point's time by category, or None if no run has its ranks' times.
+
+    The parts add up to the point's time.
+    """
     runs = [
         own
         for steady in point.runs
@@ -40,11 +46,13 @@ def breakdown_of(point: Point) -> Parts | None:
         return None
     mean = _mean([_mean(own) for own in runs])
     scale = point.time_s / _total(mean)
-    return _closed({name: value and value * scale for name, value in mean.items()}, point.time_s)
+    return _with_remainder(
+        {name: value and value * scale for name, value in mean.items()}, point.time_s
+    )
 
 
 def sources_of(point: Point) -> dict[str, str | None] | None:
-    """What compute and communication rest on, in the run that tells least."""
+    """Return how compute and communication were measured, in the least detailed of the runs."""
     times = [m.ranks for steady in point.runs for m in steady.counted if m.ranks]
     if not times:
         return None
@@ -58,7 +66,10 @@ def sources_of(point: Point) -> dict[str, str | None] | None:
 
 
 def loss_of(series: Series, point: Point) -> Parts | None:
-    """It adds up to the point's time less its ideal."""
+    """Return the seconds that the point loses in each category, against the scaled baseline.
+
+    The parts add up to the point's time less its ideal time. None if either has no breakdown.
+    """
     own, base = breakdown_of(point), breakdown_of(series.baseline)
     if own is None or base is None:
         return None
@@ -66,11 +77,12 @@ def loss_of(series: Series, point: Point) -> Parts | None:
     for name in CATEGORIES:
         now, then = own[name], base[name]
         loss[name] = None if now is None or then is None else now - then * scale
-    return _closed(loss, point.time_s - point.ideal_time_s)
+    return _with_remainder(loss, point.time_s - point.ideal_time_s)
 
 
 def factors_of(series: Series, point: Point) -> Factors:
-    own, base = _useful(point), _useful(series.baseline)
+    """Return the point's efficiency factors, with None for those that cannot be worked out."""
+    own, base = _useful_shares(point), _useful_shares(series.baseline)
     more = point.world_size / series.baseline.world_size
     serial = None
     if more > 1 and series.law.scaling == "strong" and series.law.regular:
@@ -82,6 +94,7 @@ def factors_of(series: Series, point: Point) -> Factors:
 
 
 def _parts(measurement: Measurement) -> Parts | None:
+    """Return one measurement's seconds by category, as means over ranks."""
     times = measurement.ranks
     if times is None or not (times.steps or times.exposed_from):
         return None
@@ -97,11 +110,11 @@ def _parts(measurement: Measurement) -> Parts | None:
         parts["waiting"] = float(
             (times.exposed_s - times.exposed_transfer_s + early_s).clip(0).mean()
         )
-    return _closed(parts, measurement.time_s)
+    return _with_remainder(parts, measurement.time_s)
 
 
-def _useful(point: Point) -> tuple[float, float] | None:
-    """The mean and the greatest over ranks, as shares of the time."""
+def _useful_shares(point: Point) -> tuple[float, float] | None:
+    """Return the mean and the greatest useful time over ranks, as shares of the whole time."""
     shares = []
     for steady in point.runs:
         known = [m for m in steady.counted if m.ranks and m.ranks.exposed_s is not None]
@@ -114,19 +127,21 @@ def _useful(point: Point) -> tuple[float, float] | None:
 
 
 def _mean(several: Sequence[Parts]) -> Parts:
+    """Return the mean of several breakdowns. A category that any lacks goes into "other"."""
+
     def of(values: Iterable[float | None]) -> float | None:
         known = [value for value in values if value is not None]
         return fmean(known) if len(known) == len(several) else None
 
     means = {name: of(parts[name] for parts in several) for name in CATEGORIES}
-    return _closed(means, fmean(map(_total, several)))
+    return _with_remainder(means, fmean(map(_total, several)))
 
 
 def _total(parts: Parts) -> float:
     return math.fsum(value or 0 for value in parts.values())
 
 
-def _closed(parts: Parts, total_s: float) -> Parts:
-    """With whatever is left of the total as "other"."""
+def _with_remainder(parts: Parts, total_s: float) -> Parts:
+    """Return the parts with "other" set to whatever the rest leave of `total_s`."""
     rest_s = total_s - _total({**parts, "other": None})
     return {**parts, "other": rest_s if abs(rest_s) > 1e-12 * abs(total_s) else 0.0}

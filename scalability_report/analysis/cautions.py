@@ -13,10 +13,15 @@ from scalability_report.wording import counted, listing, number
 
 #: Repeats or epochs that differ by more than this share of their mean are pointed out.
 NOISY_SPREAD = 0.25
+#: Energy is called uncertain if power samples cover less than this share of the time.
 LOW_COVERAGE = 0.5
-#: Caches and memory can give a little more than the ideal speedup, but rarely this much.
-SUSPECT_EFFICIENCY = 1.25
+#: An epoch whose samples differ from the dataset's size by more than this share is pointed out.
+_SAMPLES_TOLERANCE = 0.05
+#: Caches and memory can give a little more than the ideal speedup, but rarely this efficiency.
+#: A size that is five times slower than its baseline suggests a mistake in the units or the work.
+SUSPECT_EFFICIENCY, _SUSPECT_SPEEDUP = 1.25, 0.2
 
+#: Names of parameters that are expected to differ between repeats of one experiment.
 _VARIES_BY_DESIGN = re.compile(
     r"seed|repeat|trial|dir$|(^|[\W_])(run|out|output|log|job|id|time|timestamp|date|port)($|[\W_])"
     r"|^name$|(checkpoint|ckpt|save|experiment).*(path|name)|^local_rank$"
@@ -24,15 +29,28 @@ _VARIES_BY_DESIGN = re.compile(
 
 
 def is_noisy(point: Point) -> bool:
-    """Whether its runs disagree. A table's row gives only their standard deviation."""
+    """Return whether the point's runs disagree by more than `NOISY_SPREAD` of its time.
+
+    A table's row gives only their standard deviation, so twice that stands for their range.
+    """
     fastest_s, slowest_s = point.time_range_s
     spread_s = slowest_s - fastest_s if len(point.runs) > 1 else 2 * (point.time_std_s or 0)
     return spread_s > NOISY_SPREAD * point.time_s
 
 
+def describe_range(point: Point) -> str:
+    """Return the range of the point's runs in words, as times or else as throughputs."""
+    fastest_s, slowest_s = point.time_range_s
+    if point.runs[0].run.basis == "sample":
+        return f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
+    return f"{number(fastest_s)} to {number(slowest_s)} s"
+
+
 def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) -> list[str]:
+    """Return the warnings about a study's runs, series and points, as sentences."""
     runs = [run for series in all_series for point in series.points for run in point.runs]
-    cautions = [*_not_measured(runs), *by_message(runs, [list(_about_run(r)) for r in runs])]
+    cautions = [text for _, text in not_measured(runs)]
+    cautions += by_message(runs, [list(_about_run(r)) for r in runs])
     if any(point.energy_estimated for series in all_series for point in series.points):
         how = (
             f"{assume_watts:g} W per GPU (or per worker) × time" if assume_watts else "the source's"
@@ -54,21 +72,26 @@ def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) ->
     return cautions
 
 
-def _not_measured(runs: list[SteadyRun]) -> Iterator[str]:
+def not_measured(runs: list[SteadyRun]) -> Iterator[tuple[str, str]]:
+    """Yield (kind, sentence) for each reason why something was not measured.
+
+    The kind is "energy", "profile" or "collectives".
+    """
     no_energy = [(r, r.run.energy_reason) for r in runs if r.energy_wh is None]
     no_profile = [(r, r.run.profile_reason) for r in runs if r.run.computation_fraction is None]
     untimed = [(r, r.run.collectives_reason) for r in runs if r.run.collectives_reason]
-    for subject, lacking in (
-        ("Energy", no_energy),
-        ("The computation fraction", no_profile),
-        ("The time of collectives", untimed),
+    for kind, subject, lacking in (
+        ("energy", "Energy", no_energy),
+        ("profile", "The computation fraction", no_profile),
+        ("collectives", "The time of collectives", untimed),
     ):
         for reason, pairs in group_by(lacking, lambda pair: pair[1]).items():
             where = "" if len(pairs) == len(runs) else f" in {_names([r for r, _ in pairs])}"
-            yield f"{subject} was not measured{where}: {reason or 'no reading covers it'}."
+            yield kind, f"{subject} was not measured{where}: {reason or 'no reading covers it'}."
 
 
 def by_message(runs: list[SteadyRun], messages: list[list[str]]) -> Iterator[str]:
+    """Yield each distinct message once, naming its runs. `messages` has one list for each run."""
     pairs = [(run, text) for run, texts in zip(runs, messages, strict=True) for text in texts]
     for text, same in group_by(pairs, lambda pair: pair[1]).items():
         who = "all runs" if len(same) == len(runs) > 1 else _names([run for run, _ in same])
@@ -76,7 +99,9 @@ def by_message(runs: list[SteadyRun], messages: list[list[str]]) -> Iterator[str
 
 
 def _names(runs: list[SteadyRun]) -> str:
-    return f"run{'s' * (len(runs) > 1)} {listing((steady.run.name for steady in runs), 4)}"
+    return (
+        f"{'runs' if len(runs) > 1 else 'run'} {listing((steady.run.name for steady in runs), 4)}"
+    )
 
 
 def _about_run(steady: SteadyRun) -> Iterator[str]:
@@ -100,7 +125,11 @@ def _about_run(steady: SteadyRun) -> Iterator[str]:
             f"The counted epochs range from {number(min(times_s))} to {number(max(times_s))} s. "
             "If the early ones are the slow ones, raise --warmup-epochs."
         )
-    if run.basis == "epoch" and steady.work and abs((steady.samples or 0) / steady.work - 1) > 0.05:
+    if (
+        run.basis == "epoch"
+        and steady.work
+        and abs((steady.samples or 0) / steady.work - 1) > _SAMPLES_TOLERANCE
+    ):
         yield (
             f"An epoch goes through {steady.samples:,} samples of a dataset of {steady.work:,}, "
             "through padding or a dropped last batch, which affects the speedup."
@@ -116,9 +145,13 @@ def _about_run(steady: SteadyRun) -> Iterator[str]:
 
 
 def _about_series(series: Series, has_single: bool, lone: str | None) -> Iterator[str]:
-    sizes = [point.runs for point in series.curve]
-    runs = [replicates[0] for replicates in sizes]
-    recorded = infer_law(sizes)
+    """Yield the warnings about one series.
+
+    `has_single` says whether the study has non-distributed runs. `lone` is the label of a series
+    that ran only on one worker, if there is one.
+    """
+    runs = [point.runs[0] for point in series.curve]
+    recorded = infer_law([point.runs for point in series.curve])
     if not series.law.regular:
         yield (
             "the work neither stays fixed nor grows in step with the workers "
@@ -153,14 +186,10 @@ def _about_point(point: Point) -> Iterator[str]:
             "baseline ran undisturbed, and that the work is as the report states it "
             "(samples_per_epoch, samples_per_step, --scaling)."
         )
-    if point.speedup < 0.2:
+    if point.speedup < _SUSPECT_SPEEDUP:
         yield "it is more than five times slower than the baseline. Check the units and the work."
-    fastest_s, slowest_s = point.time_range_s
-    if slowest_s - fastest_s > NOISY_SPREAD * point.time_s:
-        span = f"{number(fastest_s)} to {number(slowest_s)} s"
-        if point.runs[0].run.basis == "sample":
-            span = f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
-        yield f"the runs disagree, from {span}."
+    if len(point.runs) > 1 and is_noisy(point):
+        yield f"the runs disagree, from {describe_range(point)}."
     params = [steady.run.params for steady in point.runs]
     differing = [
         key

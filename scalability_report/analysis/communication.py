@@ -12,7 +12,11 @@ from scalability_report.analysis.steady import mean_of_known
 
 
 def traffic_of(point: Point) -> list[Traffic]:
-    """Means over the runs that recorded any. Groups of one rank move nothing, and are left out."""
+    """Return the point's collectives by operation, group size and message size.
+
+    Figures are means over the runs that recorded any. Groups of one rank move nothing, and are left
+    out.
+    """
     runs = [steady.run.traffic for steady in point.runs if steady.run.traffic]
 
     def kind(one: Traffic) -> tuple[str, int, int]:
@@ -38,7 +42,10 @@ def traffic_of(point: Point) -> list[Traffic]:
 
 
 def transfer_and_waiting_s(point: Point) -> tuple[float, float] | None:
-    """Per steady epoch or step, as means over ranks, whether or not computation hides them."""
+    """Return the seconds that collectives spend transferring and waiting, or None if untimed.
+
+    Both are per steady epoch or step, as means over ranks, whether or not computation hides them.
+    """
     pairs = []
     for steady in point.runs:
         own = [

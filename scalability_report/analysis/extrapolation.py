@@ -16,26 +16,35 @@ from dataclasses import dataclass
 #: (size, cost), by rising size.
 Costs = Sequence[tuple[int, float]]
 
+#: The values of k that are tried: from -1 to 2, in quarters.
 _EXPONENTS = tuple(quarter / 4 for quarter in range(-4, 9))
-#: Training usually lies between a logarithm and Amdahl's law.
+#: The prior of k, as a mean and a deviation: training usually lies between a logarithm and
+#: Amdahl's law.
 _USUAL_EXPONENT, _EXPONENT_SPREAD = 0.8, 0.5
-#: How far the largest size may be off the curve, as a share of its cost.
+#: The noise levels that are tried: how far the largest size may be off the curve, as a share of
+#: its cost.
 _NOISES = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16)
-#: Each halving of the size multiplies that, since other limits rule small jobs.
+#: Each halving of the size multiplies the noise by this, since other limits rule small jobs.
 _FADING = 1.6
-#: The odds of a jump between two given sizes, over its usual height.
+#: The prior odds of a jump between two given sizes, divided by the usual height of a jump.
 _JUMP_DENSITY = 0.08
-#: Sizes further back say nothing more, and would make the back-test quadratic.
-_MOST_SIZES = 8
-#: What no curve foresees in one doubling, such as another level of the network.
+#: How many of the largest sizes are fitted, and how many are back-tested. Fitting smaller ones
+#: adds nothing, and would make the back-test quadratic.
+_MOST_SIZES, _MOST_BACKTESTS = 8, 3
+#: The fitted cost at the largest size is kept within these multiples of the measured one.
+_LOWEST_LEVEL, _HIGHEST_LEVEL = 0.9, 1.1
+#: The relative error per doubling that no curve foresees, as from another level of the network.
 _SURPRISE = 0.12
-#: Surprises are more often slow than fast.
+#: The interval's fast side is this share of its slow side, since most surprises are slow ones.
 _FAST_SIDE = 0.85
+#: The standard deviations on either side of the mean that hold 90 % of a normal distribution.
 _NINE_IN_TEN = 1.645
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A predicted cost, with an interval that is meant to hold the truth 9 times in 10."""
+
     cost: float
     low: float
     high: float
@@ -48,21 +57,27 @@ class Backtest:
     size: int
     #: Predicted / measured − 1.
     error: float
-    #: From the largest size that the prediction saw.
+    #: How many doublings it lies above the largest size that the prediction used.
     doublings: float
 
 
 def backtest(costs: Costs) -> list[Backtest]:
-    """Of the three largest sizes that have two or more below them."""
+    """Predict each of the largest sizes from the smaller ones, and return the errors.
+
+    Up to three sizes are tested, each of which needs two or more sizes below it.
+    """
     return [
         Backtest(size, _predict(costs[:i], size)[0] / cost - 1, math.log2(size / costs[i - 1][0]))
         for i, (size, cost) in enumerate(costs)
-        if i >= max(2, len(costs) - 3)
+        if i >= max(2, len(costs) - _MOST_BACKTESTS)
     ]
 
 
 def extrapolate(costs: Costs, size: int, noise: float = 0.0) -> Estimate:
-    """Needs two sizes. `noise` is the relative standard deviation between repeats."""
+    """Estimate the cost at a size above the measured ones, of which there must be two or more.
+
+    `noise` is the relative standard deviation between repeats.
+    """
     cost, doubt = _predict(costs, size)
     doublings = math.log2(size / costs[-1][0])
     trials = backtest(costs)
@@ -78,7 +93,11 @@ def extrapolate(costs: Costs, size: int, noise: float = 0.0) -> Estimate:
 
 
 def interpolate(costs: Costs, size: int, noise: float = 0.0) -> Estimate:
-    """Between two measured sizes. The cost may jump anywhere in between, as at a node's edge."""
+    """Estimate the cost at a size between two measured ones.
+
+    The interval spans both their costs, since the cost may jump anywhere between them, as at a
+    node's edge.
+    """
     index = bisect.bisect([p for p, _ in costs], size)
     (p0, c0), (p1, c1) = costs[index - 1], costs[index]
     share = math.log(size / p0) / math.log(p1 / p0)
@@ -90,7 +109,10 @@ def interpolate(costs: Costs, size: int, noise: float = 0.0) -> Estimate:
 
 
 def _predict(costs: Costs, size: int) -> tuple[float, float]:
-    """The mean of all curves by how well each fits, and the deviation of their logarithms."""
+    """Return the predicted cost at `size`, and the standard deviation of its logarithm.
+
+    Both are taken over all candidate curves, weighted by how well each fits.
+    """
     last_size, last_cost = costs[-1]
     recent = [(p / last_size, cost / last_cost) for p, cost in costs[-_MOST_SIZES:]]
     fits = [
@@ -110,7 +132,7 @@ def _predict(costs: Costs, size: int) -> tuple[float, float]:
 def _fits(
     costs: Sequence[tuple[float, float]], exponent: float, jump: int, target: float
 ) -> Iterator[tuple[float, float]]:
-    """For each level of noise: the logarithms of the fit's probability and of its prediction.
+    """Fit one curve, and yield (log probability, log prediction) for each level of noise.
 
     Sizes and costs are relative to the last. Those before index `jump` have a level of their own.
     """
@@ -133,7 +155,7 @@ def _fits(
         precision = groups[0].weight * groups[1].weight * leverage / (whole.weight * whole.xx)
         prior += math.log(_JUMP_DENSITY * math.sqrt(math.tau / precision))
     # Where no curve fits, the largest size is the best evidence of the level.
-    level = min(max(levels[-1], 0.9), 1.1)
+    level = min(max(levels[-1], _LOWEST_LEVEL), _HIGHEST_LEVEL)
     # Gains beyond the ideal come from caches and memory, and run out: never count on more. And
     # sizes close together can give any slope, so the time at most doubles with the workers.
     predicted = min(level + max(slope, 0) * shape(target), target**2 * level)

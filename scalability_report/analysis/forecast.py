@@ -10,7 +10,8 @@ from scalability_report.analysis.extrapolation import backtest, extrapolate, int
 from scalability_report.analysis.scaling import Series
 from scalability_report.wording import counted, listing, percent
 
-#: Multiples of the largest measured size: beyond the first is a warning, beyond the second nothing.
+#: Multiples of the largest measured size. A forecast beyond the first gets a warning, and one
+#: beyond the second is refused.
 FAR, TOO_FAR = 4, 32
 #: A back-test that misses by more than this is pointed out.
 POOR_BACKTEST = 0.15
@@ -18,7 +19,10 @@ POOR_BACKTEST = 0.15
 
 @dataclass(frozen=True)
 class Forecast:
-    """Times are per epoch, step or sample. The interval is meant to hold 9 times in 10."""
+    """The predicted time at one size, per epoch, step or sample.
+
+    The interval from `low_s` to `high_s` is meant to hold the truth 9 times in 10.
+    """
 
     world_size: int
     time_s: float
@@ -39,7 +43,10 @@ class Forecast:
 def forecast_series(
     series: Series, wanted: Sequence[int] | None
 ) -> tuple[tuple[Forecast, ...], list[str]]:
-    """The forecasts, and warnings. Without `wanted`, one doubling where that can be done."""
+    """Return the forecasts for the `wanted` sizes, and warnings about them.
+
+    If `wanted` is None, forecast twice the largest measured size, where that can be done.
+    """
     measured = [point.world_size for point in series.curve]
     sizes = [2 * measured[-1]] if wanted is None else wanted
     refused: dict[str, list[int]] = {}
@@ -54,10 +61,11 @@ def forecast_series(
         for reason, some in refused.items()
         if wanted is not None
     ]
-    return tuple(forecasts), warnings + _doubts(measured, forecasts)
+    return tuple(forecasts), warnings + _forecast_warnings(measured, forecasts)
 
 
 def _refusal(series: Series, measured: list[int], size: int) -> str | None:
+    """Return the reason why `size` cannot be forecast, or None if it can."""
     if size in measured:
         return "that was measured"
     if len(measured) < 2:
@@ -95,12 +103,12 @@ def _forecast(series: Series, size: int) -> Forecast:
     )
 
 
-def _doubts(measured: list[int], forecasts: list[Forecast]) -> list[str]:
+def _forecast_warnings(measured: list[int], forecasts: list[Forecast]) -> list[str]:
     beyond = [forecast for forecast in forecasts if not forecast.interpolated]
     if not beyond:
         return []
     doubts = []
-    if len(measured) < 3:
+    if len(measured) <= 2:
         doubts.append("the forecast rests on only two sizes, too few for a back-test. Add a third.")
     if far := [f.world_size for f in beyond if f.world_size > FAR * measured[-1]]:
         doubts.append(

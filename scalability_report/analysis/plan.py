@@ -14,7 +14,6 @@ from scalability_report.analysis.allocation import (
     footprint,
     is_uneven,
     planned_amount,
-    recorded_nodes,
 )
 from scalability_report.analysis.forecast import Forecast, forecast_series
 from scalability_report.analysis.request import Request
@@ -27,13 +26,15 @@ from scalability_report.wording import counted, listing, percent
 
 @dataclass(frozen=True)
 class SeriesPlan:
+    """The advice, forecasts and allocations for one series."""
+
     series: Series
     advice: Advice | None
     forecasts: tuple[Forecast, ...]
     allocations: tuple[Allocation, ...]
-    #: What beats the recommended size.
+    #: A point of another series that beats the recommended size, if there is one.
     rival: Rival | None
-    #: By size: why those that were tried have no usable run.
+    #: For each size that was tried and has no usable run, the reason.
     failed: dict[int, str]
     #: Whether it is just the one-worker baseline of other series.
     only_lends: bool
@@ -41,6 +42,8 @@ class SeriesPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """The advice, forecasts and allocations for a whole study, with their warnings."""
+
     request: Request
     #: One for each series of the results, in their order.
     parts: tuple[SeriesPlan, ...]
@@ -67,9 +70,9 @@ class Plan:
 
 
 def make_plan(results: Results, request: Request) -> Plan:
+    """Return the plan for a request. Raise InputError if no series knows its unit of work."""
     if request.has_work and not any(planned_amount(s, s.baseline, request) for s in results.series):
-        first = results.series[0]
-        raise InputError(f"These runs are {_timed_by(first, request)}.")
+        raise InputError(f"These runs are {_timed_by(results.series[0], request)}.")
     lent = [series.baseline.runs for series in results.series if series.borrows_baseline]
     parts, caveats, doubts = [], [], []
     for series in results.series:
@@ -88,11 +91,12 @@ def make_plan(results: Results, request: Request) -> Plan:
         )
         parts.append(part)
         caveats += [(series.label, text) for text in _caveats(part, request)]
-        doubts += [(series.label, text) for text in (*texts, *_new_ground(part, request))]
+        doubts += [(series.label, text) for text in (*texts, *_network_warning(part, request))]
     return Plan(request, tuple(parts), _merged(caveats), _merged(doubts))
 
 
 def _timed_by(series: Series, request: Request) -> str:
+    """Return words that say how the series is timed, and which flag states work in that unit."""
     basis = series.basis
     if basis != "sample" and counts_samples(series):
         return f"timed by the {basis}. Give the work with --{basis}s or --samples"
@@ -112,6 +116,7 @@ def _failed_sizes(series: Series, excluded: Sequence[Exclusion]) -> dict[int, st
 
 
 def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    """Return each distinct text of the (label, text) pairs once, after its series' labels."""
     alike = group_by(pairs, lambda pair: pair[1])
     return tuple(f"{listing(label for label, _ in same)}: {text}" for text, same in alike.items())
 
@@ -148,7 +153,7 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         yield (
             f"the allocation plans the same number of {series.basis}s at every size, so the sizes "
             "do different amounts of work."
-        ) + " For equal work, give --samples instead." * counts_samples(series)
+        ) + (" For equal work, give --samples instead." if counts_samples(series) else "")
     sections = [s.name for p in series.points for steady in p.runs for s in steady.run.sections]
     if sections:
         yield (
@@ -166,10 +171,11 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         yield f"its jobs had more than {counted(each, 'GPU')} on a node; their own nodes count."
 
 
-def _new_ground(part: SeriesPlan, request: Request) -> Iterator[str]:
+def _network_warning(part: SeriesPlan, request: Request) -> Iterator[str]:
+    """Yield a warning if the largest job ran on one node and a forecast may need more."""
     series, last = part.series, part.series.points[-1]
     _, nodes = footprint(series, last, request.gpus_per_node)
-    if (nodes or recorded_nodes(last)) != 1:
+    if nodes != 1:
         return
     beyond = [forecast for forecast in part.forecasts if not forecast.interpolated]
     if any(footprint(series, forecast, request.gpus_per_node)[1] != 1 for forecast in beyond):

@@ -15,12 +15,13 @@ Sizes = int | str | Iterable[int] | None
 
 DEFAULT_MIN_EFFICIENCY = 0.7
 
-_MOST = 1e18
+#: Limits far above any real request: on amounts of work or money, and on counts of runs or GPUs.
+_MAX_AMOUNT, _MAX_COUNT = 1e18, 10**9
 
 
 @dataclass(frozen=True)
 class Request:
-    """Make one with `make_request`, which checks it."""
+    """The work that a user plans, and its terms. Make one with `make_request`, which checks it."""
 
     #: None asks for one doubling of each series.
     forecast: tuple[int, ...] | None = None
@@ -36,7 +37,7 @@ class Request:
     grid_intensity: float | None = None
 
     def amount(self, basis: Basis) -> float | None:
-        """The epochs, steps or samples of one planned run."""
+        """Return the epochs, steps or samples of one planned run, if given in that unit."""
         return {"epoch": self.epochs, "step": self.steps, "sample": self.samples}[basis]
 
     @property
@@ -57,6 +58,7 @@ def make_request(
     currency: str | None = None,
     grid_intensity: float | None = None,
 ) -> Request:
+    """Check the user's options and return them as a request. Raise InputError for a bad one."""
     request = Request(
         _sizes(forecast),
         _efficiency(min_efficiency),
@@ -82,6 +84,7 @@ def make_request(
 
 
 def _sizes(given: Sizes) -> tuple[int, ...] | None:
+    """Parse --forecast into sorted, distinct numbers of workers."""
     if given is None:
         return None
     items: list[object]
@@ -101,7 +104,10 @@ def _sizes(given: Sizes) -> tuple[int, ...] | None:
 
 
 def _refuse_thousands(text: str) -> None:
-    """64,128 is two sizes, but 1,024 and 8,192 are more likely one."""
+    """Raise InputError if a comma may be a thousands separator.
+
+    64,128 is two sizes, but 1,024 and 8,192 are each more likely one.
+    """
     for first, second in re.findall(r"(?<!\d)(?=(\d{1,3}),(\d{3})(?!\d))", text):
         joined = int(first + second)
         is_usual = (joined // 3 if joined % 3 == 0 else joined).bit_count() == 1
@@ -113,6 +119,7 @@ def _refuse_thousands(text: str) -> None:
 
 
 def _efficiency(given: object) -> float:
+    """Parse --min-efficiency, such as 0.7, 70 or "70%", into a share up to 1."""
     text = str(given).strip()
     try:
         value = float(given) if isinstance(given, Real) else float(text.removesuffix("%"))
@@ -132,8 +139,8 @@ def _amount(flag: str, given: object, *, zero: bool = False) -> float | None:
     if given is None:
         return None
     value = float(given) if isinstance(given, Real) else math.nan
-    if value >= _MOST:
-        raise InputError(f"{flag} is too large: it must be below {_MOST:g}, not {given!r}.")
+    if value >= _MAX_AMOUNT:
+        raise InputError(f"{flag} is too large: it must be below {_MAX_AMOUNT:g}, not {given!r}.")
     if not (value >= 0 and (value or zero)):
         raise InputError(f"{flag} must be {'0 or more' if zero else 'above 0'}, not {given!r}.")
     return value
@@ -142,6 +149,6 @@ def _amount(flag: str, given: object, *, zero: bool = False) -> float | None:
 def _count(flag: str, given: object) -> int | None:
     if given is None:
         return None
-    if not (isinstance(given, Integral) and 1 <= int(given) < 10**9):
+    if not (isinstance(given, Integral) and 1 <= int(given) < _MAX_COUNT):
         raise InputError(f"{flag} must be a whole number from 1 up, not {given!r}.")
     return int(given)

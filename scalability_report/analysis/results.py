@@ -8,7 +8,7 @@ from numbers import Real
 
 from scalability_profiling.errors import InputError
 from scalability_report.analysis.cautions import gather_cautions
-from scalability_report.analysis.scaling import Series, measure_series
+from scalability_report.analysis.scaling import Point, Series, measure_series
 from scalability_report.analysis.series import (
     SeriesRuns,
     describe_workload,
@@ -18,9 +18,16 @@ from scalability_report.analysis.series import (
 from scalability_report.analysis.steady import SteadyRun, steady_run
 from scalability_report.model import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
 
+#: An assumed power from here up is not that of one GPU.
+_MAX_WATTS = 1e6
+#: How many excluded runs an error message names.
+_MAX_NAMED = 10
+
 
 @dataclass(frozen=True)
 class AnalysisOptions:
+    """The user's choices of how runs are analysed, checked when they are made."""
+
     warmup_epochs: int | None = None
     scaling: Scaling | None = None
     include_unfinished: bool = False
@@ -33,12 +40,14 @@ class AnalysisOptions:
         if self.scaling not in (None, "strong", "weak"):
             raise InputError(f"scaling must be 'strong', 'weak' or None, not {self.scaling!r}.")
         watts = self.assume_watts
-        if watts is not None and not (isinstance(watts, Real) and 0 < watts < 1e6):
+        if watts is not None and not (isinstance(watts, Real) and 0 < watts < _MAX_WATTS):
             raise InputError(f"assume_watts must be a GPU's power, such as 300, not {watts!r}.")
 
 
 @dataclass(frozen=True)
 class Results:
+    """A study's measured series, with the runs that were excluded and the warnings."""
+
     records: Records
     options: AnalysisOptions
     series: tuple[Series, ...]
@@ -47,8 +56,13 @@ class Results:
     ceilings: tuple[Ceiling, ...] = ()
 
     @property
+    def points(self) -> list[tuple[Series, Point]]:
+        """Every measured point, with its series."""
+        return [(series, point) for series in self.series for point in series.points]
+
+    @property
     def runs(self) -> list[SteadyRun]:
-        return [run for series in self.series for point in series.points for run in point.runs]
+        return [run for _, point in self.points for run in point.runs]
 
     @property
     def bases(self) -> list[Basis]:
@@ -56,6 +70,7 @@ class Results:
 
 
 def analyse(records: Records, options: AnalysisOptions) -> Results:
+    """Group the usable runs into series and measure them. Raise NoRunsError if there are none."""
     judged = [
         steady_run(r, options.warmup_epochs, options.include_unfinished) for r in records.runs
     ]
@@ -85,6 +100,7 @@ def analyse(records: Records, options: AnalysisOptions) -> Results:
 
 
 def _labels(groups: Sequence[SeriesRuns]) -> list[str]:
+    """Return a unique label for each group: its strategy, and what sets its workload apart."""
     aspects = [{**describe_workload(group), "basis": f"by {group.basis}"} for group in groups]
     labels: list[str] = []
     for group, own in zip(groups, aspects, strict=True):
@@ -97,9 +113,9 @@ def _labels(groups: Sequence[SeriesRuns]) -> list[str]:
 
 def _nothing_usable(title: str, excluded: Sequence[Exclusion]) -> str:
     lines = [f"“{title}” has no usable run:"]
-    lines += [f"  {exclusion.run}: {exclusion.reason}" for exclusion in excluded[:10]]
-    if len(excluded) > 10:
-        lines.append(f"  and {len(excluded) - 10} more")
+    lines += [f"  {exclusion.run}: {exclusion.reason}" for exclusion in excluded[:_MAX_NAMED]]
+    if len(excluded) > _MAX_NAMED:
+        lines.append(f"  and {len(excluded) - _MAX_NAMED} more")
     if any(exclusion.kind == "unfinished" for exclusion in excluded):
         lines.append(
             "`scalability sync` publishes jobs that have ended; --include-unfinished counts what "

@@ -41,7 +41,7 @@ class Point:
 
     @property
     def scaled_up(self) -> bool:
-        """Whether an epoch that was cut short went into it."""
+        """Whether any of its times was scaled up from an epoch that was cut short."""
         return any(m.completed < 1 or m.scaled_up for run in self.runs for m in run.counted)
 
     @property
@@ -61,6 +61,8 @@ class Law:
 
 @dataclass(frozen=True)
 class Series:
+    """One strategy and workload, measured at one or more sizes."""
+
     strategy: str
     workload: str
     #: The strategy, with as much of the workload as tells it from the strategy's other series.
@@ -77,11 +79,12 @@ class Series:
 
     @property
     def curve(self) -> tuple[Point, ...]:
-        """The points from the baseline on."""
+        """The points by rising size, starting with the baseline even if that is borrowed."""
         return (self.baseline, *self.points) if self.borrows_baseline else self.points
 
 
 def infer_law(sizes: Sequence[Replicates]) -> Law:
+    """Tell strong from weak scaling by the work that the runs recorded, or else assume strong."""
     runs = [replicates[0] for replicates in sizes]
     work = [run.work for run in runs if run.work]
     if len(work) < len(runs) or len(runs) < 2:
@@ -103,6 +106,11 @@ def measure_series(
     workload: str,
     label: str,
 ) -> Series:
+    """Work out the speedup, efficiency and cost at each size of a group, and return the series.
+
+    `baseline` is the non-distributed runs that it borrows, if any. `given` is the user's choice of
+    scaling, which overrides what the runs recorded.
+    """
     sizes = [*([baseline] if baseline else []), *group.sizes]
     law, stated = infer_law(sizes), group.first.run.scaling
     if group.basis == "sample":

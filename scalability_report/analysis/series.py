@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -46,23 +45,27 @@ class SeriesRuns:
 
 
 def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
+    """Return the items grouped by key, with groups and items in their first order."""
+    groups: dict[K, list[T]] = {}
     for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def form_groups(runs: Sequence[SteadyRun]) -> list[SeriesRuns]:
+    """Sort the runs into series, and return these in the report's order."""
     groups = []
     kinds = group_by(runs, lambda r: (r.run.strategy, r.run.basis, r.run.workload, _hardware(r)))
     for alike in kinds.values():
-        variants = group_by(alike, lambda r: (r.run.world_size, _batch(r), _global(r), _data(r)))
+        variants = group_by(
+            alike, lambda r: (r.run.world_size, _batch(r), _global_batch(r), _dataset_size(r))
+        )
         groups += _separate([tuple(replicates) for replicates in variants.values()])
     return sorted(groups, key=_order)
 
 
 def find_baseline(group: SeriesRuns, groups: Sequence[SeriesRuns]) -> Replicates | None:
-    """The non-distributed runs that stand in for the group's missing one-worker runs."""
+    """Return the non-distributed runs that stand in for the group's one-worker runs, if any."""
     if group.first.run.world_size == 1:
         return None
     candidates = [
@@ -78,20 +81,26 @@ def find_baseline(group: SeriesRuns, groups: Sequence[SeriesRuns]) -> Replicates
     # The same batch per worker is the closer match, then the same dataset.
     return min(
         candidates,
-        key=lambda c: (_batch(c[0]) != _batch(group.first), _data(c[0]) != _data(group.first)),
+        key=lambda c: (
+            _batch(c[0]) != _batch(group.first),
+            _dataset_size(c[0]) != _dataset_size(group.first),
+        ),
         default=None,
     )
 
 
 def describe_workload(group: SeriesRuns) -> dict[str, str]:
-    """What stays the same across the series' sizes, in words, by aspect."""
+    """Return words for what all sizes share, keyed by "name", "batch", "data" and "hardware"."""
     runs, words = group.representatives, {}
     if group.first.run.workload:
         words["name"] = group.first.run.workload
-    batch, total = _constant(map(_batch, runs)), _constant(map(_global, runs))
+    batch, total = _constant(map(_batch, runs)), _constant(map(_global_batch, runs))
     if batch or total:
         words["batch"] = f"batch {batch:,.0f}" if batch else f"global batch {total:,.0f}"
-    samples, share = _constant(map(_data, runs), WORK_TOLERANCE), _constant(map(_share, runs))
+    samples, share = (
+        _constant(map(_dataset_size, runs), WORK_TOLERANCE),
+        _constant(map(_samples_per_worker, runs)),
+    )
     if samples or share:
         words["data"] = f"{samples:,.0f} samples" if samples else f"{share:,.0f} samples per worker"
     if model := _hardware(group.first):
@@ -100,25 +109,29 @@ def describe_workload(group: SeriesRuns) -> dict[str, str]:
 
 
 def keeps_its_batch(runs: Sequence[SteadyRun]) -> bool:
-    """Whether the batch per worker or the global batch is the same at all sizes, where known."""
+    """Return whether the batch per worker or the global batch is constant, where it is known."""
     known = [run for run in runs if _batch(run)]
     return not known or bool(
-        _constant(map(_batch, known)) or _constant(map(_global, known), WORK_TOLERANCE)
+        _constant(map(_batch, known)) or _constant(map(_global_batch, known), WORK_TOLERANCE)
     )
 
 
 def series_order(strategy: str) -> tuple[bool, str]:
+    """Return a sort key that puts the non-distributed strategy first, and the rest by name."""
     return strategy != NON_DISTRIBUTED, strategy
 
 
 def _separate(variants: list[Replicates]) -> list[SeriesRuns]:
-    """Where a size was run with several workloads, draw the longest lines through them."""
+    """Split the variants into series with one variant of each size, taking the longest first.
+
+    There is more than one series only where a size was run with several workloads.
+    """
     at_size = group_by((v[0] for v in variants), lambda r: r.run.world_size).values()
     ways: list[Sequence[Callable[[SteadyRun], Hashable]]] = []
-    if any(len({(_batch(r), _global(r)) for r in runs}) > 1 for runs in at_size):
-        ways.append((_batch, _global))
-    if any(len({_data(r) for r in runs}) > 1 for runs in at_size):
-        ways.append((_data, _share))
+    if any(len({(_batch(r), _global_batch(r)) for r in runs}) > 1 for runs in at_size):
+        ways.append((_batch, _global_batch))
+    if any(len({_dataset_size(r) for r in runs}) > 1 for runs in at_size):
+        ways.append((_dataset_size, _samples_per_worker))
     groups = []
     while variants:
         lines = [line for keys in itertools.product(*ways) for line in _lines(variants, keys)]
@@ -132,7 +145,7 @@ def _separate(variants: list[Replicates]) -> list[SeriesRuns]:
 def _lines(
     variants: list[Replicates], keys: Sequence[Callable[[SteadyRun], Hashable]]
 ) -> list[list[Replicates]]:
-    """The variants that agree in all keys, with at most one of each size in a line."""
+    """Return the groups of variants that agree in all keys, with at most one of each size."""
     alike = group_by(variants, lambda variant: tuple(key(variant[0]) for key in keys))
     return [list({v[0].run.world_size: v for v in line}.values()) for line in alike.values()]
 
@@ -143,12 +156,15 @@ def _same_hardware(one: SteadyRun, other: SteadyRun) -> bool:
 
 
 def _same_workload(single: SteadyRun, runs: list[SteadyRun]) -> bool:
-    both = [run for run in (single, *runs) if _data(run)]
-    same_data = not both or any(_constant(map(k, both), WORK_TOLERANCE) for k in (_data, _share))
+    both = [run for run in (single, *runs) if _dataset_size(run)]
+    same_data = not both or any(
+        _constant(map(k, both), WORK_TOLERANCE) for k in (_dataset_size, _samples_per_worker)
+    )
     return same_data and keeps_its_batch([single, *runs])
 
 
 def _constant(values: Iterable[float | None], tolerance: float = 0) -> float | None:
+    """Return the first value if all are known and agree within `tolerance`, or else None."""
     listed = list(values)
     known = [value for value in listed if value]
     if len(known) < len(listed) or max(known) > min(known) * (1 + tolerance):
@@ -158,7 +174,12 @@ def _constant(values: Iterable[float | None], tolerance: float = 0) -> float | N
 
 def _order(group: SeriesRuns) -> tuple[object, ...]:
     first = group.first
-    workload = (first.run.workload, _hardware(first) or "", _batch(first) or 0, _data(first) or 0)
+    workload = (
+        first.run.workload,
+        _hardware(first) or "",
+        _batch(first) or 0,
+        _dataset_size(first) or 0,
+    )
     return (group.basis, series_order(group.strategy), *workload)
 
 
@@ -170,14 +191,14 @@ def _batch(steady: SteadyRun) -> int | None:
     return steady.run.facts.batch_size
 
 
-def _global(steady: SteadyRun) -> int | None:
+def _global_batch(steady: SteadyRun) -> int | None:
     return steady.run.facts.global_batch_size
 
 
-def _data(steady: SteadyRun) -> int | None:
+def _dataset_size(steady: SteadyRun) -> int | None:
     return steady.run.facts.dataset_size
 
 
-def _share(steady: SteadyRun) -> float | None:
-    size = _data(steady)
+def _samples_per_worker(steady: SteadyRun) -> float | None:
+    size = _dataset_size(steady)
     return size / steady.run.world_size if size else None

@@ -22,7 +22,7 @@ from scalability_report.wording import counted, printable
 __all__ = ["Comparison", "compare"]
 
 SCHEMA_VERSION = 1
-#: Before an experiment's name, where a file or folder has the same.
+#: Marks a name as an experiment's, in case a file or folder has the same name.
 EXPERIMENT_PREFIX = "experiment:"
 
 Source = Study | str | os.PathLike[str]
@@ -30,14 +30,14 @@ Source = Study | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Comparison:
-    """From `a`, the reference, to `b`."""
+    """What changed from study `a`, the reference, to study `b`."""
 
     a: str
     b: str
     points: tuple[Change, ...]
     not_compared: tuple[Unmatched, ...]
     max_slowdown_pct: float | None
-    #: About either side as a whole.
+    #: Remarks on either side as a whole, and not on one point.
     notes: tuple[str, ...]
 
     @property
@@ -48,25 +48,25 @@ class Comparison:
 
     @property
     def failed_sizes(self) -> list[Unmatched]:
-        """Those that A has, and whose run in B failed or was excluded."""
+        """The sizes that A has, and whose run in B failed or was excluded."""
         return [one for one in self.not_compared if one.failed]
 
     @property
     def passed(self) -> bool | None:
-        """None if no limit was given."""
+        """Whether B has no regression and no failed size. None if no limit was given."""
         return (
             None if self.max_slowdown_pct is None else not (self.regressions or self.failed_sizes)
         )
 
     @property
     def warnings(self) -> list[str]:
-        """What was not compared, differs, or was assumed."""
+        """Sentences on what was not compared, what differs and what was assumed."""
         told = [(one, remark) for one in self.points for remark in self._cautions(one)]
         left_out = text.by_place((one, one.reason) for one in self.not_compared)
         return [*(f"Not compared: {line}" for line in left_out), *self.notes, *text.by_place(told)]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `scalability compare --json` prints."""
+        """Return the data that `scalability compare --json` prints."""
         return {
             "schema_version": SCHEMA_VERSION,
             "a": self.a,
@@ -97,6 +97,7 @@ class Comparison:
 
     @property
     def _undecided(self) -> list[Change]:
+        """The points that are slower by more than the limit, but within the noise."""
         limit = math.inf if self.max_slowdown_pct is None else self.max_slowdown_pct
         return [one for one in self.points if one.verdict == "within_noise" and one.exceeds(limit)]
 
@@ -166,6 +167,7 @@ def compare(
 
 
 def _read(source: Source, tracking_uri: str | os.PathLike[str] | None) -> Side:
+    """Read one side from a study, a report's file or folder, or an MLflow experiment."""
     if isinstance(source, Study):
         return _side_of(source)
     name = os.fspath(source)
@@ -193,7 +195,7 @@ def _side_of(study: Study) -> Side:
     from scalability_report.report.explanation import point_fields  # Late: it loads Matplotlib.
 
     results = study._results
-    fields = [point_fields(series, point) for series in results.series for point in series.points]
+    fields = [point_fields(series, point) for series, point in results.points]
     report = {
         "schema_version": export.SCHEMA_VERSION,
         "points": [

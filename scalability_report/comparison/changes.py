@@ -14,10 +14,14 @@ from scalability_report.wording import listing
 
 Verdict = Literal["slower", "faster", "within_noise"]
 
+#: What is put down to rounding: percentage points above a limit, and the share of a time by which
+#: its breakdown may miss it.
+_LIMIT_ROUNDING_PCT, _SUM_ROUNDING = 1e-9, 0.005
+
 
 @dataclass(frozen=True)
 class Change:
-    """From A to B. Times are per `basis`, and fractions are of A's time."""
+    """What changed from A to B at one size. Times are per `basis`; fractions are of A's time."""
 
     strategy: str
     workload: str
@@ -38,18 +42,20 @@ class Change:
     breakdown_change_s: dict[str, float | None] | None
     #: The category that accounts for most of a change beyond the noise.
     category: str | None
-    #: Those that each moved by more than the noise of the whole, even if they cancel out.
+    #: `category`, and any that moved by more than the noise of the whole, even if they cancel out.
     changed_categories: tuple[str, ...]
-    #: In work or hardware, where they were allowed.
+    #: How A and B differ in work or hardware. Empty unless differences were allowed.
     differences: tuple[str, ...]
     remarks: tuple[str, ...]
 
     def exceeds(self, slowdown_pct: float) -> bool:
+        """Return whether B is slower than A by more than this percentage."""
         # Exactly the limit is allowed, however it rounds.
-        return self.change_fraction * 100 > slowdown_pct + 1e-9
+        return self.change_fraction * 100 > slowdown_pct + _LIMIT_ROUNDING_PCT
 
 
 def measure_change(pair: Pair, noise: Noise, limit_pct: float | None) -> Change:
+    """Return how a pair's time changed, whether that is beyond the noise, and in which parts."""
     a, b = pair.a, pair.b
     change_s, noise_fraction = b.time_s - a.time_s, math.expm1(noise.margin)
     verdict: Verdict = "within_noise"
@@ -91,12 +97,13 @@ def measure_change(pair: Pair, noise: Noise, limit_pct: float | None) -> Change:
 
 
 def _always_over(pair: Pair, limit_pct: float) -> bool:
+    """Return whether both sides have repeats, and B's fastest is over the limit of A's slowest."""
     a, b = pair.a.run_times_s, pair.b.run_times_s
-    return min(len(a), len(b)) > 1 and (min(b) / max(a) - 1) * 100 > limit_pct + 1e-9
+    return min(len(a), len(b)) > 1 and (min(b) / max(a) - 1) * 100 > limit_pct + _LIMIT_ROUNDING_PCT
 
 
 def _measured_differently(pair: Pair) -> tuple[set[str], list[str]]:
-    """The categories that would move with the method alone, and a remark."""
+    """Return the categories that could differ just by how A and B were measured, and a remark."""
     a, b = pair.a.breakdown_from, pair.b.breakdown_from
     differing = [name for name in ("compute", "communication") if a.get(name) != b.get(name)]
     if not differing:
@@ -116,6 +123,7 @@ def _measured_differently(pair: Pair) -> tuple[set[str], list[str]]:
 
 
 def _breakdown_change(pair: Pair) -> tuple[dict[str, float | None] | None, list[str]]:
+    """Return the change in seconds by category, or None if it is not known, and remarks on it."""
     a, b = pair.a.breakdown_s, pair.b.breakdown_s
     if a is None or b is None:
         sides = "neither side has a" if a is b else f"{'A' if a is None else 'B'} has no"
@@ -141,4 +149,4 @@ def _breakdown_change(pair: Pair) -> tuple[dict[str, float | None] | None, list[
 
 def _adds_up(point: ComparedPoint) -> bool:
     total_s = sum(filter(None, (point.breakdown_s or {}).values()))
-    return math.isclose(total_s, point.time_s, rel_tol=0.005)
+    return math.isclose(total_s, point.time_s, rel_tol=_SUM_ROUNDING)

@@ -29,17 +29,19 @@ _WORK_AND_HARDWARE = (
 
 @dataclass(frozen=True)
 class Pair:
+    """A point of A and a point of B, with the same strategy and size."""
+
     a: ComparedPoint
     b: ComparedPoint
 
     @property
     def differences(self) -> list[str]:
-        """In work or hardware. With any, the two times are not those of the same thing."""
+        """How the points differ in work or hardware, so that their times measure other things."""
         return [self._both(key) for key in self._differing() if key in self._decisive()]
 
     @property
     def remarks(self) -> list[str]:
-        """Such as another version of torch, which may be the very change under test."""
+        """What else to know, such as another torch version, which may be the change under test."""
         remarks = [self._both(key) for key in self._differing() if key not in self._decisive()]
         for side, own, other in (("A", self.a, self.b), ("B", self.b, self.a)):
             unknown = [_NAMES[k] for k in self._decisive() if k in other.facts.keys() - own.facts]
@@ -54,6 +56,7 @@ class Pair:
         return any(p.facts.get("gpus") or p.facts.get("gpu_model") for p in (self.a, self.b))
 
     def _decisive(self) -> list[str]:
+        """Return the facts in which the points must agree for their times to be comparable."""
         return [
             *_WORK_AND_HARDWARE,
             *(["dataset_size"] if self.a.basis == "epoch" else []),
@@ -70,6 +73,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Unmatched:
+    """A point that was not compared, and the reason."""
+
     #: "A", "B" or "both".
     side: str
     strategy: str
@@ -83,6 +88,7 @@ class Unmatched:
 def match(
     a: Sequence[ComparedPoint], b: Sequence[ComparedPoint], allow_differences: bool
 ) -> tuple[list[Pair], list[Unmatched]]:
+    """Return the pairs of points that can be compared, and the points that are left over."""
     sided = [*(("A", point) for point in a), *(("B", point) for point in b)]
     pairs, unmatched = [], []
     for group in group_by(sided, lambda one: (one[1].strategy, one[1].world_size)).values():
@@ -92,8 +98,8 @@ def match(
         right = [point for point in right if not any(point is pair.b for pair in found)]
         if len(left) == len(right) == 1:
             last = Pair(left[0], right[0])
-            if _other_measure(last) or not allow_differences:
-                reason = _other_measure(last) or "; ".join(last.differences)
+            if _unit_mismatch(last) or not allow_differences:
+                reason = _unit_mismatch(last) or "; ".join(last.differences)
                 unmatched.append(_unmatched("both", last.a, reason))
             else:
                 found.append(last)
@@ -105,22 +111,29 @@ def match(
 
 
 def _alike(left: list[ComparedPoint], right: list[ComparedPoint]) -> list[Pair]:
-    """A point that fits two of the other side's gets neither: a guess could be the wrong one."""
+    """Return the pairs that agree in units, work and hardware, preferring equal workloads.
+
+    A point that fits two of the other side's gets neither, since a guess could be the wrong one.
+    """
     fitting = [Pair(one, other) for one in left for other in right]
-    fitting = [pair for pair in fitting if not (_other_measure(pair) or pair.differences)]
-    exact = _unrivalled([pair for pair in fitting if pair.a.workload == pair.b.workload])
-    return exact + _unrivalled([p for p in fitting if not any(_share(p, one) for one in exact)])
+    fitting = [pair for pair in fitting if not (_unit_mismatch(pair) or pair.differences)]
+    exact = _unambiguous([pair for pair in fitting if pair.a.workload == pair.b.workload])
+    return exact + _unambiguous(
+        [p for p in fitting if not any(_share_a_point(p, one) for one in exact)]
+    )
 
 
-def _unrivalled(pairs: list[Pair]) -> list[Pair]:
-    return [pair for pair in pairs if sum(_share(pair, other) for other in pairs) == 1]
+def _unambiguous(pairs: list[Pair]) -> list[Pair]:
+    """Return the pairs that share no point with another pair."""
+    return [pair for pair in pairs if sum(_share_a_point(pair, other) for other in pairs) == 1]
 
 
-def _share(one: Pair, other: Pair) -> bool:
+def _share_a_point(one: Pair, other: Pair) -> bool:
     return one.a is other.a or one.b is other.b
 
 
-def _other_measure(pair: Pair) -> str | None:
+def _unit_mismatch(pair: Pair) -> str | None:
+    """Return words for how the points differ in their unit of time or size, or None."""
     if pair.a.basis != pair.b.basis:
         return f"A has a time per {pair.a.basis} and B a time per {pair.b.basis}"
     if pair.a.size_unit != pair.b.size_unit:

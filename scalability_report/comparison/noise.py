@@ -14,16 +14,18 @@ from scalability_report.comparison.sides import ComparedPoint
 FALSE_ALARMS = 0.05
 #: The standard deviation between runs, where no repeats show it.
 ASSUMED_SPREAD = 0.02
-#: Repeats are mostly run back to back, and do not show the drift from one day to the next.
-LEAST_MARGIN = 0.01
-#: Two or three repeats say little about their own spread, so the other sizes' counts as this
-#: many degrees of freedom, unless a size's variance is this many times theirs.
-_BORROWED_DEGREES = 4
-_APART = 6
+#: The noise is at least the first, as a share of the time: repeats are mostly run back to back, and
+#: do not show the drift from day to day. The second caps its logarithm, so that exp() stays finite.
+LEAST_MARGIN, _MAX_LOG_MARGIN = 0.01, 100
+#: Two or three repeats say little about their own spread, so a size borrows up to 4 degrees of
+#: freedom from the other sizes, unless its variance is over 6 times their typical one.
+_BORROWED_DEGREES, _MAX_VARIANCE_RATIO = 4, 6
 
 
 @dataclass(frozen=True)
 class Noise:
+    """How much a pair's two times can differ by chance."""
+
     #: The largest change in the logarithm of the time that chance explains.
     margin: float
     #: The spread between runs that stands in where there were no repeats.
@@ -31,7 +33,7 @@ class Noise:
 
 
 def estimate_noise(pairs: Sequence[Pair]) -> list[Noise]:
-    """A t-test for each pair, with the chance of a false alarm shared among them."""
+    """Return each pair's noise, from t-tests that share one chance of a false alarm."""
     chance = FALSE_ALARMS / len(pairs)
     pooled = [_pooled(pair) for pair in pairs]
     noises = []
@@ -46,13 +48,13 @@ def estimate_noise(pairs: Sequence[Pair]) -> list[Noise]:
             margin = NormalDist().inv_cdf(1 - chance / 2) * assumed * math.sqrt(share)
         else:
             margin = _margin(pair, variance, degrees, chance / 2 if others else chance)
-            if others and variance <= _APART * typical:
+            if others and variance <= _MAX_VARIANCE_RATIO * typical:
                 borrowed = min(sum(d for _, d in others), _BORROWED_DEGREES)
                 blend = (variance * degrees + typical * borrowed) / (degrees + borrowed)
                 # Two tests, at half the chance each: a noisy size must not hide a quiet one.
                 second = _margin(pair, max(variance, blend), degrees + borrowed, chance / 2)
                 margin = min(margin, second)
-        noises.append(Noise(min(max(margin, math.log1p(LEAST_MARGIN)), 100), assumed))
+        noises.append(Noise(min(max(margin, math.log1p(LEAST_MARGIN)), _MAX_LOG_MARGIN), assumed))
     return noises
 
 
@@ -71,6 +73,7 @@ def t_quantile(chance: float, degrees: int) -> float:
 
 
 def _pooled(pair: Pair) -> tuple[float, int]:
+    """Return the pooled relative variance of a pair's repeats, and its degrees of freedom."""
     repeated = [point for point in (pair.a, pair.b) if point.time_std_s is not None]
     degrees = sum(point.runs - 1 for point in repeated)
     squares = sum(_variance(point) * (point.runs - 1) for point in repeated)

@@ -21,6 +21,10 @@ CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
 _REMEDY = "Give a report.json as `scalability report` wrote it."
 # The first release gave an exclusion no kind. These are its reasons for a job that failed.
 _FAILED_JOB = re.compile("its status is |the job |its “")
+#: MLflow's run ids are this long. A table's rows have shorter ids, which only number them.
+_RUN_ID_LENGTH = 32
+#: Numbers beyond these, far from any real time or rate, mean that the report is damaged.
+_TINY, _HUGE = 1e-30, 1e30
 _COUNTS = ("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus")
 # A workload's words for its batch and data depend on which other sizes were run.
 _SIZES_IN_WORDS = re.compile(r"(global )?batch [\d,]+|[\d,]+ samples( per worker)?")
@@ -42,7 +46,7 @@ class ComparedPoint:
     scaled_up: bool
     #: What it did and ran on, as far as that is known.
     facts: Mapping[str, str | int]
-    #: Empty unless the report gives every run's.
+    #: The time of each run. Empty unless the report gives all of them.
     run_times_s: tuple[float, ...]
     #: What compute and communication were measured with.
     breakdown_from: Mapping[str, str]
@@ -50,13 +54,15 @@ class ComparedPoint:
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two studies in a comparison."""
+
     name: str
     points: tuple[ComparedPoint, ...]
     excluded: tuple[Exclusion, ...]
     run_ids: frozenset[str]
 
     def why_lost(self, strategy: str, world_size: int) -> str | None:
-        """For a size without a point: the exclusion that is, or may be, its run."""
+        """Return words for the excluded run that may be why a size has no point, or None."""
         if any((p.strategy, p.world_size) == (strategy, world_size) for p in self.points):
             return None
         for one in self.excluded:
@@ -69,6 +75,7 @@ class Side:
 
 
 def read_side(path: Path) -> Side:
+    """Read a side from a report.json. Raise InputError if it is unreadable or not a report."""
     try:
         with path.open("rb") as file:
             # A PDF or a database that was named by mistake need not be read to its end.
@@ -87,6 +94,7 @@ def read_side(path: Path) -> Side:
 
 
 def parse_side(report: Mapping[str, Any], name: str) -> Side:
+    """Check a decoded report.json, and return it as a side. `name` is for messages."""
     rows, version = report.get("points"), report.get("schema_version")
     if not isinstance(rows, list) or type(version) not in (int, float):
         raise InputError(
@@ -106,9 +114,7 @@ def parse_side(report: Mapping[str, Any], name: str) -> Side:
             points.append(_point(row, runs))
         except ValueError as error:
             raise InputError(f"{name} is damaged at points[{index}]: {error}. {_REMEDY}") from None
-    # A table's rows have ids that only count them.
-    ids = {str(run.get("run_id")) for run in runs}
-    ids = {one for one in ids if len(one) >= 32}
+    ids = {one for run in runs if len(one := str(run.get("run_id"))) >= _RUN_ID_LENGTH}
     excluded = tuple(map(_exclusion, _objects(report.get("excluded"))))
     return Side(name, tuple(points), excluded, frozenset(ids))
 
@@ -156,6 +162,7 @@ def _run_times_s(runs: list[dict[str, Any]], basis: Basis) -> tuple[float, ...]:
 
 
 def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
+    """Return a row's basis, and its seconds per epoch, step or sample."""
     by_epoch = any(row.get(key) is not None for key in ("epoch_time_std_s", "gpu_hours_per_epoch"))
     if row.get("epoch_time_s") is None and (by_epoch or "epoch_time_s" not in row):
         raise ValueError("it lacks epoch_time_s")
@@ -165,12 +172,13 @@ def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
         del keys["step"]
     keys["sample"] = "samples_per_s"
     for basis, key in keys.items():
-        if (value := _number(row, key, 1e-30)) is not None:
+        if (value := _number(row, key, _TINY)) is not None:
             return basis, 1 / value if basis == "sample" else value
     raise ValueError("it has no epoch_time_s, step_time_s or samples_per_s")
 
 
 def _facts(row: Mapping[str, Any], runs: list[dict[str, Any]]) -> dict[str, str | int]:
+    """Return what is known of a point's work, hardware and software, by name."""
     facts: dict[str, str | int | None] = {key: _count(row, key) for key in _COUNTS}
     facts["gpu_model"] = _text(row, "gpu_model") or None
     name = _text(row, "workload")
@@ -193,7 +201,7 @@ def _facts(row: Mapping[str, Any], runs: list[dict[str, Any]]) -> dict[str, str 
 def _number(row: Mapping[str, Any], key: str, least: float = 0) -> float | None:
     if (value := row.get(key)) is None:
         return None
-    if type(value) not in (int, float) or not least <= value < 1e30:
+    if type(value) not in (int, float) or not least <= value < _HUGE:
         raise ValueError(f"{key} is {json.dumps(value)[:40]}, and must be a positive number")
     return float(value)
 
@@ -217,7 +225,10 @@ def _objects(value: object) -> list[dict[str, Any]]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A merge gone wrong leaves a key twice, and JSON readers silently keep the last."""
+    """Return a JSON object's pairs as a dict. Raise ValueError if a key has two values.
+
+    A merge gone wrong leaves a key twice, and JSON readers silently keep the last.
+    """
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:

@@ -15,7 +15,7 @@ from scalability_report.wording import NOT_MEASURED, counted, listing, number
 
 
 def by_place(told: Iterable[tuple[Change | Unmatched, str]]) -> list[str]:
-    """Each text once, after the strategies and sizes that it holds for."""
+    """Return each distinct text once, after the strategies and sizes that it holds for."""
     return [
         f"{places(point for point, _ in some)}: {text}."
         for text, some in group_by(told, lambda one: one[1]).items()
@@ -23,6 +23,7 @@ def by_place(told: Iterable[tuple[Change | Unmatched, str]]) -> list[str]:
 
 
 def places(points: Iterable[Change | Unmatched]) -> str:
+    """Return the points' strategies and sizes in words, such as `ddp at 2 and 4; fsdp at 8`."""
     return "; ".join(
         f"{strategy} at {listing(sorted({point.world_size for point in some}), 20)}"
         for strategy, some in group_by(points, lambda point: point.strategy).items()
@@ -30,6 +31,7 @@ def places(points: Iterable[Change | Unmatched]) -> str:
 
 
 def tables(changes: Sequence[Change]) -> list[str]:
+    """Return the changes as text tables, one for each basis."""
     return [
         format_table(_table(basis, some))
         for basis, some in group_by(changes, lambda change: change.basis).items()
@@ -37,6 +39,7 @@ def tables(changes: Sequence[Change]) -> list[str]:
 
 
 def headline(changes: Sequence[Change]) -> str:
+    """Return the lines that sum up at how many points B is slower or faster, and where most."""
     sentences = []
     for verdict in ("slower", "faster"):
         if some := [change for change in changes if change.verdict == verdict]:

@@ -17,6 +17,7 @@ from scalability_report.figures.curves import plain_number
 from scalability_report.figures.style import GREY, Look, add_legend, new_figure
 from scalability_report.wording import number
 
+#: More bars than this wrap into another row or, where they cannot, lose their value labels.
 _BARS_PER_ROW = 40
 _REST: dict[str, Any] = {
     "facecolor": "#f2f2f2",
@@ -28,7 +29,7 @@ _REST: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Bars:
-    """One series. A size that was run but has no value maps to None."""
+    """One series' bars, by size. A size that was run but has no value maps to None."""
 
     look: Look
     values: Mapping[int, float | None]
@@ -47,9 +48,10 @@ def draw_bars(
     rest: str | None = None,
     wrap: bool = True,
 ) -> tuple[Figure, Axes]:
-    """With `rest`, each bar is stacked up to 100 with a part of that name.
+    """Draw a group of bars for each size, and return the figure and its first row's axes.
 
-    With `wrap`, many bars are laid out in several rows. The axes returned are the first row's.
+    With `rest`, each bar is stacked up to 100 with a part of that name. With `wrap`, many bars are
+    laid out in several rows.
     """
     sizes = sorted({size for bars in series for size in bars.values})
     slots = max(sum(size in bars.values for bars in series) for size in sizes)
@@ -107,7 +109,7 @@ def _draw_row(
                 axes.bar(x, 100 - value, width * 0.92, bottom=value, **_REST)
             if slots * groups > _BARS_PER_ROW:
                 continue
-            text = f"{value:.0f}" if percent else "~" * estimated + number(value)
+            text = f"{value:.0f}" if percent else ("~" if estimated else "") + number(value)
             if percent and value >= 25:
                 _label(axes, x, 1, text, upright=crowded, boxed=True)
             else:

@@ -33,6 +33,8 @@ Drawn = Sequence[tuple[Look, Series]]
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure's name and caption, with a function that draws it when it is needed."""
+
     #: The file's name, without its suffix.
     name: str
     caption: str
@@ -40,18 +42,26 @@ class Chart:
 
 
 def plan_charts(results: Results) -> list[Chart]:
-    """A figure of something that was measured nowhere is left out."""
+    """Return the charts of scaling, energy and computation, without those that have no data."""
     drawn = [(look_for(series.label, i), series) for i, series in enumerate(results.series)]
     by_basis = [
         (f"_per_{basis}" if index else "", [pair for pair in drawn if pair[1].basis == basis])
         for index, basis in enumerate(results.bases)
     ]
-    spread = _WHISKERS if any(len(p.runs) > 1 for s in results.series for p in s.points) else ""
+    spread = _WHISKERS if any(len(p.runs) > 1 for _, p in results.points) else ""
     summed = any(steady.run.source == "itwinai" for steady in results.runs)
     communication = "communication" if summed else "the communication that it does not hide"
     charts = [
         _speedup(drawn, spread),
-        _efficiency(drawn, spread),
+        _curve_chart(
+            EFFICIENCY,
+            f"The share of the ideal speedup that each size reaches.{spread}",
+            drawn,
+            lambda point, time_s: 100 * point.ideal_time_s / time_s,
+            title="Parallel efficiency",
+            y_label="Efficiency (%)",
+            log=False,
+        ),
         *(_time(some, suffix, spread) for suffix, some in by_basis),
         *(_energy(some, suffix, spread) for suffix, some in by_basis),
         _bar_chart(
@@ -96,23 +106,11 @@ def _speedup(drawn: Drawn, spread: str) -> Chart:
     return _curve_chart(
         SPEEDUP,
         f"Speedup over each series' baseline, on logarithmic axes. {ideal}"
-        f"{' In weak scaling, speedup is that of the throughput.' * weak}{spread}",
+        f"{' In weak scaling, speedup is that of the throughput.' if weak else ''}{spread}",
         drawn,
         lambda point, time_s: point.speedup * point.time_s / time_s,
         title="Speedup",
         y_label="Speedup (× baseline)",
-    )
-
-
-def _efficiency(drawn: Drawn, spread: str) -> Chart:
-    return _curve_chart(
-        EFFICIENCY,
-        f"The share of the ideal speedup that each size reaches.{spread}",
-        drawn,
-        lambda point, time_s: 100 * point.ideal_time_s / time_s,
-        title="Parallel efficiency",
-        y_label="Efficiency (%)",
-        log=False,
     )
 
 
@@ -140,18 +138,17 @@ def _time(drawn: Drawn, suffix: str, spread: str) -> Chart:
 def _energy(drawn: Drawn, suffix: str, spread: str) -> Chart | None:
     amount, unit = UNITS[drawn[0][1].basis]
     estimated = {p.energy_estimated for _, s in drawn for p in s.points if p.energy_wh is not None}
-    remark = " Pale bars, marked ~, are estimates from an assumed power." * (True in estimated)
-    kind = (
-        "" if True not in estimated else " (~ estimated)" if False in estimated else " (estimated)"
-    )
+    any_estimated, any_measured = True in estimated, False in estimated
+    remark = " Pale bars, marked ~, are estimates from an assumed power." if any_estimated else ""
+    kind = " (~ estimated)" if any_measured else " (estimated)"
     return _bar_chart(
         ENERGY + suffix,
         f"The energy that all of the job's GPUs use per {unit}.{remark}"
-        + spread * (False in estimated),
+        + (spread if any_measured else ""),
         drawn,
         lambda point: point.energy_wh and point.energy_wh * amount,
         lambda point: point.energy_range_wh if amount == 1 else None,
-        title=f"GPU energy{kind}",
+        title=f"GPU energy{kind}" if any_estimated else "GPU energy",
         y_label=f"Energy per {unit} (Wh)",
         percent=False,
         is_estimate=lambda point: point.energy_estimated,
@@ -168,7 +165,10 @@ def _curve_chart(
     y_label: str,
     log: bool = True,
 ) -> Chart:
-    """`value_at` gives what a point's value would be if it took a given time."""
+    """Return a chart with one curve for each series.
+
+    `value_at` gives what a point's value would be if it took a given time in seconds.
+    """
     curves = []
     # Lone points go on top, since a baseline lies under the curves that start from it.
     for look, series in sorted(drawn, key=lambda pair: len(pair[1].curve) == 1):
@@ -202,6 +202,7 @@ def _bar_chart(
     rest: str | None = None,
     is_estimate: Callable[[Point], bool] = lambda point: False,
 ) -> Chart | None:
+    """Return a chart with one bar for each point, or None if no point has a value."""
     bars = [
         Bars(
             look,

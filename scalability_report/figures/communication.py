@@ -28,27 +28,25 @@ BANDWIDTH = "bus_bandwidth_plot"
 WAITING = "transfer_vs_waiting_plot"
 LATENESS = "lateness_heat_map"
 
+#: The most lines in the bandwidth plot, and the most series in the lateness heat map.
 MAX_LINES, MAX_PANELS = 12, 4
 
 
 def plan_communication_charts(results: Results) -> list[Chart]:
-    charts = [_bandwidth(results), _waiting(results), _lateness(results)]
-    return [chart for chart in charts if chart is not None]
+    """Return the charts of bandwidth, waiting and lateness that the study has data for."""
+    return [
+        chart for chart in (_bandwidth(results), _waiting(results), _lateness(results)) if chart
+    ]
 
 
 def _bandwidth(results: Results) -> Chart | None:
     lines: dict[str, list[Traffic]] = {}
-    for series in results.series:
-        for point in series.points:
-            rated = (one for one in traffic_of(point) if one.busbw_gb_s)
-            for (name, size), same in group_by(
-                rated, lambda t: (t.operation, t.group_size)
-            ).items():
-                where = f"{series.label}, " * (len(results.series) > 1)
-                where += counted(point.world_size, "worker")
-                lines[f"{name}, {where}" + f", groups of {size}" * (size != point.world_size)] = (
-                    same
-                )
+    for series, point in results.points:
+        rated = (one for one in traffic_of(point) if one.busbw_gb_s)
+        whose = f"{series.label}, " if len(results.series) > 1 else ""
+        for (name, size), same in group_by(rated, lambda t: (t.operation, t.group_size)).items():
+            groups = "" if size == point.world_size else f", groups of {size}"
+            lines[f"{name}, {whose}{counted(point.world_size, 'worker')}{groups}"] = same
     if not lines and not results.ceilings:
         return None
     kept = sorted(lines, key=lambda label: -sum(t.time_s or 0 for t in lines[label]))[:MAX_LINES]
@@ -107,8 +105,7 @@ def _draw_bandwidth(
 def _waiting(results: Results) -> Chart | None:
     stacks = [
         Stack(series.label, point.world_size, [100 * part_s / point.time_s for part_s in parts_s])
-        for series in results.series
-        for point in series.points
+        for series, point in results.points
         if (parts_s := transfer_and_waiting_s(point))
     ]
     caption = (
@@ -129,14 +126,13 @@ def _lateness(results: Results) -> Chart | None:
     panels = {}
     for series in results.series:
         runs = [steady.run for point in series.points for steady in point.runs]
-        if run := next((run for run in reversed(runs) if run.lateness), None):
-            assert run.lateness is not None
+        if (run := next((run for run in reversed(runs) if run.lateness), None)) and run.lateness:
             panels[f"{series.label}, {counted(run.world_size, 'worker')}"] = run.lateness
     caption = (
         "How long after the first of its group each rank reached a collective, in the last run at "
         "each series' largest size. A straggler is a dark band. Grey is time without a reading. "
         "Where a row holds several ranks, it shows the latest."
-    ) + f" These are the first {MAX_PANELS} series." * (len(panels) > MAX_PANELS)
+    ) + (f" These are the first {MAX_PANELS} series." if len(panels) > MAX_PANELS else "")
     shown = dict(list(panels.items())[:MAX_PANELS])
     return Chart(LATENESS, caption, functools.partial(_draw_lateness, shown)) if panels else None
 

@@ -19,6 +19,8 @@ _AXIS_CHARACTERS = 72  # Digits that fit along the axis.
 
 @dataclass(frozen=True)
 class Curve:
+    """One series' measured and ideal values at each of its sizes."""
+
     look: Look
     sizes: Sequence[int]
     values: Sequence[float]
@@ -30,6 +32,7 @@ class Curve:
 def draw_curves(
     curves: Sequence[Curve], *, title: str, x_label: str, y_label: str, log: bool
 ) -> tuple[Figure, Axes]:
+    """Draw each curve with its spread and its ideal. `log` makes the y axis logarithmic."""
     figure, (axes,) = new_figure(title)
     entries: list[tuple[Artist, str]] = []
     for curve in curves:
@@ -58,11 +61,15 @@ def draw_curves(
 
 
 def plain_number(value: float, _position: object = None) -> str:
+    """Format a tick's value without an exponent or trailing zeros."""
     return f"{value:,.0f}" if value >= 1000 else f"{value:.10f}".rstrip("0").rstrip(".")
 
 
 def _draw_ideals(axes: Axes, curves: list[Curve]) -> bool:
-    """In its series' colour; one grey line where several series share it."""
+    """Draw each curve's ideal as a dashed line, and return whether there was any.
+
+    A line has its series' colour, but is grey if series share it or it is the only one.
+    """
     shared: dict[tuple[float, float], list[Curve]] = {}
     for curve in curves:
         slope = math.log(curve.ideals[-1] / curve.ideals[0], curve.sizes[-1] / curve.sizes[0])
@@ -77,7 +84,10 @@ def _draw_ideals(axes: Axes, curves: list[Curve]) -> bool:
 
 
 def size_axis(axes: Axes, sizes: list[int]) -> None:
-    """A tick at every real size. Labels that would touch move to a second line."""
+    """Make the x axis logarithmic, with a tick at each of the sorted `sizes`.
+
+    Labels that would touch move to a second line.
+    """
     axes.set_xscale("log", base=2)
     margin = max(math.log2(sizes[-1] / sizes[0]) * 0.05, 0.08 if len(sizes) > 1 else 1)
     low, high = math.log2(sizes[0]) - margin, math.log2(sizes[-1]) + margin
@@ -95,6 +105,7 @@ def size_axis(axes: Axes, sizes: list[int]) -> None:
 
 
 def log_axis(axes: Axes) -> None:
+    """Make the y axis logarithmic, with plain numbers at ticks that suit its range."""
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     if high / low < 1.5:  # Or a flat curve would show its noise as a trend.

@@ -13,10 +13,14 @@ from matplotlib.ft2font import FT2Font
 
 BUNDLED_FAMILY = "DejaVu Sans"
 BUNDLED_FOLDER = Path(matplotlib.get_data_path(), "fonts", "ttf")
+#: How many of the missing characters the warning names.
+_MAX_NAMED = 8
 
 
 @dataclass(frozen=True)
 class Fonts:
+    """The font families that a report uses, in order of preference, and their folders."""
+
     families: tuple[str, ...] = (BUNDLED_FAMILY,)
     folders: tuple[Path, ...] = (BUNDLED_FOLDER,)
     #: The characters that no installed font has.
@@ -26,8 +30,10 @@ class Fonts:
     def warning(self) -> str | None:
         if not self.missing:
             return None
-        shown = ", ".join(f"{c} (U+{ord(c):04X})" for c in self.missing[:8])
-        more = f" and {len(self.missing) - 8} more" if len(self.missing) > 8 else ""
+        shown = ", ".join(f"{c} (U+{ord(c):04X})" for c in self.missing[:_MAX_NAMED])
+        more = (
+            f" and {len(self.missing) - _MAX_NAMED} more" if len(self.missing) > _MAX_NAMED else ""
+        )
         return (
             f"No installed font has a glyph for {shown}{more}, so figures and the PDF show a box "
             "instead. Install a font that covers the script, such as Noto."
@@ -35,6 +41,7 @@ class Fonts:
 
 
 def choose_fonts(texts: Iterable[str]) -> Fonts:
+    """Return the bundled font, and the installed ones that have characters which it lacks."""
     needed = {c for text in texts for c in text if not c.isascii() and _is_drawn(c)}
     needed -= _covered(BUNDLED_FOLDER / "DejaVuSans.ttf", needed)
     families, folders = [BUNDLED_FAMILY], [BUNDLED_FOLDER]
@@ -54,6 +61,7 @@ def choose_fonts(texts: Iterable[str]) -> Fonts:
 
 
 def _is_drawn(character: str) -> bool:
+    """Return whether a character needs a glyph. Format marks and variation selectors do not."""
     return unicodedata.category(character) != "Cf" and not "\ufe00" <= character <= "\ufe0f"
 
 
@@ -62,6 +70,7 @@ def _plain_first(path: str) -> tuple[bool, str]:
 
 
 def _covered(path: Path, characters: set[str]) -> set[str]:
+    """Return those of the characters that the font at `path` has a glyph for."""
     if not characters or "lastresort" in path.name.lower():
         return set()
     try:

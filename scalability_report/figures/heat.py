@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 def draw_heat(
     axes: Axes, values: NDArray[np.float64], ranks: Sequence[int], length_s: float, label: str
 ) -> None:
-    """`ranks` holds the first rank of each row. NaN is grey."""
+    """Draw a (rows, time bins) array as a heat map over `length_s` seconds, with NaN in grey.
+
+    `ranks` holds the first rank of each row, and `label` names the colour bar.
+    """
     image = axes.imshow(
         values,
         aspect="auto",

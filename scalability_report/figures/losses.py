@@ -19,7 +19,10 @@ from scalability_report.wording import counted, number, printable
 BREAKDOWN = "time_breakdown_plot"
 LOSS = "ideal_to_measured_plot"
 
+#: The most series that the plot of losses shows.
 MAX_PANELS = 4
+#: A loss below this share of the point's time is labelled 0.
+_NEGLIGIBLE_SHARE = 1e-3
 
 _COLOURS = {
     "compute": "#0072B2",
@@ -32,10 +35,12 @@ _ENDS = "#16324f"
 
 
 def label_of(category: str) -> str:
+    """Return a breakdown category's name as it is shown to readers."""
     return category.replace("_", " ")
 
 
 def plan_loss_charts(results: Results) -> list[Chart]:
+    """Return the charts of losses and of the time's breakdown that the study has data for."""
     return [chart for chart in (_loss(results), _breakdown(results)) if chart]
 
 
@@ -44,8 +49,7 @@ def _breakdown(results: Results) -> Chart | None:
         Stack(
             series.label, point.world_size, [100 * (s or 0) / point.time_s for s in parts.values()]
         )
-        for series in results.series
-        for point in series.points
+        for series, point in results.points
         if (parts := breakdown_of(point))
     ]
     draw = functools.partial(
@@ -67,7 +71,7 @@ def _loss(results: Results) -> Chart | None:
     caption = (
         "From the ideal time to the measured one, at each series' largest size. A bar is a "
         "category's time less its ideal, scaled from the baseline; one that runs down is a gain."
-    ) + f" These are the first {MAX_PANELS} series." * (len(panels) > MAX_PANELS)
+    ) + (f" These are the first {MAX_PANELS} series." if len(panels) > MAX_PANELS else "")
     return Chart(LOSS, caption, functools.partial(_draw, panels[:MAX_PANELS])) if panels else None
 
 
@@ -80,7 +84,7 @@ def _draw(panels: Sequence[tuple[Series, Point, Parts]]) -> tuple[Figure, Axes]:
         bars = [("ideal", 0.0, level, _ENDS, number(level))]
         for name, loss_s in loss.items():
             if loss_s is not None:
-                shown = loss_s if abs(loss_s) >= 1e-3 * point.time_s else 0
+                shown = loss_s if abs(loss_s) >= _NEGLIGIBLE_SHARE * point.time_s else 0
                 text = f"{'+' if shown > 0 else '−' if shown else ''}{number(abs(shown), 2)}"
                 bars.append((label_of(name), level, level + loss_s, _COLOURS[name], text))
                 level += loss_s

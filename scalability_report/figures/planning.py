@@ -40,7 +40,9 @@ Drawn = Sequence[tuple[Look, SeriesPlan]]
 
 
 @dataclass(frozen=True)
-class _Spot:
+class _TradeOffPoint:
+    """One measured size in the plot of time, in seconds, against cost, in billed hours."""
+
     size: int
     time: float
     cost: float
@@ -48,6 +50,7 @@ class _Spot:
 
 
 def plan_planning_charts(plan: Plan) -> list[Chart]:
+    """Return the charts of time against cost and of forecasts, for each basis that has any."""
     drawn = [(look_for(part.series.label, i), part) for i, part in enumerate(plan.parts)]
     charts = []
     for index, basis in enumerate(dict.fromkeys(part.series.basis for part in plan.parts)):
@@ -74,7 +77,8 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
         chosen = part.advice and part.advice.recommended
         shares = [(p, amount / work_ratio(part.series, p)) for p in part.series.points]
         spots = [
-            _Spot(p.world_size, p.time_s * n, billed_hours(p) * n, p is chosen) for p, n in shares
+            _TradeOffPoint(p.world_size, p.time_s * n, billed_hours(p) * n, p is chosen)
+            for p, n in shares
         ]
         lines.append((look, spots))
     on_gpus = {p.gpu_hours is not None for _, part in drawn for p in part.series.points}
@@ -84,8 +88,7 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
     caption = (
         "Each measured size, labelled with its workers. Lower is cheaper, and further left is "
         "faster. Both axes are logarithmic."
-        + " Every size is shown for the work of its baseline."
-        * grows
+        + (" Every size is shown for the work of its baseline." if grows else "")
     )
     return Chart(
         name,
@@ -95,12 +98,12 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
 
 
 def _draw_trade_off(
-    lines: Sequence[tuple[Look, list[_Spot]]], unit: str, cost_unit: str
+    lines: Sequence[tuple[Look, list[_TradeOffPoint]]], unit: str, cost_unit: str
 ) -> tuple[Figure, Axes]:
     figure, (axes,) = new_figure("Time against cost")
     figure.set_figheight(_TRADE_OFF_HEIGHT_IN)
     spots = [(look, spot) for look, line in lines for spot in line]
-    in_hours = max(spot.time for _, spot in spots) > 7200
+    in_hours = max(spot.time for _, spot in spots) > 2 * 3600
     divisor = 3600 if in_hours else 1
     entries: list[tuple[Artist, str]] = []
     for look, line in lines:
@@ -132,9 +135,12 @@ def _draw_trade_off(
 
 
 def _label_sizes(
-    figure: Figure, axes: Axes, spots: list[tuple[Look, _Spot]], divisor: float
+    figure: Figure, axes: Axes, spots: list[tuple[Look, _TradeOffPoint]], divisor: float
 ) -> None:
-    """A label that finds no free place is left out. The recommended sizes choose first."""
+    """Label each point with its size, leaving out a label that finds no free place.
+
+    The recommended sizes are placed first.
+    """
     figure.draw_without_rendering()
     reach = _MARKER_RADIUS_PT * figure.dpi / 72
     centres = [axes.transData.transform((s.time / divisor, s.cost)) for _, s in spots]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from scalability_report.analysis.series import group_by
 from scalability_report.figures.style import add_legend, new_figure
 from scalability_report.wording import printable
 
@@ -19,15 +19,16 @@ MAX_STACKS = 32
 
 @dataclass(frozen=True)
 class Stack:
+    """One bar: a point's values, in the order of the colours that they are drawn in."""
+
     series: str
     world_size: int
     values: Sequence[float]
 
 
 def thinned(stacks: Sequence[Stack]) -> dict[str, list[Stack]]:
-    series: dict[str, list[Stack]] = {}
-    for stack in stacks:
-        series.setdefault(stack.series, []).append(stack)
+    """Return at most `MAX_STACKS` stacks, by series, keeping each series' largest sizes."""
+    series = group_by(stacks, lambda stack: stack.series)
     each = len(stacks) if len(stacks) <= MAX_STACKS else max(MAX_STACKS // len(series), 1)
     return {name: some[-each:] for name, some in list(series.items())[:MAX_STACKS]}
 
@@ -35,9 +36,10 @@ def thinned(stacks: Sequence[Stack]) -> dict[str, list[Stack]]:
 def draw_stacks(
     stacks: Sequence[Stack], colours: Mapping[str, str], *, title: str, x_label: str
 ) -> tuple[Figure, Axes]:
+    """Draw the stacks under their series' names. `colours` maps each part's name to a colour."""
     series = thinned(stacks)
     cut = sum(map(len, series.values())) < len(stacks)
-    figure, (axes,) = new_figure(title + ", at the largest sizes" * cut)
+    figure, (axes,) = new_figure(f"{title}, at the largest sizes" if cut else title)
     row, ticks = 0.0, {}
     for name, some in series.items():
         axes.annotate(
@@ -59,6 +61,5 @@ def draw_stacks(
     axes.set(ylim=(row - 0.4, -0.5), ylabel="Workers", xlabel=x_label)
     axes.set_xlim(0, 1.04 * max(sum(stack.values) for stack in stacks) or 1)
     axes.grid(visible=True, axis="x")
-    entries: list[tuple[Artist, str]] = [(Patch(color=c), name) for name, c in colours.items()]
-    add_legend(figure, entries)
+    add_legend(figure, [(Patch(color=colour), name) for name, colour in colours.items()])
     return figure, axes

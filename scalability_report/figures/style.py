@@ -60,13 +60,16 @@ class Look:
 
 
 def look_for(label: str, index: int) -> Look:
+    """Return the colour, marker and hatching of the series at this index."""
     lap, colour = divmod(index, len(_COLOURS))
-    return Look(label, _COLOURS[colour], _MARKERS[index % len(_MARKERS)], _HATCHES[lap % 4])
+    return Look(
+        label, _COLOURS[colour], _MARKERS[index % len(_MARKERS)], _HATCHES[lap % len(_HATCHES)]
+    )
 
 
 @contextlib.contextmanager
 def styled(fonts: Fonts) -> Iterator[None]:
-    """Our settings while a figure is built or saved; the user's are back afterwards."""
+    """Apply our Matplotlib settings while a figure is built or saved, then restore the user's."""
     settings = {**_SETTINGS, "font.family": list(fonts.families)}
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
         # The report warns of missing glyphs once, and not for every label.
@@ -75,6 +78,7 @@ def styled(fonts: Fonts) -> Iterator[None]:
 
 
 def new_figure(title: str, rows: int = 1) -> tuple[Figure, list[Axes]]:
+    """Return a figure of the report's width, and `rows` axes that share their y axis."""
     height_in = PLOT_HEIGHT_IN if rows == 1 else 0.5 + 1.9 * rows
     figure = Figure(figsize=(WIDTH_IN, height_in), layout="constrained")
     axes = list(figure.subplots(rows, squeeze=False, sharey=True)[:, 0])
@@ -83,7 +87,7 @@ def new_figure(title: str, rows: int = 1) -> tuple[Figure, list[Axes]]:
 
 
 def add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]]) -> None:
-    """Below the plot, where it covers nothing. The figure grows to make room."""
+    """Add a legend below the plot, where it covers nothing. The figure grows to make room."""
     width = _LEGEND_CHARACTERS - 20 if len(entries) < 5 else _LEGEND_CHARACTERS // 2 - 10
     labels = [textwrap.fill(printable(label), width) for _, label in entries]
     widest = max(len(line) for label in labels for line in label.splitlines() or [""])
@@ -103,11 +107,12 @@ def add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]]) -> None:
 
 
 def is_ray(strategy: str) -> bool:
+    """Return whether a strategy's name marks it as one that runs on Ray."""
     return re.match(r"ray\b|ray_", strategy, re.IGNORECASE) is not None
 
 
 def add_footnote(figure: Figure, text: str) -> None:
-    """Below the legend. The figure grows to make room."""
+    """Add small text below the legend. The figure grows to make room."""
     lines = [textwrap.fill(printable(line), 120) for line in text.splitlines()]
     height_in = 0.06 + 0.13 * sum(1 + line.count("\n") for line in lines)
     figure.set_figheight(figure.get_figheight() + height_in)
@@ -119,7 +124,7 @@ def add_footnote(figure: Figure, text: str) -> None:
 
 
 def save(figure: Figure, paths: Sequence[Path]) -> None:
-    """The suffix gives the format. Call it inside `styled`."""
+    """Save the figure to each path, in the format of its suffix. Call it inside `styled`."""
     for path in paths:
         undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(path.suffix)
         figure.savefig(path, dpi=160, metadata=undated)

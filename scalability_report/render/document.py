@@ -28,11 +28,15 @@ class Item:
 
 @dataclass(frozen=True)
 class Items:
+    """A bulleted list."""
+
     items: tuple[Item, ...]
 
 
 @dataclass(frozen=True)
 class Column:
+    """A table's column. A numeric one is aligned to the right."""
+
     title: str
     unit: str = ""
     numeric: bool = True
@@ -49,6 +53,8 @@ class RowGroup:
 
 @dataclass(frozen=True)
 class TextTable:
+    """A table whose cells are already formatted as text."""
+
     caption: str
     columns: tuple[Column, ...]
     groups: tuple[RowGroup, ...]
@@ -56,6 +62,8 @@ class TextTable:
 
 @dataclass(frozen=True)
 class Picture:
+    """A figure and its caption."""
+
     #: The figure's file name, without its suffix.
     name: str
     caption: str
@@ -66,6 +74,8 @@ Block = Heading | Paragraph | Items | TextTable | Picture
 
 @dataclass(frozen=True)
 class Document:
+    """A title and a sequence of blocks, in no particular output format."""
+
     title: str
     subtitle: str
     blocks: tuple[Block, ...]
@@ -73,11 +83,17 @@ class Document:
     authors: str = ""
 
     def as_data(self) -> dict[str, Any]:
+        """Return the document as plain data for a template. A block's class name is its `kind`."""
         blocks = [{"kind": type(block).__name__, **asdict(block)} for block in self.blocks]
-        head = {"title": self.title, "subtitle": self.subtitle, "authors": self.authors}
-        return {**head, "blocks": blocks}
+        return {
+            "title": self.title,
+            "subtitle": self.subtitle,
+            "authors": self.authors,
+            "blocks": blocks,
+        }
 
     def texts(self) -> Iterator[str]:
+        """Yield every string in the document, in no particular order."""
         pending: list[Any] = [self.as_data()]
         while pending:
             value = pending.pop()

@@ -12,15 +12,16 @@ from scalability_report.render.document import Document, Picture
 from scalability_report.wording import printable
 
 
-def as_html(document: Document, workshop: Path | None, *, whole_page: bool = True) -> str:
-    """`workshop` holds each picture as an SVG file.
+def as_html(document: Document, stage: Path | None, *, whole_page: bool = True) -> str:
+    """Return the document as an HTML page or, without `whole_page`, as a fragment.
 
-    Pictures are embedded as images, in which an SVG's ids and styles stay its own.
+    `stage` is the folder that holds each picture as an SVG file. Pictures are embedded as images,
+    so that one SVG's ids and styles cannot affect another's.
     """
     pictures = {
-        block.name: base64.b64encode((workshop / f"{block.name}.svg").read_bytes()).decode()
+        block.name: base64.b64encode((stage / f"{block.name}.svg").read_bytes()).decode()
         for block in document.blocks
-        if workshop and isinstance(block, Picture)
+        if stage and isinstance(block, Picture)
     }
     environment = jinja2.Environment(
         autoescape=True,
@@ -34,5 +35,6 @@ def as_html(document: Document, workshop: Path | None, *, whole_page: bool = Tru
     return template.render(document.as_data(), pictures=pictures, whole_page=whole_page)
 
 
-def write_html(document: Document, workshop: Path, target: Path) -> None:
-    target.write_text(as_html(document, workshop), encoding="utf-8")
+def write_html(document: Document, stage: Path, target: Path) -> None:
+    """Write the document as one HTML page, embedding its pictures from SVG files in `stage`."""
+    target.write_text(as_html(document, stage), encoding="utf-8")

@@ -33,10 +33,12 @@ _LATEX = {
 
 
 def as_markdown(document: Document) -> str:
+    """Return the document's tables, and nothing else, as Markdown."""
     return "\n\n".join(map(_markdown_table, _tables(document))) + "\n"
 
 
 def as_latex(document: Document) -> str:
+    """Return the document's tables, and nothing else, as LaTeX for the booktabs package."""
     preamble = "% These tables need \\usepackage{booktabs}."
     return "\n\n".join([preamble, *map(_latex_table, _tables(document))]) + "\n"
 
@@ -58,12 +60,14 @@ def _markdown(text: str) -> str:
 
 
 def _markdown_table(table: TextTable) -> str:
-    """Markdown has no cell that spans a row, so a group's title gets a column."""
+    """Return a table as Markdown. Its cells cannot span a row, so group titles get a column."""
     named = any(group.title for group in table.groups)
-    heads = ["Series"] * named + [_markdown(_head(column)) for column in table.columns]
-    rules = [":--"] * named + ["--:" if column.numeric else ":--" for column in table.columns]
+    columns = (Column("Series", numeric=False), *table.columns) if named else table.columns
+    heads = [_markdown(_head(column)) for column in columns]
+    rules = ["--:" if column.numeric else ":--" for column in columns]
     rows = [
-        [_markdown(group.title if index else _title(group))] * named + list(map(_markdown, row))
+        ([_markdown(group.title if index else _title(group))] if named else [])
+        + list(map(_markdown, row))
         for group in table.groups
         for index, row in enumerate(group.rows)
     ]

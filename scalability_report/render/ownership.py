@@ -48,7 +48,7 @@ def check_replaceable(folder: Path, names: Iterable[str], inputs: Iterable[Path]
 
 
 def is_input(path: Path, inputs: Iterable[Path]) -> bool:
-    """Whether it is one of `inputs`, under whatever name or link."""
+    """Return whether `path` is the same file as one of `inputs`, under whatever name or link."""
     for other in inputs:
         with contextlib.suppress(OSError):
             if path.samefile(other):
@@ -57,7 +57,7 @@ def is_input(path: Path, inputs: Iterable[Path]) -> bool:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is a file as we write it under this name. We write no links."""
+    """Return whether `path` is a file as we write it under this name. A link never is."""
     try:
         data = _read_plain_file(path)
         digests = _read_report(path.parent).get("sha256")
@@ -75,7 +75,7 @@ def digest(data: bytes) -> str:
 
 
 def earlier_figures(folder: Path) -> list[str]:
-    """The names of the figures that the report in `folder` lists."""
+    """Return the file names of the figures that the report in `folder` lists."""
     listed = _read_report(folder).get("figures")
     names = map(str, listed) if isinstance(listed, list) else ()
     return [name for name in names if re.fullmatch(r"\w+\.(png|svg|pdf)", name)]
@@ -103,7 +103,7 @@ def _read_plain_file(path: Path) -> bytes:
 
 
 def _read_report(folder: Path) -> dict[str, Any]:
-    """The content of the folder's report.json, or nothing unless it is ours."""
+    """Return the content of the folder's report.json, or an empty dict unless it is ours."""
     try:
         return _parse_report(_read_plain_file(folder / "report.json"))
     except (OSError, ValueError):
@@ -116,7 +116,10 @@ def _parse_report(data: bytes) -> dict[str, Any]:
 
 
 def _is_unamended_pdf(data: bytes) -> bool:
-    """A viewer saves notes and signatures by appending a section, with an end mark of its own."""
+    """Return whether the data is a PDF that no viewer has added to.
+
+    A viewer saves notes and signatures by appending a section, with an end mark of its own.
+    """
     return data.startswith(b"%PDF") and data.count(b"%%EOF") == 1
 
 
@@ -148,7 +151,7 @@ _TRAITS: dict[str, Callable[[bytes], object]] = {
 
 
 def _is_figure(path: Path, data: bytes) -> bool:
-    """Whether Matplotlib drew it at our width, which is 504 points."""
+    """Return whether Matplotlib drew the file at our width, which is 504 points."""
     kind = path.suffix.lower()
     if kind == ".svgz":
         with gzip.open(path) as file:

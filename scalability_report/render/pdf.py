@@ -15,16 +15,19 @@ from scalability_report.render.document import Document
 from scalability_report.wording import printable
 
 
-def write_pdf(document: Document, fonts: Fonts, workshop: Path, target: Path) -> None:
-    """`workshop` is a scratch folder that holds each picture as an SVG file."""
+def write_pdf(document: Document, fonts: Fonts, stage: Path, target: Path) -> None:
+    """Typeset the document, and write the PDF to `target`.
+
+    `stage` is a scratch folder that holds each picture as an SVG file.
+    """
     data = _printable({**document.as_data(), "fonts": fonts.families})
-    (workshop / "document.json").write_text(json.dumps(data))
-    template = workshop / "report.typ"
+    (stage / "document.json").write_text(json.dumps(data))
+    template = stage / "report.typ"
     template.write_bytes(resources.files(__package__).joinpath(template.name).read_bytes())
     try:
         pdf = typst.compile(
             str(template),
-            root=str(workshop),
+            root=str(stage),
             font_paths=[str(folder) for folder in fonts.folders],
             ignore_system_fonts=True,  # So that the report looks the same on every machine.
         )

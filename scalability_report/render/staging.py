@@ -15,6 +15,10 @@ FIGURE_FORMATS = ("png", "svg", "pdf")
 
 
 def check_formats(formats: str | Iterable[str]) -> list[str]:
+    """Return the distinct figure formats in a list or a comma-separated string.
+
+    Raise InputError for a format that is not in `FIGURE_FORMATS`.
+    """
     names = formats.split(",") if isinstance(formats, str) else formats
     chosen = list(dict.fromkeys(filter(None, (n.strip().lstrip(".").lower() for n in names))))
     if unknown := [name for name in chosen if name not in FIGURE_FORMATS]:
@@ -26,7 +30,10 @@ def check_formats(formats: str | Iterable[str]) -> list[str]:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A scratch folder on the same file system, from which files move in one step."""
+    """Yield a scratch folder inside `folder`, and remove it afterwards.
+
+    It is on the same file system, so that each file moves into place in one step.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".report-", dir=folder)

@@ -9,11 +9,12 @@ from rich.cells import cell_len
 from scalability_report.render.document import Document, Heading, Items, Paragraph, TextTable
 from scalability_report.wording import NOT_MEASURED, printable
 
-_WIDTH = 100
+#: The characters at which text wraps, and the fewest at which a table's caption does.
+_WIDTH, _MIN_CAPTION_WIDTH = 100, 60
 
 
 def format_document(document: Document) -> str:
-    """The title stays on one line. Pictures are left out."""
+    """Return the document as wrapped text, with its title on one line and no pictures."""
     parts = [f"{printable(document.title)}\n{_fill(document.subtitle)}".rstrip()]
     for block in document.blocks:
         if isinstance(block, Heading):
@@ -21,18 +22,14 @@ def format_document(document: Document) -> str:
         elif isinstance(block, Paragraph):
             parts.append(_fill(block.text))
         elif isinstance(block, Items):
-            parts.append(format_items(block))
+            parts.append("\n".join(_fill(f"{i.lead} {i.text}".strip(), "- ") for i in block.items))
         elif isinstance(block, TextTable):
             parts.append(format_table(block))
     return "\n\n".join(parts)
 
 
-def format_items(block: Items) -> str:
-    return "\n".join(_fill(f"{item.lead} {item.text}".strip(), "- ") for item in block.items)
-
-
 def _fill(text: str, bullet: str = "") -> str:
-    """A path or a name stays whole, so that it can be copied."""
+    """Wrap text to the width, keeping each path or name whole so that it can be copied."""
     return textwrap.fill(
         printable(text),
         _WIDTH,
@@ -44,7 +41,7 @@ def _fill(text: str, bullet: str = "") -> str:
 
 
 def format_table(table: TextTable) -> str:
-    """Columns in which nothing was measured are left out, so that it fits a terminal."""
+    """Return the table as aligned text. To fit a terminal, it drops columns of only dashes."""
     rows = [row for group in table.groups for row in group.rows]
     shown = [i for i in range(len(table.columns)) if any(row[i] != NOT_MEASURED for row in rows)]
     heads = [tuple(c.title for c in table.columns), tuple(c.unit for c in table.columns)]
@@ -64,4 +61,10 @@ def format_table(table: TextTable) -> str:
         if group.title:
             lines.append(printable(": ".join(filter(None, [group.title, group.remark]))))
         lines += map(line, group.rows)
-    return "\n".join([*lines, "-" * full_width, textwrap.fill(table.caption, max(full_width, 60))])
+    return "\n".join(
+        [
+            *lines,
+            "-" * full_width,
+            textwrap.fill(table.caption, max(full_width, _MIN_CAPTION_WIDTH)),
+        ]
+    )

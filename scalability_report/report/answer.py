@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
 from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
 from scalability_report.analysis.cautions import is_noisy
@@ -14,18 +16,23 @@ from scalability_report.wording import counted, listing, number, percent
 
 
 def limit(request: Request) -> str:
+    """Return the minimum efficiency as text, such as `70 %`."""
     return f"{100 * request.min_efficiency:.4g}\u00a0%"
 
 
 def planned_work(request: Request) -> str:
+    """Return the planned work in words, such as `3 runs of 90 epochs`."""
     amounts = {"epoch": request.epochs, "step": request.steps, "sample": request.samples}
     work = [
-        f"{amount:,.15g} {unit}{'s' * (amount != 1)}" for unit, amount in amounts.items() if amount
+        f"{amount:,.15g} {unit}{'' if amount == 1 else 's'}"
+        for unit, amount in amounts.items()
+        if amount
     ]
     return f"{counted(request.runs, 'run')} of {' or '.join(work)}"
 
 
 def lead(plan: Plan) -> str:
+    """Return the paragraph that opens the advice."""
     request = plan.request
     if not any(part.advice for part in plan.parts):
         text = "No series has two sizes, so there is nothing to choose from. Measure more sizes."
@@ -46,7 +53,10 @@ def lead(plan: Plan) -> str:
 
 
 def recommendations(plan: Plan, most: int | None = None) -> Items | None:
-    """The best series come first, so that a shortened list keeps them."""
+    """Return the advice for each series as a list, or None if there is no advice.
+
+    The best series come first, so that a list that is shortened to `most` keeps them.
+    """
     best = plan.best
     items = [
         Item(_recommendation(part, part.advice, plan.request), f"{part.series.label}:")
@@ -146,34 +156,32 @@ def _size(series: Series, point: Point, request: Request) -> str:
     return f"{text} ({counted(round(nodes), 'node')})" if nodes and nodes > 1 else text
 
 
-def method(plan: Plan) -> list[Item]:
-    request, items = plan.request, []
+def method(plan: Plan) -> Iterator[Item]:
+    """Yield the items of the "Method" section on advice, forecasts and allocation."""
     if any(part.advice for part in plan.parts):
-        text = (
+        yield Item(
             "Only measured sizes are advised. They are compared at equal work, and the cheapest "
             "takes the fewest GPU-hours, or worker-hours on CPUs. Efficiency is against each "
-            "series' own baseline."
+            "series' own baseline.",
+            "Advice.",
         )
-        items.append(Item(text, "Advice."))
     if any(part.forecasts for part in plan.parts):
-        text = (
+        yield Item(
             "The cost of a unit of work is fitted as a + b·pᵏ, with most weight on the largest "
             "sizes, and the curves are averaged by how well each fits; k = 1 is Amdahl's law. A "
             "single jump is allowed for, and no gain beyond the ideal is extrapolated. The "
-            "interval grows with the distance, the "
-            "back-tested error and the spread of repeats. It cannot foresee a limit that no "
-            "measured size has met."
+            "interval grows with the distance, the back-tested error and the spread of repeats. "
+            "It cannot foresee a limit that no measured size has met.",
+            "Forecasts.",
         )
-        items.append(Item(text, "Forecasts."))
-    if request.has_work:
+    if plan.request.has_work:
         text = (
             "Totals are steady time × planned work × runs. They leave out start-up, warm-up, named "
             "sections and failed jobs, so add a margin. Node-hours count whole nodes."
         )
-        if request.grid_intensity is not None:
+        if plan.request.grid_intensity is not None:
             text += (
                 " CO₂ is GPU energy × the grid's intensity, and leaves out CPUs, memory, network, "
                 "cooling and manufacture."
             )
-        items.append(Item(text, "Allocation."))
-    return items
+        yield Item(text, "Allocation.")

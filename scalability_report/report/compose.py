@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 from collections.abc import Sequence
 
+from scalability_report.analysis.cautions import not_measured
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.figures.charts import (
@@ -18,6 +19,7 @@ from scalability_report.figures.charts import (
     Chart,
 )
 from scalability_report.figures.communication import BANDWIDTH, LATENESS, WAITING
+from scalability_report.figures.losses import BREAKDOWN, LOSS
 from scalability_report.figures.planning import FORECAST, TRADE_OFF
 from scalability_report.render.document import (
     Block,
@@ -34,7 +36,7 @@ from scalability_report.report.explanation import explanation_blocks, largest_lo
 from scalability_report.report.traffic import traffic_table
 from scalability_report.wording import counted
 
-#: Longer lists go on in report.json.
+#: A list in the report stops after this many items. report.json has them all.
 MAX_LISTED = 100
 #: What the first page has room for.
 MAX_ADVISED, MAX_CAVEATS, MAX_FINDINGS = 4, 3, 2
@@ -43,13 +45,13 @@ MAX_ADVISED, MAX_CAVEATS, MAX_FINDINGS = 4, 3, 2
 def compose(
     results: Results, plan: Plan, charts: Sequence[Chart], title: str = "", authors: str = ""
 ) -> Document:
+    """Return the whole report as a document, ready for any renderer."""
+
     def pictures(*names: str) -> list[Block]:
         return [Picture(c.name, c.caption) for c in charts if c.name.startswith(names)]
 
-    def why_not(subject: str) -> list[Block]:
-        return [
-            Paragraph(w) for w in results.warnings if w.startswith(f"{subject} was not measured")
-        ]
+    def why_not(wanted: str) -> list[Block]:
+        return [Paragraph(text) for kind, text in not_measured(results.runs) if kind == wanted]
 
     advised = answer.recommendations(plan, MAX_ADVISED)
     few = sum(part.advice is not None for part in plan.parts) <= MAX_ADVISED
@@ -66,7 +68,7 @@ def compose(
         Paragraph(answer.lead(plan)),
         advised,
         *(choices if few else []),
-        _brief(caveats, "more are in the notes") if caveats else None,
+        _capped(caveats, MAX_CAVEATS, "in the notes"),
         *pictures(TRADE_OFF),
         *_first_to_fix(results),
         Heading("Summary", ends_first_page=advised is not None),
@@ -74,27 +76,27 @@ def compose(
         prose.headlines(results),
         *(tables.summary_table(results, basis) for basis in results.bases),
         *pictures(SPEEDUP),
-        *explanation_blocks(results, charts),
+        *explanation_blocks(results, pictures(LOSS, BREAKDOWN)),
         *([Heading("Allocation")] if allocation or not few else []),
         *([] if few else [answer.recommendations(plan), *choices]),
         allocation,
         *([Heading("Forecasts")] if any(forecasts) or doubts else []),
         *forecasts,
-        _capped(doubts) if doubts else None,
+        _capped(doubts),
         *pictures(FORECAST),
         Heading("Efficiency and time"),
         *pictures(EFFICIENCY, TIME),
         tables.work_table(results),
         tables.sections_table(results),
         Heading("Energy and utilisation"),
-        *why_not("Energy"),
+        *why_not("energy"),
         *pictures(ENERGY, UTILIZATION),
         tables.cpu_energy_table(results),
         Heading("Computation and communication"),
-        *why_not("The computation fraction"),
+        *why_not("profile"),
         *pictures(COMMUNICATION, OTHER),
         *([Heading("Collectives")] if traffic or results.ceilings else []),
-        *why_not("The time of collectives"),
+        *why_not("collectives"),
         traffic,
         *pictures(BANDWIDTH, WAITING, LATENESS),
         Heading("Method"),
@@ -102,9 +104,9 @@ def compose(
         Heading("Hardware"),
         tables.hardware_table(results) or Paragraph("The source does not describe its hardware."),
         Heading("Notes and excluded runs"),
-        _capped(notes) if notes else None,
+        _capped(notes),
         Paragraph("These runs were excluded:" if excluded else "No run was excluded."),
-        _capped(excluded) if excluded else None,
+        _capped(excluded),
     ]
     today = datetime.date.today()
     about = f"Scalability report · {today.day} {today:%B %Y} · from {results.records.origin}"
@@ -117,13 +119,12 @@ def compose(
 
 
 def verdict(results: Results, plan: Plan) -> str:
-    """What the terminal shows below the summary."""
-    advised = answer.recommendations(plan, MAX_ADVISED)
+    """Return the text that the terminal shows below the summary: the plan and what to fix."""
     asked = results.bases if plan.request.forecast else []
     blocks: list[Block | None] = [
         *(plan_tables.forecast_table(plan, basis) for basis in asked),
         plan_tables.allocation_table(plan),
-        *_advice(plan, advised),
+        *_advice(plan, answer.recommendations(plan, MAX_ADVISED)),
         *_first_to_fix(results),
     ]
     return format_document(Document("", "", tuple(filter(None, blocks)))).strip("\n")
@@ -134,17 +135,16 @@ def _advice(plan: Plan, advised: Items | None) -> list[Block]:
 
 
 def overview(results: Results, plan: Plan) -> Document:
-    """What a notebook shows of a study: no figures, so that it appears at once."""
-    advised = answer.recommendations(plan)
+    """Return what a notebook shows of a study. It has no figures, so that it appears at once."""
     blocks: list[Block | None] = [
         *(tables.summary_table(results, basis) for basis in results.bases),
-        *_advice(plan, advised),
+        *_advice(plan, answer.recommendations(plan)),
         Items(tuple(Item(caveat, "Beware.") for caveat in plan.caveats)) if plan.caveats else None,
         *_first_to_fix(results),
     ]
     counts = [
-        f"{counted(len(results.warnings), 'note')} in .warnings" * bool(results.warnings),
-        f"{counted(len(results.excluded), 'run')} in .excluded" * bool(results.excluded),
+        f"{counted(len(results.warnings), 'note')} in .warnings" if results.warnings else "",
+        f"{counted(len(results.excluded), 'run')} in .excluded" if results.excluded else "",
     ]
     subtitle = " · ".join(filter(None, [f"From {results.records.origin}", *counts]))
     return Document(results.records.title, subtitle, tuple(filter(None, blocks)))
@@ -159,11 +159,10 @@ def _first_to_fix(results: Results) -> list[Block]:
     return [Heading("What to fix first"), *shown] if shown else []
 
 
-def _brief(items: list[Item], rest: str) -> Items:
-    more = [Item(f"{len(items) - MAX_CAVEATS:,} {rest}.")] * (len(items) > MAX_CAVEATS)
-    return Items(tuple(items[:MAX_CAVEATS] + more))
-
-
-def _capped(items: list[Item]) -> Items:
-    more = [Item(f"{len(items) - MAX_LISTED:,} more are listed in report.json.")]
-    return Items(tuple(items if len(items) <= MAX_LISTED else items[:MAX_LISTED] + more))
+def _capped(
+    items: list[Item], most: int = MAX_LISTED, where: str = "listed in report.json"
+) -> Items | None:
+    """Return the first `most` items and a line on where the rest are, or None without items."""
+    if len(items) > most:
+        items = [*items[:most], Item(f"{len(items) - most:,} more are {where}.")]
+    return Items(tuple(items)) if items else None

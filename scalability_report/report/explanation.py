@@ -21,8 +21,7 @@ from scalability_report.analysis.findings.model import each_run
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
-from scalability_report.figures.charts import Chart
-from scalability_report.figures.losses import BREAKDOWN, LOSS, label_of
+from scalability_report.figures.losses import label_of
 from scalability_report.model import UNITS
 from scalability_report.render.document import (
     Block,
@@ -31,18 +30,19 @@ from scalability_report.render.document import (
     Item,
     Items,
     Paragraph,
-    Picture,
     RowGroup,
     TextTable,
 )
 from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
 
+#: How many findings, losses or doubts the report lists.
 MAX_FINDINGS = 12
 
 Row = dict[str, Any]
 
 
 def point_fields(series: Series, point: Point) -> Row:
+    """Return a point's breakdown, losses and efficiency factors, as fields for report.json."""
     return {
         "breakdown_s": breakdown_of(point),
         "loss_s": loss_of(series, point),
@@ -52,34 +52,28 @@ def point_fields(series: Series, point: Point) -> Row:
 
 
 def breakdown_rows(results: Results) -> list[Row]:
+    """Return one flat row for each point, with its breakdown, losses and efficiency factors."""
     rows = []
-    for series in results.series:
-        for point in series.points:
-            fields = point_fields(series, point)
-            row = {
-                **_place(series, point),
-                "time_s": point.time_s,
-                "ideal_time_s": point.ideal_time_s,
-            }
-            for prefix, parts in (("", fields.pop("breakdown_s")), ("loss_", fields.pop("loss_s"))):
-                row |= {f"{prefix}{name}_s": parts and parts[name] for name in CATEGORIES}
-            del fields["breakdown_from"]
-            rows.append(row | fields)
+    for series, point in results.points:
+        row = {**_place(series, point), "time_s": point.time_s, "ideal_time_s": point.ideal_time_s}
+        for prefix, parts in (("", breakdown_of(point)), ("loss_", loss_of(series, point))):
+            row |= {f"{prefix}{name}_s": parts and parts[name] for name in CATEGORIES}
+        rows.append(row | asdict(factors_of(series, point)))
     return rows
 
 
 def largest_loss_rows(results: Results) -> list[Row]:
+    """Return one row for each point that loses time, on the largest part of that loss."""
     findings = find(results.series)
     return [
         {**_place(series, point), **asdict(loss)}
-        for series in results.series
-        for point in series.points
+        for series, point in results.points
         if (loss := largest_loss(series, point, findings))
     ]
 
 
 def largest_losses(results: Results, most: int | None = None) -> Items | None:
-    """Say for each series where most of the time goes that its least efficient size loses."""
+    """Return, for up to `most` series, where the least efficient size loses most of its time."""
     findings, items = find(results.series), []
     for series in results.series[:most]:
         point = min(series.points, key=lambda point: point.efficiency)
@@ -89,6 +83,7 @@ def largest_losses(results: Results, most: int | None = None) -> Items | None:
 
 
 def finding_rows(results: Results) -> list[Row]:
+    """Return one row for each finding, costliest first."""
     return [
         {
             "kind": one.cause.kind,
@@ -104,7 +99,7 @@ def finding_rows(results: Results) -> list[Row]:
 
 
 def top_findings(results: Results, most: int) -> Items | None:
-    """Briefly, with a cause that several sizes share told once."""
+    """Return the `most` costliest findings in brief. A cause at several sizes is told once."""
     items = [
         Item(f"{one.cause.what.partition('. ')[0].rstrip('.')}. {_cost(one)}", _title(one, results))
         for one, _ in _merged(find(results.series))[:most]
@@ -112,36 +107,34 @@ def top_findings(results: Results, most: int) -> Items | None:
     return Items(tuple(items)) if items else None
 
 
-def explanation_blocks(results: Results, charts: Sequence[Chart]) -> list[Block]:
-    def picture(name: str) -> list[Block]:
-        return [Picture(chart.name, chart.caption) for chart in charts if chart.name == name]
-
-    lacking = [steady for steady in results.runs if not any(m.ranks for m in steady.counted)]
-    blocks: list[Block | None] = [Heading("Findings"), *_findings(results)]
-    blocks += [Heading("Where the time went"), losses := largest_losses(results, MAX_FINDINGS)]
-    if len(lacking) == len(results.runs) and not losses:
-        blocks.append(
-            Paragraph(
-                "The source has no times of single ranks and steps, so time cannot be broken down."
-            )
+def explanation_blocks(results: Results, pictures: Sequence[Block]) -> list[Block]:
+    """Return the sections "Findings" and "Where the time went", with `pictures` in the second."""
+    losses: Block | None = largest_losses(results, MAX_FINDINGS)
+    if not losses and not any(m.ranks for steady in results.runs for m in steady.counted):
+        losses = Paragraph(
+            "The source has no times of single ranks and steps, so time cannot be broken down."
         )
-    blocks += [*picture(LOSS), *picture(BREAKDOWN), _provenance(results)]
-    blocks.append(
+    blocks: list[Block | None] = [
+        Heading("Findings"),
+        *_findings(results),
+        Heading("Where the time went"),
+        losses,
+        *pictures,
+        _provenance(results),
         _parts_table(
             results,
             lambda _, point: breakdown_of(point),
             "Each size's time, as the mean over ranks. The parts add up to it.",
-        )
-    )
-    blocks.append(
+        ),
         _parts_table(
             results,
             lambda series, point: None if point is series.baseline else loss_of(series, point),
             "The losses: each part less its ideal, scaled from the baseline. They add up to the "
             "time less the ideal time.",
-        )
-    )
-    return [block for block in (*blocks, _factors_table(results)) if block is not None]
+        ),
+        _factors_table(results),
+    ]
+    return [block for block in blocks if block is not None]
 
 
 def _place(series: Series, point: Point) -> Row:
@@ -179,15 +172,14 @@ def _lead(title: str, series: Series, point: Point, results: Results) -> str:
 
 
 def _merged(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
-    """The costliest of each cause in a series, and the same at other sizes."""
+    """Return, for each cause in a series, its costliest finding and those at other sizes."""
     groups = group_by(findings, lambda one: (one.series.label, one.cause.kind, one.cause.detail))
     return [(same[0], same[1:]) for same in groups.values()]
 
 
 def _findings(results: Results) -> Iterator[Block]:
     merged = _merged(find(results.series))
-    points = [(series, point) for series in results.series for point in series.points]
-    unexamined = [f"{s.label} at {p.world_size:,}" for s, p in points if not each_run(p)]
+    unexamined = [f"{s.label} at {p.world_size:,}" for s, p in results.points if not each_run(p)]
     items = []
     for one, others in merged[:MAX_FINDINGS]:
         amount = UNITS[one.series.basis][0]
@@ -196,12 +188,11 @@ def _findings(results: Results) -> Iterator[Block]:
             f"({number(o.cause.cost_s and o.cause.cost_s * amount)} s)"
             for o in sorted(others, key=lambda other: other.point.world_size)
         )
-        text = f"{one.cause.what} {_cost(one)}" + f" It also shows at {sizes}." * bool(others)
+        text = f"{one.cause.what} {_cost(one)}" + (f" It also shows at {sizes}." if others else "")
         items.append(Item(f"{text} {one.cause.remedy}", _title(one, results)))
     if items:
-        more = f" {len(merged) - MAX_FINDINGS:,} more are in report.json." * (
-            len(merged) > MAX_FINDINGS
-        )
+        unlisted = len(merged) - len(items)
+        more = f" {unlisted:,} more are in report.json." if unlisted else ""
         yield Paragraph(f"Costliest first. Each cost is that of fixing one cause alone.{more}")
         yield Items(tuple(items))
     doubts = list(by_message(results.runs, [list(s.run.doubts) for s in results.runs]))
@@ -209,7 +200,7 @@ def _findings(results: Results) -> Iterator[Block]:
         yield Paragraph("Some causes of lost time were not measured.")
         yield Items(tuple(map(Item, doubts[:MAX_FINDINGS])))
     if unexamined:
-        where = f" in {listing(unexamined)}" * (len(unexamined) < len(points))
+        where = f" in {listing(unexamined)}" if len(unexamined) < len(results.points) else ""
         yield Paragraph(
             f"Causes of lost time were not looked for{where}, since that needs runs of Recorder "
             "with a profile or with timed collectives."
@@ -222,6 +213,7 @@ def _findings(results: Results) -> Iterator[Block]:
 
 
 def _provenance(results: Results) -> Paragraph | None:
+    """Return a paragraph on how the breakdown's categories were measured, if any were."""
     times = [m.ranks for steady in results.runs for m in steady.counted if m.ranks]
     sentences = {
         "Data loading is measured in every step.": any(

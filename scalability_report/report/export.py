@@ -22,10 +22,12 @@ Row = dict[str, Any]
 
 
 def point_rows(results: Results) -> list[Row]:
-    return [_point_row(series, point) for series in results.series for point in series.points]
+    """Return one row for each series and size, as in summary.csv."""
+    return [_point_row(series, point) for series, point in results.points]
 
 
 def run_rows(results: Results) -> list[Row]:
+    """Return one row for each run that was used."""
     return [
         {
             "run": steady.run.name,
@@ -45,13 +47,13 @@ def run_rows(results: Results) -> list[Row]:
             **asdict(steady.run.facts),
             "sections": [asdict(section) for section in steady.run.sections],
         }
-        for series in results.series
-        for point in series.points
+        for series, point in results.points
         for steady in point.runs
     ]
 
 
 def collective_rows(results: Results) -> list[Row]:
+    """Return one row for each kind of collective at each point."""
     return [
         {
             "strategy": series.strategy,
@@ -59,8 +61,7 @@ def collective_rows(results: Results) -> list[Row]:
             "world_size": point.world_size,
             **asdict(traffic),
         }
-        for series in results.series
-        for point in series.points
+        for series, point in results.points
         for traffic in traffic_of(point)
     ]
 
@@ -68,7 +69,8 @@ def collective_rows(results: Results) -> list[Row]:
 def write_json(
     results: Results, plan: Plan, figures: Sequence[str], digests: Mapping[str, str], target: Path
 ) -> None:
-    # Late: it loads Matplotlib, which the rows above do without.
+    """Write report.json. `digests` has the SHA-256 of the report's other files, by name."""
+    # Imported here because it loads Matplotlib, which the rows above do not need.
     from scalability_report.report.explanation import (
         finding_rows,
         largest_loss_rows,
@@ -80,8 +82,7 @@ def write_json(
         "experiment": results.records.title,
         "points": [
             _point_row(series, point) | point_fields(series, point)
-            for series in results.series
-            for point in series.points
+            for series, point in results.points
         ],
         "findings": finding_rows(results),
         "largest_losses": largest_loss_rows(results),
@@ -101,6 +102,7 @@ def write_json(
 
 
 def write_csv(rows: Sequence[Row], target: Path) -> None:
+    """Write rows with the same keys as CSV, with text guarded against running as a formula."""
     # Excel reads a file as UTF-8 only if it starts with a byte order mark, which trips up other
     # readers. So there is one only where it is needed.
     plain = all(str(value).isascii() for row in rows for value in row.values())

@@ -39,6 +39,7 @@ class Report:
 def write_report(
     results: Results, plan: Plan, folder: Path, formats: list[str], title: str, authors: str
 ) -> Report:
+    """Write the documents, and the figures in each of `formats`, into `folder`: all or none."""
     from scalability_report.render.pdf import write_pdf  # Late: it loads the typesetter.
 
     inputs = results.records.files
@@ -72,6 +73,10 @@ def write_report(
         export.write_json(results, plan, figures, digests, stage / "report.json")
         # An earlier figure that the new report lacks would pass for one of its own.
         swap_in(stage, folder, names, ownership.earlier_figures(folder), inputs)
-    files = tuple(folder / name for name in names)
-    pdf, html = folder / "report.pdf", folder / "report.html"
-    return Report(pdf, html, files, results.warnings, verdict(results, plan))
+    return Report(
+        pdf=folder / "report.pdf",
+        html=folder / "report.html",
+        files=tuple(folder / name for name in names),
+        warnings=results.warnings,
+        verdict=verdict(results, plan),
+    )

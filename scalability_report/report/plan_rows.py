@@ -14,10 +14,13 @@ Row = dict[str, Any]
 
 
 def forecast_rows(plan: Plan) -> list[Row]:
+    """Return one row for each series and forecast size."""
     return [_forecast_row(part.series, one) for part in plan.parts for one in part.forecasts]
 
 
 def advice_rows(plan: Plan) -> list[Row]:
+    """Return one row for each series that has advice, with the sizes that it picks."""
+
     def size(point: Point | None) -> int | None:
         return point.world_size if point else None
 
@@ -41,6 +44,7 @@ def advice_rows(plan: Plan) -> list[Row]:
 
 
 def allocation_rows(plan: Plan) -> list[Row]:
+    """Return one row for each series and size, with what the planned work takes there."""
     return [
         {**_names(part.series), **asdict(row)} for part in plan.parts for row in part.allocations
     ]
@@ -51,6 +55,7 @@ def _names(series: Series) -> Row:
 
 
 def _batch_grows(series: Series) -> bool | None:
+    """Return whether the global batch grows with the size, or None if that is not known."""
     if batch_growth(series) or (series.basis == "step" and series.law.scaling == "weak"):
         return True
     return False if all(p.runs[0].run.facts.global_batch_size for p in series.curve) else None

@@ -23,7 +23,7 @@ _FORECAST = "≈"
 
 
 def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
-    """The sizes that are best at something, with their totals if work is planned."""
+    """Return the table of sizes that are best at something, with totals if work is planned."""
     request = plan.request
     parts = [part for part in plan.parts if part.series.basis == basis and part.advice]
     planned = all(part.allocations for part in parts)
@@ -60,11 +60,14 @@ def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
 
 
 def allocation_table(plan: Plan) -> TextTable | None:
+    """Return the table of what the planned work takes at each size, or None without any."""
     parts = [part for part in plan.parts if part.allocations]
     columns: Columns[Allocation] = {
         Column("Workers"): lambda row: f"{row.world_size:,}",
         Column("Basis", numeric=False): lambda row: "forecast" if row.forecast else "measured",
-        Column("Efficiency", "%"): lambda row: _FORECAST * row.forecast + percent(row.efficiency),
+        Column("Efficiency", "%"): lambda row: (
+            (_FORECAST if row.forecast else "") + percent(row.efficiency)
+        ),
         **_total_columns(plan.request, parts),
         Column("Interval", "%"): lambda row: (
             f"{row.low_factor - 1:+.0%} to {row.high_factor - 1:+.0%}".replace("%", "")
@@ -82,6 +85,8 @@ def allocation_table(plan: Plan) -> TextTable | None:
 
 
 def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
+    """Return the table of forecasts for the series that are timed by `basis`, if any."""
+
     def value(time_s: float) -> float:
         return 1 / time_s if basis == "sample" else time_s
 
@@ -117,7 +122,8 @@ def _backtested(part: SeriesPlan) -> str:
 
 
 def _merits(advice: Advice, point: Point, request: Request, per_sample: bool) -> str:
-    each = " per sample" * per_sample
+    """Return what the point is best at, such as `advised, fastest`, or an empty string."""
+    each = " per sample" if per_sample else ""
     same = advice.largest_efficient is advice.recommended
     merits = {
         "advised": advice.recommended,
@@ -137,7 +143,7 @@ def _point_columns(basis: Basis, on_gpus: bool) -> Columns[Point]:
             NOT_MEASURED if on_gpus and p.gpu_hours is None else number(billed_hours(p) * amount)
         ),
         Column("Energy", "Wh"): lambda p: (
-            "~" * p.energy_estimated + number(p.energy_wh and p.energy_wh * amount)
+            ("~" if p.energy_estimated else "") + number(p.energy_wh and p.energy_wh * amount)
         ),
     }
 
@@ -146,7 +152,7 @@ def _total_columns(request: Request, parts: Sequence[SeriesPlan]) -> Columns[All
     def figure(name: str, estimated: bool = False) -> Callable[[Allocation], str]:
         def cell(row: Allocation) -> str:
             value = getattr(row, name)
-            mark = _FORECAST if row.forecast else "~" * (estimated and row.energy_estimated)
+            mark = _FORECAST if row.forecast else "~" if estimated and row.energy_estimated else ""
             return NOT_MEASURED if value is None else mark + number(value)
 
         return cell
@@ -168,6 +174,7 @@ def _total_columns(request: Request, parts: Sequence[SeriesPlan]) -> Columns[All
 
 
 def _terms(request: Request, parts: Sequence[SeriesPlan]) -> str:
+    """Return the sentences of a caption that state what the totals assume."""
     rows = [row for part in parts for row in part.allocations]
     text = " Steady training only, with no margin."
     price = request.price_per_gpu_hour
@@ -187,7 +194,7 @@ def _group(part: SeriesPlan, items: Sequence[T], columns: Columns[T], remark: st
 
 
 def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) -> TextTable | None:
-    """Without the columns in which nothing is known."""
+    """Return a table without the columns in which nothing is known, or None without rows."""
     rows = [row for group in groups for row in group.rows]
     kept = [i for i in range(len(columns)) if any(row[i] != NOT_MEASURED for row in rows)]
     if any(cell.startswith("~") for row in rows for cell in row):

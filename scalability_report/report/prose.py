@@ -19,6 +19,7 @@ _TIMES = {
 
 
 def scope(results: Results) -> str:
+    """Return the paragraph that says which runs, sizes and hardware the report rests on."""
     runs = results.runs
     sizes = sorted({steady.run.world_size for steady in runs})
     span = f"{sizes[0]:,} to " if len(sizes) > 1 else ""
@@ -40,6 +41,7 @@ def scope(results: Results) -> str:
 
 
 def headlines(results: Results) -> Items:
+    """Return one item for each series, on how it scales from its baseline to its largest size."""
     return Items(tuple(Item(_headline(series), f"{series.label}:") for series in results.series))
 
 
@@ -68,7 +70,8 @@ def _headline(series: Series) -> str:
     if base.energy_wh and last.energy_wh:
         amount, unit = UNITS[series.basis]
         low, high = (
-            "an estimated " * point.energy_estimated + number((point.energy_wh or 0) * amount)
+            ("an estimated " if point.energy_estimated else "")
+            + number((point.energy_wh or 0) * amount)
             for point in (base, last)
         )
         text += f" GPU energy goes from {low} to {high} Wh per {unit}."
@@ -76,6 +79,7 @@ def _headline(series: Series) -> str:
 
 
 def method(results: Results) -> list[Item]:
+    """Return the items of the "Method" section on how this study was measured."""
     items = [
         Item(_time_method(results), "Time."),
         Item(
@@ -90,17 +94,23 @@ def method(results: Results) -> list[Item]:
     if measurements:
         items.append(Item(_energy_method(measurements), "Energy."))
     watts = results.options.assume_watts
-    if watts and any(p.energy_estimated for series in results.series for p in series.points):
-        estimate = f"Where none was measured, {watts:g} W is assumed for each GPU, or each worker."
-        items.append(Item(estimate, "Estimated energy."))
+    if watts and any(p.energy_estimated for _, p in results.points):
+        items.append(
+            Item(
+                f"Where none was measured, {watts:g} W is assumed for each GPU, or each worker.",
+                "Estimated energy.",
+            )
+        )
     profiled = {s.run.source for s in results.runs if s.run.computation_fraction is not None}
     if "itwinai" in profiled:
-        summed = (
-            "In itwinai's runs, the profiler's device times are summed by operator. Computation is "
-            "ATen and autograd operators; communication is NCCL operations and stream waits. Sums "
-            "cannot show overlap or idle time."
+        items.append(
+            Item(
+                "In itwinai's runs, the profiler's device times are summed by operator. "
+                "Computation is ATen and autograd operators; communication is NCCL operations and "
+                "stream waits. Sums cannot show overlap or idle time.",
+                "Summed operator times.",
+            )
         )
-        items.append(Item(summed, "Summed operator times."))
     if profiled & {"recorder", "traces"}:
         items.append(
             Item(
@@ -146,10 +156,9 @@ def _time_method(results: Results) -> str:
         first = "The first epoch is" if warmup in (None, 1) else f"The first {warmup} epochs are"
         sentences.append(f"{first if warmup != 0 else 'No epoch is'} left out as warm-up.")
     if by_steps:
-        most = max(steps or 0 for steps in by_steps)
         sentences.append(
             "In a run with one epoch or none, the steps before step time settled are left out "
-            f"({'at most ' * (len(set(by_steps)) > 1)}{most:,})."
+            f"({'at most ' if len(set(by_steps)) > 1 else ''}{max(by_steps):,})."
         )
     return " ".join(sentences)
 

@@ -22,7 +22,7 @@ RUN_NAME = "Scalability report"
 
 
 def publish_report(files: Sequence[Path], experiment: str, tracking_uri: str | None) -> str:
-    """Give the id of the run that holds the files. An unchanged report keeps its run.
+    """Upload the files to an MLflow run, and return its id. An unchanged report keeps its run.
 
     Raises:
         ScalabilityError: The store could not be written. The files are as they were.
@@ -49,7 +49,10 @@ def publish_report(files: Sequence[Path], experiment: str, tracking_uri: str | N
 
 
 def _check_folder(uri: str) -> None:
-    """A folder of other things is more likely a slip than a new store."""
+    """Raise if the URI names a folder that is neither empty nor a store.
+
+    A folder of other things is more likely a slip than the place for a new store.
+    """
     folder = local_path(uri)
     if folder is not None and folder.exists() and any(folder.iterdir()):
         open_store(uri).close()
@@ -69,6 +72,7 @@ def _experiment_for_reports(writer: Writer, name: str) -> str:
 
 
 def _store(writer: Writer, experiment: str, files: Sequence[Path], digest: str) -> str:
+    """Upload the files to a new run, unless a finished run has them, and return the run's id."""
     experiment_id, names = _experiment_for_reports(writer, experiment), {f.name for f in files}
     for run in writer.runs_tagged([experiment_id], REPORT_TAG, digest):
         if not run.deleted and run.status == FINISHED and names <= run.files_in(None).keys():
@@ -91,7 +95,11 @@ def _store(writer: Writer, experiment: str, files: Sequence[Path], digest: str) 
 
 
 def _digest(files: Sequence[Path]) -> str:
-    """A PDF holds the time at which it was made, and says nothing that the page does not."""
+    """Return a short hash of the files' names and contents, to recognise an unchanged report.
+
+    A PDF's content is left out if there is an HTML page: it holds the time at which it was made,
+    and says nothing that the page does not.
+    """
     has_page = any(file.suffix == ".html" for file in files)
     digest = hashlib.sha256()
     for file in sorted(files):

@@ -15,11 +15,14 @@ from scalability_report.wording import NOT_MEASURED, counted, listing, number, p
 
 Cell = Callable[[Point], str]
 
-_SCALED = "*"
-_ESTIMATED = "~"
+#: The marks of a time that was scaled up and of an energy that was estimated.
+_SCALED, _ESTIMATED = "*", "~"
+#: How many named sections the table lists for one size.
+_MAX_SECTIONS = 20
 
 
 def summary_table(results: Results, basis: Basis) -> TextTable:
+    """Return the main table of time, speedup, cost and energy for the series timed by `basis`."""
     series = [one for one in results.series if one.basis == basis]
     points = [point for one in series for point in one.points]
     on_gpus = any(point.gpu_hours is not None for point in points)
@@ -35,7 +38,8 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
             (p.gpu_hours and p.gpu_hours * amount) if on_gpus else p.worker_hours * amount
         ),
         Column("Energy", "Wh"): lambda p: (
-            _ESTIMATED * p.energy_estimated + number(p.energy_wh and p.energy_wh * amount)
+            (_ESTIMATED if p.energy_estimated else "")
+            + number(p.energy_wh and p.energy_wh * amount)
         ),
         Column("GPU util.", "%"): lambda p: _whole(p.utilization_pct),
         Column("Compute", "%"): lambda p: percent(p.computation_fraction),
@@ -63,6 +67,8 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
 
 
 def work_table(results: Results) -> TextTable | None:
+    """Return the table of each size's nodes, batches and step time, or None if none is known."""
+
     def fact(name: str) -> Cell:
         def cell(point: Point) -> str:
             values = {getattr(steady.run.facts, name) for steady in point.runs} - {None}
@@ -81,14 +87,15 @@ def work_table(results: Results) -> TextTable | None:
             p.data_loading_s and p.data_loading_s / p.time_s
         ),
     }
-    points = [point for series in results.series for point in series.points]
-    known = {c: f for c, f in columns.items() if any(f(p) != NOT_MEASURED for p in points)}
+    known = {
+        c: f for c, f in columns.items() if any(f(p) != NOT_MEASURED for _, p in results.points)
+    }
     if not known:
         return None
-    loading = any(column.title == "Data loading" for column in known)
+    loading = any(point.data_loading_s is not None for _, point in results.points)
     return _by_point(
         "The work at each size."
-        + " Data loading is the time that a device sat idle for a batch." * loading,
+        + (" Data loading is the time that a device sat idle for a batch." if loading else ""),
         {Column("Workers"): lambda p: f"{p.world_size:,}", **known},
         results.series,
         lambda series: series.workload,
@@ -96,12 +103,15 @@ def work_table(results: Results) -> TextTable | None:
 
 
 def sections_table(results: Results) -> TextTable | None:
+    """Return the table of time in named sections, or None if no run has any."""
     groups = []
     for series in results.series:
         rows = []
         for point in series.points:
             sections = [section for steady in point.runs for section in steady.run.sections]
-            for name, same in list(group_by(sections, lambda section: section.name).items())[:20]:
+            for name, same in list(group_by(sections, lambda section: section.name).items())[
+                :_MAX_SECTIONS
+            ]:
                 calls, total_s = sum(s.calls for s in same), sum(s.total_s for s in same)
                 figures = (f"{calls / len(same):,.0f}", number(total_s / calls))
                 rows.append((f"{point.world_size:,}", name, *figures, number(total_s / len(same))))
@@ -115,8 +125,8 @@ def sections_table(results: Results) -> TextTable | None:
         Column("Time per run", "s"),
     )
     caption = (
-        "Named sections, on the rank that spent longest in each (at most 20 for a size). They are "
-        "not part of the times, cost or energy above."
+        f"Named sections, on the rank that spent longest in each (at most {_MAX_SECTIONS} for a "
+        "size). They are not part of the times, cost or energy above."
     )
     return TextTable(caption, columns, tuple(groups)) if groups else None
 
@@ -132,6 +142,7 @@ def _sizes_with_foreign_dies(points: list[Point]) -> list[str]:
 
 
 def cpu_energy_table(results: Results) -> TextTable | None:
+    """Return the table of CPU energy and power, or None if it was measured nowhere."""
     series = [s for s in results.series if any(p.cpu_energy_wh is not None for p in s.points)]
     columns: dict[Column, Cell] = {
         Column("Workers"): lambda p: f"{p.world_size:,}",
@@ -148,6 +159,7 @@ def cpu_energy_table(results: Results) -> TextTable | None:
 
 
 def hardware_table(results: Results) -> TextTable | None:
+    """Return the table of the runs' hardware and software, or None if none was recorded."""
     rows: dict[str, dict[str, list[SteadyRun]]] = {}
     for steady in results.runs:
         facts = steady.run.facts
@@ -174,6 +186,7 @@ def hardware_table(results: Results) -> TextTable | None:
 
 
 def describe_law(series: Series) -> str:
+    """Return how a series is scaled, such as `strong scaling, baseline 1 worker`."""
     if len(series.curve) == 1:
         return "one size only"
     law, base = series.law, series.baseline
@@ -215,7 +228,7 @@ def _time(point: Point) -> str:
     text = number(point.time_s, 4 if point.time_s >= 10 else 3)
     if point.time_std_s is not None:
         text += f" ± {point.time_std_s:,.{len(text.partition('.')[2])}f}"
-    return text + _SCALED * point.scaled_up
+    return text + _SCALED if point.scaled_up else text
 
 
 def _throughput(point: Point) -> str:

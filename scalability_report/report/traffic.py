@@ -8,6 +8,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.wording import byte_size, counted, number
 
+#: How many kinds of collective the table lists for one size.
 MAX_ROWS = 12
 
 _COLUMNS = (
@@ -22,27 +23,28 @@ _COLUMNS = (
 
 
 def traffic_table(results: Results) -> TextTable | None:
-    groups, mixed, bounded = [], False, False
-    for series in results.series:
-        for point in series.points:
-            traffic = sorted(
-                traffic_of(point), key=lambda t: (-(t.time_s or 0), -t.calls * t.size_bytes)
-            )
-            remark = counted(point.world_size, "worker")
-            if len(traffic) > MAX_ROWS:
-                remark += f"; the longest {MAX_ROWS} of {len(traffic)}, with all in report.json"
-            if traffic:
-                groups.append(RowGroup(series.label, remark, tuple(map(_row, traffic[:MAX_ROWS]))))
-            bounded |= any(one.bound_only and one.transfer_s for one in traffic[:MAX_ROWS])
-            mixed |= any(one.mixed_sizes for one in traffic[:MAX_ROWS])
+    """Return the table of each size's longest collectives, or None if none was recorded."""
+    groups, shown = [], []
+    for series, point in results.points:
+        traffic = sorted(
+            traffic_of(point), key=lambda t: (-(t.time_s or 0), -t.calls * t.size_bytes)
+        )
+        remark = counted(point.world_size, "worker")
+        if len(traffic) > MAX_ROWS:
+            remark += f"; the longest {MAX_ROWS} of {len(traffic)}, with all in report.json"
+        if longest := traffic[:MAX_ROWS]:
+            groups.append(RowGroup(series.label, remark, tuple(map(_row, longest))))
+            shown.extend(longest)
     caption = (
         "Collectives by operation and the size of the full buffer. Calls and time are of a whole "
         "run, with its warm-up, sections and waiting. Transfer is the median of each call's "
         "shortest duration among its ranks; bus bandwidth follows from it as in nccl-tests. "
         "Calls that overlap each count in full in the time, and share the transfer by size."
     )
-    caption += " ≈ marks the mean of several sizes." * mixed
-    caption += " ≤ and ≥ mark calls that gloo ends only when they are waited for." * bounded
+    if any(one.mixed_sizes for one in shown):
+        caption += " ≈ marks the mean of several sizes."
+    if any(one.bound_only and one.transfer_s for one in shown):
+        caption += " ≤ and ≥ mark calls that gloo ends only when they are waited for."
     return TextTable(caption, _COLUMNS, tuple(groups)) if groups else None
 
 
@@ -50,10 +52,10 @@ def _row(one: Traffic) -> tuple[str, ...]:
     bound = one.bound_only and one.busbw_gb_s is not None
     return (
         one.operation,
-        "≈ " * one.mixed_sizes + byte_size(one.size_bytes),
+        ("≈ " if one.mixed_sizes else "") + byte_size(one.size_bytes),
         f"{one.group_size:,}",
         f"{one.calls:,.0f}" if one.calls == round(one.calls) else f"{one.calls:,.1f}",
         number(one.time_s),
-        "≤ " * bound + number(one.transfer_s and one.transfer_s * 1000),
-        "≥ " * bound + number(one.busbw_gb_s),
+        ("≤ " if bound else "") + number(one.transfer_s and one.transfer_s * 1000),
+        ("≥ " if bound else "") + number(one.busbw_gb_s),
     )

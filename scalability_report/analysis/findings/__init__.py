@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from scalability_report.analysis.cautions import is_noisy
+from scalability_report.analysis.cautions import describe_range, is_noisy
 from scalability_report.analysis.findings import hardware, ranks
 from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.wording import counted, number
+from scalability_report.wording import counted
 
 __all__ = ["Cause", "Finding", "find"]
 
-#: The share of a point's time from which a cause is reported. Every job has some of the later ones.
-#: A straggler has already stood out from its peers, and may have been slow for part of the time.
+#: The share of a point's time from which a cause is reported, by its kind or detail. A straggler's
+#: is low, as it has already stood out from its peers and may have been slow for only part of the
+#: time. The others are higher, because every job has a little of each.
 THRESHOLDS = {
     "straggler": 0.02,
     "serial": 0.10,
@@ -25,9 +26,15 @@ THRESHOLDS = {
 }
 #: Ranks on CPUs share their cores with everything else on the host, so healthy ones jitter more.
 _LEAST_JITTER_ON_CPUS = 0.20
+#: A cause's full time is stated too if it exceeds the time lost by this share of the point's time.
+_NOTICEABLE_SHARE = 0.01
+#: Ranks contend for a host if they keep more than the first share of the cores that they can use
+#: busy, and each takes fewer than the second share of the baseline's steps.
+_BUSY_SHARE, _FEWER_STEPS = 0.25, 0.9
 
 
 def find(all_series: Sequence[Series]) -> list[Finding]:
+    """Return the findings that reach their threshold at any point, costliest first."""
     found = []
     for series in all_series:
         # The ideal time is the baseline's, scaled, so it includes what the baseline wastes.
@@ -48,7 +55,11 @@ def _matters(cause: Cause, point: Point, share_of_threshold: float = 1) -> bool:
 
 
 def _within_loss(cause: Cause, series: Series, point: Point, wasted: Sequence[Cause]) -> Cause:
-    """Limit a cost to the time lost: against the ideal, and to the same cause within the ideal."""
+    """Return the cause with its cost limited to the time that the point really loses.
+
+    That is its time beyond the ideal, plus what the ideal inherits of the same cause from the
+    baseline's `wasted` causes.
+    """
     if point is series.baseline or cause.cost_s is None:
         return cause
     same_s = sum(other.cost_s or 0 for other in wasted if other.title == cause.title)
@@ -56,7 +67,7 @@ def _within_loss(cause: Cause, series: Series, point: Point, wasted: Sequence[Ca
     lost_s = max(point.time_s - point.ideal_time_s, 0) + in_ideal_s
     if cause.cost_s <= lost_s:
         return cause
-    noticeable = cause.cost_s - lost_s > 0.01 * point.time_s
+    noticeable = cause.cost_s - lost_s > _NOTICEABLE_SHARE * point.time_s
     return replace(cause, cost_s=lost_s, takes_s=cause.cost_s if noticeable else None)
 
 
@@ -81,28 +92,28 @@ def _causes(series: Series, point: Point) -> Iterator[Cause]:
 
 
 def _contends(series: Series, point: Point) -> bool:
-    """CPU ranks with steps as large as before, which are slower when more of them share a host."""
+    """Return whether CPU ranks may be slower just because more of them share a host.
+
+    That is so if they keep its cores busy and take fewer steps, which stay as large as before.
+    """
 
     def steps(at: Point) -> float:
         return mean_s(at, lambda times, _: times.steps)
 
     hosts = [host for steady in point.runs for host in steady.run.machines.hosts]
     busy = any(
-        (host.busy_cores or 0) > 0.25 * min(len(host.ranks), host.cores or 1) for host in hosts
+        (host.busy_cores or 0) > _BUSY_SHARE * min(len(host.ranks), host.cores or 1)
+        for host in hosts
     )
-    return busy and steps(point) < 0.9 * steps(series.baseline)
+    return busy and steps(point) < _FEWER_STEPS * steps(series.baseline)
 
 
 def _noisy(series: Series, point: Point) -> Cause | None:
     if not is_noisy(point):
         return None
-    fastest_s, slowest_s = point.time_range_s
     if len(point.runs) > 1:
-        cost_s = point.time_s - fastest_s
-        span = f"{number(fastest_s)} to {number(slowest_s)} s"
-        if series.basis == "sample":
-            span = f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
-        evidence = f"range from {span}"
+        cost_s = point.time_s - min(point.time_range_s)
+        evidence = f"range from {describe_range(point)}"
     else:
         cost_s = min(point.time_std_s or 0, point.time_s)
         evidence = f"have a standard deviation of {cost_s / point.time_s:.0%} of their mean"

@@ -21,18 +21,29 @@ from scalability_report.wording import byte_size, counted, listing, number, perc
 
 #: Below these sizes, a collective's time is mostly latency.
 SMALL_BYTES_ON_GPUS, SMALL_BYTES_ON_CPUS = 2**20, 2**17
-_THROTTLED_SHARE = 0.1
+#: A GPU counts as throttled from the first share of the time. A power cap alone counts only on a
+#: straggler whose clock is below the second share of an unthrottled GPU's.
+_THROTTLED_SHARE, _SLOW_CLOCK_SHARE = 0.1, 0.9
+#: Barriers are left out of the traffic unless a run has more calls than this.
+_FEW_BARRIERS = 20
+#: More threads than cores are blamed only if they keep more than this share of the cores busy.
+_SATURATED_SHARE = 0.75
 
 
 def communication(point: Point) -> Cause:
-    """Waiting for a slower rank is that rank's cost, and no part of this one."""
+    """Return the cost of communication that computation does not hide, with a remedy.
+
+    Waiting for a slower rank is that rank's cost, and no part of this one.
+    """
     transfer_s = mean_s(
         point,
         lambda t, _: 0 if t.exposed_transfer_s is None else float(t.exposed_transfer_s.mean()),
     )
     cost_s = transfer_s + unexplained_waiting_s(point, as_jitter=False) if transfer_s else 0.0
     what = "Computation does not hide the communication."
-    traffic = [one for one in traffic_of(point) if one.operation != "barrier" or one.calls > 20]
+    traffic = [
+        one for one in traffic_of(point) if one.operation != "barrier" or one.calls > _FEW_BARRIERS
+    ]
     if not traffic:
         remedy = "Raise the batch per rank, or accumulate gradients under no_sync()."
         return Cause("communication", cost_s, what, remedy)
@@ -82,7 +93,10 @@ def communication(point: Point) -> Cause:
 
 
 def throttling(point: Point, straggler: Cause | None) -> Cause | None:
-    """If it has the straggler's ranks, it is that straggler's explanation."""
+    """Return the cause for GPUs that were throttled, or None if none was.
+
+    If they include all of the straggler's ranks, throttling explains it and takes over its cost.
+    """
     late = set(straggler.ranks) if straggler and straggler.detail == "compute" else set()
     runs = [steady.run.machines for steady in point.runs]
     free_mhz = max((machines.free_clock_mhz or 0 for machines in runs), default=0)
@@ -93,7 +107,7 @@ def throttling(point: Point, straggler: Cause | None) -> Cause | None:
             if one.share >= _THROTTLED_SHARE
             and (
                 not one.only_power_cap
-                or (one.rank in late and (one.clock_mhz or free_mhz) < 0.9 * free_mhz)
+                or (one.rank in late and (one.clock_mhz or free_mhz) < _SLOW_CLOCK_SHARE * free_mhz)
             )
         ]
         for machines in runs
@@ -128,6 +142,7 @@ def throttling(point: Point, straggler: Cause | None) -> Cause | None:
 
 
 def oversubscribed(series: Series, point: Point) -> Cause | None:
+    """Return the cost of ranks that share GPUs or cores, or None if that was not measured."""
     facts = point.runs[0].run.facts
     if facts.gpus and facts.gpus < point.world_size and each_run(point):
         work_s = mean_s(point, lambda _, delays: delays.usual_work_s)
@@ -141,13 +156,13 @@ def oversubscribed(series: Series, point: Point) -> Cause | None:
             "Start one rank per GPU, and call torch.cuda.set_device with the local rank.",
             detail="gpus",
         )
-    worst = [max(hosts, key=_lacking) for s in point.runs if (hosts := s.run.machines.hosts)]
-    if not worst or not (host := max(worst, key=_lacking)).cores or host.busy_cores is None:
+    worst = [max(hosts, key=_core_shortage) for s in point.runs if (hosts := s.run.machines.hosts)]
+    if not worst or not (host := max(worst, key=_core_shortage)).cores or host.busy_cores is None:
         return None
-    cost_s = fmean(map(_lacking, worst)) * point.time_s
-    if not cost_s and host.threads > host.cores and host.busy_cores > 0.75 * host.cores:
+    cost_s = fmean(map(_core_shortage, worst)) * point.time_s
+    if not cost_s and host.threads > host.cores and host.busy_cores > _SATURATED_SHARE * host.cores:
         cost_s = excess_work_s(series, point)
-    threads = f" with {host.threads:,} threads" * (host.threads > len(host.ranks))
+    threads = f" with {host.threads:,} threads" if host.threads > len(host.ranks) else ""
     return Cause(
         "oversubscribed",
         cost_s,
@@ -160,8 +175,8 @@ def oversubscribed(series: Series, point: Point) -> Cause | None:
     )
 
 
-def _lacking(host: Host) -> float:
-    """The share of the time that a core each would save, as ranks compute at the same time."""
+def _core_shortage(host: Host) -> float:
+    """Return the share of the time that a core per rank would save, if ranks compute at once."""
     if not host.cores or host.busy_cores is None or len(host.ranks) <= host.cores:
         return 0.0
     return min(host.busy_cores / host.cores, 1) * (1 - host.cores / len(host.ranks))

@@ -11,6 +11,9 @@ from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS
 from scalability_report.wording import number
 
+#: Shares that are put down to rounding: of a point's time in a loss, and of a loss in its parts.
+_TIME_ROUNDING, _LOSS_ROUNDING = 1e-9, 0.005
+
 _NAMES = {
     "compute": "in its own computation",
     "communication": "in transfers that no computation hides",
@@ -44,6 +47,8 @@ _BUBBLE = (
 
 @dataclass(frozen=True)
 class LargestLoss:
+    """The largest part of the time that a point loses, with sentences that explain it."""
+
     #: One of the breakdown's parts. None if what was measured does not show where it went.
     part: str | None
     loss_s: float
@@ -51,9 +56,9 @@ class LargestLoss:
 
 
 def largest_loss(series: Series, point: Point, findings: Sequence[Finding]) -> LargestLoss | None:
-    """Return None if the point takes no longer than its ideal time."""
+    """Return the largest part of the point's loss, or None if it reaches its ideal time."""
     total_s = point.time_s - point.ideal_time_s
-    if point is series.baseline or total_s <= 1e-9 * point.time_s:
+    if point is series.baseline or total_s <= _TIME_ROUNDING * point.time_s:
         return None
     amount, unit = UNITS[series.basis]
     lost = f"Each {unit} takes {number(total_s * amount)} s longer than the ideal"
@@ -70,7 +75,7 @@ def largest_loss(series: Series, point: Point, findings: Sequence[Finding]) -> L
         )
         return LargestLoss(None, loss_s, f"{lost}. {unknown}")
     share = f"The largest part, {number(loss_s * amount)} s for the average rank, is {_NAMES[part]}"
-    if loss_s > 1.005 * total_s:
+    if loss_s > (1 + _LOSS_ROUNDING) * total_s:
         share += "; other parts beat their ideal"
     return LargestLoss(part, loss_s, f"{lost}. {share}. {_why(point, part, loss_s, findings)}")
 

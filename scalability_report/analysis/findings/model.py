@@ -21,10 +21,12 @@ Kind = Literal[
 
 @dataclass(frozen=True)
 class Cause:
+    """One reason why time is lost, with its cost and a remedy."""
+
     kind: Kind
     #: What fixing it alone would recover, per epoch, step or sample. None if nothing measures it.
     cost_s: float | None
-    #: Whole sentences.
+    #: What happened and what to try, each in whole sentences.
     what: str
     remedy: str
     ranks: tuple[int, ...] = ()
@@ -41,13 +43,15 @@ class Cause:
 
 @dataclass(frozen=True)
 class Finding:
+    """A cause that is large enough to report, with the series and the point that have it."""
+
     series: Series
     point: Point
     cause: Cause
 
 
 def each_run(point: Point) -> list[list[tuple[RankTimes, Delays]]]:
-    """The steady epochs of those runs that show each rank's work."""
+    """Return the times and delays of each steady epoch, by run, for the runs that have them."""
     runs = (
         [(m.ranks, m.ranks.delays) for m in steady.counted if m.ranks and m.ranks.delays]
         for steady in point.runs
@@ -56,11 +60,15 @@ def each_run(point: Point) -> list[list[tuple[RankTimes, Delays]]]:
 
 
 def mean_s(point: Point, value: Callable[[RankTimes, Delays], float]) -> float:
-    """As the point's time is: over runs, of each run's mean. 0 without such runs."""
+    """Average `value` as a point's time is averaged: over each run's epochs, then over the runs.
+
+    Return 0 if no run shows each rank's work.
+    """
     return fmean([fmean(value(*epoch) for epoch in run) for run in each_run(point)] or [0])
 
 
 def has_pipeline(point: Point) -> bool:
+    """Return whether the collectives of any of the point's runs show pipeline parallelism."""
     return any(is_pipeline(steady.run.traffic) for steady in point.runs)
 
 
@@ -79,12 +87,13 @@ def unexplained_waiting_s(point: Point, *, as_jitter: bool) -> float:
 
 
 def hosts_of(point: Point, ranks: Collection[int]) -> tuple[str, ...]:
+    """Return the names of the hosts that any of these ranks ran on."""
     wanted = set(ranks)
     hosts = (host for steady in point.runs for host in steady.run.machines.hosts)
     return tuple(dict.fromkeys(host.name for host in hosts if not wanted.isdisjoint(host.ranks)))
 
 
 def who(ranks: Collection[int], hosts: Collection[str]) -> str:
-    """Such as `Rank 3 on node7`."""
+    """Return words for some ranks and their hosts, such as `Rank 3 on node7`."""
     where = f" on {listing(hosts, 3)}" if hosts else ""
-    return f"Rank{'s' * (len(ranks) > 1)} {format_numbers(ranks, 6)}{where}"
+    return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {format_numbers(ranks, 6)}{where}"

@@ -20,8 +20,12 @@ from scalability_report.analysis.findings.model import (
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.wording import listing, number, percent
 
-#: Waiting for batches is mentioned from this share of a straggler's extra time.
-_NOTABLE_INPUT = 0.05
+#: The shares from which a part is mentioned: waiting for batches within a straggler's extra time,
+#: and one form of serial work within all of it.
+_NOTABLE_INPUT, _NOTABLE_SERIAL = 0.05, 0.2
+#: Work counts as fixed only if the ideal time is below the first share of the baseline's, and the
+#: excess is above the second share of the point's time.
+_CLEAR_SHRINK, _CLEAR_EXCESS = 0.9, 0.08
 _SLOW_COMPUTE = (
     "Look for work that the other ranks do not have, or for another process on the same device. "
     "If the same hardware is slow in other jobs, have it checked or leave it out."
@@ -37,6 +41,8 @@ _SLOW_INPUT = (
 
 
 def straggler(point: Point) -> Cause | None:
+    """Return the cause for ranks that keep the others waiting, or None if none stands out."""
+
     def late_in(run: list[tuple[RankTimes, Delays]]) -> tuple[set[int], float]:
         ranks = {int(times.ranks[row]) for times, delays in run for row in delays.stragglers}
         return ranks, fmean(delays.straggler_s for _, delays in run)
@@ -75,7 +81,7 @@ def straggler(point: Point) -> Cause | None:
 
 
 def jitter(point: Point, straggler: Cause | None) -> Cause:
-    """Waiting for ranks that take turns at being late, within a run or from one run to the next."""
+    """Return the cost of waiting for ranks that take turns at being late, in or between runs."""
     cost_s = mean_s(point, lambda _, delays: delays.uneven_s + delays.straggler_s)
     cost_s -= (straggler.cost_s or 0) if straggler else 0
     cost_s += unexplained_waiting_s(point, as_jitter=True)
@@ -91,6 +97,7 @@ def jitter(point: Point, straggler: Cause | None) -> Cause:
 
 
 def data_loading(point: Point) -> Cause:
+    """Return the cost of the time in which ranks sit idle waiting for a batch."""
     stalled = mean_s(point, lambda times, _: float(times.data_loading_s.mean())) / point.time_s
     return Cause(
         "data_loading",
@@ -103,7 +110,10 @@ def data_loading(point: Point) -> Cause:
 
 
 def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
-    """`by_growth` allows the conclusion from work that shrank less than the workers grew."""
+    """Return the cost of work that more workers do not shorten, or None if there is none.
+
+    With `by_growth`, a rank's work that shrank less than its share of the data counts too.
+    """
     if point.world_size == 1:
         return None
     runs = [
@@ -128,7 +138,8 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
         ),
         "once": (
             f"Every rank spends {number(once_s)} s of each {unit} on work that comes once, between "
-            f"the steps or in a single one{', or on waiting for a peer to do it' * untimed}.",
+            "the steps or in a single one"
+            f"{', or on waiting for a peer to do it' if untimed else ''}.",
             "Share it out among the ranks or do it less often. If it is validation or a "
             "checkpoint, put it inside recorder.section().",
         ),
@@ -142,7 +153,11 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     }
     costs_s = {"alone": alone_s, "once": once_s, "fixed": fixed_s}
     total_s = sum(costs_s.values())
-    told = [k for k in sorted(costs_s, key=lambda k: -costs_s[k]) if costs_s[k] > 0.2 * total_s]
+    told = [
+        k
+        for k in sorted(costs_s, key=lambda k: -costs_s[k])
+        if costs_s[k] > _NOTABLE_SERIAL * total_s
+    ]
     if not told:
         return None
     what = " ".join(texts[key][0] for key in told)
@@ -151,7 +166,10 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
 
 
 def excess_work_s(series: Series, point: Point) -> float:
-    """The middle rank's work beyond its ideal, from the fastest runs so that noise is no part."""
+    """Return the seconds by which the median rank's work exceeds its ideal.
+
+    It compares the fastest runs of the point and of the baseline, to leave out noise.
+    """
 
     def least_s(at: Point) -> float:
         return min((fmean(d.usual_work_s for _, d in run) for run in each_run(at)), default=0)
@@ -162,9 +180,9 @@ def excess_work_s(series: Series, point: Point) -> float:
 
 
 def _fixed_work_s(series: Series, point: Point) -> float:
-    """Work differs a little between any two sizes, so a small excess is none."""
+    """Return the excess work in seconds, or 0 if it is as small as any two sizes could show."""
     shrink, excess_s = point.ideal_time_s / series.baseline.time_s, excess_work_s(series, point)
-    return excess_s if shrink < 0.9 and excess_s > 0.08 * point.time_s else 0
+    return excess_s if shrink < _CLEAR_SHRINK and excess_s > _CLEAR_EXCESS * point.time_s else 0
 
 
 def _in_runs(point: Point, blame: repeats.Blame | None) -> str:
