@@ -26,6 +26,8 @@ def analyse_traces(
 
 
 class TraceAnalysis:
+    """What `analyse_traces` found, to be printed, drawn or published."""
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
 
@@ -35,10 +37,11 @@ class TraceAnalysis:
         return list(self._findings.warnings)
 
     def to_dict(self, *, top: int = 10) -> dict[str, Any]:
-        """What `scalability trace --json` prints, with the `top` longest kernels of each rank."""
+        """Return what `scalability trace --json` prints, with each rank's `top` longest kernels."""
         return as_data(self._findings, top)
 
     def to_text(self, *, top: int = 10) -> str:
+        """Return the tables for a terminal, with the `top` longest kernels and collectives."""
         from scalability_report.traces.text import describe
 
         return describe(self._findings, top)
@@ -49,7 +52,10 @@ class TraceAnalysis:
     def save_figures(
         self, out: PathLike, *, formats: str | Iterable[str] = "png", step: int | None = None
     ) -> list[Path]:
-        """Write trace_ranks, and trace_timeline of one step, by default a middle one."""
+        """Write the figures trace_ranks and trace_timeline into `out`, and return their paths.
+
+        The timeline shows one `step`, by default a middle one.
+        """
         from scalability_report.render.staging import check_formats
         from scalability_report.traces.drawing import write_figures
 
@@ -65,7 +71,7 @@ class TraceAnalysis:
         batch_size: int | None = None,
         world_size: int | None = None,
     ) -> list[str]:
-        """Store a run for each job size in MLflow, and give their ids.
+        """Store a run for each job size in MLflow, and return their ids.
 
         `batch_size` is per rank, and tells weak scaling from strong. `world_size` is for traces
         that do not state it.

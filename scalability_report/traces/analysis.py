@@ -19,13 +19,17 @@ from scalability_report.wording import counted, listing
 MAX_PROCESSES = 16
 #: Below this many bytes in all, starting processes costs more than it saves.
 PARALLEL_FROM_BYTES = 2**20
+#: A warning is given if more than this share of the communication time could not be matched.
+_MOST_UNMATCHED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Findings:
-    #: In the order of job sizes and ranks, each of which is set.
+    """The traces that could be read, and what comparing their ranks showed."""
+
+    #: Sorted by job size and rank. Each has a rank, stated or assumed.
     traces: list[RankTrace]
-    #: Each file with its reason.
+    #: The files that could not be read, each with the reason.
     skipped: list[tuple[Path, str]]
     world_size: int | None
     missing_ranks: list[int]
@@ -36,6 +40,10 @@ class Findings:
 
 
 def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) -> Findings:
+    """Read the traces at these paths and compare their ranks. Raises InputError if none is read.
+
+    `progress` is called after each file, with the number of files done and the number in all.
+    """
     files = _find_files(paths)
     traces, skipped = [], []
     for done, (path, result) in enumerate(zip(files, _reduce_all(files), strict=True), start=1):
@@ -60,12 +68,12 @@ def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) 
     if missing:
         warnings.append(
             f"Rank {format_numbers(missing)} of {world_size} is missing."
-            + " Waiting for a missing rank is counted as transfer." * (len(traces) > 1)
+            + (" Waiting for a missing rank is counted as transfer." if len(traces) > 1 else "")
         )
     waiting = None
     if len(traces) > 1 and (doubt := why_not_one_job(numbered)):
         warnings.append(f"The ranks are not compared, because {doubt}.")
-    elif len(by_rank := _by_rank(numbered)) > 1:
+    elif len(by_rank := group_by_rank(numbered)) > 1:
         waiting = split_waiting(by_rank)
         if not waiting.matches:
             waiting = None
@@ -73,22 +81,23 @@ def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) 
                 "No symmetric collective could be matched across ranks: there is none, they are of "
                 "different steps, or of groups that the traces do not name."
             )
-        elif (share := _unmatched_share(waiting)) > 0.25:
+        elif (share := _unmatched_share(waiting)) > _MOST_UNMATCHED_SHARE:
             warnings.append(
                 f"{share:.0%} of the communication time is not split into transfer and waiting: "
                 "it is point-to-point, one-sided, or not in every trace."
             )
-    verdict = judge(_by_rank(numbered), waiting) if waiting else None
+    verdict = judge(group_by_rank(numbered), waiting) if waiting else None
     return Findings(numbered, skipped, world_size, missing, waiting, verdict, warnings)
 
 
 def why_not_one_job(traces: Sequence[RankTrace]) -> str | None:
+    """Return why these traces cannot be of one job, as part of a sentence, or None if they can."""
     if len(sizes := {trace.origin.world_size for trace in traces}) > 1:
         return f"they are of jobs of different sizes ({listing(sorted(filter(None, sizes)))})"
     devices = {trace.origin.gpu_model or "GPU" if trace.on_device else "CPU" for trace in traces}
     if len(devices) > 1 and None in sizes:
         return f"they state no job, and ran on different devices ({listing(sorted(devices))})"
-    for rank, some in _by_rank(traces).items():
+    for rank, some in group_by_rank(traces).items():
         steps = [step.number for trace in some for step in trace.steps]
         if len(some) > 1 and (len(set(steps)) < len(steps) or not all(t.steps for t in some)):
             return f"{some[0].path} and {some[1].path} are both of rank {rank}"
@@ -101,7 +110,8 @@ def _unmatched_share(waiting: Waiting) -> float:
     return unmatched_ns / max(unmatched_ns + matched_ns, 1)
 
 
-def _by_rank(traces: Sequence[RankTrace]) -> dict[int, list[RankTrace]]:
+def group_by_rank(traces: Sequence[RankTrace]) -> dict[int, list[RankTrace]]:
+    """Return each rank's traces, in the order given."""
     ranks: dict[int, list[RankTrace]] = {}
     for trace in traces:
         ranks.setdefault(trace.rank or 0, []).append(trace)
@@ -109,6 +119,7 @@ def _by_rank(traces: Sequence[RankTrace]) -> dict[int, list[RankTrace]]:
 
 
 def _find_files(paths: Sequence[Path]) -> list[Path]:
+    """Return the files that were named and the traces in the folders, each once."""
     files: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
@@ -124,7 +135,10 @@ def _find_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def _traces_under(folder: Path) -> Iterator[Path]:
-    """Also the folders that cannot be listed, so that each is named as unreadable."""
+    """Yield the files under a folder that may be traces.
+
+    Folders that cannot be listed are yielded too, so that each is named as unreadable.
+    """
     refusals: list[OSError] = []
     for parent, folders, names in os.walk(folder, onerror=refusals.append):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -136,12 +150,13 @@ def _traces_under(folder: Path) -> Iterator[Path]:
 
 
 def _reduce_all(files: list[Path]) -> Iterator[RankTrace | str]:
+    """Yield each file's trace or the reason why it is unusable, in parallel if they are large."""
     is_large = sum(path.stat().st_size for path in files if path.exists()) >= PARALLEL_FROM_BYTES
     return forked_map(reduce_file, files, min(usable_cores(), MAX_PROCESSES) if is_large else 1)
 
 
 def _numbered(traces: list[RankTrace]) -> list[RankTrace]:
-    """A trace that names no rank gets the lowest free one."""
+    """Return the traces by job size and rank. One that names no rank gets the lowest free one."""
     taken = {trace.rank for trace in traces}
     free = (rank for rank in range(2 * len(traces)) if rank not in taken)
     numbered = [
@@ -158,6 +173,8 @@ def _numbered(traces: list[RankTrace]) -> list[RankTrace]:
 
 
 def _about_traces(traces: list[RankTrace]) -> Iterator[str]:
+    """Yield warnings about traces that name no rank, have no GPU work, or cover several GPUs."""
+
     def names(some: list[RankTrace]) -> str:
         return listing((trace.path.name for trace in some), 3)
 

@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -19,7 +18,9 @@ from scalability_report.render.staging import staging, swap_in
 from scalability_report.traces.analysis import Findings
 from scalability_report.traces.ranks import RankTrace
 
-MAX_LANES = 16
+#: The most ranks in the timeline; and the most traces that get separate bars, and labels.
+MAX_LANES, _MAX_BARS, _MAX_TICKS = 16, 64, 16
+#: The timeline tells so many moments apart.
 _PIXELS = 1000
 _PARTS = {
     "compute_only_ns": ("compute only", "#0072B2"),
@@ -34,6 +35,7 @@ _COMPUTE, _TRANSFER, _WAITING, _MEMORY = "#0072B2", "#D55E00", "#F0C674", "#009E
 def write_figures(
     findings: Findings, folder: Path, formats: list[str], step: int | None
 ) -> list[Path]:
+    """Write both figures into the folder in each format, and return their paths."""
     with staging(folder) as stage, styled(Fonts()):
         figures = {"trace_ranks": _ranks(findings), "trace_timeline": _timeline(findings, step)}
         for name, figure in figures.items():
@@ -44,19 +46,22 @@ def write_figures(
 
 
 def _ranks(findings: Findings) -> Figure:
+    """Draw the five parts of each trace's time as a stacked bar."""
     traces = findings.traces
     figure, (axes,) = new_figure("Where each rank's time went")
     edges, low = np.arange(len(traces) + 1) - 0.5, np.zeros(len(traces))
     for part, (_, colour) in _PARTS.items():
         high = low + [getattr(trace.breakdown, part) / 1e6 for trace in traces]
-        if len(traces) <= 64:
+        if len(traces) <= _MAX_BARS:
             axes.bar(range(len(traces)), high - low, 0.8, bottom=low, color=colour)
         else:
             axes.stairs(high, edges, baseline=low, fill=True, color=colour, linewidth=0)
         low = high
-    ticks = range(0, len(traces), -(-len(traces) // 16))
+    ticks = range(0, len(traces), -(-len(traces) // _MAX_TICKS))
     several = len({trace.origin.world_size for trace in traces}) > 1
-    labels = [f"{t.rank}" + f"\nof {t.origin.world_size or '?'}" * several for t in traces]
+    labels = [
+        f"{t.rank}\nof {t.origin.world_size or '?'}" if several else f"{t.rank}" for t in traces
+    ]
     if len(set(labels)) < len(labels):
         labels = [f"{rank}\nfile {index + 1}" for index, rank in enumerate(labels)]
     axes.set_xticks(ticks, [labels[index] for index in ticks])
@@ -69,6 +74,7 @@ def _ranks(findings: Findings) -> Figure:
 
 
 def _timeline(findings: Findings, wanted: int | None) -> Figure:
+    """Draw when each rank computed, copied, communicated and waited during one step."""
     number = _choose_step(findings.traces, wanted)
     lanes = [(trace, window) for trace in findings.traces if (window := _window(trace, number))]
     every = len(lanes)
@@ -78,7 +84,7 @@ def _timeline(findings: Findings, wanted: int | None) -> Figure:
         lanes = [lane for i, lane in enumerate(lanes) if i in chosen or lane[0].rank == late]
     title = "The whole trace" if number is None else f"Step {number}"
     figure, (axes,) = new_figure(
-        title + f", on {len(lanes)} of {every} ranks" * (every > len(lanes))
+        f"{title}, on {len(lanes)} of {every} ranks" if every > len(lanes) else title
     )
     figure.set_figheight(1.3 + 0.38 * max(len(lanes), 2))
     waiting = findings.waiting
@@ -87,9 +93,11 @@ def _timeline(findings: Findings, wanted: int | None) -> Figure:
     shared = [(a - shift, b - shift) for (_, (a, b)), shift in zip(lanes, shifts, strict=True)]
     first, last = min(a for a, _ in shared), max(b for _, b in shared)
     for row, ((trace, window), shift) in enumerate(zip(lanes, shifts, strict=True)):
-        activity = trace.activity
-        layers = [(activity.memory, _MEMORY, -0.38), (activity.compute, _COMPUTE, -0.38)]
-        layers.append((activity.communication, _TRANSFER, 0.0))
+        layers = [
+            (trace.activity.memory, _MEMORY, -0.38),
+            (trace.activity.compute, _COMPUTE, -0.38),
+            (trace.activity.communication, _TRANSFER, 0.0),
+        ]
         if waiting:
             layers.append((union(waiting.ranks[trace.rank or 0].waits), _WAITING, 0.0))
         for spans, colour, top in layers:
@@ -103,13 +111,15 @@ def _timeline(findings: Findings, wanted: int | None) -> Figure:
     axes.grid(visible=True, axis="x")
     names = {"compute": _COMPUTE, "memory": _MEMORY, "communication": _TRANSFER}
     names.update({"of that, waiting for a peer": _WAITING} if waiting else {})
-    entries: list[tuple[Artist, str]] = [(Patch(color=c), name) for name, c in names.items()]
-    add_legend(figure, entries)
+    add_legend(figure, [(Patch(color=colour), name) for name, colour in names.items()])
     return figure
 
 
 def _choose_step(traces: list[RankTrace], wanted: int | None) -> int | None:
-    """By default the middle one of those that most ranks have."""
+    """Return the wanted step, or else the middle one of those that most ranks have.
+
+    Returns None if the traces mark no steps.
+    """
     counts = Counter(step.number for trace in traces for step in trace.steps)
     if wanted is not None and wanted not in counts:
         offer = f"Choose from {format_numbers(counts)}." if counts else "They mark no steps."
@@ -119,6 +129,7 @@ def _choose_step(traces: list[RankTrace], wanted: int | None) -> int | None:
 
 
 def _window(trace: RankTrace, number: int | None) -> tuple[int, int] | None:
+    """Return a step's start and end in nanoseconds, or the whole trace's if `number` is None."""
     if number is None:
         return trace.start_ns, trace.start_ns + trace.breakdown.span_ns
     step = next((step for step in trace.steps if step.number == number), None)
@@ -126,7 +137,10 @@ def _window(trace: RankTrace, number: int | None) -> tuple[int, int] | None:
 
 
 def _visible(spans: Intervals, length_ns: int) -> list[tuple[float, float]]:
-    """(start, width) in ms. Too many to tell apart are merged per pixel, keeping their total."""
+    """Return the bars to draw, as (start, width) in ms.
+
+    If there are too many to tell apart, they are merged per pixel, keeping their total.
+    """
     spans = union(spans)
     if len(spans) <= _PIXELS:
         return [(start / 1e6, (end - start) / 1e6) for start, end in spans.tolist()]

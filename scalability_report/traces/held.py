@@ -1,4 +1,4 @@
-"""Measure how long communication held each rank in each step, and ask who that convicts."""
+"""Find the ranks that the others wait for, from how long communication held each in each step."""
 
 from __future__ import annotations
 
@@ -17,18 +17,21 @@ from scalability_report.traces.ranks import RankTrace
 
 @dataclass(frozen=True)
 class TraceVerdict:
+    """The ranks that the others wait for, and what that costs."""
+
     #: The latest first.
     ranks: list[int]
-    #: How much longer than they the typical other rank was held, also as a share of the span.
+    #: How much longer the median other rank was held than the latest, also as a share of the span.
     lead_ns: int
     share_of_span: float
 
 
 def judge(traces: Mapping[int, Sequence[RankTrace]], waiting: Waiting) -> TraceVerdict | None:
+    """Return the ranks that keep the others waiting, or None if no rank stands out."""
     ranks = list(traces)
     steps, span_ns = _common_steps(traces)
     transfers_ns = {
-        id(one): min(c.end_ns - c.start_ns for c in match.values())
+        id(one): min(c.duration_ns for c in match.values())
         for match in waiting.matches
         for one in match.values()
     }
@@ -69,7 +72,11 @@ def _role(collective: Collective) -> str:
 def _common_steps(
     traces: Mapping[int, Sequence[RankTrace]],
 ) -> tuple[dict[int, list[list[Collective]]], float]:
-    """Each rank's collectives in each step that all ranks have, and those steps' mean span."""
+    """Return each rank's collectives in each step that all ranks have, and the steps' length.
+
+    The length is their total in nanoseconds, as a mean over ranks. If the ranks have no step in
+    common, all of a rank's traces count as one step.
+    """
     own = {r: {s.number: s for t in some for s in t.steps} for r, some in traces.items()}
     common = sorted(set.intersection(*map(set, own.values())))
     if not common:

@@ -10,7 +10,7 @@ from statistics import median_low
 
 from scalability_profiling.shared.bandwidth import SYMMETRIC
 from scalability_profiling.shared.trace.collectives import Collective
-from scalability_profiling.shared.trace.intervals import shared_length, union
+from scalability_profiling.shared.trace.intervals import length, shared_length, union
 from scalability_report.traces.ranks import RankTrace
 
 #: The error of a clock offset, which two short operations may seem to be apart.
@@ -20,12 +20,13 @@ LEAST_SIMULTANEOUS = 0.7
 
 #: One operation, as each of its ranks saw it.
 Match = dict[int, Collective]
+#: A collective's group, operation and size in bytes.
 Kind = tuple[str | None, str, int | None]
 
 
 @dataclass
 class RankWaiting:
-    """Sums of durations. The first three add up to all of the rank's collectives."""
+    """One rank's time in collectives. The first three fields add up to all of it."""
 
     transfer_ns: int = 0
     waiting_ns: int = 0
@@ -40,6 +41,8 @@ class RankWaiting:
 
 @dataclass(frozen=True)
 class Waiting:
+    """The collectives that were matched across ranks, and each rank's transfer and waiting."""
+
     ranks: dict[int, RankWaiting]
     matches: list[Match]
     #: What to subtract from a rank's times to put them on a common clock.
@@ -47,7 +50,10 @@ class Waiting:
 
 
 def split_waiting(traces: Mapping[int, Sequence[RankTrace]]) -> Waiting:
-    """A rank's traces are those of different steps."""
+    """Match collectives across ranks, and split each rank's time into transfer and waiting.
+
+    Where a rank has several traces, they are of different steps.
+    """
     kinds = _by_kind(traces)
     offsets_ns = _offsets(traces, [m for steps in kinds.values() for m in _in_order(steps)])
     matches = []
@@ -57,15 +63,15 @@ def split_waiting(traces: Mapping[int, Sequence[RankTrace]]) -> Waiting:
         if group is not None or len(sound) >= LEAST_SIMULTANEOUS * len(candidates):
             matches += sound
     ranks = {
-        rank: RankWaiting(unmatched_ns=sum(_length(c) for t in some for c in t.collectives))
+        rank: RankWaiting(unmatched_ns=sum(c.duration_ns for t in some for c in t.collectives))
         for rank, some in traces.items()
     }
     for match in matches:
-        last = min(match, key=lambda rank: _length(match[rank]))
-        transfer_ns = _length(match[last])
+        last = min(match, key=lambda rank: match[rank].duration_ns)
+        transfer_ns = match[last].duration_ns
         ranks[last].times_last += 1
         for rank, collective in match.items():
-            waited_ns = _length(collective) - transfer_ns
+            waited_ns = collective.duration_ns - transfer_ns
             ranks[rank].transfer_ns += transfer_ns
             ranks[rank].waiting_ns += waited_ns
             ranks[rank].unmatched_ns -= transfer_ns + waited_ns
@@ -73,7 +79,7 @@ def split_waiting(traces: Mapping[int, Sequence[RankTrace]]) -> Waiting:
             ranks[last].caused_ns += waited_ns / (len(match) - 1)
     for rank, own in ranks.items():
         waits, compute = union(own.waits), union(*(t.activity.compute for t in traces[rank]))
-        own.exposed_waiting_ns = shared_length(waits, waits) - shared_length(compute, waits)
+        own.exposed_waiting_ns = length(waits) - shared_length(compute, waits)
     return Waiting(ranks, matches, offsets_ns)
 
 
@@ -81,7 +87,7 @@ _Steps = dict[int | None, dict[int, list[Collective]]]
 
 
 def _by_kind(traces: Mapping[int, Sequence[RankTrace]]) -> dict[Kind, _Steps]:
-    """The symmetric operations by what they are, then by step, then by rank."""
+    """Group the symmetric collectives by group, operation and size, then by step, then by rank."""
     kinds: dict[Kind, _Steps] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for rank, trace in ((rank, trace) for rank, some in traces.items() for trace in some):
         for step, one in trace.collectives_by_step():
@@ -93,7 +99,7 @@ def _by_kind(traces: Mapping[int, Sequence[RankTrace]]) -> dict[Kind, _Steps]:
 
 
 def _in_order(steps: _Steps) -> Iterator[Match]:
-    """Where all ranks have equally many in a step, the n-th of each belong together."""
+    """Yield matches for the steps in which all ranks have equally many calls: the n-th of each."""
     for ranks in steps.values():
         if len(ranks) > 1 and len(set(map(len, ranks.values()))) == 1:
             for same in zip(*ranks.values(), strict=True):
@@ -101,7 +107,10 @@ def _in_order(steps: _Steps) -> Iterator[Match]:
 
 
 def _by_time(steps: _Steps, offsets_ns: Mapping[int, int]) -> Iterator[Match]:
-    """Where they have not, as at the edge of a trace, those that end at the same time do."""
+    """Yield matches for the steps in which the ranks' counts differ, as at the edge of a trace.
+
+    There, the calls that end nearest in time belong together.
+    """
     for ranks in steps.values():
         if len(set(map(len, ranks.values()))) == 1:
             continue
@@ -112,19 +121,21 @@ def _by_time(steps: _Steps, offsets_ns: Mapping[int, int]) -> Iterator[Match]:
         }
         taken: set[tuple[int, int]] = set()
         for end_ns, _ in ends[fewest]:
-            nearest = {}
+            nearest: dict[int, int] = {}
             for rank, own in ends.items():
                 at = bisect.bisect(own, (end_ns, 0))
-                nearest[rank] = min((abs(e - end_ns), i) for e, i in own[max(at - 1, 0) : at + 1])[
-                    1
-                ]
+                around = own[max(at - 1, 0) : at + 1]
+                _, nearest[rank] = min((abs(e - end_ns), i) for e, i in around)
             if taken.isdisjoint(nearest.items()):
                 taken.update(nearest.items())
                 yield {rank: ranks[rank][index] for rank, index in nearest.items()}
 
 
 def _offsets(traces: Mapping[int, Sequence[RankTrace]], matches: list[Match]) -> dict[int, int]:
-    """An operation ends at about the same time on all its ranks, which reveals their clocks."""
+    """Return what to subtract from each rank's times to put them on a common clock.
+
+    An operation ends at about the same time on all its ranks, which reveals their clocks.
+    """
     offsets_ns: dict[int, int] = {}
     joined: dict[int, list[Match]] = defaultdict(list)
     for match in matches:
@@ -149,11 +160,8 @@ def _offsets(traces: Mapping[int, Sequence[RankTrace]], matches: list[Match]) ->
 
 
 def _is_simultaneous(match: Match, offsets_ns: Mapping[int, int]) -> bool:
+    """Whether the calls were all under way at one moment, and are no more than their group has."""
     last_start = max(one.start_ns - offsets_ns[rank] for rank, one in match.items())
     first_end = min(one.end_ns - offsets_ns[rank] for rank, one in match.items())
     sizes = [one.group_size for one in match.values() if one.group_size]
     return last_start <= first_end + SLACK_NS and len(match) <= min(sizes, default=len(match))
-
-
-def _length(collective: Collective) -> int:
-    return collective.end_ns - collective.start_ns

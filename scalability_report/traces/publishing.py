@@ -13,12 +13,14 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.error_text import describe_error, redact
 from scalability_profiling.shared.job.data import Job, Rank, concatenate, make_table
 from scalability_profiling.shared.store.writing import Writer
-from scalability_report.traces.analysis import Findings, why_not_one_job
+from scalability_report.traces.analysis import Findings, group_by_rank, why_not_one_job
 from scalability_report.traces.ranks import RankTrace
 
 
 @dataclass(frozen=True)
 class Labels:
+    """What the user says about the traces that are published. `batch_size` is per rank."""
+
     experiment: str
     strategy: str
     run_name: str | None
@@ -27,7 +29,10 @@ class Labels:
 
 
 def publish(findings: Findings, labels: Labels, tracking_uri: str) -> list[str]:
-    """One run for each size among the traces; gives their ids. Doing it again changes nothing."""
+    """Store a run for each job size among the traces, and return the runs' ids.
+
+    Doing it again changes nothing.
+    """
     by_size: dict[int | None, list[RankTrace]] = {}
     for trace in findings.traces:
         by_size.setdefault(trace.origin.world_size, []).append(trace)
@@ -54,15 +59,16 @@ def publish(findings: Findings, labels: Labels, tracking_uri: str) -> list[str]:
 
 
 def _job(traces: list[RankTrace], labels: Labels) -> Job:
+    """Turn the traces of one job size into a job, as if it had been recorded."""
     if doubt := why_not_one_job(traces):
         raise InputError(f"The traces are not of one job: {doubt}. Publish each job by itself.")
-    numbers = sorted({trace.rank or 0 for trace in traces})
+    ranks = group_by_rank(traces)
     stated = traces[0].origin.world_size
-    world_size = stated or labels.world_size or numbers[-1] + 1
-    if labels.world_size not in (None, world_size) or world_size <= numbers[-1]:
+    world_size = stated or labels.world_size or max(ranks) + 1
+    if labels.world_size not in (None, world_size) or world_size <= max(ranks):
         raise InputError(
             f"--world-size is {labels.world_size}, but the traces are of a job of "
-            f"{stated or numbers[-1] + 1} ranks. Leave the option out."
+            f"{stated or max(ranks) + 1} ranks. Leave the option out."
         )
     # By its lowest rank alone, so that further ranks join the run and are not taken for a repeat.
     identity = (
@@ -94,14 +100,11 @@ def _job(traces: list[RankTrace], labels: Labels) -> Job:
         "status": schema.FINISHED,
         "energy_reason": "profiler traces hold no readings of power",
     }
-    ranks: dict[int, list[RankTrace]] = {number: [] for number in numbers}
-    for trace in traces:
-        ranks[trace.rank or 0].append(trace)
-    return Job({number: _rank(number, some, shared) for number, some in ranks.items()})
+    return Job({number: _rank(number, some, shared) for number, some in sorted(ranks.items())})
 
 
 def _rank(number: int, traces: list[RankTrace], shared: dict[str, object]) -> Rank:
-    """Its one step is the median of those that were profiled."""
+    """Turn one rank's traces into a rank with one step, the median of those that were profiled."""
     steps = [step for trace in traces for step in trace.steps]
     # The host may run ahead of its GPU, or the GPU wait for its host.
     lengths_ns = [max(s.host_ns[1] - s.host_ns[0], s.breakdown.span_ns) for s in steps]

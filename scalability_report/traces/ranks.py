@@ -25,11 +25,14 @@ from scalability_profiling.shared.trace.decoding import TraceError
 from scalability_profiling.shared.trace.events import Trace, read_trace
 from scalability_profiling.shared.trace.origin import Origin
 
+#: Only so many of the longest kernels are kept of a trace.
 MAX_KERNELS = 200
 
 
 @dataclass(frozen=True)
 class Step:
+    """One profiler step, with the breakdown of the work that it launched."""
+
     number: int
     #: When the host was in it, and when its work began.
     host_ns: tuple[int, int]
@@ -39,6 +42,8 @@ class Step:
 
 @dataclass(frozen=True)
 class RankTrace:
+    """What is kept of one trace file."""
+
     path: Path
     #: As the trace or its file's name states it.
     rank: int | None
@@ -56,7 +61,7 @@ class RankTrace:
     has_lead: bool = False
 
     def collectives_by_step(self) -> Iterator[tuple[int | None, Collective]]:
-        """Each with the number of the step that launched it."""
+        """Yield each collective after the number of the step that launched it, or None."""
         starts = [step.host_ns[0] for step in self.steps]
         for one in self.collectives:
             index = bisect.bisect_right(starts, one.launched_ns)
@@ -64,7 +69,7 @@ class RankTrace:
 
 
 def reduce_file(path: Path) -> RankTrace | str:
-    """Or the reason why it cannot be."""
+    """Read one rank's trace. Returns the reason instead if the file is unusable."""
     try:
         trace = read_trace(path)
     except TraceError as error:
@@ -91,7 +96,7 @@ def reduce_file(path: Path) -> RankTrace | str:
 
 
 def _steps(trace: Trace, activity: Activity) -> list[Step]:
-    """Those that did work. A profiler that is stopped leaves an empty one."""
+    """Return the marked steps that did work. A profiler that is stopped leaves an empty one."""
     marks: dict[int, tuple[int, int]] = {}
     for name, start, end in trace.annotations:
         if numbered := re.fullmatch(rf"(?:ProfilerStep|{STEP_MARK})#(\d{{1,18}})", name):

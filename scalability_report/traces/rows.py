@@ -19,6 +19,7 @@ Row = dict[str, Any]
 
 
 def as_data(findings: Findings, top: int) -> Row:
+    """Return the findings as JSON-ready data, with the `top` longest kernels of each trace."""
     return {
         "schema_version": SCHEMA_VERSION,
         "ranks": [_rank(trace, top, findings.waiting is not None) for trace in findings.traces],
@@ -30,11 +31,11 @@ def as_data(findings: Findings, top: int) -> Row:
     }
 
 
-def collective_rows(timed: Iterable[tuple[Collective, int]]) -> list[Row]:
-    """By operation and size, longest first, from each collective and the time to count for it."""
+def collective_rows(collectives: Iterable[Collective]) -> list[Row]:
+    """Return a row for each operation, size and group size, the longest in total first."""
     times_ns: dict[tuple[str, int | None, int | None], list[int]] = defaultdict(list)
-    for collective, time_ns in timed:
-        times_ns[collective.operation, collective.size_bytes, collective.group_size].append(time_ns)
+    for one in collectives:
+        times_ns[one.operation, one.size_bytes, one.group_size].append(one.duration_ns)
     rows = []
     for (operation, size_bytes, group_size), some in times_ns.items():
         mean_s = sum(some) / len(some) / 1e9
@@ -77,15 +78,16 @@ def _rank(trace: RankTrace, top: int, compared: bool) -> Row:
             {"name": k.name, "kind": k.kind, "calls": k.calls, "total_us": k.total_ns / 1000}
             for k in trace.kernels[:top]
         ],
-        "collectives": collective_rows((c, c.end_ns - c.start_ns) for c in trace.collectives),
+        "collectives": collective_rows(trace.collectives),
     }
 
 
 def _across(findings: Findings) -> Row | None:
+    """Return the comparison of the ranks, or None if they could not be compared."""
     if (waiting := findings.waiting) is None:
         return None
     verdict = findings.verdict
-    shortest = [min(m.values(), key=lambda c: c.end_ns - c.start_ns) for m in waiting.matches]
+    shortest = [min(m.values(), key=lambda c: c.duration_ns) for m in waiting.matches]
     return {
         "waited_for_rank": verdict.ranks[0] if verdict else None,
         "waited_for_ranks": verdict.ranks if verdict else [],
@@ -103,5 +105,5 @@ def _across(findings: Findings) -> Row | None:
             }
             for number, own in waiting.ranks.items()
         ],
-        "transfers": collective_rows((c, c.end_ns - c.start_ns) for c in shortest),
+        "transfers": collective_rows(shortest),
     }

@@ -1,4 +1,4 @@
-"""The findings for a terminal."""
+"""Lay out the findings as tables for a terminal."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from scalability_report.traces.analysis import Findings
 from scalability_report.traces.rows import Row, as_data, collective_rows
 from scalability_report.wording import NOT_MEASURED, byte_size, counted, number, percent
 
-#: Further rows are in the JSON.
+#: The most rows of a table. Further rows are in the JSON.
 MAX_ROWS = 64
 
 Cells = dict[Column, Callable[[Row], str]]
 
 
 def describe(findings: Findings, top: int) -> str:
+    """Return the findings as text, with the `top` longest kernels and collectives."""
     data = as_data(findings, top)
     ranks, across = data["ranks"], data["across_ranks"]
     label: Cells = {Column("Rank"): lambda row: "?" if row["rank"] is None else str(row["rank"])}
@@ -71,14 +72,15 @@ _PARTS: Cells = {
 
 
 def _one_job(findings: Findings, ranks: list[Row], top: int) -> list[str]:
+    """Return the table of steps and the tables of totals, for traces that are of one job."""
     steps: dict[int, list[Row]] = {}
     for step in (step for rank in ranks for step in rank["steps"]):
         steps.setdefault(step["step"], []).append(step)
     means = []
     for step_number, some in sorted(steps.items()):
         row = {key: fmean(step[key] for step in some) for key in some[0] if key.endswith("_us")}
-        talk_us = row["overlap_us"] + row["exposed_comm_us"]
-        share = row["overlap_us"] / talk_us if talk_us else None
+        communication_us = row["overlap_us"] + row["exposed_comm_us"]
+        share = row["overlap_us"] / communication_us if communication_us else None
         means.append({**row, "step": step_number, "overlap_fraction": share})
     caption = "Each profiler step, with the work that it launched" + (
         ", as the mean over ranks." if len(ranks) > 1 else "."
@@ -88,6 +90,7 @@ def _one_job(findings: Findings, ranks: list[Row], top: int) -> list[str]:
 
 
 def _totals(findings: Findings, top: int) -> list[str]:
+    """Return the tables of the longest kernels and collectives, summed over the traces."""
     kernels: dict[str, Row] = {}
     for kernel in (kernel for trace in findings.traces for kernel in trace.kernels):
         row = kernels.setdefault(kernel.name, {"name": kernel.name, "calls": 0, "total_us": 0})
@@ -101,7 +104,7 @@ def _totals(findings: Findings, top: int) -> list[str]:
     noun = "Kernel" if any(trace.on_device for trace in findings.traces) else "Operator"
     names: Cells = {Column(noun, numeric=False): lambda row: row["name"][:72]}
     longest = sorted(kernels.values(), key=lambda row: -row["total_us"])[:top]
-    timed = ((c, c.end_ns - c.start_ns) for trace in findings.traces for c in trace.collectives)
+    collectives = (c for trace in findings.traces for c in trace.collectives)
     sizes: Cells = {
         Column("Collective", numeric=False): lambda row: row["operation"],
         Column("Size"): lambda row: byte_size(row["size_bytes"]),
@@ -116,7 +119,7 @@ def _totals(findings: Findings, top: int) -> list[str]:
     )
     return [
         _table(f"The longest {noun.lower()}s{summed}.", counts | names, longest),
-        _table(caption, sizes, collective_rows(timed)[:top]),
+        _table(caption, sizes, collective_rows(collectives)[:top]),
     ]
 
 
@@ -124,14 +127,15 @@ def _verdict(findings: Findings) -> str:
     text = "No single rank keeps the others waiting."
     if verdict := findings.verdict:
         text = (
-            f"The others wait for rank{'s' * (len(verdict.ranks) > 1)} "
+            f"The others wait for rank{'s' if len(verdict.ranks) > 1 else ''} "
             f"{format_numbers(verdict.ranks)}, which costs them {verdict.lead_ns / 1e6:,.1f} ms, "
             f"or {verdict.share_of_span:.0%} of the span."
         )
-    return text + " That is among the ranks that are here." * bool(findings.missing_ranks)
+    return f"{text} That is among the ranks that are here." if findings.missing_ranks else text
 
 
 def _table(caption: str, cells: Cells, rows: Sequence[Row]) -> str:
+    """Format the first MAX_ROWS rows as a table. Returns an empty text if there are none."""
     if len(rows) > MAX_ROWS:
         caption += f" These are the first {MAX_ROWS} of {len(rows):,}; --json gives all."
     texts = tuple(tuple(cell(row) for cell in cells.values()) for row in rows[:MAX_ROWS])

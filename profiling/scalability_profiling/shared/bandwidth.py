@@ -8,7 +8,7 @@ import re
 #: Every rank needs every other's data, so none can finish before the last has arrived.
 SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
 
-# By a name's letters alone. The first that is contained decides.
+#: Operations by the letters that a name contains. The first that is contained decides.
 _SPELLINGS = {
     "reducescatter": "reduce_scatter",
     "allreduce": "all_reduce",
@@ -28,13 +28,16 @@ _SPELLINGS = {
 
 @functools.lru_cache(maxsize=1024)
 def operation_of(name: str) -> str | None:
-    """`nccl:_all_gather_base` and `ncclDevKernel_AllGather_RING` are both `all_gather`."""
+    """Return the operation that a kernel's or call's name stands for, or None.
+
+    `nccl:_all_gather_base` and `ncclDevKernel_AllGather_RING` are both `all_gather`.
+    """
     letters = re.sub("[^a-z]", "", name.lower())
     return next((operation for part, operation in _SPELLINGS.items() if part in letters), None)
 
 
 def bus_factor(operation: str, group_size: int) -> float:
-    """Bus bandwidth over algorithm bandwidth."""
+    """Return the ratio of an operation's bus bandwidth to its algorithm bandwidth."""
     others = (group_size - 1) / group_size
     if operation == "all_reduce":
         return 2 * others
@@ -45,7 +48,7 @@ def bus_factor(operation: str, group_size: int) -> float:
 def bandwidths_gb_s(
     operation: str, size_bytes: float | None, time_s: float, group_size: int | None
 ) -> tuple[float | None, float | None]:
-    """Algorithm and bus bandwidth in GB/s. The size is that of the full buffer."""
+    """Return the algorithm and bus bandwidth in GB/s. The size is that of the full buffer."""
     if not size_bytes or time_s <= 0:
         return None, None
     algorithm = size_bytes / time_s / 1e9

@@ -21,12 +21,14 @@ _LONG_DOTTED_KEY = re.compile(
 
 
 class TooDeepError(ValueError):
+    """A file is nested deeper than its parser is allowed to go."""
+
     def __init__(self, limit: str = str(MAX_LEVELS)) -> None:
         super().__init__(f"it is nested deeper than the limit of {limit} levels")
 
 
 def load_json(data: bytes | str, **options: Any) -> Any:
-    """As `json.loads`, whose own limit is that of Python's recursion."""
+    """Parse JSON as `json.loads` does, but raise TooDeepError at Python's recursion limit."""
     try:
         return json.loads(data, **options)
     except RecursionError:
@@ -34,6 +36,7 @@ def load_json(data: bytes | str, **options: Any) -> Any:
 
 
 def load_toml(text: str) -> dict[str, Any]:
+    """Parse TOML. Raises TooDeepError if it has more than MAX_LEVELS levels."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -55,9 +58,10 @@ def load_toml(text: str) -> dict[str, Any]:
 
 
 def check_yaml_depth(data: bytes | str) -> None:
-    """Call it before loading: on deep nesting, PyYAML's C loader crashes the process.
+    """Raise TooDeepError if YAML has more than MAX_LEVELS levels.
 
-    Other faults are left for the loader to report.
+    Call it before loading: on deep nesting, PyYAML's C loader crashes the process. Other faults are
+    left for the loader to report.
     """
     import yaml
 

@@ -12,12 +12,15 @@ from typing import Any
 
 
 def identify(pid: int) -> dict[str, Any]:
-    """The start time tells a process from a later one that was given its pid."""
+    """Return what `is_alive` needs to find this process: its machine, pid and start time.
+
+    The start time tells a process from a later one that was given its pid.
+    """
     return {"machine": _machine(), "pid": pid, "started": _start_ticks(pid)}
 
 
 def is_alive(identity: Mapping[str, Any]) -> bool | None:
-    """None if the process belongs to another machine, boot or container."""
+    """Whether a process still runs. None if it belongs to another machine, boot or container."""
     if identity.get("machine") != _machine():
         return None
     if identity["started"] is not None:
@@ -41,6 +44,7 @@ def _machine() -> str:
 
 
 def _start_ticks(pid: int) -> int | None:
+    """Return a process's start in clock ticks since boot, or None if /proc has no live one."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -49,6 +53,7 @@ def _start_ticks(pid: int) -> int | None:
 
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

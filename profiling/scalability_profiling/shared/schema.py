@@ -125,13 +125,13 @@ BURST_BITS: Final = 6
 
 
 def weight_of_call(sequence: int) -> int:
-    """How many calls the row with this sequence number stands for; 0 if there is no such row."""
+    """Return how many calls the row with this sequence number stands for; 0 if it is not kept."""
     stride = 1 << max(sequence.bit_length() - ALL_CALLS_BITS, 0)
     return 0 if (sequence >> BURST_BITS) % stride else stride
 
 
 def encode_members(members: Sequence[int]) -> str:
-    """`0:1024:8` for evenly spaced ranks, else `0,3,4`."""
+    """Return ranks as text: `0:1024:8` if they are evenly spaced, else `0,3,4`."""
     if len(members) > 2 and (step := members[1] - members[0]) > 0:
         spaced = range(members[0], members[-1] + 1, step)
         if list(spaced) == list(members):
@@ -140,6 +140,7 @@ def encode_members(members: Sequence[int]) -> str:
 
 
 def decode_members(text: str) -> Sequence[int]:
+    """Return the ranks in a text that `encode_members` wrote."""
     if ":" in text:
         return range(*map(int, text.split(":")))
     return [int(part) for part in text.split(",") if part]

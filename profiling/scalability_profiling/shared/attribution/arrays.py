@@ -11,6 +11,7 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
+#: A block of rows holds up to so many cells, or else a single row.
 _BLOCK_CELLS = 2**18
 
 
@@ -27,11 +28,15 @@ def lower_median(values: Floats) -> Floats:
 
 
 def median(values: Floats, axis: int) -> Floats:
+    """Return the median along an axis, of the values that are not NaN."""
     return quantile(values, 0.5, axis)
 
 
 def quantile(values: Floats, share: float, axis: int) -> Floats:
-    """Of the values that are not NaN. numpy's own takes one slice at a time, and warns."""
+    """Return a quantile along an axis, of the values that are not NaN.
+
+    NumPy's own `nanquantile` takes one slice at a time, and warns.
+    """
     if not values.shape[axis]:
         return np.full(np.delete(values.shape, axis), np.nan)
     ordered = np.sort(values, axis=axis)

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scalability_profiling.shared.attribution.arrays import Floats, Integers, quantile
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, quantile
 from scalability_profiling.shared.attribution.episodes import FLOOR, find_episodes
 from scalability_profiling.shared.attribution.stragglers import steady_group
 
+#: The fewest windows in which ranks can be compared.
 MIN_WINDOWS = 4
 #: As shares of a window: lateness above these matters even if the steps show no change.
 _MATERIAL = 0.05
@@ -26,8 +26,19 @@ _MATERIAL_ON_RANK_0 = 0.08
 #: So less is enough from work that took markedly longer, if the rank also trails by the second.
 _VISIBLE = 0.01
 _HELD_UP = 0.025
-_LONGER_STEPS = 0.025
-_FAINTER = 0.4
+#: Steps were clearly longer if they lost this share of their time, and a slow window's steps are
+#: longer than another's in the second share of all pairs. A window counts up to the quantile.
+_LONGER_STEPS, _LONGER_PAIRS, _MOST_LONGER_QUANTILE = 0.025, 0.7, 0.75
+#: A rank only passes a delay on if it has no more than this share of the cause's lateness, or if
+#: the cause's log holds less than the second share of the windows in which it stands out.
+_FAINTER, _LEAST_SEEN = 0.4, 0.4
+#: A rank's usual level is this quantile of its windows.
+_USUAL_QUANTILE = 0.15
+#: A rank is late only once in a step if its peak lateness is below this multiple of its excess.
+_ONCE_A_STEP = 1.5
+#: A rank was delayed if its lateness exceeds this share of the cause's, and this multiple of that
+#: of the rank at this quantile.
+_DELAYED_SHARE, _DELAYED_FACTOR, _PUNCTUAL_QUANTILE = 0.25, 4, 0.25
 
 #: Where a rank's own lateness shows, the most telling first.
 _WIDE, _TENSOR, _PIPELINE = range(3)
@@ -35,7 +46,7 @@ _WIDE, _TENSOR, _PIPELINE = range(3)
 
 @dataclass(frozen=True)
 class OwnLateness:
-    """Each is ranks × windows, in seconds."""
+    """How late each rank issued its calls. The times are (ranks, windows) arrays in seconds."""
 
     #: Through its own work, within TP groups and within all others. They are kept apart because
     #: a small standing bias adds up over the thousands of calls of a TP group.
@@ -48,7 +59,7 @@ class OwnLateness:
     #: The furthest that it was behind its peers, for any reason.
     peak_s: Floats
     #: Whether its log holds most of the window's calls.
-    seen: NDArray[np.bool_]
+    seen: Mask
     #: Each rank is compared with those that have the same number here, and so the same work.
     twins: Integers
     #: The data-parallel replica that each rank belongs to.
@@ -59,6 +70,8 @@ class OwnLateness:
 
 @dataclass(frozen=True)
 class Windows:
+    """The consecutive stretches of time in which ranks are compared."""
+
     bounds_s: Floats
     #: How many steps each holds; NaN where that is not known.
     steps: Floats
@@ -70,6 +83,8 @@ class Windows:
 
 @dataclass(frozen=True)
 class SlowRank:
+    """A rank that was slow from `from_s` until `until_s`, with the cost and the evidence."""
+
     rank: int
     from_s: float
     until_s: float
@@ -92,10 +107,12 @@ class SlowRank:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A rank that stood out in one channel, and may be a cause or only have been delayed by one."""
+
     rank: int
     during: slice
-    hits: NDArray[np.bool_]
-    seen: NDArray[np.bool_]
+    hits: Mask
+    seen: Mask
     p_value: float
     channel: int
     #: Its lateness above that of its peers, and above its own usual level if only a change counts.
@@ -103,12 +120,13 @@ class _Candidate:
 
 
 def find_slow_ranks(lateness: OwnLateness, windows: Windows) -> list[SlowRank]:
-    """Costliest first."""
+    """Return the ranks that were late through their own work, the costliest first."""
     found: list[_Candidate] = []
     for channel, own_s in enumerate(_channels(lateness)):
         standing_s = own_s - _typical(own_s, lateness.twins)
         share = np.where(lateness.seen, standing_s / windows.length_s, np.nan)
-        changed_s = standing_s - np.nan_to_num(quantile(share, 0.15, 1))[:, None] * windows.length_s
+        usual_share = np.nan_to_num(quantile(share, _USUAL_QUANTILE, 1))
+        changed_s = standing_s - usual_share[:, None] * windows.length_s
         for excess_s in (changed_s,) if lateness.unlike else (standing_s, changed_s):
             candidates = _candidates(excess_s, lateness.seen, windows, channel)
             found += [c for c in candidates if _matters(c, lateness, windows)]
@@ -118,32 +136,35 @@ def find_slow_ranks(lateness: OwnLateness, windows: Windows) -> list[SlowRank]:
 
 
 def _channels(lateness: OwnLateness) -> tuple[Floats, ...]:
+    """Return the ranks' own lateness in each channel: _WIDE, _TENSOR and _PIPELINE."""
     return lateness.own_wide_s, lateness.own_tensor_s, lateness.own_pipeline_s
 
 
-def _typical(values: Floats, twins: NDArray[np.int64]) -> Floats:
-    """The lower median among each rank's twins."""
+def _typical(values: Floats, twins: Integers) -> Floats:
+    """Return for each rank and window the lower median among the rank's twins."""
     stages = values.reshape(twins[-1] + 1, -1, values.shape[1])
     return np.asarray(np.sort(stages, axis=1)[:, (stages.shape[1] - 1) // 2][twins])
 
 
 def _candidates(
-    excess_s: Floats, seen: NDArray[np.bool_], windows: Windows, channel: int
+    excess_s: Floats, seen: Mask, windows: Windows, channel: int
 ) -> Iterator[_Candidate]:
-    """Ranks that stand out in more windows, close together, than chance explains."""
+    """Yield the ranks that stand out in more windows, close together, than chance explains."""
     share = excess_s / windows.length_s
     # Up to a quarter of the ranks may be slow, or two of four, or a group that stands clear.
     group = steady_group(np.where(seen, excess_s, 0), windows.length_s)
     suspected = max(len(share) // 4, min(len(share) // 2, 2), len(group))
     for one in find_episodes(share, seen, suspected):
-        rank = one.rank
         yield _Candidate(
-            rank, one.during, one.hits, seen[rank], one.p_value, channel, excess_s[rank]
+            one.rank, one.during, one.hits, seen[one.rank], one.p_value, channel, excess_s[one.rank]
         )
 
 
 def _matters(candidate: _Candidate, lateness: OwnLateness, windows: Windows) -> bool:
-    """Healthy ranks differ a little, and with enough steps any difference is significant."""
+    """Whether a candidate is late by enough to be named.
+
+    Healthy ranks differ a little, and with enough steps any difference is significant.
+    """
     during, rank = candidate.during, candidate.rank
 
     def share_of(values_s: Floats) -> float:
@@ -160,7 +181,9 @@ def _matters(candidate: _Candidate, lateness: OwnLateness, windows: Windows) -> 
     if candidate.channel == _PIPELINE:
         return not lateness.unlike and share_of(lateness.peak_s[rank]) >= _MATERIAL
     in_tp = lateness.own_tensor_s - _typical(lateness.own_tensor_s, lateness.twins)
-    once_a_step = share_of(lateness.peak_s[rank]) < 1.5 * share and share_of(in_tp[rank]) < FLOOR
+    once_a_step = (
+        share_of(lateness.peak_s[rank]) < _ONCE_A_STEP * share and share_of(in_tp[rank]) < FLOOR
+    )
     if rank == 0 and once_a_step:
         return share >= _MATERIAL_ON_RANK_0
     if share >= _MATERIAL or lateness.unlike:
@@ -173,7 +196,7 @@ def _matters(candidate: _Candidate, lateness: OwnLateness, windows: Windows) -> 
 
 
 def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
-    """How much longer the steps took in all while it stood out, if they clearly did."""
+    """Return how much longer the steps took in all while it stood out, or None if not clearly."""
     step_s, during = windows.length_s / windows.steps, candidate.during
     inside, around = np.zeros((2, len(step_s)), dtype=bool)
     inside[during] = True
@@ -187,30 +210,32 @@ def _longer_steps_s(candidate: _Candidate, windows: Windows) -> float | None:
     longer = 1 - usual_s / step_s
     if (
         np.median(longer[slow]) < _LONGER_STEPS
-        or np.mean(step_s[slow, None] > step_s[others]) < 0.7
+        or np.mean(step_s[slow, None] > step_s[others]) < _LONGER_PAIRS
     ):
         return None
     # No window counts for much more than the usual one, since other things cause delay too.
     typical = float(np.median(longer[slow]))
-    most = max(typical, float(np.quantile(longer[slow], 0.75)))
+    most = max(typical, float(np.quantile(longer[slow], _MOST_LONGER_QUANTILE)))
     longer = np.where(known, np.minimum(longer, most), typical * inside)
     counted = (inside & (candidate.hits | ~candidate.seen)) | (around & ~inside & (longer > 0))
     return float(np.sum((longer * windows.length_s)[counted]))
 
 
 def _causes(found: Sequence[_Candidate], lateness: OwnLateness) -> list[_Candidate]:
-    """A delay that is passed on leaves a trace in the ranks that pass it, but a fainter one."""
+    """Return the candidates whose lateness no other candidate explains.
 
-    replica = lateness.replicas
+    A delay that is passed on leaves a trace in the ranks that pass it, but a fainter one.
+    """
 
     def explains(cause: _Candidate, other: _Candidate) -> bool:
         if cause.rank == other.rank:
             return True
-        if replica[cause.rank] == replica[other.rank] and np.mean(cause.seen[other.hits]) < 0.4:
+        same_replica = lateness.replicas[cause.rank] == lateness.replicas[other.rank]
+        if same_replica and np.mean(cause.seen[other.hits]) < _LEAST_SEEN:
             return True  # It stands out only where the cause's log has a gap.
         if not (cause.during.start < other.during.stop and other.during.start < cause.during.stop):
             return False
-        if other.channel == _PIPELINE and replica[cause.rank] == replica[other.rank]:
+        if other.channel == _PIPELINE and same_replica:
             return True
         both = cause.seen & other.seen & other.hits
         peak_s = lateness.peak_s[[other.rank, cause.rank]][:, both].sum(axis=1)
@@ -229,6 +254,7 @@ def _causes(found: Sequence[_Candidate], lateness: OwnLateness) -> list[_Candida
 def _describe(
     cause: _Candidate, causes: Sequence[_Candidate], lateness: OwnLateness, windows: Windows
 ) -> SlowRank:
+    """Work out what a cause cost, and which ranks it delayed."""
     during, rank = cause.during, cause.rank
     own_s = _channels(lateness)[cause.channel][:, during].sum(axis=1)
     innocent = np.ones(len(own_s), dtype=bool)
@@ -238,7 +264,10 @@ def _describe(
     waited_s = max(
         float(cause.excess_s[during].sum()), float(peak_s[rank] - np.median(peak_s[innocent]))
     )
-    late = peak_s > max(0.25 * peak_s[rank], 4 * float(np.quantile(peak_s, 0.25)))
+    late = peak_s > max(
+        _DELAYED_SHARE * peak_s[rank],
+        _DELAYED_FACTOR * float(np.quantile(peak_s, _PUNCTUAL_QUANTILE)),
+    )
     return SlowRank(
         rank,
         float(windows.bounds_s[during.start]),

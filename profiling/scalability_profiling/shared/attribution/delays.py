@@ -23,6 +23,8 @@ from scalability_profiling.shared.attribution.arrays import (
 _LEAST_ALONE_SHARE = 0.025
 #: Work in more of the steps than this is no occasional job, such as a checkpoint.
 _OCCASIONAL_SHARE = 0.34
+#: Up to so many long steps are work that is done once, if the period has at least so many steps.
+_MOST_ONCE_STEPS, _LEAST_STEPS_FOR_ONCE = 2, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Slowness:
 
 @dataclass(frozen=True)
 class Delays:
-    """In seconds. Ranks are positions in the timeline."""
+    """What each cause of delay costs a period, in seconds. Ranks are positions in the timeline."""
 
     #: The longest work of each step, summed.
     critical_s: float
@@ -103,7 +105,7 @@ def separate_work(
     work_s -= alone_s
     once_s = usual_s * ~is_step
     long_steps = is_step & (usual_s > 2 * step_s)
-    if long_steps.sum() <= 2 and is_step.sum() > 4:
+    if long_steps.sum() <= _MOST_ONCE_STEPS and is_step.sum() >= _LEAST_STEPS_FOR_ONCE:
         once_s += (usual_s - step_s) * long_steps
     serial = np.flatnonzero(alone_s.any(axis=1))
     return Work(work_s, weight, meetings, tuple(serial.tolist()), alone_s[serial], once_s)
@@ -194,7 +196,8 @@ def _alone(
     occasional = first and own.sum() <= max(_OCCASIONAL_SHARE * len(own), 1) and not in_a_row
     in_steps_s = bursts_s @ (weight * is_step)
     occasional = occasional and in_steps_s[0] > 2 * lower_median(in_steps_s)
-    bursts_s[int(occasional) :, is_step] = 0
+    first_cleared = 1 if occasional else 0  # Only rank 0 may keep its bursts within steps.
+    bursts_s[first_cleared:, is_step] = 0
     # A rank that is slow anyway has long steps too, and they are part of that.
     within_s = bursts_s @ (weight * is_step)
     steady_s = excess_s @ (weight * is_step) - within_s

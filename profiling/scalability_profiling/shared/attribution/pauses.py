@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-Matrix = NDArray[np.int64]
+from scalability_profiling.shared.attribution.arrays import Integers, Mask
 
 #: A peer's pause can hold a rank up this many steps later: the next collective may come only at
 #: the end of a cycle of gradient accumulation.
 REACH_STEPS = 64
+#: Pauses that differ between ranks by no more than this hold no one up.
 _NEGLIGIBLE_NS = 100_000
 
 
 def waiting_for_pauses(
-    net_ns: Matrix, paused_ns: Matrix, ordinary: NDArray[np.bool_], groups: list[slice]
-) -> Matrix:
-    """The waiting in each cell of a ranks × columns matrix.
+    net_ns: Integers, paused_ns: Integers, ordinary: Mask, groups: list[slice]
+) -> Integers:
+    """Return each rank's waiting for its peers' pauses, as (ranks, columns) in nanoseconds.
 
     A rank that has paused less than a peer is ahead of it, and may have to wait for that long.
     It did wait only where its column took longer both than that of the rank furthest behind and
@@ -34,6 +34,7 @@ def waiting_for_pauses(
         return waited
     columns = net_ns.shape[1]
     undisturbed = ordinary.copy()
+    # A pause disturbs its own column and the next two.
     undisturbed[np.minimum(uneven[:, None] + np.arange(3), columns - 1)] = False
     usual = np.zeros((len(groups) + 1, len(net_ns)), dtype=np.int64)
     group_of = np.full(columns, len(groups))

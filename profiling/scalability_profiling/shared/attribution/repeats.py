@@ -17,6 +17,8 @@ _BORNE_SHARE = 0.6
 
 @dataclass(frozen=True)
 class Blame:
+    """The ranks that are named for a cost, over several runs."""
+
     ranks: tuple[int, ...]
     #: The mean over all runs.
     cost_s: float

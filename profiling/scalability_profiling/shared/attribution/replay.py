@@ -45,6 +45,7 @@ def felt_share(programs: Sequence[Program], needed: Mapping[int, float]) -> floa
 
 
 def _turns(program: Program) -> list[_Turn]:
+    """Group a rank's calls by their start, each group with the work that came before it."""
     turns: list[_Turn] = []
     order = np.argsort(program.start_ns, kind="stable")
     columns = (program.start_ns, program.duration_ns, program.match, program.transfer_ns)
@@ -60,7 +61,10 @@ def _turns(program: Program) -> list[_Turn]:
 
 
 def _length_ns(turns: Sequence[list[_Turn]], needed: Mapping[int, float]) -> float | None:
-    """Let each rank go on until it lacks a peer. Returns None if that leaves any of them stuck."""
+    """Replay the turns and return how long they take, or None if a rank gets stuck.
+
+    Each rank goes on until it lacks a peer, with its work scaled by its share in `needed`.
+    """
     absent = Counter(match for own in turns for _, calls in own for match, _ in calls)
     present: dict[int, list[int]] = defaultdict(list)
     latest_ns: dict[int, float] = defaultdict(float)

@@ -31,10 +31,15 @@ _STANDARD_ERRORS = 4
 _LEAST_EPISODE_LEAD, _LEAST_EPISODE_STEPS = 0.15, 10
 #: A rank is slow for a while, and not throughout, if this share of its excess lies in that while.
 _CONCENTRATED = 0.8
+#: Scatter is judged from so many windows, and a rank's longest delays from so many of them.
+#: One outlier is cut back at each end for every so many windows.
+_LEAST_WINDOWS, _LEAST_DELAYS, _WINDOWS_PER_OUTLIER = 3, 3, 5
 
 
 @dataclass(frozen=True)
 class Straggler:
+    """A rank with more work than the rest: when it was slow, and how sure that is."""
+
     rank: int
     #: The windows in which it was slow.
     during: slice
@@ -100,7 +105,7 @@ def steady_group(work_s: Floats, length_s: Floats, allowance_s: float = 0) -> li
 
 
 def describe(group: Sequence[int], work_s: Floats, length_s: Floats) -> list[Straggler]:
-    """Say when each rank of a steady group was slow, and how sure that is."""
+    """Return for each rank of a steady group when it was slow, and how sure that is."""
     if not group:
         return []
     rest_s = np.delete(work_s, group, axis=0)
@@ -136,7 +141,7 @@ def _is_confined(excess_s: Floats, length_s: Floats, during: slice) -> bool:
 
 def _without_outliers(excess_s: Floats) -> Floats:
     """Cut each rank's two highest and lowest windows back, so that one stall decides nothing."""
-    cut = min(2, (excess_s.shape[1] - 1) // 5)
+    cut = min(2, (excess_s.shape[1] - 1) // _WINDOWS_PER_OUTLIER)
     ordered = np.sort(excess_s, axis=1)
     return np.clip(excess_s, ordered[:, [cut]], ordered[:, [-1 - cut]], out=excess_s)
 
@@ -145,20 +150,21 @@ def _is_consistent(late_s: Floats, rest_s: Floats) -> bool:
     """Whether each late rank leads in window after window, or alone has the longest delays."""
     leads_s = late_s - np.median(rest_s, axis=0)
     windows = leads_s.shape[1]
-    if windows < 3:
+    if windows < _LEAST_WINDOWS:
         return bool((leads_s > 0).all())
     errors_s = leads_s.std(axis=1, ddof=1) / windows**0.5
     steady = leads_s.mean(axis=1) >= _STANDARD_ERRORS * errors_s
     # If delays fell on ranks at random, the k longest would rarely all fall on this group.
     longest = np.count_nonzero(late_s > max(2 * float(np.ptp(rest_s)), 0), axis=1)
     group_share = len(late_s) / (len(late_s) + len(rest_s))
-    alone = (longest >= 3) & (group_share ** (longest - 1.0) < episodes.SIGNIFICANCE)
+    alone = (longest >= _LEAST_DELAYS) & (group_share ** (longest - 1.0) < episodes.SIGNIFICANCE)
     return bool((steady | alone | (longest == windows)).all())
 
 
 def _for_a_while(
     work_s: Floats, length_s: Floats, steps: Floats, steady: Sequence[int]
 ) -> Iterator[Straggler]:
+    """Yield the ranks that were markedly slow during a stretch of the job."""
     ranks = len(work_s)
     if ranks < 2 or steps.sum() < _LEAST_EPISODE_STEPS or len(steps) < 2:
         return

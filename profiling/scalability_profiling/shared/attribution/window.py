@@ -62,6 +62,7 @@ class Window:
 
 
 def usual_s(lengths_s: Floats) -> float:
+    """Return the length of a usual step, which is the lower quartile of these lengths."""
     return float(np.quantile(lengths_s, _USUAL, method="lower"))
 
 

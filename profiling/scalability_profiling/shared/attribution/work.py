@@ -7,8 +7,11 @@ import numpy as np
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, row_blocks
 from scalability_profiling.shared.attribution.window import Window
 
-#: A step that exceeds the short ones by this share holds something that they lack.
-_LONG_SHARE = 0.2
+#: A step that exceeds the short ones by this share holds something that they lack. The short
+#: ones are those at this quantile.
+_LONG_SHARE, _SHORT_QUANTILE = 0.2, 0.15
+#: Ranks are taken to meet again in at least this share of the columns.
+_MEETING_SHARE = 0.2
 #: A few profiled steps give the time that computation hides to within about this factor.
 _MOST_MORE_HIDDEN = 1.1
 
@@ -81,7 +84,9 @@ def work_from_lengths(
 
     # Ranks last met at the end of one of the columns before: the one after which they meet again.
     ranges_s = {start: extremes_s(start) for start in (first, first - 1, first - 2) if start >= 0}
-    met = min(ranges_s, key=lambda start: np.quantile(np.ptp(ranges_s[start], axis=0), 0.2))
+    met = min(
+        ranges_s, key=lambda start: np.quantile(np.ptp(ranges_s[start], axis=0), _MEETING_SHARE)
+    )
     most_stalled_s = np.max([stalled_s(rows).max(axis=0) for rows in blocks], axis=0)
     for rows in blocks:
         lead_s = ranges_s[met][1] - total_s(rows, met)
@@ -101,9 +106,12 @@ def work_from_lengths(
 def _short(values_s: Floats, is_step: Mask) -> Floats:
     """Return each rank's value in a short step, as a column."""
     steps_s = values_s.compress(is_step, axis=1)
-    return np.asarray(np.quantile(steps_s, 0.15, axis=1, keepdims=True, overwrite_input=True))
+    return np.asarray(
+        np.quantile(steps_s, _SHORT_QUANTILE, axis=1, keepdims=True, overwrite_input=True)
+    )
 
 
 def _beyond(values_s: Floats, short_s: Floats, is_step: Mask) -> Floats:
+    """Return by how much each step exceeds the rank's short one. Other columns count whole."""
     extra_s = short_s * is_step
     return np.asarray(np.maximum(np.subtract(values_s, extra_s, out=extra_s), 0, out=extra_s))

@@ -1,4 +1,4 @@
-"""A job as a few Parquet files and a manifest: the artifacts of its MLflow run."""
+"""Write and read a job as the artifacts of its MLflow run: Parquet files and a manifest."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def tables_folder(tags: Mapping[str, str]) -> str:
 
 
 def write_artifacts(job: Job, folder: Path) -> list[Path]:
-    """The files written. The manifest comes last, and must be uploaded last."""
+    """Write the job into the folder, and return the paths of its files.
+
+    The manifest comes last, and must be uploaded last.
+    """
     ranks = list(job.ranks.values())
     listed = {
         "rank": [rank.number for rank in ranks],
@@ -64,7 +67,7 @@ def write_artifacts(job: Job, folder: Path) -> list[Path]:
 
 
 def _write_table(name: str, ranks: Sequence[Rank], path: Path) -> None:
-    """A row group at a time, so that the job is never in memory twice."""
+    """Write one table of all ranks, a row group at a time, so that it is never in memory twice."""
     kinds = schema.TABLES[name]
     fields = pa.schema({"rank": pa.int32(), **{c: _TYPES[kind] for c, kind in kinds.items()}})
     # Times hardly ever repeat, so a dictionary of them is slow and large.
@@ -92,9 +95,9 @@ def _digest(path: Path) -> str:
 
 
 def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) -> Job:
-    """`fetch` gives a file's bytes by its name, or raises DamagedRunError.
+    """Read a job from its artifacts, leaving the tables in `skip` empty.
 
-    The tables in `skip` are left empty.
+    `fetch` returns a file's bytes by its name, or raises DamagedRunError.
     """
     try:
         manifest = load_json(fetch(MANIFEST))
@@ -135,6 +138,7 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
 
 
 def _parts_by_rank(name: str, file: pq.ParquetFile | None) -> Iterator[tuple[int, Table]]:
+    """Yield a rank's number and its rows, once for each row group that has some of them."""
     if file is None:
         return
     for index in range(file.num_row_groups):
@@ -147,13 +151,19 @@ def _parts_by_rank(name: str, file: pq.ParquetFile | None) -> Iterator[tuple[int
 
 
 def _keep(view: NDArray[Any], neighbours: NDArray[Any] | None) -> NDArray[Any]:
-    """A copy at most, since a view would keep its whole row group in memory."""
+    """Return the neighbouring rank's column if it equals `view`, and otherwise a copy.
+
+    The view itself would keep its whole row group in memory.
+    """
     values = shared(view, neighbours)
     return view.copy() if values is view else values
 
 
 def _to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
-    """Arrow's own `to_numpy` imports pandas, which takes longer than reading a study."""
+    """Convert an Arrow column to a NumPy array.
+
+    Arrow's own `to_numpy` imports pandas, which takes longer than reading a study.
+    """
     array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
     if array.null_count:
         return np.array(array.to_pylist(), dtype=object)

@@ -19,9 +19,12 @@ SEND, RECV = (schema.OPERATIONS.index(name) for name in ("send", "recv"))
 
 @dataclass(frozen=True)
 class Calls:
-    """The calls of some ranks, in their order. The i-th rank's are `slice(*bounds[i : i + 2])`."""
+    """The calls of a batch of ranks, one rank after another, with an array entry for each call.
 
-    #: Which of the ranks these are.
+    The i-th rank's calls are `slice(*bounds[i : i + 2])`.
+    """
+
+    #: Their positions among the ranks that were given to `match_calls`.
     ranks: slice
     rows: Table
     bounds: Integers
@@ -36,7 +39,11 @@ class Calls:
 
 
 class _Views(NamedTuple):
-    """Per call: how many ranks timed it, and the least and the most that they saw."""
+    """For each call, how many ranks timed it, and the shortest and longest duration they saw.
+
+    `stream` encodes its group, operation and pair of ranks, and `sequence` is its number in that
+    stream.
+    """
 
     stream: Integers
     sequence: Integers
@@ -118,16 +125,16 @@ def match_calls(ranks: Sequence[Rank], name: str = "collectives") -> Iterator[Ca
         rows, known, bounds = gather(part)
         own, first = merged_at[first : first + count], first + count
         shortest_ns, longest_ns = (np.append(ns[own], np.nan)[at] for ns in (shortest, longest))
-        bits = np.frexp(rows["sequence"])[1]
-        thinned = np.maximum(bits - schema.ALL_CALLS_BITS, 0) * (name == "collectives")
-        weight = np.ldexp(1.0, thinned)
+        # As `schema.weight_of_call`. Only the table of collectives is thinned out.
+        doublings = np.maximum(np.frexp(rows["sequence"])[1] - schema.ALL_CALLS_BITS, 0)
+        weight = np.ldexp(1.0, doublings) if name == "collectives" else np.ones(len(doublings))
         yield Calls(
             part, rows, bounds, known[:, 1], weight, shortest_ns, longest_ns, np.append(own, -1)[at]
         )
 
 
 def _groups(rank: Rank, name: str, identities: dict[tuple[str, str], int]) -> Integers:
-    """The job-wide number and the size of each of the rank's groups."""
+    """Return the job-wide number and the size of each of the rank's groups, as (groups, 2)."""
     own = [
         (identities.setdefault((g.name, g.members), len(identities)), g.size)
         for g in rank.info.groups
@@ -140,7 +147,10 @@ def _groups(rank: Rank, name: str, identities: dict[tuple[str, str], int]) -> In
 def _views_of(
     rows: Table, group: Integers, owner: Integers, span: int, *, paired: bool
 ) -> tuple[_Views, NDArray[np.int32]]:
-    """Also each row's position in the views, or -1."""
+    """Merge the rows of each timed call. Return the views, and each row's position there or -1.
+
+    `span` exceeds every rank's number. Sends and receives are left out unless they can be `paired`.
+    """
     usable = np.isfinite(rows["duration_ns"]) & (group >= 0)
     if not paired:
         usable &= (rows["operation"] != SEND) & (rows["operation"] != RECV)
@@ -157,7 +167,7 @@ def _views_of(
 
 
 def _merge(views: _Views) -> tuple[_Views, Integers]:
-    """One entry for each call, and where each of the given ones went."""
+    """Merge the entries of each call. Return them, and each given entry's position among them."""
     order = np.lexsort((views.sequence, views.stream))
     stream, sequence = views.stream[order], views.sequence[order]
     fresh = (np.diff(stream, prepend=-1) != 0) | (np.diff(sequence, prepend=-1) != 0)

@@ -100,8 +100,7 @@ def _dies_of(rank: Rank) -> list[str]:
     """Return the UUIDs of the rank's GPUs that are dies of two-die cards."""
     # torch may know the model where amdsmi does not. Its UUIDs are other ones.
     by_torch = any(has_two_dies(gpu.model) for gpu in rank.info.cuda_gpus)
-    gpus = rank.info.gpus or []
-    return [gpu.uuid for gpu in gpus if by_torch or has_two_dies(gpu.model)]
+    return [gpu.uuid for gpu in rank.info.gpus or [] if by_torch or has_two_dies(gpu.model)]
 
 
 def _reports_power(rank: Rank, uuid: str) -> bool:

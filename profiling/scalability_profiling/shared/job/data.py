@@ -89,9 +89,10 @@ class Job:
         return [number for number in range(self.world_size) if number not in self.ranks]
 
     def merged_with(self, other: Job) -> Job:
-        """All ranks of both, each from the copy that goes further; on a tie, this one's.
+        """Return a job with the ranks of both, each from the copy that was recorded further.
 
-        From another host a dead rank looks alive for a while, so an ending outranks RUNNING.
+        On a tie, this job's copy is kept. From another host a dead rank looks alive for a while, so
+        an ending outranks RUNNING.
         """
         ranks = dict(other.ranks)
         for number, rank in self.ranks.items():
@@ -106,6 +107,7 @@ def _reach(rank: Rank) -> tuple[int, bool]:
 
 
 def check_version(version: object) -> None:
+    """Raise DamagedRunError unless this is the stored format that this release reads."""
     if str(version) != str(schema.FORMAT_VERSION):
         raise DamagedRunError(
             f"it is in format {version}, and this release reads format {schema.FORMAT_VERSION}; "
@@ -114,6 +116,7 @@ def check_version(version: object) -> None:
 
 
 def make_table(name: str, columns: Mapping[str, Any]) -> Table:
+    """Return these columns as a typed table. Raises DamagedRunError if one is missing."""
     missing = [column for column in schema.TABLES[name] if column not in columns]
     if missing:
         raise DamagedRunError(f"its {name} table lacks the column {missing[0]}")
@@ -124,6 +127,7 @@ def make_table(name: str, columns: Mapping[str, Any]) -> Table:
 
 
 def concatenate(name: str, tables: Sequence[Table]) -> Table:
+    """Join tables of this name, one after another. A single table is returned without a copy."""
     if len(tables) == 1:
         return tables[0]
     return make_table(
@@ -137,7 +141,7 @@ def count_rows(table: Table) -> int:
 
 
 def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
-    """Consecutive ranks that have about BATCH_ROWS rows of this table between them."""
+    """Yield slices of `ranks` that each hold about BATCH_ROWS rows of the table of this name."""
     first = rows = 0
     for end, rank in enumerate(ranks, 1):
         rows += count_rows(rank.tables[name])
@@ -147,11 +151,12 @@ def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
 
 
 def select(table: Table, rows: Any) -> Table:
+    """Return the table's rows that a NumPy index chooses."""
     return {column: values[rows] for column, values in table.items()}
 
 
 def format_numbers(numbers: Iterable[int], most_ranges: int = 12) -> str:
-    """Such as `0-3, 7`."""
+    """Return the numbers as sorted ranges, such as `0-3, 7`."""
     ranges: list[list[int]] = []
     for number in sorted(set(numbers)):
         if ranges and number == ranges[-1][1] + 1:

@@ -16,7 +16,7 @@ from scalability_profiling.shared.job.timeline import Timeline
 
 @dataclass(frozen=True)
 class JobFacts:
-    """None means not known."""
+    """A job's hardware, software and amount of work. None means not known."""
 
     nodes: int | None = None
     gpus: int | None = None
@@ -26,7 +26,7 @@ class JobFacts:
     threads: int | None = None
     backend: str | None = None
     launcher: str | None = None
-    #: Per rank.
+    #: In samples per rank.
     batch_size: int | None = None
     global_batch_size: int | None = None
     #: Over all ranks, before padding and before a last short batch is dropped.
@@ -39,6 +39,7 @@ class JobFacts:
 def gather_facts(
     job: Job, timeline: Timeline, periods: list[Period], inventory: GpuInventory
 ) -> JobFacts:
+    """Work out a job's facts. Sample counts that the user stated override those that were seen."""
     info = job.info
     work = info.work
     batch_size = work.batch_size or _positive(info.params.get("batch_size"))
@@ -72,14 +73,18 @@ def gather_facts(
 
 
 def _samples_per_epoch(timeline: Timeline, shards: int) -> int | None:
+    """Return the median over epochs of the samples of all ranks, or None if no epoch has any."""
     totals = [epoch.rows["samples"].mean() * shards for epoch in timeline.epochs]
     known = [total for total in totals if np.isfinite(total) and total > 0]
     # The higher of two, since a last epoch of unknown length may have been cut short.
-    return round(sorted(known)[len(known) // 2]) if known else None
+    return round(median_high(known)) if known else None
 
 
 def _dataset_size(job: Job, samples: int | None, global_batch_size: int) -> int | None:
-    """A loader's dataset is the whole one or this rank's shard; the samples drawn tell which."""
+    """Return the number of samples in the whole dataset, if it is known.
+
+    A loader's dataset is either the whole one or this rank's shard. The samples drawn tell which.
+    """
     works = [rank.info.work for rank in job.ranks.values()]
     sizes = [work.dataset_size for work in works if work.dataset_size]
     if not sizes or samples is None:
@@ -90,4 +95,5 @@ def _dataset_size(job: Job, samples: int | None, global_batch_size: int) -> int 
 
 
 def _positive(text: Any) -> int | None:
+    """Return the positive integer that a text spells, or None."""
     return int(text) or None if isinstance(text, str) and text.isdecimal() else None

@@ -1,4 +1,4 @@
-"""Lay a job's matched collectives on its timeline: for how long they held each rank."""
+"""Work out for how long collectives held each rank, in each column of a job's timeline."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from scalability_profiling.shared.job.calls import RECV, SEND, Calls, groups_on_
 from scalability_profiling.shared.job.timeline import Timeline
 from scalability_profiling.shared.job.traffic import TIMED_SHARE, Transfers, transfers_of
 
+#: The most rows of ranks and columns of time in the heat map of lateness.
 HEAT_ROWS, HEAT_COLUMNS = 64, 60
 
 
@@ -27,6 +28,7 @@ class Lateness:
     #: The first rank of each row. Where a row holds several, it shows the latest.
     ranks: list[int]
     length_s: float
+    #: Rows of ranks × equal stretches of `length_s`.
     values_s: Floats
     #: It covers only the profiled steps.
     from_profile: bool = False
@@ -34,7 +36,10 @@ class Lateness:
 
 @dataclass(frozen=True, eq=False)
 class Holding:
-    """Arrays have an entry for each column of `span`, which is a stretch of the timeline."""
+    """The time that ranks spent in collectives during `span`, a stretch of the timeline.
+
+    Arrays have an entry for each column of the span.
+    """
 
     span: slice
     #: By rank and column: the time with any collective under way, and of that the waiting for
@@ -72,11 +77,15 @@ class _Arrivals(NamedTuple):
 
 
 def find_holding(timeline: Timeline, profiled: slice | None = None) -> Holding:
-    """Use all calls; or, given the `profiled` columns, the calls that the profile timed."""
+    """Sum the time for which collectives held each rank, column by column.
+
+    Given the `profiled` columns, it uses the calls that the profile timed, and otherwise all calls.
+    """
     span = profiled or slice(0, timeline.columns)
     width = span.stop - span.start
+    slowing_flags = 0 if profiled else schema.STEP_PROFILED
     # These two have one more entry, for the calls outside the span.
-    slowed = np.append(timeline.flags[span] & schema.STEP_PROFILED != 0, False) & (not profiled)
+    slowed = np.append(timeline.flags[span] & slowing_flags != 0, False)
     disturbed = slowed | np.append(timeline.waited_ns[:, span].any(axis=0), True)
     held, waiting = (np.zeros((len(timeline.ranks), width)) for _ in range(2))
     amounts, timed_amounts = np.zeros((2, 2, width))
@@ -137,7 +146,10 @@ def _sums_ns(calls: Calls, columns: Integers, chosen: Mask, ns: Floats, width: i
 
 
 def _arrivals(calls: Calls, columns: Integers, disturbed: Mask, *, pairs_too: bool) -> _Arrivals:
-    """`pairs_too` takes in sends and receives, which on a GPU last until the peer has come."""
+    """Return how late the ranks came to each matched symmetric call outside `disturbed` columns.
+
+    `pairs_too` takes in sends and receives, which on a GPU last until the peer has come.
+    """
     meeting = np.array([name in SYMMETRIC for name in schema.OPERATIONS])
     meeting[[SEND, RECV]] = pairs_too
     chosen = meeting[calls.rows["operation"]] & np.isfinite(calls.shortest_ns)
@@ -149,6 +161,7 @@ def _arrivals(calls: Calls, columns: Integers, disturbed: Mask, *, pairs_too: bo
 def _lateness(
     timeline: Timeline, span: slice, arrivals: list[_Arrivals], from_profile: bool
 ) -> Lateness | None:
+    """Average the arrivals into a heat map of ranks by time. Returns None if there are none."""
     elapsed_ns = np.cumsum(timeline.net_ns[:, span].max(axis=0))
     met = np.zeros(len(elapsed_ns), dtype=bool)
     for batch in arrivals:

@@ -16,11 +16,15 @@ from scalability_profiling.shared import schema
 
 
 class Gpu(msgspec.Struct, frozen=True):
+    """A GPU that a rank used or measured."""
+
     uuid: str
     model: str | None = None
 
 
 class ProcessGroup(msgspec.Struct, frozen=True):
+    """A process group, as one of its ranks recorded it."""
+
     name: str
     #: Its global ranks, as `schema.encode_members` writes them, and their number.
     members: str

@@ -12,15 +12,22 @@ from scalability_profiling.shared.job.readings import THROTTLE_BITS, CountedTime
 from scalability_profiling.shared.job.timeline import Timeline
 from scalability_profiling.shared.schema import decode_members
 
+#: Bits of a sample's `throttle_reasons`.
 _POWER_CAP = 0x4
 _REASONS = {0x20 | 0x40: "heat", 0x80: "the power brake", 0x8: "a hardware slowdown"}
+#: A GPU below this utilization is not at work, so its clock says nothing of its speed.
+_IDLE_BELOW_PCT = 10
+#: The power cap gets the blame unless faults cover more than this share of the throttled time.
+_LEAST_FAULTY_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Host:
+    """A node, and the use that its ranks made of its cores."""
+
     name: str
     ranks: tuple[int, ...]
-    #: That its ranks may use between them.
+    #: How many cores its ranks may use between them.
     cores: int | None
     threads: int
     #: How many cores its ranks kept busy on average, without loader workers.
@@ -41,6 +48,8 @@ class Throttle:
 
 @dataclass(frozen=True)
 class Machines:
+    """A job's hosts, and those of its GPUs that were throttled."""
+
     hosts: tuple[Host, ...] = ()
     throttles: tuple[Throttle, ...] = ()
     #: The clock of the job's GPUs at work when nothing held them back.
@@ -48,6 +57,7 @@ class Machines:
 
 
 def describe_machines(timeline: Timeline, columns: slice) -> Machines:
+    """Return the hosts' use of their cores, and the GPUs' throttling, during these columns."""
     throttles, free_mhz = [], []
     for index, samples in gpu_samples(timeline.ranks):
         known = np.isfinite(samples["throttle_reasons"])
@@ -55,7 +65,8 @@ def describe_machines(timeline: Timeline, columns: slice) -> Machines:
             THROTTLE_BITS
         )
         faulty = (reasons & ~np.uint64(_POWER_CAP)) != 0
-        clocks = samples["clock_mhz"][known & (reasons == 0) & ~(samples["utilization_pct"] < 10)]
+        free_running = known & (reasons == 0) & ~(samples["utilization_pct"] < _IDLE_BELOW_PCT)
+        clocks = samples["clock_mhz"][free_running]
         if len(clocks := np.sort(clocks[np.isfinite(clocks)])):
             free_mhz.append(float(clocks[len(clocks) // 2] + clocks[(len(clocks) - 1) // 2]) / 2)
         if not reasons.any():
@@ -64,7 +75,7 @@ def describe_machines(timeline: Timeline, columns: slice) -> Machines:
         flagged = (np.where(known, flag, np.nan) for flag in (faulty, reasons != 0))
         means, _ = counted.means_of_samples(times, [*flagged, samples["clock_mhz"]])
         faulty_share, any_share, clock_mhz = means[:, 0].tolist()
-        capped = not faulty_share > any_share / 4
+        capped = not faulty_share > _LEAST_FAULTY_SHARE * any_share
         seen = int(np.bitwise_or.reduce(reasons))
         names = (name for bits, name in _REASONS.items() if seen & bits and not capped)
         if any_share > 0:
@@ -100,6 +111,7 @@ def _hosts(timeline: Timeline, columns: slice) -> Iterator[Host]:
 
 
 def _busy_cores(timeline: Timeline, index: int, columns: slice) -> float:
+    """Return the CPU seconds per second that a rank used in these columns, or NaN if unknown."""
     table = timeline.ranks[index].tables["cpu_times"]
     if len(table["time_ns"]) < 2:
         return np.nan

@@ -49,6 +49,8 @@ _MOST_INFLATION = 0.1
 _UNSEEN_SHARE = 0.02
 #: An episode is compared with the job's other steps if there are so many.
 _LEAST_OTHER_STEPS = 5
+#: A slowdown early in a job looks like a long warm-up, so at most one step in so many is left out.
+_WARM_UP_ONE_IN = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +66,7 @@ class StepWindows:
 
     @property
     def steps(self) -> Floats:
+        """The number of steps in each window."""
         return np.diff(self.firsts, append=len(self.columns)).astype(float)
 
     def columns_of(self, during: slice) -> slice:
@@ -77,6 +80,8 @@ class StepWindows:
 
 @dataclass(frozen=True, eq=False)
 class Pace:
+    """The verdict on a job: its stragglers, when they were slow, and what may have been missed."""
+
     measured: Measured
     #: By a period's columns. Together they cover the job once.
     splits: dict[tuple[int, int], Split | None]
@@ -99,6 +104,7 @@ class Pace:
 
     @property
     def rests_on_profile(self) -> bool:
+        """Whether any period's exposed time was taken from the profile, for lack of timed calls."""
         return any(split and split.assumed_s is not None for split in self.splits.values())
 
     def by_profile(self, number: int) -> bool:
@@ -127,6 +133,7 @@ class Pace:
                 yield split, replace(split.work, weight=settled.astype(float))
 
     def times_in(self, period: Period) -> RankTimes | None:
+        """Return the ranks' times in a period, with the cost of each delay where that is known."""
         key = (period.columns.start, period.columns.stop)
         split = self.splits[key] if key in self.splits else self.measured.split(period)
         if split is None or split.work is None:
@@ -136,6 +143,7 @@ class Pace:
         return replace(split.times, delays=found)
 
     def slowness_in(self, split: Split) -> dict[int, Slowness]:
+        """Return when each straggler was slow, cut down to the columns of this split."""
         return {
             rank: replace(slowness, columns=slowness.columns[split.columns])
             for rank, slowness in self.slowness.items()
@@ -151,7 +159,7 @@ def pace_of(job: Job) -> Pace:
 
 
 def find_pace(measured: Measured, epochs: Sequence[Period] | None) -> Pace:
-    """`epochs` is None for a job that has only steps."""
+    """Find a job's stragglers and blind spots. `epochs` is None for a job that has only steps."""
     timeline = measured.timeline
     if epochs is None:
         usable = np.flatnonzero(timeline.lacks(UNUSABLE))
@@ -183,12 +191,12 @@ def _judged_columns(timeline: Timeline, splits: Sequence[Split]) -> Integers:
     columns = columns[has_step.all(axis=0)]
     if len(columns) < 2:
         return columns
-    # A slowdown early in a job looks like a long warm-up, so no more than a tenth is left out.
     settled = first_settled(timeline.net_ns.max(axis=0)[columns])
-    return columns[max(min(settled, len(columns) // 10), 1) :]
+    return columns[max(min(settled, len(columns) // _WARM_UP_ONE_IN), 1) :]
 
 
 def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
+    """Sum each rank's work over windows of the judged steps. Returns None if there are none."""
     timeline = measured.timeline
     if not splits or not len(columns := _judged_columns(timeline, splits)):
         return None
@@ -218,6 +226,7 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
 def _slowness(
     measured: Measured, windows: StepWindows, found: Sequence[Straggler], felt: float | None
 ) -> dict[int, Slowness]:
+    """Return when each straggler was slow and how much of it counts, by its timeline position."""
     timeline, steps = measured.timeline, windows.steps
     is_step = (timeline.step_row >= 0).any(axis=0)
     calm = np.ones(len(steps), dtype=bool)
@@ -234,7 +243,8 @@ def _slowness(
                 windows.length_s[at].sum() / steps[at].sum() for at in (one.during, calm)
             )
             most_s = max(then_s - else_s, 0)
-        columns &= is_step if is_step.any() else True
+        if is_step.any():
+            columns &= is_step
         on_host = _idles(measured, one.rank)
         slowness[one.rank] = Slowness(columns, most_s, 1.0 if felt is None else felt, on_host)
     return slowness
@@ -270,6 +280,7 @@ def _felt_share(measured: Measured) -> float | None:
 
 
 def _why_unknown(measured: Measured) -> str:
+    """Return a sentence that says why the ranks' work cannot be compared."""
     timeline = measured.timeline
     if len(timeline.ranks) < 2:
         return "Only one rank left times, so ranks cannot be compared."
@@ -284,6 +295,7 @@ def _why_unknown(measured: Measured) -> str:
 def _blind_spots(
     measured: Measured, windows: StepWindows, untimed: Sequence[Split], found: Sequence[Straggler]
 ) -> Iterator[str]:
+    """Yield the reasons why judging by the profile alone may have missed a slow rank."""
     timeline, window = measured.timeline, measured.window
     if not untimed or window is None or not len(window.lengths_s):
         return

@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Table, concatenate, make_table
 
+#: Each table without rows, by its name.
 EMPTY = {name: concatenate(name, []) for name in schema.TABLES}
 
+#: Waiting lists are turned into arrays after so many additions.
 _PACKED_ADDITIONS = 128
 
 
 class GrowingTable:
-    """Takes rows as lists, and turns many of them into arrays at once."""
+    """A table that takes its rows as lists, and turns many of them into arrays at once."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -29,6 +31,7 @@ class GrowingTable:
         self._additions = 0
 
     def add(self, columns: dict[str, list[Any]]) -> None:
+        """Append rows, given as a list for each column. The lists may be kept and extended."""
         # Extending, because lists that were kept would keep the garbage collector busy.
         if waiting := self._waiting:
             for column, values in columns.items():
@@ -41,6 +44,7 @@ class GrowingTable:
             self._pack_waiting()
 
     def whole(self, neighbours: Table) -> Table:
+        """Return all rows so far, sharing the columns that equal those of the neighbouring rank."""
         if self._waiting or len(self._chunks) > 1:
             self._pack_waiting()
             table = concatenate(self._name, self._chunks)
@@ -56,7 +60,7 @@ class GrowingTable:
 
 
 def _pack(values: list[Any], kind: type) -> Any:
-    """Several times faster than numpy's own conversion of a list."""
+    """Convert a list to an array, several times faster than NumPy does, or else return the list."""
     constant = values and values[0] == values[-1] and values.count(values[0]) == len(values)
     if kind is str:
         some = values[:1] if constant else values
@@ -74,9 +78,9 @@ def _pack(values: list[Any], kind: type) -> Any:
 
 
 def shared(values: NDArray[Any], neighbours: NDArray[Any] | None) -> NDArray[Any]:
-    """The neighbouring rank's column where it is the same, as about half of them are.
+    """Return the neighbouring rank's column if it has the same values, and otherwise `values`.
 
-    So a rank's columns must never be changed in place.
+    About half of all columns are the same. So a rank's columns must never be changed in place.
     """
     if neighbours is None or neighbours is values or len(values) > len(neighbours):
         return values

@@ -5,20 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
 from scalability_profiling.shared.job.stand_ins import UNUSABLE, stand_ins, whole_cycles
 from scalability_profiling.shared.job.timeline import (
     STEP_SKIPPED,
     EpochSpan,
-    Mask,
-    Matrix,
     Timeline,
 )
 
+#: The length of a block of steps, in a job without epochs.
 BLOCK_NS = 5 * 10**9
+#: The warm-up is over once so many steps in a row are not slow.
 _SETTLED_RUN = 5
+#: A step is slow if it exceeds both the late steps' median and their upper quantile by these
+#: factors, plus the slack. The quantile lets through steps that are slow by nature, such as every
+#: fourth one.
+_OVER_MEDIAN, _OVER_UPPER, _UPPER_QUANTILE, _SLACK_NS = 1.15, 1.1, 0.95, 100_000
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Period:
 
 
 def epoch_periods(timeline: Timeline) -> list[Period]:
-    """Every epoch, but those that were profiled from their first step to their last."""
+    """Return a period for each epoch, except those in which every step was profiled."""
     plain = timeline.lacks(UNUSABLE | schema.STEP_FIRST)
     unprofiled = timeline.lacks(schema.STEP_PROFILED)
     periods = []
@@ -68,7 +72,10 @@ def epoch_periods(timeline: Timeline) -> list[Period]:
 
 
 def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
-    """For a job with one epoch or none: its time after the warm-up, and the steps left out."""
+    """Return the period after the warm-up, and the number of steps that were left out.
+
+    It is for a job with one epoch or none. Returns None if no step is usable.
+    """
     steps = np.flatnonzero(timeline.lacks(UNUSABLE))
     if not len(steps):
         return None
@@ -83,26 +90,28 @@ def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
 
 
 def block_periods(timeline: Timeline, *, complete: bool) -> list[Period]:
-    """Steps in blocks of a few seconds. More data never changes an earlier block."""
+    """Return a period for each block of a few seconds of steps.
+
+    More data never changes an earlier block, so the last is left out unless the job is `complete`.
+    """
     usable = timeline.lacks(UNUSABLE)
     if not complete:
         usable &= (timeline.step_row >= 0).all(axis=0)
     steps = np.flatnonzero(usable)
     blocks = np.cumsum(timeline.net_ns[:, steps].max(axis=0)) // BLOCK_NS
     pools = np.split(steps, np.flatnonzero(np.diff(blocks)) + 1)
-    return [steps_period(timeline, p) for p in pools[: None if complete else -1] if len(p)]
+    return [steps_period(timeline, p) for p in (pools if complete else pools[:-1]) if len(p)]
 
 
-def first_settled(durations_ns: Matrix) -> int:
-    """The index of the first of five steps in a row that are like those that end the job."""
+def first_settled(durations_ns: Integers) -> int:
+    """Return the index of the first of five steps in a row that are like the job's last steps."""
     count = len(durations_ns)
     if count < 3:
         return count - 1
     late_from = count - max(2, count // 3)
     late = durations_ns[late_from:]
-    # The upper quantile lets through steps that are slow by nature, such as every fourth one.
-    high = np.quantile(late, 0.95, method="lower")
-    slow = durations_ns > max(1.15 * np.median(late), 1.1 * high) + 100_000
+    high = np.quantile(late, _UPPER_QUANTILE, method="lower")
+    slow = durations_ns > max(_OVER_MEDIAN * np.median(late), _OVER_UPPER * high) + _SLACK_NS
     slow_before = np.concatenate([[0], np.cumsum(slow)])
     candidates = np.arange(1, late_from + 1)
     calm = slow_before[np.minimum(candidates + _SETTLED_RUN, count)] == slow_before[candidates]
@@ -111,12 +120,12 @@ def first_settled(durations_ns: Matrix) -> int:
     return int(candidates[calm][0]) if calm.any() else late_from
 
 
-def _planned_steps(timeline: Timeline) -> list[NDArray[np.float64] | None]:
-    """Per epoch, the number of steps that each rank would do in the whole of it."""
+def _planned_steps(timeline: Timeline) -> list[Floats | None]:
+    """Return for each epoch the steps that each rank would do in all of it, or None if unknown."""
     epochs = timeline.epochs
     if any((epoch.rows["flags"] & schema.EPOCH_CARRIED).any() for epoch in epochs):
         return [None] * len(epochs)  # One iterator feeds all epochs, so none has its length.
-    planned: list[NDArray[np.float64] | None] = []
+    planned: list[Floats | None] = []
     last_whole = None
     for epoch in epochs:
         was_cut = _was_cut(timeline, epoch)
@@ -135,12 +144,12 @@ def _was_cut(timeline: Timeline, epoch: EpochSpan) -> bool:
 def _epoch_period(
     timeline: Timeline,
     epoch: EpochSpan,
-    planned: NDArray[np.float64] | None,
-    pool: Matrix,
+    planned: Floats | None,
+    pool: Integers,
     replaced: Mask,
     first_column: int | None = None,
 ) -> Period:
-    """An epoch in which the mean of `pool` stands in for replaced steps and for those not run."""
+    """Return an epoch's period. The mean of `pool` stands in for steps replaced or not run."""
     present = timeline.step_row[:, epoch.steps] >= 0
     done = present.sum(axis=1)
     not_run = np.zeros(len(done)) if planned is None else np.maximum(planned - done, 0)
@@ -148,7 +157,7 @@ def _epoch_period(
     if (stood_in + not_run).any():
         pool = whole_cycles(timeline, pool)
 
-    def total_s(matrix: Matrix, extra_steps: NDArray[np.float64]) -> NDArray[np.float64]:
+    def total_s(matrix: Integers, extra_steps: Floats) -> Floats:
         cells = matrix[:, epoch.head : epoch.tail + 1]
         kept = cells.sum(axis=1) - cells[:, 1:-1][:, replaced].sum(axis=1)
         return np.asarray(kept / 1e9 + (stood_in + extra_steps) * _means_s(timeline, matrix, pool))
@@ -169,8 +178,8 @@ def _epoch_period(
     )
 
 
-def _step_time_s(timeline: Timeline, epoch: EpochSpan, pool: Matrix) -> float:
-    """Of a step with the whole batch, where there is one."""
+def _step_time_s(timeline: Timeline, epoch: EpochSpan, pool: Integers) -> float:
+    """Return the slowest rank's mean step time, of steps with a whole batch if there are any."""
     whole = pool[(timeline.flags[pool] & schema.STEP_SHORT) == 0]
     if len(pool) and not len(whole):
         own = np.arange(epoch.head + 1, epoch.tail)
@@ -179,8 +188,9 @@ def _step_time_s(timeline: Timeline, epoch: EpochSpan, pool: Matrix) -> float:
 
 
 def _caution(
-    timeline: Timeline, epoch: EpochSpan, planned: NDArray[np.float64] | None, pool: Matrix | None
+    timeline: Timeline, epoch: EpochSpan, planned: Floats | None, pool: Integers | None
 ) -> str | None:
+    """Return a sentence on why the epoch's time deserves less trust than usual, or None."""
     carried = (epoch.rows["flags"] & schema.EPOCH_CARRIED).any()
     if _was_cut(timeline, epoch) and planned is None and not carried:
         return (
@@ -195,7 +205,7 @@ def _caution(
     return None
 
 
-def steps_period(timeline: Timeline, pool: Matrix) -> Period:
+def steps_period(timeline: Timeline, pool: Integers) -> Period:
     """Return the mean of the steps in these columns."""
     took_part = (timeline.step_row[:, pool] >= 0).any(axis=1)
     time_s = float(_means_s(timeline, timeline.net_ns, pool).max())
@@ -212,7 +222,7 @@ def steps_period(timeline: Timeline, pool: Matrix) -> Period:
     )
 
 
-def _means_s(timeline: Timeline, matrix: Matrix, pool: Matrix) -> NDArray[np.float64]:
-    """Each rank's mean over those of the columns in which it has a step; 0 if it has none."""
+def _means_s(timeline: Timeline, matrix: Integers, pool: Integers) -> Floats:
+    """Return each rank's mean over the columns of `pool` in which it has a step; 0 if none."""
     counts = (timeline.step_row[:, pool] >= 0).sum(axis=1)
     return np.asarray(matrix[:, pool].sum(axis=1) / np.maximum(counts, 1) / 1e9)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scalability_profiling.shared.attribution.arrays import Floats, Integers
 from scalability_profiling.shared.attribution.replay import Program
@@ -17,6 +15,7 @@ from scalability_profiling.shared.job.holding import Holding
 from scalability_profiling.shared.job.info import ProfiledSteps
 from scalability_profiling.shared.job.timeline import Timeline
 
+#: Compute only, overlap, exposed communication, exposed memory and idle, in this order.
 _PARTS = 5
 #: A replay takes about two seconds for so many calls.
 _MOST_REPLAYED_CALLS = 300_000
@@ -43,7 +42,10 @@ def profiled_span(timeline: Timeline) -> slice | None:
 
 
 def make_window(timeline: Timeline, parts_s: Floats, holding: Holding | None) -> Window:
-    """`holding` is that of the profiled calls."""
+    """Return each rank's mean profiled step.
+
+    `parts_s` comes from `profiled_parts_s`, and `holding` is that of the profiled calls.
+    """
     profiles = list(_profiles(timeline))
     shared = profiles[0][2]
     for _, _, columns in profiles:
@@ -51,7 +53,7 @@ def make_window(timeline: Timeline, parts_s: Floats, holding: Holding | None) ->
     step_exposed_s = _step_exposed_s(timeline, profiles, shared)
     exposed_s, rest_s = parts_s[:, 2], parts_s[:, 3] + parts_s[:, 4]
 
-    def mean_s(matrix_ns: NDArray[Any], columns: Integers) -> Floats:
+    def mean_s(matrix_ns: Floats | Integers, columns: Integers) -> Floats:
         return np.asarray(matrix_ns[:, columns].sum(axis=1) / max(len(columns), 1) / 1e9)
 
     if step_exposed_s is not None:

@@ -7,16 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
 from scalability_profiling.shared.gpu_models import is_superchip
 from scalability_profiling.shared.job.cards import find_cards
 from scalability_profiling.shared.job.data import Job, Rank, Table, select
 from scalability_profiling.shared.job.info import Gpu
 from scalability_profiling.shared.job.timeline import STEP_SKIPPED, Timeline
-
-Floats = NDArray[np.float64]
 
 #: Nothing is known of the time between two samples that are further apart than this.
 MAX_SAMPLE_GAP_NS = 5 * 10**9
@@ -24,12 +22,17 @@ MAX_SAMPLE_GAP_NS = 5 * 10**9
 THROTTLE_BITS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 #: An AMD counter is trusted if it is within this factor of the sampled power.
 COUNTER_TOLERANCE = 1.3
+#: A column is left out if the rank waited for more than the first share of its length. A range
+#: that would keep less than the second share of its time is counted whole.
+_MOST_WAITING_SHARE, _LEAST_COUNTED_SHARE = 0.1, 0.1
 
 _AVERAGED = ("utilization_pct", "temperature_c", "clock_mhz", "memory_bytes", "throttled_fraction")
 
 
 @dataclass(frozen=True)
 class GpuInventory:
+    """The GPUs that a job used."""
+
     #: The GPUs that ranks named, each once, with their models.
     models: dict[str, str | None]
     #: Those, and as many again in proportion for the ranks that named none.
@@ -37,21 +40,25 @@ class GpuInventory:
 
 
 def take_inventory(job: Job) -> GpuInventory:
+    """List the GPUs that the job's ranks named, and estimate how many the whole job had."""
     models: dict[str, str | None] = {}
-    naming = 0
+    ranks_with_gpus = 0
     for rank in job.ranks.values():
         # What NVML was asked about, found or not; failing that, what torch used.
         unknown = [Gpu(f"{rank.info.host}/{name}") for name in rank.info.unknown_gpus]
         gpus = rank.info.gpus + unknown if rank.info.gpus else rank.info.cuda_gpus
         models.update({gpu.uuid: gpu.model for gpu in gpus})
-        naming += bool(gpus)
-    return GpuInventory(models, len(models) * job.world_size / naming if naming else 0)
+        if gpus:
+            ranks_with_gpus += 1
+    return GpuInventory(
+        models, len(models) * job.world_size / ranks_with_gpus if ranks_with_gpus else 0
+    )
 
 
 def average_readings(
     timeline: Timeline, ranges: Sequence[slice], inventory: GpuInventory
 ) -> list[dict[str, float]]:
-    """For each range of columns, the readings that exist.
+    """Return for each range of columns the readings that exist, by their names.
 
     `power_w` is the whole job's, scaled up from the `measured_gpus`. `counter_gpus` of those had
     an energy counter, and `coverage` is the least share of the time that one's samples cover.
@@ -87,7 +94,7 @@ def average_readings(
 
 
 def cpu_power(timeline: Timeline, ranges: Sequence[slice]) -> list[dict[str, float]]:
-    """For each range, `cpu_power_w` of all nodes, scaled up from the `cpu_nodes` that have it."""
+    """Return for each range `cpu_power_w`, scaled to all nodes from the `cpu_nodes` with it."""
     by_host: dict[str | None, Floats] = {}
     for index, samples in gpu_samples(timeline.ranks, "cpu_samples"):
         counted = CountedTime(timeline, index, ranges)
@@ -130,6 +137,7 @@ def gpu_samples(ranks: Sequence[Rank], name: str = "gpu_samples") -> Iterator[tu
 def _gpu_averages(
     timeline: Timeline, rank_index: int, samples: Table, ranges: Sequence[slice]
 ) -> dict[str, Floats]:
+    """Return one GPU's mean readings by name, each with an entry for each range of columns."""
     counted = CountedTime(timeline, rank_index, ranges)
     reasons = samples["throttle_reasons"]
     throttled = (np.fmax(reasons, 0).astype(np.uint64) & np.uint64(THROTTLE_BITS)) != 0
@@ -162,12 +170,11 @@ def _gpu_averages(
 
 def _counter_includes_cpu(rank: Rank, uuid: str) -> bool:
     """Whether the GPU is a superchip's. A recording may hold its counter, which is the module's."""
-    gpus = rank.info.gpus or []
-    return any(gpu.uuid == uuid and is_superchip(gpu.model) for gpu in gpus)
+    return any(gpu.uuid == uuid and is_superchip(gpu.model) for gpu in rank.info.gpus or [])
 
 
 class CountedTime:
-    """Integrates over one rank's training time in each range of columns."""
+    """One rank's training time in each range of columns, over which readings are averaged."""
 
     def __init__(self, timeline: Timeline, rank_index: int, ranges: Sequence[slice]) -> None:
         bounds = np.array([(r.start, r.stop) for r in ranges], dtype=np.int64).reshape(-1, 2)
@@ -189,7 +196,10 @@ class CountedTime:
         self._length_ns = np.maximum(self._per_range(self._instants_ns[None])[0], 1)
 
     def means_of_samples(self, times_ns: Floats, series: Sequence[Floats]) -> tuple[Floats, Floats]:
-        """Series × ranges: the time-weighted mean, and the share of the time that it rests on."""
+        """Return the time-weighted means, and the share of the time that each rests on.
+
+        Both are (series, ranges) arrays.
+        """
         values = np.array(series)
         finite = np.isfinite(values)
         means, coverages = np.empty((2, len(values), len(self._length_ns)))
@@ -205,16 +215,20 @@ class CountedTime:
         return means, coverages
 
     def rate_of_counter(self, times_ns: Floats, counts: Floats) -> tuple[Floats, Floats]:
-        """The same for a counter's rate per second. It starts anew when the driver is reloaded."""
+        """Return a counter's rate per second in each range, and the share of time it rests on.
+
+        A fall is left out, since a counter starts anew when the driver is reloaded.
+        """
         known = np.isfinite(counts)
         rises = np.diff(counts[known])
         means, coverage = self._means(times_ns[known], rises[None] * 1e9, rises >= 0)
         return means[0], coverage
 
-    def _means(
-        self, times_ns: Floats, areas: Floats, valid: NDArray[np.bool_]
-    ) -> tuple[Floats, Floats]:
-        """Each row of `areas` is spread evenly between each two neighbouring times."""
+    def _means(self, times_ns: Floats, areas: Floats, valid: Mask) -> tuple[Floats, Floats]:
+        """Return the (rows, ranges) means of `areas`, and the share of each range they cover.
+
+        An area is spread evenly between two neighbouring times, and counts only if it is `valid`.
+        """
         if len(times_ns) < 2:
             shape = len(areas), len(self._length_ns)
             return np.full(shape, np.nan), np.zeros(shape[1])
@@ -228,7 +242,7 @@ class CountedTime:
         return sums[1:] / np.where(sums[0] >= 1, sums[0], np.nan), sums[0] / self._length_ns
 
     def _per_range(self, at_instants: Floats) -> Floats:
-        """How far each row rose in each range's spans, outside the pauses."""
+        """Return how far each row rose in each range's spans, outside the pauses."""
         spans = self._spans
         at_edges, at_pauses = at_instants[:, : 2 * spans], at_instants[:, 2 * spans :]
         if at_pauses.size:
@@ -238,22 +252,22 @@ class CountedTime:
         return np.asarray(totals.take(self._bounds[1], 1) - totals.take(self._bounds[0], 1))
 
 
-def _counted_columns(
-    timeline: Timeline, rank_index: int, bounds: NDArray[np.int64]
-) -> NDArray[np.bool_]:
+def _counted_columns(timeline: Timeline, rank_index: int, bounds: Integers) -> Mask:
+    """Mark the columns whose readings count: not those profiled, skipped or spent waiting."""
     net_ns = timeline.net_ns[rank_index]
     # Where in a column the rank waited is not known, so such a column is left out whole.
-    waiting = timeline.waited_ns[rank_index] > 0.1 * net_ns
+    waiting = timeline.waited_ns[rank_index] > _MOST_WAITING_SHARE * net_ns
     counts = ~waiting & ((timeline.flags & (schema.STEP_PROFILED | STEP_SKIPPED)) == 0)
     totals_ns = np.zeros((2, len(net_ns) + 1), dtype=np.int64)
     np.array([net_ns * counts, net_ns]).cumsum(axis=1, out=totals_ns[:, 1:])
     counted_ns, whole_ns = totals_ns[:, bounds[:, 1]] - totals_ns[:, bounds[:, 0]]
-    for first, last in bounds[counted_ns < 0.1 * whole_ns]:
+    for first, last in bounds[counted_ns < _LEAST_COUNTED_SHARE * whole_ns]:
         counts[first:last] = True
     return np.asarray(counts)
 
 
 def _running(values: Floats) -> Floats:
+    """Return each row's running total, starting from 0."""
     totals = np.zeros((len(values), values.shape[1] + 1))
     values.cumsum(axis=1, out=totals[:, 1:])
     return totals

@@ -31,7 +31,10 @@ _LEAST_KEPT_CALLS = 512
 
 @dataclass(frozen=True, eq=False)
 class RankTimes:
-    """Seconds per rank. The greatest `own_s` is the period's time."""
+    """How each rank spent a period, as (ranks,) arrays in seconds.
+
+    The greatest `own_s` is the period's time.
+    """
 
     ranks: Integers
     own_s: Floats
@@ -44,7 +47,7 @@ class RankTimes:
     exposed_transfer_s: Floats | None
     #: Where those four come from. A single rank has none to measure.
     exposed_from: Literal["collectives", "profile"] | None
-    #: By the profile.
+    #: The time spent computing, going by the profile.
     compute_s: Floats | None
     between_steps_s: Floats
     steps: float
@@ -96,7 +99,7 @@ class _Cells(NamedTuple):
 
 
 class _Exposure(NamedTuple):
-    """As in `RankTimes`, with each rank's work in each column."""
+    """A period's communication times as in `RankTimes`, and each rank's work in each column."""
 
     source: Literal["collectives", "profile"] | None = None
     work_s: Floats | None = None
@@ -158,7 +161,10 @@ class Measured:
         return windows.stragglers_in(self.window, self.inflation_s, scatter_s)
 
     def split(self, period: Period) -> Split | None:
-        """Return None if the period has no usable column."""
+        """Split each rank's time in a period into work, batches and communication.
+
+        Returns None if the period has no usable column.
+        """
         timeline, cells = self.timeline, self._cells(period)
         if cells is None:
             return None
@@ -193,12 +199,13 @@ class Measured:
         return Split(times, columns, work, found.assumed_s)
 
     def stall_s(self, columns: Integers) -> Floats:
-        timeline = self.timeline
+        """Return each rank's wait for its batch, as a (ranks, columns) array in seconds."""
         return np.asarray(
-            np.minimum(timeline.stall_ns[:, columns], timeline.net_ns[:, columns]) / 1e9
+            np.minimum(self.timeline.stall_ns[:, columns], self.timeline.net_ns[:, columns]) / 1e9
         )
 
     def _cells(self, period: Period) -> _Cells | None:
+        """Return the period's usable columns, weighted so that they add up to its full time."""
         timeline = self.timeline
         columns = np.arange(*period.columns.indices(timeline.columns))
         columns = columns[(timeline.flags[columns] & UNUSABLE) == 0]
@@ -217,6 +224,7 @@ class Measured:
         return _Cells(columns, is_step, weight, net_s, self.stall_s(columns))
 
     def _by_calls(self, cells: _Cells, window: Window | None) -> _Exposure:
+        """Work out the exposed communication from timed collectives."""
         holding, (columns, is_step, weight, net_s, stall_s) = self.holding, cells
         assert holding.held_ns is not None and holding.waiting_ns is not None
         held = holding.held_ns[:, columns] / 1e9
@@ -236,6 +244,7 @@ class Measured:
         return _Exposure("collectives", work_s, exposed_s, transfer_s, held_s, waiting_s)
 
     def _by_profile(self, cells: _Cells, window: Window) -> _Exposure:
+        """Work out the exposed communication by laying the profile's over all steps."""
         _, is_step, weight, net_s, stall_s = cells
         busy_s = (net_s - stall_s)[:, is_step]
         window = windows.deflated(window, busy_s, has_stragglers=bool(self.window_stragglers))
@@ -251,11 +260,14 @@ class Measured:
         return _Exposure("profile", work_s, exposed_s, transfer_s, held_s, waiting_s, assumed_s)
 
     def _work_s(self, cells: _Cells, exposed_s: Floats) -> Floats:
+        """Return each rank's work in each column, in seconds. Overwrites `exposed_s`."""
         columns, is_step, _, net_s, stall_s = cells
-        all_net_ns = self.timeline.net_ns
-        return works.work_from_lengths(all_net_ns, columns, net_s, exposed_s, stall_s, is_step)
+        return works.work_from_lengths(
+            self.timeline.net_ns, columns, net_s, exposed_s, stall_s, is_step
+        )
 
     def _compute_s(self, cells: _Cells, window: Window, work_s: Floats | None) -> Floats:
+        """Return each rank's seconds of computation in the period, scaled up from the profile."""
         if work_s is None or self.timeline.ranks[0].info.cuda_gpus:
             return window.compute_s * cells.steps
         # A CPU's speed varies with its load, so a few steps give its share better than its time.

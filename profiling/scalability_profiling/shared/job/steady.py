@@ -53,7 +53,7 @@ def counted_periods(
 
 
 def mean_energy_wh(times_s: Sequence[float], energies_wh: Sequence[float | None]) -> float | None:
-    """Return the mean over periods. Those without a reading count at the others' mean power."""
+    """Return the mean energy of periods. Those without a reading count at the others' power."""
     known = [(s, wh) for s, wh in zip(times_s, energies_wh, strict=True) if wh is not None]
     if not known:
         return None
@@ -61,7 +61,10 @@ def mean_energy_wh(times_s: Sequence[float], energies_wh: Sequence[float | None]
 
 
 def steady_figures(summary: JobSummary) -> SteadyFigures | None:
-    """Return None for a job that completed no epoch or step, or one that took no time."""
+    """Return a job's mean time, throughput and energy after its warm-up.
+
+    Returns None for a job that completed no epoch or step, or one that took no time.
+    """
     counted = counted_periods(summary.periods if summary.has_epochs else [], summary.settled)
     times_s = [period.full_time_s for period in counted]
     if not times_s or min(times_s) <= 0:

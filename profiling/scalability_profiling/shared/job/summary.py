@@ -28,10 +28,13 @@ from scalability_profiling.shared.job.shares import RankTimes, measure_ranks
 from scalability_profiling.shared.job.timeline import Timeline, build_timeline
 from scalability_profiling.shared.job.traffic import Traffic, untimed
 
-#: No summary reads these.
+#: The tables that no summary reads.
 UNUSED_TABLES = ("operators",)
 #: A brief summary has the same times, energy and warnings without these.
 DETAIL_TABLES = ("collectives", "device_starts", "profiled_calls", "cpu_times", *UNUSED_TABLES)
+#: Every loop leaves a small gap, which is not worth a row in the report. Gaps get one if together
+#: they exceed both one part in so many of the training time, and this many nanoseconds.
+_GAP_ONE_IN, _LEAST_GAP_NS = 100, 10**7
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,13 @@ class Profile:
 
     @property
     def computation_fraction(self) -> float | None:
+        """Computation as a share of computation and exposed communication together."""
         busy_s = self.compute_s + self.exposed_comm_s
         return self.compute_s / busy_s if busy_s > 0 else None
 
     @property
     def computation_vs_other(self) -> float | None:
+        """Computation as a share of the whole step."""
         span_s = self.compute_s + self.exposed_comm_s + self.exposed_memory_s + self.idle_s
         return self.compute_s / span_s if span_s > 0 else None
 
@@ -70,6 +75,8 @@ class Section:
 
 @dataclass(frozen=True)
 class JobSummary:
+    """A job's facts, times, readings and warnings, worked out from all its ranks."""
+
     facts: JobFacts
     has_epochs: bool
     #: Epochs, warm-up included; without epochs, blocks of steps.
@@ -99,7 +106,10 @@ class JobSummary:
 
 
 def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
-    """`brief` leaves out machines, delays and, unless calls were timed, each rank's part."""
+    """Work out a job's summary from its raw measurements.
+
+    `brief` leaves out machines, delays and, unless calls were timed, each rank's part.
+    """
     timeline = build_timeline(job)
     inventory = take_inventory(job)
     has_epochs = bool(timeline.epochs)
@@ -109,7 +119,8 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
         periods = block_periods(timeline, complete=job.has_ended)
     readings = average_readings(timeline, [period.columns for period in periods], inventory)
     periods = [replace(p, readings=found) for p, found in zip(periods, readings, strict=True)]
-    settled, warmup_steps = (len(timeline.epochs) < 2 and settled_period(timeline)) or (None, None)
+    after_warm_up = settled_period(timeline) if len(timeline.epochs) < 2 else None
+    settled, warmup_steps = after_warm_up or (None, None)
     if settled is not None:
         (found,) = average_readings(timeline, [settled.columns], inventory)
         settled = replace(settled, readings=found)
@@ -162,11 +173,11 @@ def _profiles_communication(job: Job) -> bool:
 
 
 def _sections(job: Job, timeline: Timeline) -> list[Section]:
+    """Return the named sections and the time between epochs or loops, the longest first."""
     longest: dict[str, Section] = {}
     if timeline.between_ns and not job.is_from_traces:
         gaps_ns = max(timeline.between_ns, key=np.sum)
-        # Every loop leaves a small gap, which is not worth a row in the report.
-        if gaps_ns.sum() > max(timeline.net_ns.sum(axis=1).max() / 100, 10**7):
+        if gaps_ns.sum() > max(timeline.net_ns.sum(axis=1).max() / _GAP_ONE_IN, _LEAST_GAP_NS):
             name = "between epochs" if timeline.epochs else "between loops"
             longest[name] = Section(name, len(gaps_ns), float(gaps_ns.sum() / 1e9))
     for rank in job.ranks.values():
@@ -181,11 +192,13 @@ def _sections(job: Job, timeline: Timeline) -> list[Section]:
 
 
 def _commonest(job: Job, reason_of: Callable[[RankInfo], str | None]) -> str:
+    """Return the reason that most ranks give."""
     reasons = Counter(filter(None, (reason_of(rank.info) for rank in job.ranks.values())))
     return reasons.most_common(1)[0][0] if reasons else "the job recorded nothing about it"
 
 
 def _why_no_timing(job: Job, traffic: list[Traffic]) -> str | None:
+    """Return why collectives are missing or were not timed, as part of a sentence, or None."""
     if job.world_size == 1:
         return None
     if not traffic:
@@ -205,6 +218,7 @@ def _why_no_timing(job: Job, traffic: list[Traffic]) -> str | None:
 
 
 def _cautions(periods: list[Period], timeline: Timeline) -> list[str]:
+    """Return sentences on why the periods' times or energy deserve less trust than usual."""
     cautions = list(dict.fromkeys(period.caution for period in periods if period.caution))
     if doubted := max(
         (period.readings.get("doubted_counters", 0) for period in periods), default=0
@@ -222,20 +236,23 @@ def _cautions(periods: list[Period], timeline: Timeline) -> list[str]:
 
 
 def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str]:
+    """Return sentences on what the recording lacks, followed by the ranks' own notes."""
     warnings = list(timeline.warnings)
     if profile and job.world_size > 1 and not _profiles_communication(job):
+        advice = (
+            " With gradient accumulation, pass --profile-steps N or profile=N, with twice the "
+            "cycle's length."
+        )
         warnings.append(
             "The profiled steps held no communication, so the computation fraction is 1."
-            + " With gradient accumulation, pass --profile-steps N or profile=N, with twice the "
-            "cycle's length." * (not job.is_from_traces)
+            + ("" if job.is_from_traces else advice)
         )
     timed = {rank.number for rank in timeline.ranks}
     if silent := [number for number in range(job.world_size) if number not in timed]:
+        advice = " If nodes do not share the spool, run `scalability sync` on each."
         warnings.append(
             f"Rank {format_numbers(silent)} of {job.world_size} left no times, so the slowest rank "
-            "may be missing."
-            + " If nodes do not share the spool, run `scalability sync` on each."
-            * (not job.is_from_traces)
+            "may be missing." + ("" if job.is_from_traces else advice)
         )
     if damaged := [number for number, rank in job.ranks.items() if rank.info.gaps]:
         warnings.append(

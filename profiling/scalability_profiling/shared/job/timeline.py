@@ -15,17 +15,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.attribution.arrays import Integers, Mask
 from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
 from scalability_profiling.shared.job.data import Job, Rank, Table, format_numbers, select
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
 
-Matrix = NDArray[np.int64]
-Mask = NDArray[np.bool_]
-
 #: A step flag that is inferred here, not stored: a resumed job passed over the batch.
 STEP_SKIPPED = 1 << 16
 
-_LONGEST_SKIP_NS = 1_000_000
+#: A skipped step is shorter than this many nanoseconds, and so many times shorter than a real one.
+#: A skipped epoch is either that short, or the last number of times shorter than a real one.
+_LONGEST_SKIP_NS, _SKIPPED_STEP_RATIO, _SKIPPED_EPOCH_RATIO = 1_000_000, 50, 100
+#: Skipping must show within the first few steps. A real step is this quantile of the last ones.
+_FIRST_STEPS, _LAST_STEPS, _REAL_QUANTILE = 3, 16, 0.75
+#: Skipping is told only from real steps of this length. Among the skipped steps, one that is not
+#: idle cancels so many that are.
+_SHORTEST_REAL_NS, _BUSY_PENALTY = 10 * schema.IDLE_STEP_NS, 4
 
 
 @dataclass(frozen=True)
@@ -51,22 +56,26 @@ class EpochSpan:
 
 @dataclass(frozen=True)
 class Timeline:
+    """A job's ranks, lined up. The matrices are (ranks, columns), in nanoseconds."""
+
     ranks: list[Rank]
     epochs: list[EpochSpan]
-    begin_ns: Matrix
-    end_ns: Matrix
+    begin_ns: Integers
+    end_ns: Integers
     #: Length less the rank's own pauses and its waiting for the pauses of others.
-    net_ns: Matrix
-    waited_ns: Matrix
-    fetch_ns: Matrix
-    stall_ns: Matrix
+    net_ns: Integers
+    #: That waiting.
+    waited_ns: Integers
+    #: The host's time in the loader, and the time that the device sat idle for it.
+    fetch_ns: Integers
+    stall_ns: Integers
     #: The row of the rank's steps table, or -1 where it has no step.
     step_row: NDArray[np.int32]
     #: Per column, the step flags of all ranks together.
-    flags: Matrix
+    flags: Integers
     pauses: list[Intervals]
     #: Per rank, the gaps between its epochs or loops, less the pauses in them.
-    between_ns: list[Matrix]
+    between_ns: list[Integers]
     warnings: list[str]
 
     @property
@@ -74,19 +83,20 @@ class Timeline:
         return len(self.flags)
 
     def lacks(self, flags: int) -> Mask:
-        """The step columns in which no rank has one of these flags."""
+        """Mark the step columns in which no rank has one of these flags."""
         return np.asarray(((self.flags & flags) == 0) & (self.step_row >= 0).any(axis=0))
 
 
 def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
-    """Without `by_epoch`, it has only steps, and so also those of an epoch that never ended."""
+    """Line up the steps of a job's ranks, and subtract their pauses and the waiting for them.
+
+    Without `by_epoch` the timeline has only steps, and so also those of an epoch that never ended.
+    """
     ranks = [rank for rank in job.ranks.values() if _has_timings(rank)] or [*job.ranks.values()]
     ranks = [_flag_skipped_steps(rank) for rank in ranks]
     warnings: list[str] = []
     by_epoch = by_epoch and not any(rank.info.no_epochs for rank in ranks)
-    if by_epoch and any(
-        len(rank.tables["epochs"]["epoch"]) or _in_epochs(rank).any() for rank in ranks
-    ):
+    if by_epoch and any(map(_has_epochs, ranks)):
         epochs = _lay_out_epochs(ranks, job.status, warnings)
         columns = epochs[-1].tail + 1 if epochs else 0
     else:
@@ -134,14 +144,14 @@ def _flag_skipped_steps(rank: Rank) -> Rank:
     """Flag the steps at the job's start that did next to nothing with their batch."""
     steps = rank.tables["steps"]
     bodies_ns = steps["duration_ns"] - steps["stall_ns"]
-    if not (bodies_ns[:3] < _LONGEST_SKIP_NS).any():
+    if not (bodies_ns[:_FIRST_STEPS] < _LONGEST_SKIP_NS).any():
         return rank
-    real_ns = np.quantile(bodies_ns[-16:], 0.75)
-    idle = bodies_ns < min(real_ns / 50, _LONGEST_SKIP_NS)
-    if real_ns < 10 * schema.IDLE_STEP_NS or not idle[:3].any():
+    real_ns = np.quantile(bodies_ns[-_LAST_STEPS:], _REAL_QUANTILE)
+    idle = bodies_ns < min(real_ns / _SKIPPED_STEP_RATIO, _LONGEST_SKIP_NS)
+    if real_ns < _SHORTEST_REAL_NS or not idle[:_FIRST_STEPS].any():
         return rank
     # A few may have been held up by the system. Steps that are idle by turns are no prefix.
-    score = np.cumsum(np.where(idle, 1, -4))
+    score = np.cumsum(np.where(idle, 1, -_BUSY_PENALTY))
     count = int(score.argmax()) + 1
     if score[count - 1] <= 0:
         return rank
@@ -149,27 +159,31 @@ def _flag_skipped_steps(rank: Rank) -> Rank:
     return replace(rank, tables={**rank.tables, "steps": {**steps, "flags": flags}})
 
 
-def _in_epochs(rank: Rank) -> Mask:
-    return np.asarray(rank.tables["steps"]["epoch"] != schema.NO_EPOCH)
+def _has_epochs(rank: Rank) -> bool:
+    in_epochs = rank.tables["steps"]["epoch"] != schema.NO_EPOCH
+    return bool(len(rank.tables["epochs"]["epoch"]) or in_epochs.any())
 
 
 def _pauses(rank: Rank) -> Intervals:
+    """Return the intervals that are subtracted from the rank's training time."""
     table = rank.tables["pauses"]
     spans = np.column_stack([table["start_ns"], table["end_ns"]])
     return union(spans[table["kind"] != schema.PAUSE_ASIDE])
 
 
 def _steps_before_damage(rank: Rank) -> int:
-    """After a lost record, the rank's steps no longer line up with those of its peers."""
+    """Count the rank's steps before its first lost record.
+
+    Later steps no longer line up with those of its peers.
+    """
     steps = rank.tables["steps"]
-    gaps = rank.info.gaps
-    if not gaps:
+    if not rank.info.gaps:
         return len(steps["epoch"])
-    return int((steps["start_ns"] + steps["duration_ns"] <= gaps[0][0]).sum())
+    return int((steps["start_ns"] + steps["duration_ns"] <= rank.info.gaps[0][0]).sum())
 
 
 def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list[EpochSpan]:
-    """Columns for the epochs that every rank recorded whole, and in which training happened."""
+    """Assign columns to the epochs that every rank recorded whole, and in which it trained."""
     tables = [_undamaged_epochs(rank) for rank in ranks]
     positions, counts = np.unique(np.concatenate([t["epoch"] for t in tables]), return_counts=True)
     if status == schema.FINISHED and (counts < len(ranks)).any():
@@ -213,30 +227,34 @@ def _undamaged_epochs(rank: Rank) -> Table:
     return table
 
 
-def _occurrences(values: Matrix, of: Matrix) -> Matrix:
+def _occurrences(values: Integers, of: Integers) -> Integers:
+    """Count how often each entry of `of` occurs in `values`."""
     ordered = np.sort(values)
     return np.asarray(ordered.searchsorted(of, side="right") - ordered.searchsorted(of))
 
 
-def _among(values: Matrix, ordered: Matrix) -> Mask:
-    """`np.isin` without its set-up, which adds up over many ranks."""
+def _among(values: Integers, ordered: Integers) -> Mask:
+    """Mark the values that are in `ordered`, without `np.isin`'s set-up cost for every rank."""
     if not len(ordered):
         return np.zeros(len(values), dtype=bool)
     return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)
 
 
-def _skipped(lengths_ns: Matrix) -> Mask:
-    """Epochs that a `continue` passed over, as when resuming."""
-    real = lengths_ns[lengths_ns >= 1_000_000].tolist()
+def _skipped(lengths_ns: Integers) -> Mask:
+    """Mark the epochs that a `continue` passed over, as when resuming."""
+    real = lengths_ns[lengths_ns >= _LONGEST_SKIP_NS].tolist()
     if not real:
         return np.zeros(len(lengths_ns), dtype=bool)
-    return np.asarray(lengths_ns < max(1_000_000, median_low(real) / 100))
+    return np.asarray(lengths_ns < max(_LONGEST_SKIP_NS, median_low(real) / _SKIPPED_EPOCH_RATIO))
 
 
 def _place_in_epochs(
-    steps: Table, epochs: list[EpochSpan], rank_index: int, begin: Matrix, end: Matrix
-) -> tuple[Matrix, Matrix]:
-    """Fill in one rank's edges, so that each epoch's columns tile it. Gives rows and columns."""
+    steps: Table, epochs: list[EpochSpan], rank_index: int, begin: Integers, end: Integers
+) -> tuple[Integers, Integers]:
+    """Fill in one rank's `begin` and `end`, so that each epoch's columns tile it.
+
+    Returns the rows of the steps that were placed, and the column of each.
+    """
     positions, starts, ends = (
         np.array([epoch.rows[column][rank_index] for epoch in epochs])
         for column in ("epoch", "start_ns", "end_ns")
@@ -259,7 +277,7 @@ def _place_in_epochs(
     return rows, at
 
 
-def _place_in_sequence(steps: Table, begin: Matrix, end: Matrix) -> None:
+def _place_in_sequence(steps: Table, begin: Integers, end: Integers) -> None:
     """Fill in one rank's edges. The time between two loops belongs to no step."""
     count = len(steps["epoch"])
     end[:count] = steps["start_ns"] + steps["duration_ns"]

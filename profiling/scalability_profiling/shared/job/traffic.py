@@ -23,10 +23,12 @@ MAX_SIZES = 12
 TIMED_SHARE = 0.9
 
 _ALL_TO_ALL = schema.OPERATIONS.index("all_to_all")
+#: Takes the place of the size in the key of an all-to-all whose ranks pass different sizes.
 _ANY_SIZE = 2**62
 #: Fewer sends than this for each rank are set-up or logging.
 _LEAST_SENDS = 8
 
+#: An operation, the size of its group, and a size in bytes.
 _Key = tuple[int, int, int]
 
 
@@ -49,7 +51,7 @@ class Traffic:
 
 
 class Transfers(NamedTuple):
-    """One row for each matched call: that of the rank that came last."""
+    """The transfer of each matched call, as the rank that came last saw it."""
 
     operation: Integers
     group_size: Integers

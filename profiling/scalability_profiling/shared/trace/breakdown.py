@@ -26,7 +26,7 @@ from scalability_profiling.shared.trace.intervals import (
 
 @dataclass(frozen=True)
 class Breakdown:
-    """The five parts add up to the span exactly."""
+    """A stretch of time split into five parts, which add up to `span_ns` exactly."""
 
     span_ns: int
     compute_only_ns: int
@@ -38,6 +38,8 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class OperatorTotal:
+    """The calls of one kernel or operator, and their time without that of nested operators."""
+
     name: str
     kind: str
     calls: int
@@ -45,7 +47,7 @@ class OperatorTotal:
 
 
 def whole_span(trace: Trace) -> Intervals:
-    """From the start of the first piece of work to the end of the last."""
+    """Return the interval from the first work's start to the last's end; empty without work."""
     if not len(trace.spans):
         return union([])
     return union([trace.spans[:, 0].min(), trace.spans[:, 1].max()])
@@ -60,12 +62,15 @@ class Activity:
     memory: Intervals
 
     def within(self, windows: Intervals) -> Breakdown:
+        """Return the breakdown of all these windows together."""
         return Breakdown(*self._parts(windows).sum(axis=0).tolist())
 
     def within_each(self, windows: Intervals) -> list[Breakdown]:
+        """Return a breakdown for each window."""
         return [Breakdown(*row) for row in self._parts(windows).tolist()]
 
     def _parts(self, windows: Intervals) -> NDArray[np.int64]:
+        """Return a (windows, 6) array whose columns are the fields of `Breakdown`."""
         either = union(self.compute, self.communication)
         compute_ns, communication_ns, either_ns, busy_ns = (
             np.diff(covered_before(spans, windows))[:, 0]
@@ -85,6 +90,10 @@ class Activity:
 
 
 def activity_of(trace: Trace) -> Activity:
+    """Return when each kind of work ran in a trace.
+
+    A host operator with a communication call inside computes only while no communication runs.
+    """
     communication = union(trace.spans[trace.kinds == COMMUNICATION])
     compute = union(trace.spans[(trace.kinds == COMPUTE) & ~trace.encloses_communication])
     if trace.encloses_communication.any():
@@ -94,7 +103,7 @@ def activity_of(trace: Trace) -> Activity:
 
 
 def break_down(trace: Trace, windows: Intervals | None = None) -> Breakdown:
-    """The breakdown inside `windows`, by default the whole span."""
+    """Return the breakdown inside `windows`, by default of the whole span."""
     return activity_of(trace).within(whole_span(trace) if windows is None else windows)
 
 
@@ -114,7 +123,7 @@ def step_edges(trace: Trace, steps: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def operator_totals(trace: Trace, windows: Intervals | None = None) -> list[OperatorTotal]:
-    """Own time by name, longest first, of the work that starts inside `windows`."""
+    """Sum by name the own time of the work that starts inside `windows`, the longest first."""
     chosen = np.arange(len(trace.names))
     if windows is not None:
         starts = trace.spans[:, 0]

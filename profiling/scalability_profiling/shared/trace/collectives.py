@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from scalability_profiling.shared.bandwidth import operation_of
-from scalability_profiling.shared.trace.decoding import TraceEvent, arguments_of
+from scalability_profiling.shared.trace.decoding import TraceEvent, arguments_of, whole_number
 
-# By what a type's name contains. The first that matches decides.
+#: A count of elements or ranks from here on is taken as not stated.
+_COUNT_LIMIT = 2**56
+#: The bytes of an element, by what its type's name contains. The first that matches decides.
 _ELEMENT_BYTES = (
     (r"complex.*double", 16),
     (r"complex.*half", 4),
@@ -38,6 +40,8 @@ class TracedCall:
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective in a rank's trace. A size or group is None if the trace does not give it."""
+
     operation: str
     #: Of the full buffer, as in nccl-tests.
     size_bytes: int | None
@@ -47,22 +51,30 @@ class Collective:
     end_ns: int
     launched_ns: int
 
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
 
 def describe_call(event: TraceEvent) -> TracedCall:
+    """Read a collective's operation, sizes and group from an event's name and arguments."""
     arguments = arguments_of(event)
     operation = operation_of(event.name)
     if arguments is None:
         return _named(operation)
     if isinstance(arguments.collective, str):
         each = _element_bytes(arguments.dtype)
-        counts = (_whole(arguments.elements_in), _whole(arguments.elements_out))
+        counts = (
+            whole_number(arguments.elements_in, _COUNT_LIMIT),
+            whole_number(arguments.elements_out, _COUNT_LIMIT),
+        )
         size_in, size_out = (None if n is None or not each else n * each for n in counts)
         named = arguments.group_name is not None or arguments.group_ranks is not None
         return TracedCall(
             operation_of(arguments.collective),
             size_in,
             size_out,
-            _whole(arguments.group_size) or None,
+            whole_number(arguments.group_size, _COUNT_LIMIT) or None,
             f"{arguments.group_name} {arguments.group_ranks}" if named else None,
         )
     if len(arguments.shapes) > 2 and operation:
@@ -82,13 +94,17 @@ def describe_call(event: TraceEvent) -> TracedCall:
 
 @functools.cache
 def _named(operation: str | None) -> TracedCall:
+    """Return a call of which only the operation is known. Equal ones are one object."""
     return TracedCall(operation)
 
 
 def combine(
     calls: Sequence[TracedCall], sole_group_size: int | None, times_ns: tuple[int, int, int]
 ) -> Collective:
-    """`calls` describe one collective, the most trusted first."""
+    """Merge several descriptions of one collective, of which the first is the most trusted.
+
+    `times_ns` are its start, its end and its launch.
+    """
     operation, size_bytes, bytes_out, group_size, group = (
         "unknown",
         None,
@@ -108,15 +124,12 @@ def combine(
 
 
 def extended(collective: Collective, start_ns: int, end_ns: int) -> Collective:
-    """One call can launch several kernels."""
+    """Return the collective widened to cover another kernel, since one call can launch several."""
     start_ns, end_ns = min(collective.start_ns, start_ns), max(collective.end_ns, end_ns)
     return replace(collective, start_ns=start_ns, end_ns=end_ns)
 
 
 def _element_bytes(name: object) -> int:
+    """Return the size of one element of the type with this name, or 0 if it is unknown."""
     text = name.lower().removeprefix("c10::") if isinstance(name, str) else ""
     return next((size for pattern, size in _ELEMENT_BYTES if re.search(pattern, text)), 0)
-
-
-def _whole(value: object) -> int | None:
-    return value if isinstance(value, int) and 0 <= value < 2**56 else None

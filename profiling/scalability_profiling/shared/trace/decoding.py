@@ -23,7 +23,7 @@ BLOCK_BYTES = 2**18  # Small enough that its events stay in the cache.
 MAX_BYTES = 16 * 2**30
 #: Real traces unpack to 10 to 40 times their size. Small files are exempt.
 MAX_RATIO, RATIO_FROM_BYTES = 250, 128 * 2**20
-#: Of one event, or of what comes before or after the events.
+#: The most bytes of one event, or of what comes before or after the events.
 MAX_PIECE_BYTES = 64 * 2**20
 
 _EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
@@ -44,7 +44,7 @@ class _Link(msgspec.Struct, gc=False):
 
 
 class Arguments(msgspec.Struct, gc=False):
-    """Those that describe a collective."""
+    """The arguments of an event that describe a collective."""
 
     shapes: msgspec.Raw = msgspec.field(default=_ZERO, name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=_ZERO, name="Input type")
@@ -58,6 +58,8 @@ class Arguments(msgspec.Struct, gc=False):
 
 
 class TraceEvent(msgspec.Struct, gc=False):
+    """One event, with the Chrome format's names. `ts` and `dur` are in microseconds."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -71,6 +73,8 @@ class TraceEvent(msgspec.Struct, gc=False):
 
 
 class TraceHeader(msgspec.Struct):
+    """The top level of a trace file, with the profiler's names."""
+
     traceEvents: list[TraceEvent]
     distributedInfo: Any = None
     deviceProperties: Any = None
@@ -84,7 +88,7 @@ _decode_header = msgspec.json.Decoder(TraceHeader).decode
 
 
 def decode_trace(path: Path, take: Callable[[list[TraceEvent]], None]) -> TraceHeader:
-    """Hand the events to `take` in batches, and give the rest of the file. Raises TraceError."""
+    """Hand a file's events to `take` in batches, and return the rest of it. Raises TraceError."""
     try:
         with contextlib.closing(_blocks(path)) as blocks:
             return _decode(blocks, take)
@@ -99,7 +103,7 @@ def decode_trace(path: Path, take: Callable[[list[TraceEvent]], None]) -> TraceH
 
 
 def correlations(events: Sequence[TraceEvent]) -> list[int | str | None]:
-    """What ties a kernel to the call that launched it."""
+    """Return each event's correlation id, which ties a kernel to the call that launched it."""
     try:
         links = _decode_links(b"[%s]" % b",".join([event.args for event in events]))
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -108,6 +112,7 @@ def correlations(events: Sequence[TraceEvent]) -> list[int | str | None]:
 
 
 def arguments_of(event: TraceEvent) -> Arguments | None:
+    """Decode an event's arguments. Returns None if it has none, or they are damaged."""
     try:
         arguments: Arguments | None = _decode_arguments(event.args)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -115,8 +120,13 @@ def arguments_of(event: TraceEvent) -> Arguments | None:
     return arguments
 
 
+def whole_number(value: object, below: int) -> int | None:
+    """Return a decoded value if it is an integer from 0 up to but not including `below`."""
+    return value if isinstance(value, int) and 0 <= value < below else None
+
+
 def nanoseconds(microseconds: Sequence[msgspec.Raw]) -> NDArray[np.int64]:
-    """Exactly, from the text of each number."""
+    """Convert JSON numbers in microseconds to nanoseconds, exactly, from their text."""
     joined = b",".join(microseconds)
     try:
         if b"." not in joined and b"e" not in joined.lower() and b'"' not in joined:
@@ -136,11 +146,13 @@ def nanoseconds(microseconds: Sequence[msgspec.Raw]) -> NDArray[np.int64]:
 
 
 def _slowly(text: bytes) -> int:
+    """Convert a number in any notation to nanoseconds. One that is far too large gives 2**62."""
     value = Decimal(text[:40].decode())
     return round(value * 1000) if value.adjusted() < 19 else 2**62
 
 
 def _blocks(path: Path) -> Any:
+    """Yield a file's bytes in blocks, unpacked if it is gzipped, up to the limits on size."""
     with path.open("rb") as file:
         packed = file.peek(2)[:2] == b"\x1f\x8b"
         with igzip.IGzipFile(fileobj=file) if packed else file as source:
@@ -201,10 +213,11 @@ def _decode(blocks: Iterator[bytes], take: Callable[[list[TraceEvent]], None]) -
 
 
 def _whole_events(pending: bytearray) -> list[TraceEvent] | None:
-    """Take them off the front of `[event, event, ...`.
+    """Remove and return the whole events at the front of `[event, event, ...`, if there are any.
 
     Text can only look like the gap between two events, but then what precedes it does not parse.
     """
+    # Try the last three gaps near the end, and then about eight spread over all of it.
     for reach in (2**13, len(pending)):
         gaps = list(_BETWEEN_EVENTS.finditer(pending, max(len(pending) - reach, 0)))
         for gap in gaps[:-4:-1] if reach < len(pending) else gaps[:: -(len(gaps) // 8 + 1)]:
@@ -218,6 +231,7 @@ def _whole_events(pending: bytearray) -> list[TraceEvent] | None:
 
 
 def _repairing(decode: Callable[[bytes | bytearray], T], text: bytes | bytearray) -> T:
+    """Decode JSON. If its syntax is bad, mend the known faults of traces and try once more."""
     try:
         return decode(text)
     except msgspec.ValidationError:

@@ -85,7 +85,7 @@ class Trace:
 
 
 def read_trace(path: Path) -> Trace:
-    """Raises TraceError."""
+    """Read a trace's GPU work or, if it has none, its CPU operators. Raises TraceError."""
     device = _DeviceWork()
     header = decode_trace(path, device.take)
     annotations = sorted(device.annotations, key=lambda mark: mark[1])
@@ -106,6 +106,8 @@ def _kind_of_kernel(name: str) -> int:
 
 
 class _DeviceWork:
+    """Collects a trace's kernels and copies, their launches, and the host's annotations."""
+
     def __init__(self) -> None:
         self.names: list[str] = []
         self.annotations: list[tuple[str, int, int]] = []
@@ -170,9 +172,7 @@ class _DeviceWork:
         names = [sys.intern(event.name) for event in work]
         for name in set(names).difference(self._kernel_kinds):
             self._kernel_kinds[name] = _kind_of_kernel(name)
-        kinds = [self._kernel_kinds[name] for name in names[: len(kernels)]] + [MEMORY] * len(
-            copies
-        )
+        kinds = [self._kernel_kinds[event.name] for event in kernels] + [MEMORY] * len(copies)
         for index, kind in enumerate(kinds):
             if kind == COMMUNICATION:
                 self._own_calls[len(self.names) + index] = describe_call(work[index])
@@ -191,9 +191,10 @@ class _DeviceWork:
         launched_ns: NDArray[np.int64],
         origin: Origin,
     ) -> list[Collective]:
+        """Return the collectives by start, each from its kernels and the calls around them."""
         for listed in self._host_calls.values():
-            listed.sort(key=_start)
-        starts = {key: list(map(_start, listed)) for key, listed in self._host_calls.items()}
+            listed.sort(key=lambda call: call[0])
+        starts = {key: [call[0] for call in listed] for key, listed in self._host_calls.items()}
         sources = [prefix.rstrip(":") for prefix in _CALLS_OF_KERNELS]
         sources = [source for source in sources if any(source == key[0] for key in starts)]
         found: dict[object, Collective] = {}
@@ -220,6 +221,8 @@ class _DeviceWork:
 
 
 class _HostWork:
+    """Collects the CPU operators and collectives of a trace that has no GPU work."""
+
     def __init__(self) -> None:
         self._names: list[str] = []
         self._threads: list[Thread] = []
@@ -268,7 +271,7 @@ class _HostWork:
 def _nest(
     threads: list[Thread], spans: Intervals, is_call: NDArray[np.bool_]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each operator's own time, and whether a communication call lies somewhere inside it."""
+    """Return each operator's own time, and whether a communication call lies inside it."""
     self_ns = spans[:, 1] - spans[:, 0]
     encloses = np.zeros(len(threads), dtype=bool)
     starts, ends = spans[:, 0].tolist(), spans[:, 1].tolist()
@@ -288,10 +291,6 @@ def _nest(
 def _spans(events: Sequence[TraceEvent]) -> Intervals:
     starts = nanoseconds([event.ts for event in events])
     return np.column_stack([starts, starts + np.maximum(nanoseconds([e.dur for e in events]), 0)])
-
-
-def _start(call: tuple[int, int, TracedCall]) -> int:
-    return call[0]
 
 
 def _too_many_events() -> TraceError:

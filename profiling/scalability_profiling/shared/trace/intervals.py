@@ -9,7 +9,7 @@ Intervals = NDArray[np.int64]
 
 
 def union(*parts: ArrayLike) -> Intervals:
-    """The same instants as sorted, disjoint intervals. The other functions need this form."""
+    """Return the same instants as sorted, disjoint intervals. Other functions need this form."""
     spans = np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1, 2) for part in parts])
     spans = spans[spans[:, 1] > spans[:, 0]]
     if not len(spans):
@@ -21,11 +21,12 @@ def union(*parts: ArrayLike) -> Intervals:
 
 
 def length(spans: Intervals) -> int:
+    """Return the total length of the intervals."""
     return int((spans[:, 1] - spans[:, 0]).sum())
 
 
 def covered_before(spans: Intervals, instants: ArrayLike) -> NDArray[np.int64]:
-    """For each instant, how much of the set lies before it."""
+    """Return for each instant how much of `spans` lies before it."""
     at = np.asarray(instants, dtype=np.int64)
     if not len(spans):
         return np.zeros_like(at)
@@ -36,10 +37,12 @@ def covered_before(spans: Intervals, instants: ArrayLike) -> NDArray[np.int64]:
 
 
 def shared_length(spans: Intervals, windows: Intervals) -> int:
+    """Return how much of `spans` lies inside `windows`."""
     return length(covered_before(spans, windows))
 
 
 def subtract(spans: Intervals, holes: Intervals) -> Intervals:
+    """Return the parts of `spans` that lie outside `holes`."""
     edges = np.unique(np.concatenate([spans.ravel(), holes.ravel()]))
     pieces = np.column_stack([edges[:-1], edges[1:]])
     return union(pieces[_inside(spans, pieces[:, 0]) & ~_inside(holes, pieces[:, 0])])
