@@ -1,4 +1,4 @@
-"""The side of scalability-report that reads runs back and reports them. It needs no torch."""
+"""Read recorded runs back and report how they scale. This package does not need torch."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that the command line starts without the numerical libraries.
+    # Imported on first use, so that the command line starts without the numerical libraries.
     if name in _MODULES:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

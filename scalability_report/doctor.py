@@ -1,4 +1,4 @@
-"""What a node can measure and reach, each lack with its remedy."""
+"""Check what a node can measure and reach, and give a remedy for whatever is missing."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ from scalability_profiling.shared.store.versions import require_current_schema
 from scalability_report.wording import counted, listing
 
 LEAST_FREE_BYTES = 100 * 2**20
+#: A torch that takes longer than this to load counts as hung. The message says "3 minutes".
+_TORCH_TIMEOUT_S = 180
 
 _READINGS = (
     "energy counter",
@@ -41,7 +43,7 @@ _READINGS = (
     "memory",
     "throttling",
 )
-# In a process of its own, since a broken torch or driver can crash whoever loads it.
+# This runs in a process of its own, since a broken torch or driver can crash whoever loads it.
 _TORCH_TRIAL = """
 import torch, torch.distributed as dist
 ends = filter(dist.is_backend_available, ("nccl", "gloo", "mpi")) if dist.is_available() else ()
@@ -53,6 +55,8 @@ listen(lambda call: None, time_devices=False)
 
 @dataclass(frozen=True)
 class Capability:
+    """The result of one check: what was found, and what to do if it is not enough."""
+
     subject: str
     ok: bool
     found: str
@@ -60,6 +64,7 @@ class Capability:
 
 
 def examine_node(tracking_uri: str | None) -> Iterator[Capability]:
+    """Yield the checks of PyTorch, GPU and CPU energy, the launcher, the spool and MLflow."""
     yield from _torch()
     yield _gpus()
     yield _cpus()
@@ -71,7 +76,9 @@ def examine_node(tracking_uri: str | None) -> Iterator[Capability]:
 def _torch() -> Iterator[Capability]:
     command = [sys.executable, "-c", _TORCH_TRIAL]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_TORCH_TIMEOUT_S, check=False
+        )
     except subprocess.TimeoutExpired:
         yield Capability("PyTorch", False, "it did not load in 3 minutes", "Check the GPU driver.")
         return

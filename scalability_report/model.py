@@ -1,4 +1,4 @@
-"""The records that every source gives, and their validation. None always means not measured."""
+"""The records that every source returns, and their validation. None always means not measured."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from scalability_profiling.shared.job.summary import Section
 from scalability_profiling.shared.job.traffic import Traffic
 from scalability_profiling.shared.schema import FINISHED
 
-#: What a time is that of. A run that gives only its throughput has a time per sample.
+#: The work that a time refers to. A run that gives only its throughput has a time per sample.
 Basis = Literal["epoch", "step", "sample"]
 Scaling = Literal["strong", "weak"]
 Source = Literal["recorder", "traces", "itwinai", "metrics", "table"]
@@ -32,10 +32,12 @@ UNITS: dict[Basis, tuple[int, str]] = {
 MAX_WORLD_SIZE = 10_000_000
 #: The strategy of runs whose source names none.
 UNNAMED = "training"
+#: The share by which rounding may carry a value past its upper limit.
+_ROUNDING_TOLERANCE = 1e-9
 
 
 class NoRunsError(InputError):
-    """The source is there, and holds no run that can be used."""
+    """The source exists, but holds no run that can be used."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Run:
-    """One job attempt."""
+    """The settings and measurements of one attempt at a job."""
 
     name: str
     run_id: str
@@ -79,7 +81,7 @@ class Run:
     status: str = FINISHED
     source: Source = "recorder"
     basis: Basis = "epoch"
-    #: Warm-up included.
+    #: Every epoch, including the warm-up.
     epochs: tuple[Measurement, ...] = ()
     #: With one epoch or none: the figures once step time had settled, and the steps before that.
     settled: Measurement | None = None
@@ -96,9 +98,9 @@ class Run:
     lateness: Lateness | None = None
     collectives_reason: str | None = None
     machines: Machines = field(default_factory=Machines)
-    #: Runs that differ in it are never averaged.
+    #: A label for the work done. Runs with different labels are never averaged.
     workload: str = ""
-    #: What only a table can state. A row may be the mean of several runs.
+    #: Only a table states the next five fields. A row may be the mean of several runs.
     scaling: Scaling | None = None
     in_nodes: bool = False
     repeats: int = 1
@@ -110,7 +112,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Ceiling:
-    """What nccl-tests measured for one operation: (size in bytes, bus bandwidth in GB/s)."""
+    """One operation's nccl-tests result. Each point is (size in bytes, bus bandwidth in GB/s)."""
 
     operation: str
     group_size: int | None
@@ -124,6 +126,8 @@ ExclusionKind = Literal["unfinished", "failed", "unusable"]
 
 @dataclass(frozen=True)
 class Exclusion:
+    """A run that is left out of a study, and the reason."""
+
     run: str
     reason: str
     run_id: str = ""
@@ -134,15 +138,18 @@ class Exclusion:
 
     @classmethod
     def of(cls, run: Run, reason: str, kind: ExclusionKind = "unusable") -> Exclusion:
+        """Return the exclusion of a run that was read, with its strategy and size."""
         return cls(run.name, reason, run.run_id, run.strategy, run.world_size, kind)
 
     def at(self, strategy: object, world_size: object) -> Exclusion:
-        """With what an unusable run's labels say, as far as they make sense."""
+        """Return a copy with this strategy and size. A value that makes no sense becomes None."""
         size = str(world_size)
         return replace(
             self,
             strategy=strategy if isinstance(strategy, str) else None,
-            world_size=int(size) if size.isdecimal() and len(size) < 9 else None,
+            world_size=int(size)
+            if size.isdecimal() and len(size) <= len(str(MAX_WORLD_SIZE))
+            else None,
         )
 
 
@@ -154,14 +161,17 @@ class Records:
     origin: str
     runs: tuple[Run, ...]
     excluded: tuple[Exclusion, ...]
-    #: How the source was read, where that was a choice.
+    #: Remarks on how the source was read, where there was more than one way.
     notes: tuple[str, ...] = ()
     #: The tables that it was read from, as absolute paths. A report must not replace them.
     files: tuple[Path, ...] = ()
 
 
 def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Records:
-    """Validate what a source found. Runs that share a name get the start of their id after it."""
+    """Validate the runs that a source found, and return them with the exclusions.
+
+    Runs that share a name get eight characters of their id after it.
+    """
     found = list(found)
     uses = Counter(item.name if isinstance(item, Run) else item.run for item in found)
 
@@ -182,6 +192,7 @@ def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Recor
 
 
 def _fault(run: Run) -> str | None:
+    """Return the reason why a run's values are invalid, or None if they are valid."""
     if not run.strategy.strip():
         return "its strategy is empty"
     if not 1 <= run.world_size <= MAX_WORLD_SIZE:
@@ -201,4 +212,6 @@ def _fault(run: Run) -> str | None:
 
 
 def _within(value: float | None, most: float = math.inf) -> bool:
-    return value is None or (math.isfinite(value) and 0 <= value <= most * (1 + 1e-9))
+    return value is None or (
+        math.isfinite(value) and 0 <= value <= most * (1 + _ROUNDING_TOLERANCE)
+    )

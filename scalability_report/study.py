@@ -36,7 +36,9 @@ _TEXT_COLUMNS = {"gpu_model", "cpu_model", "backend", "launcher", "detail"}
 
 
 class Study:
-    """Make one with a `from_` method. They share these keywords:
+    """The analysed runs of one experiment. Make one with a `from_` method.
+
+    Those methods share these keywords:
 
     Args:
         run_names: Only the runs with these names or ids.
@@ -135,39 +137,42 @@ class Study:
 
     @property
     def warnings(self) -> list[str]:
-        """What was not measured, was scaled up, or looks doubtful."""
+        """The warnings about what was not measured, was scaled up, or looks doubtful."""
         return list(self._results.warnings)
 
     def summary(self) -> pd.DataFrame:
-        """A row per strategy, workload and size, as in summary.csv. NaN means not measured."""
+        """Return a row per strategy, workload and size, as in summary.csv.
+
+        NaN means not measured.
+        """
         return _frame(export.point_rows(self._results))
 
     def runs(self) -> pd.DataFrame:
-        """A row per run that counts."""
+        """Return a row for each run that is included in the results."""
         return _frame(export.run_rows(self._results))
 
     def collectives(self) -> pd.DataFrame:
-        """A row per point, operation and message size, with counts, times and bus bandwidth."""
+        """Return counts, times and bus bandwidth, per point, operation and message size."""
         return _frame(export.collective_rows(self._results))
 
     def breakdown(self) -> pd.DataFrame:
-        """A row per point, with the parts of its time, their losses and the efficiency factors."""
+        """Return a row per point: the parts of its time, their losses and efficiency factors."""
         from scalability_report.report.explanation import breakdown_rows
 
         return _frame(breakdown_rows(self._results))
 
     def findings(self) -> pd.DataFrame:
-        """A row per cause of lost time at each point, costliest first."""
+        """Return a row per cause of lost time at each point, costliest first."""
         from scalability_report.report.explanation import finding_rows
 
         rows = finding_rows(self._results)
         return _frame(rows, ["kind", "strategy", "world_size", "ranks", "cost_s", "message"])
 
     def forecast(self, sizes: Sizes = None) -> pd.DataFrame:
-        """A row per series and size that was not run; by default one doubling of each series.
+        """Return forecast times for sizes that were not run, in a row per series and size.
 
-        `low_s` and `high_s` should hold the true time 9 times in 10. A size that is refused or
-        doubtful gives a Python warning.
+        By default, each series is forecast at twice its largest size. `low_s` and `high_s` should
+        hold the true time 9 times in 10. A size that is refused or doubtful gives a Python warning.
         """
         plan = make_plan(self._results, make_request(forecast=sizes))
         _warn(plan.forecast_warnings)
@@ -177,7 +182,7 @@ class Study:
         )
 
     def advice(self, min_efficiency: float | str = DEFAULT_MIN_EFFICIENCY) -> pd.DataFrame:
-        """A row per series, with the size to ask for, the fastest, cheapest and least energy."""
+        """Return a row per series: the size to ask for, and the best for time, cost and energy."""
         request = make_request(forecast=(), min_efficiency=min_efficiency)
         return _frame(plan_rows.advice_rows(make_plan(self._results, request)))
 
@@ -193,7 +198,7 @@ class Study:
         grid_intensity: float | None = None,
         forecast: Sizes = None,
     ) -> pd.DataFrame:
-        """A row per series and size: what `runs` runs of so many epochs, steps or samples take.
+        """Return what `runs` runs of so many epochs, steps or samples take, per series and size.
 
         As in the report, one doubling is forecast; `forecast=()` gives only measured sizes.
         `grid_intensity` is in g/kWh. What the totals leave out gives a Python warning.
@@ -297,6 +302,7 @@ def _warn(texts: Iterable[str]) -> None:
 
 
 def _frame(rows: list[export.Row], if_empty: list[str] | None = None) -> pd.DataFrame:
+    """Return the rows as a DataFrame, in which a numeric column without values holds NaN."""
     import pandas as pd
 
     if not rows:

@@ -1,4 +1,4 @@
-"""Numbers and names as people read them."""
+"""Format numbers, names and lists for people to read."""
 
 from __future__ import annotations
 
@@ -9,32 +9,36 @@ from collections.abc import Iterable, Sequence
 
 NOT_MEASURED = "–"
 
+#: Magnitudes in this range are written out in full, and others with an exponent.
+_MIN_PLAIN, _MAX_PLAIN = 1e-7, 1e15
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
-    """Control characters would steer a terminal or break a figure's file."""
+    """Return the text without control characters, which can steer a terminal or break a figure."""
     return _UNPRINTABLE.sub(lambda match: " " if match[0].isspace() else "\ufffd", text)
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """At least `digits` significant digits, and never an exponent for a usual magnitude."""
+    """Format a number with at least `digits` significant digits. Only extremes get an exponent."""
     if value is None:
         return NOT_MEASURED
     if value == 0:
         return "0"
-    if not 1e-7 <= abs(value) < 1e15:
+    if not _MIN_PLAIN <= abs(value) < _MAX_PLAIN:
         return f"{value:.{digits - 1}e}"
     magnitude = math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
     return f"{value:,.{max(digits - 1 - magnitude, 0)}f}"
 
 
 def percent(fraction: float | None, decimals: int = 1) -> str:
+    """Format a fraction as a percentage, without the % sign."""
     return NOT_MEASURED if fraction is None else f"{fraction * 100:.{decimals}f}"
 
 
 def byte_size(size_bytes: float | None) -> str:
+    """Format a size in binary units, such as "1.5 MiB"."""
     if size_bytes is None:
         return NOT_MEASURED
     power = min(max(int(size_bytes).bit_length() - 1, 0) // 10, 4)
@@ -43,19 +47,22 @@ def byte_size(size_bytes: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 rank" or "8 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def guard_formula(text: str) -> str:
-    """For a CSV cell: a spreadsheet would run some texts as a formula."""
+    """Return a CSV cell's text, after an apostrophe if a spreadsheet would run it as a formula."""
     return f"'{text}" if text.lstrip("' ").startswith(_FORMULA_STARTS) else text
 
 
 def unguard_formula(text: str) -> str:
+    """Remove the apostrophe that `guard_formula` added, if any."""
     return text[1:] if text.startswith("'") and guard_formula(text[1:]) == text else text
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:
+    """Join items as "a, b and c". Those after the first `most` are only counted."""
     texts = [str(item) for item in items]
     if len(texts) > most:
         return f"{', '.join(texts[:most])} and {len(texts) - most} more"
@@ -63,7 +70,7 @@ def listing(items: Iterable[object], most: int = 6) -> str:
 
 
 def suggest(wanted: str, known: Sequence[str], plural: str) -> str:
-    """A sentence that offers the near matches or, without any, what there is."""
+    """Return a sentence that offers the known names close to `wanted`, or else lists the known."""
     folded = {name.casefold(): name for name in known}
     near = [folded[name] for name in difflib.get_close_matches(wanted.casefold(), folded, n=5)]
     near += [name for key, name in folded.items() if wanted.casefold() in key and name not in near]

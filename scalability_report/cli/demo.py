@@ -6,17 +6,21 @@ from pathlib import Path
 
 import click
 
-from scalability_report.cli.console import tell
+from scalability_report.cli.console import interruptible, tell
 from scalability_report.cli.report import present
-from scalability_report.cli.study import interruptible
+
+#: The largest size that the demo accepts.
+_MAX_WORKERS = 256
 
 
 def _parse_sizes(_context: click.Context, _option: object, text: str | None) -> list[int] | None:
     if text is None:
         return None
     parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and 1 <= int(part) <= 256 for part in parts):
-        raise click.BadParameter("give numbers from 1 to 256 with commas between, such as 1,2,4.")
+    if not all(part.isdecimal() and 1 <= int(part) <= _MAX_WORKERS for part in parts):
+        raise click.BadParameter(
+            f"give numbers from 1 to {_MAX_WORKERS} with commas between, such as 1,2,4."
+        )
     return sorted(set(map(int, parts)))
 
 

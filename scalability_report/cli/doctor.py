@@ -57,9 +57,6 @@ def _verify(as_json: bool) -> None:
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     found = verify_node(on_progress=tell)
-    if as_json:
-        result(json.dumps(asdict(found), indent=1))
-    else:
-        result(format_verification(found))
+    result(json.dumps(asdict(found), indent=1) if as_json else format_verification(found))
     if any(check.status == "fail" for check in found.checks):
         sys.exit(1)

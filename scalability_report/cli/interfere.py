@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 import time
 
 import click
 
-from scalability_report.cli.console import fail, result, tell
+from scalability_report.cli.console import interruptible, result, tell
 from scalability_report.wording import counted, number
 
 
@@ -31,24 +30,13 @@ def interfere(device: str, duration: float, workers: int | None, matrix_size: in
 
     load = plan_load(device, duration, workers, matrix_size)
     name = "the CPU" if load.device == CPU else f"GPU {load.device}"
-    received = signal.SIGINT
 
     def announce() -> None:
         until = time.strftime("%H:%M:%S", time.localtime(time.time() + duration))
         tell(f"Loading {name} with {counted(load.workers, 'worker')} until {until}.")
 
-    def terminate(*_: object) -> None:
-        nonlocal received
-        received = signal.SIGTERM
-        raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGTERM, terminate)
-    try:
+    with interruptible("No worker is left.") as exit_status:
         done = apply_load(load, announce)
-    except KeyboardInterrupt:
-        fail("Interrupted. No worker is left.", 128 + received)
-    finally:
-        signal.signal(signal.SIGTERM, before)
     size, seconds = load.matrix_size, max(done.duration_s, 1e-9)
     work = f"{counted(done.products, 'product')} of {size} × {size} matrices"
     rate = f"{number(2 * size**3 * done.products / seconds / 1e9)} GFLOP/s"
@@ -57,4 +45,4 @@ def interfere(device: str, duration: float, workers: int | None, matrix_size: in
     early = " (stopped early)" if done.interrupted else ""
     result(f"Loaded {name} for {done.duration_s:.1f} s{early}: {', '.join(parts)}.")
     if done.interrupted:
-        sys.exit(128 + received)
+        sys.exit(exit_status())

@@ -47,7 +47,7 @@ def generate_scalability_report(
         records = read_mlflow(experiment_name, uri, run_names, show, brief=True)
     results = analyse(records, AnalysisOptions())
     parts = [itwinai.EPOCH_TIME, itwinai.GPU_DATA, itwinai.COMPUTATION]
-    parts += [itwinai.COMMUNICATION] * include_communication
+    parts += [itwinai.COMMUNICATION] if include_communication else []
     footnote = None if no_warnings else _RAY_FOOTNOTE
     paths = itwinai.write_figures(results, parts, plot_dir, suffix, footnote, forkable_cores())
     for part in parts:

@@ -139,7 +139,7 @@ def report(
     publish: bool,
     **options: Any,
 ) -> None:
-    """Summarise an experiment, and say what size to ask for, and write the report."""
+    """Summarise an experiment, say what size to ask for, and write the report."""
     if spool and csv:
         raise click.UsageError("Give --spool or --csv, not both.")
     if not (spool or csv) and experiment is None:

@@ -1,4 +1,4 @@
-"""The options of `report`, for a command that ends with one."""
+"""The options of `report`, for another command that ends by writing a report."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ SHARED = {option.name: option for option in report.params if option.name in _NAM
 
 
 def choose(context: click.Context, table: SettingsTable) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keywords for reading and for writing, from the flags and else a file's [report]."""
+    """Return the keywords of `AnalysisOptions` and of `Study.report`, both checked.
+
+    A flag overrides the same key in `table`, which is a study file's [report].
+    """
     table.allow(_NAMES)
     chosen = {name: context.params[name] for name in _NAMES}
     keyed = []
@@ -65,7 +68,7 @@ def _convert(
 
 
 def _check(reading: Mapping[str, Any], writing: Mapping[str, Any]) -> None:
-    """Now, and not after the jobs have run."""
+    """Raise an InputError for a wrong report option now, before the jobs have run."""
     from scalability_report.analysis.request import make_request
     from scalability_report.analysis.results import AnalysisOptions
     from scalability_report.render.staging import check_formats

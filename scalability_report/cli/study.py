@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from scalability_report.cli import report_options
-from scalability_report.cli.console import fail, result, tell
+from scalability_report.cli.console import fail, interruptible, result, tell
 from scalability_report.cli.report import present
 from scalability_report.wording import counted, listing
 
@@ -20,7 +17,6 @@ if TYPE_CHECKING:
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.runner import Runner
     from scalability_report.launch.spec import Spec
-    from scalability_report.launch.table import Flag
 
 _TRAINING = "scalability.training"
 
@@ -132,7 +128,8 @@ def study(
         runner.check_launcher()
     elif not spec.folder.is_dir():
         raise click.UsageError(f"There is no study in {spec.folder}. Name its folder with --out.")
-    with interruptible("Jobs that are queued go on. " * on_slurm + "Run it again to continue."):
+    queued = "Jobs that are queued go on. " if on_slurm else ""
+    with interruptible(f"{queued}Run it again to continue."):
         if on_slurm and not report_only:
             with locked(spec.folder, tell) as lock:
                 runner.submit(lock, order)
@@ -157,28 +154,10 @@ def study(
 study.params += report_options.SHARED.values()
 
 
-@contextlib.contextmanager
-def interruptible(advice: str) -> Iterator[None]:
-    """SIGTERM does what Ctrl-C does, and both end with a message."""
-    received = signal.SIGINT
-
-    def terminate(*_: object) -> None:
-        nonlocal received
-        received = signal.SIGTERM
-        raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    except KeyboardInterrupt:
-        fail(f"Interrupted. {advice}".strip(), 128 + received)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
 def _read(
     context: click.Context, files: tuple[Path, ...], options: dict[str, Any]
 ) -> tuple[Spec, ReportOrder]:
+    """Return the study and its report's settings, from the study file and the flags."""
     from scalability_profiling.shared.error_text import redact
     from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import ReportOrder
@@ -186,13 +165,18 @@ def _read(
     from scalability_report.launch.table import Flag, SettingsTable
 
     training = context.meta[_TRAINING]
-    if len(files) + bool(training) != 1 or any(path.suffix == ".py" for path in files):
+    if len(files) != (0 if training else 1) or any(path.suffix == ".py" for path in files):
         raise click.UsageError(
             "Give a study file, or -- and then the script with its arguments, as in "
             "`scalability study --experiment X --workers 1,2 -- train.py --lr 0.1`."
         )
     file = files[0] if files else None
-    flags = _flags(context, options)
+    flags = {  # Only those that the user gave, since a flag overrides the study file.
+        name: Flag(option.opts[0], options[name])
+        for option in context.command.params
+        if (name := option.name or "") in options
+        and context.get_parameter_source(name) is not ParameterSource.DEFAULT
+    }
     if file is None:
         for key in {"experiment", "workers"} - flags.keys():
             raise click.UsageError(f"Missing option '--{key}'.")
@@ -209,23 +193,13 @@ def _read(
     return spec, ReportOrder(spec.experiment, jobs, uri, reading, writing)
 
 
-def _flags(context: click.Context, options: dict[str, Any]) -> dict[str, Flag]:
-    from scalability_report.launch.table import Flag
-
-    return {
-        name: Flag(option.opts[0], options[name])
-        for option in context.command.params
-        if (name := option.name or "") in options
-        and context.get_parameter_source(name) is not ParameterSource.DEFAULT
-    }
-
-
 def _list_failures(runner: Runner) -> None:
     for job in runner.having("failed", "stuck"):
         tell(f"Failed: {job.label} {runner.outcomes[job.name].explain()}")
 
 
 def _conclude(runner: Runner, order: ReportOrder) -> None:
+    """Publish the ended jobs and write the report. Exits with 1 if any failed or is unpublished."""
     from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import gather, publish
 

@@ -1,4 +1,4 @@
-"""A real, small scaling study on this machine."""
+"""Run a small but real scaling study on this machine."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ JOB_TIMEOUT_S = 900
 def run_demo(
     out: Path, sizes: list[int] | None, repeats: int | None, tell: Callable[[str], None]
 ) -> Study:
+    """Train the demo's model at each size, publish the runs to a store in `out`, and read them."""
     if importlib.util.find_spec("torch") is None:
         raise InputError("The demo trains with PyTorch, which is missing. Run `pip install torch`.")
     check_replaceable(out, DOCUMENTS)  # Before any job is spent.

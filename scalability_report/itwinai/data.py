@@ -45,14 +45,20 @@ Frames = Iterator[pd.DataFrame]
 def read_epoch_time_from_mlflow(
     mlflow_client: MlflowClient, experiment_name: str, run_names: list[str] | None = None
 ) -> pd.DataFrame | None:
-    """`metric_name, sample_idx, timestamp, value` and the params; a row per epoch, warm-up too."""
+    """Return a row per epoch, warm-up included, with its time in seconds.
+
+    The columns are `metric_name, sample_idx, timestamp, value` and the run's params.
+    """
     return _read(mlflow_client, experiment_name, run_names, _epoch_frames)
 
 
 def read_gpu_metrics_from_mlflow(
     mlflow_client: MlflowClient, experiment_name: str, run_names: list[str] | None = None
 ) -> pd.DataFrame | None:
-    """The same columns, with a row per sample of a GPU's power or utilisation."""
+    """Return a row per sample of a GPU's power (W) or utilisation (%).
+
+    The columns are `metric_name, sample_idx, timestamp, value` and the run's params.
+    """
     return _read(mlflow_client, experiment_name, run_names, _gpu_frames)
 
 
@@ -62,7 +68,7 @@ def read_profiling_data_from_mlflow(
     run_names: list[str] | None = None,
     expected_columns: Iterable[str] | None = None,
 ) -> pd.DataFrame | None:
-    """The profiler's averages in µs. For our runs, the rows are the parts of the breakdown."""
+    """Return the profiler's averages in µs. For our runs, each row is a part of the breakdown."""
     frame = _read(mlflow_client, experiment_name, run_names, _profile_frames)
     if frame is not None and expected_columns is not None:
         check_contains_columns(frame, expected_columns)
@@ -123,8 +129,12 @@ def _gpu_frames(run: Run, job: LoggedJob | Job) -> Frames:
     cards = find_cards(ranks)
     for index, samples in gpu_samples(ranks):
         times_ms = ranks[index].info.started_ms + samples["time_ns"] // 10**6
-        params = {**_params(run, ranks[index].number), **about}
-        params.update(gpu=samples["uuid"][0], job_gpus=run.facts.gpus)
+        params = {
+            **_params(run, ranks[index].number),
+            **about,
+            "gpu": samples["uuid"][0],
+            "job_gpus": run.facts.gpus,
+        }
         series = {UTILIZATION: samples["utilization_pct"]}
         if samples["uuid"][0] not in cards.second:
             # Readers multiply the mean power by the job's GPUs, so a card's is given per die.
@@ -167,7 +177,7 @@ def _profile_frames(run: Run, job: LoggedJob | Job) -> Frames:
 
 
 def _params(run: Run, rank: int) -> dict[str, Any]:
-    """One of our runs under itwinai's names, as text like any param."""
+    """Return a recorded run's params under itwinai's names, all as text."""
     facts = {"batch_size": run.facts.batch_size} if run.facts.batch_size else {}
     named = {"global_world_size": run.world_size, "global_rank": rank, "probing_interval": 1}
     values = {**run.params, **facts, **named, "strategy": run.strategy, "job_id": run.run_id}
@@ -175,6 +185,7 @@ def _params(run: Run, rank: int) -> dict[str, Any]:
 
 
 def _long(key: str, history: History, params: dict[str, Any]) -> pd.DataFrame:
+    """Return a metric's history as a frame with a row per point and a column per param."""
     columns = {
         "metric_name": key,
         "sample_idx": history["step"],

@@ -21,9 +21,14 @@ from scalability_report.wording import NOT_MEASURED, printable
 
 Value = Callable[[Series, Point], float | None]
 
+#: Two decimals would say too little about a smaller value, so it gets two significant digits.
+_SMALL_VALUE = 0.05
+
 
 @dataclass(frozen=True)
 class ReportPart:
+    """One part of itwinai's report: the names of its figures and the columns of its table."""
+
     title: str
     figures: tuple[str, ...]
     size_column: str
@@ -76,6 +81,7 @@ COMPUTATION = ReportPart(
 
 
 def check_suffix(suffix: str) -> str:
+    """Return a figure's file suffix with its dot. Raises InputError if it is not supported."""
     known = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
     if suffix.removeprefix(".").lower() not in known:
         offer = ", ".join(f".{name}" for name in sorted(known))
@@ -91,6 +97,7 @@ def write_figures(
     ray_footnote: str | None,
     processes: int = 1,
 ) -> list[Path]:
+    """Draw the parts' figures into `folder`, replacing earlier ones, and return their paths."""
     wanted = tuple(name for part in parts for name in part.figures)
     chosen = [chart for chart in charts.plan_charts(results) if chart.name.startswith(wanted)]
     has_ray = any(is_ray(series.strategy) for series in results.series)
@@ -111,7 +118,7 @@ def write_figures(
 
 
 def format_part(results: Results, part: ReportPart) -> str | None:
-    """None if nothing in it was measured."""
+    """Return a part's table as text, or None if nothing in it was measured."""
     points = [(series, point) for series in results.series for point in series.points]
     columns = {
         "strategy": [printable(series.label) for series, _ in points],
@@ -131,4 +138,4 @@ def format_part(results: Results, part: ReportPart) -> str | None:
 def _cell(value: float | None, unit: str) -> str:
     if value is None:
         return NOT_MEASURED
-    return f"{value:.2g} {unit}" if 0 < value < 0.05 else f"{value:.2f} {unit}"
+    return f"{value:.2g} {unit}" if 0 < value < _SMALL_VALUE else f"{value:.2f} {unit}"

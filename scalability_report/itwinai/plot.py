@@ -32,17 +32,17 @@ __all__ = [
 
 
 def calculate_plot_dimensions(num_datapoints: int) -> tuple[int, int]:
-    """(height, width) in inches, for a figure with this many sizes."""
+    """Return (height, width) in inches, for a figure with this many sizes."""
     return 6, max(8, 2 * num_datapoints)
 
 
 def absolute_avg_epoch_time_plot(avg_epoch_time_df: pd.DataFrame) -> tuple[Figure, Axes]:
-    """Epoch time against workers, on logarithmic axes."""
+    """Draw epoch time against workers, on logarithmic axes."""
     return _curves(avg_epoch_time_df, TIME)
 
 
 def relative_epoch_time_speedup_plot(avg_epoch_time_df: pd.DataFrame) -> tuple[Figure, Axes]:
-    """Speedup over each strategy's baseline with its ideal, on logarithmic axes."""
+    """Draw the speedup over each strategy's baseline, and its ideal, on logarithmic axes."""
     return _curves(avg_epoch_time_df, SPEEDUP)
 
 
@@ -53,7 +53,7 @@ def gpu_bar_plot(
     main_column: str,
     ray_footnote: str | None = None,
 ) -> tuple[Figure, Axes]:
-    """Bars of `main_column` by size and strategy. The footnote shows if one is a Ray strategy."""
+    """Draw bars of `main_column` by size and strategy, with the footnote if any uses Ray."""
     rows = _rows(data_df, "global_world_size", main_column)
     with styled(choose_fonts([plot_title, y_label, ray_footnote or "", *(s for s, _, _ in rows)])):
         figure, axes = draw_bars(
@@ -65,12 +65,12 @@ def gpu_bar_plot(
 
 
 def computation_fraction_bar_plot(communication_data_df: pd.DataFrame) -> tuple[Figure, Axes]:
-    """Computation, with communication stacked on it."""
+    """Draw bars of the share of computation, with communication stacked on it."""
     return _stacks(communication_data_df, "communication")
 
 
 def computation_vs_other_bar_plot(computation_data_df: pd.DataFrame) -> tuple[Figure, Axes]:
-    """Computation, with all other time stacked on it."""
+    """Draw bars of the share of computation, with all other time stacked on it."""
     return _stacks(computation_data_df, "other")
 
 

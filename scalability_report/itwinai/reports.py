@@ -36,9 +36,10 @@ def epoch_time_report(
     run_names: list[str] | None = None,
     plot_file_suffix: str = ".png",
 ) -> str | None:
-    """Saves absolute_epoch_time and relative_epoch_time_speedup."""
-    where = (plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix)
-    return _report(itwinai.EPOCH_TIME, *where)
+    """Save absolute_epoch_time and relative_epoch_time_speedup, and return the table of times."""
+    return _report(
+        itwinai.EPOCH_TIME, plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix
+    )
 
 
 def gpu_data_report(
@@ -49,9 +50,16 @@ def gpu_data_report(
     plot_file_suffix: str = ".png",
     ray_footnote: str | None = None,
 ) -> str | None:
-    """Saves gpu_energy_plot, which is per steady epoch, and utilization_plot."""
-    where = (plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix)
-    return _report(itwinai.GPU_DATA, *where, ray_footnote)
+    """Save gpu_energy_plot, which is per steady epoch, and utilization_plot. Return their table."""
+    return _report(
+        itwinai.GPU_DATA,
+        plot_dir,
+        mlflow_client,
+        experiment_name,
+        run_names,
+        plot_file_suffix,
+        ray_footnote,
+    )
 
 
 def communication_data_report(
@@ -61,9 +69,10 @@ def communication_data_report(
     run_names: list[str] | None = None,
     plot_file_suffix: str = ".png",
 ) -> str | None:
-    """Saves computation_vs_communication_plot."""
-    where = (plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix)
-    return _report(itwinai.COMMUNICATION, *where)
+    """Save computation_vs_communication_plot, and return its table."""
+    return _report(
+        itwinai.COMMUNICATION, plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix
+    )
 
 
 def computation_data_report(
@@ -73,9 +82,10 @@ def computation_data_report(
     run_names: list[str] | None = None,
     plot_file_suffix: str = ".png",
 ) -> str | None:
-    """Saves computation_vs_other_plot."""
-    where = (plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix)
-    return _report(itwinai.COMPUTATION, *where)
+    """Save computation_vs_other_plot, and return its table."""
+    return _report(
+        itwinai.COMPUTATION, plot_dir, mlflow_client, experiment_name, run_names, plot_file_suffix
+    )
 
 
 def _report(

@@ -32,6 +32,9 @@ __all__ = [
 ]
 
 _POINT = ["strategy", "global_world_size"]
+#: Timestamps are taken for milliseconds if their span is within this factor of what the probing
+#: interval implies.
+_MAX_SPAN_RATIO = 100
 
 
 def check_contains_columns(df: pd.DataFrame, expected_columns: Iterable[str]) -> None:
@@ -63,7 +66,10 @@ def check_probing_interval_consistency(gpu_data_df: pd.DataFrame) -> None:
 def calculate_epoch_statistics(
     epoch_time_df: pd.DataFrame, expected_columns: Iterable[str]
 ) -> pd.DataFrame:
-    """`strategy, global_world_size, avg_epoch_time`: the mean of the rows given, in seconds."""
+    """Return the mean epoch time of the given rows in seconds, for each strategy and size.
+
+    The columns are `strategy, global_world_size, avg_epoch_time`.
+    """
     check_contains_columns(epoch_time_df, [*expected_columns, *_POINT, "metric_name", "value"])
     if "probing_interval" in epoch_time_df:
         check_probing_interval_consistency(epoch_time_df)
@@ -75,7 +81,7 @@ def calculate_epoch_statistics(
 def calculate_gpu_statistics(
     gpu_data_df: pd.DataFrame, expected_columns: Iterable[str]
 ) -> pd.DataFrame:
-    """`strategy, global_world_size, total_energy_wh, utilization`.
+    """Return a frame of `strategy, global_world_size, total_energy_wh, utilization`.
 
     The energy is that of one whole job on all of its GPUs, as the mean over repeats: the
     rows' mean power, times `job_time_s` where the frame has it, else times the time sampled.
@@ -91,26 +97,30 @@ def calculate_gpu_statistics(
 
 
 def calculate_comp_and_comm_time(df: pd.DataFrame) -> tuple[float, float]:
-    """The seconds in ATen and autograd operators, and in NCCL operations and stream waits."""
+    """Return seconds in ATen and autograd operators, and in NCCL operations and stream waits."""
     spent = _device_time(df)
     return spent.compute_s, spent.communication_s
 
 
 def calculate_comp_time(df: pd.DataFrame) -> float:
-    """The seconds in ATen and autograd operators."""
+    """Return the seconds spent in ATen and autograd operators."""
     return _device_time(df).compute_s
 
 
 def get_computation_fraction_data(df: pd.DataFrame) -> pd.DataFrame:
-    """`strategy, num_gpus, computation_fraction`, of computation plus communication.
+    """Return computation as a fraction of computation plus communication.
 
-    There is a row for each strategy at each size, with NaN where nothing was measured.
+    The columns are `strategy, num_gpus, computation_fraction`. There is a row for each strategy at
+    each size, with NaN where nothing was measured.
     """
     return _fractions(df, "computation_fraction")
 
 
 def get_computation_vs_other_data(df: pd.DataFrame) -> pd.DataFrame:
-    """The same, as a fraction of all profiled time."""
+    """Return computation as a fraction of all profiled time.
+
+    The frame is laid out like that of `get_computation_fraction_data`.
+    """
     return _fractions(df, "computation_vs_other")
 
 
@@ -125,12 +135,13 @@ def _numeric(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
 
 
 def _split(frame: pd.DataFrame, *columns: str) -> list[pd.DataFrame]:
-    """By those of the columns that the frame has."""
+    """Split a frame into groups, by those of `columns` that it has."""
     present = [column for column in columns if column in frame]
     return [rows for _, rows in frame.groupby(present, dropna=False)] if present else [frame]
 
 
 def _mean_of_jobs(rows: pd.DataFrame, metric: str) -> float:
+    """Return the mean over jobs of their utilisation in %, or for power, of their energy in Wh."""
     rows = rows[(rows["metric_name"] == metric) & rows["value"].notna()]
     values = []
     for job in _split(rows, "job_id") if len(rows) else []:
@@ -147,7 +158,7 @@ def _mean_of_jobs(rows: pd.DataFrame, metric: str) -> float:
 
 
 def _repeats(stream: pd.DataFrame) -> list[pd.DataFrame]:
-    """In a frame that does not name its jobs, the index of the samples tells them apart."""
+    """Split one GPU's samples into jobs by their repeating index, if the frame has no `job_id`."""
     if "job_id" in stream or "sample_idx" not in stream:
         return [stream]
     stream = stream.sort_values("timestamp", kind="stable") if "timestamp" in stream else stream
@@ -155,6 +166,7 @@ def _repeats(stream: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def _mean_and_length(stream: pd.DataFrame) -> tuple[float, float]:
+    """Return the time-weighted mean of one GPU's samples, and the seconds that they cover."""
     interval_s = probing_interval_s(stream["probing_interval"].iloc[0])
     history = np.zeros(len(stream), dtype=POINT)
     history["value"] = stream["value"]
@@ -165,8 +177,10 @@ def _mean_and_length(stream: pd.DataFrame) -> tuple[float, float]:
             stamps = (stamps - stamps.min()).dt.total_seconds() * 1000
         stamps = pd.to_numeric(stamps).to_numpy()
         if (
-            0.01 < np.ptp(stamps) / max(np.ptp(history["time_ms"]), 1) < 100
-        ):  # Or they are not milliseconds.
+            1 / _MAX_SPAN_RATIO
+            < np.ptp(stamps) / max(np.ptp(history["time_ms"]), 1)
+            < _MAX_SPAN_RATIO
+        ):
             history["time_ms"] = stamps
     (area,), (seconds,) = integrate(history, interval_s, np.array([[-np.inf, np.inf]]))
     return area / seconds if seconds else np.nan, seconds

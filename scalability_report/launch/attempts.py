@@ -1,4 +1,4 @@
-"""A study's folder, which is all its bookkeeping: `jobs/<job>/<attempt>/`.
+"""Keep a study's state in its folder, with a folder `jobs/<job>/<attempt>/` for each launch.
 
 An attempt's folder exists before anything is launched, and the job writes its own ending there.
 So nothing is lost when the process that launched it dies.
@@ -31,6 +31,8 @@ _TAIL_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Attempt:
+    """One launch of a job, and the files in its folder."""
+
     folder: Path
 
     @property
@@ -59,15 +61,17 @@ class Attempt:
 
     @property
     def receipt_file(self) -> Path:
-        """sbatch's standard output."""
+        """The file with sbatch's standard output, which holds the SLURM job's id."""
         return self.folder / "slurm-id"
 
     @property
     def refusal_file(self) -> Path:
+        """The file with sbatch's error message, if it refused the job."""
         return self.folder / "refused"
 
     @cached_property
     def facts(self) -> dict[str, Any]:
+        """What was stored about the job before its launch. Raises InputError if unreadable."""
         try:
             return dict(load_json(self.facts_file.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -77,7 +81,10 @@ class Attempt:
             ) from None
 
     def ending(self) -> tuple[str, float] | None:
-        """The exit status or another ending, and the seconds that the job ran."""
+        """Return the exit status or other ending, and the seconds that the job ran.
+
+        Returns None if no ending has been written.
+        """
         try:
             status, seconds = self.ending_file.read_text().split()
             return status, float(seconds)
@@ -91,7 +98,7 @@ class Attempt:
             return None
 
     def log_lines(self) -> list[str]:
-        """The last few hundred."""
+        """Return the lines in the last 64 KiB of the job's log."""
         try:
             with self.log.open("rb") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
@@ -101,6 +108,7 @@ class Attempt:
 
 
 def parse_receipt(text: str) -> str | None:
+    """Return the job id in the output of `sbatch --parsable`, or None if there is none."""
     # A site's wrapper may print more than the id.
     numbers = [line.strip().partition(";")[0] for line in text.splitlines()]
     return next(filter(str.isdecimal, reversed(numbers)), None)
@@ -111,17 +119,21 @@ def job_folder(study: Path, job: str) -> Path:
 
 
 def attempts_in(folder: Path) -> list[Attempt]:
-    """A job's attempts, oldest first."""
+    """Return the attempts in a job's folder, oldest first."""
     numbered = [path for path in folder.glob("[0-9]*") if path.name.isdecimal()]
     return [Attempt(path) for path in sorted(numbered, key=lambda path: int(path.name))]
 
 
 def following(folder: Path, latest: Attempt | None) -> Attempt:
+    """Return the attempt that comes after `latest`, without creating its folder."""
     return Attempt(folder / str(int(latest.folder.name) + 1 if latest else 1))
 
 
 def claim(attempt: Attempt, files: Mapping[Path, str]) -> None:
-    """Create the attempt, whole. Of two processes only one can, even where locks do not work."""
+    """Create the attempt's folder and its files in one step.
+
+    If two processes try, only one succeeds, even where locks do not work.
+    """
     draft = attempt.folder.with_name(f".{uuid.uuid4().hex}")
     draft.mkdir(parents=True)
     try:
@@ -136,6 +148,7 @@ def claim(attempt: Attempt, files: Mapping[Path, str]) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a file through a rename, so that no reader sees a part of it."""
     draft = path.with_name(f".{uuid.uuid4().hex}")
     draft.write_bytes(os.fsencode(text))
     draft.replace(path)
@@ -143,7 +156,10 @@ def write_whole(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def locked(study: Path, tell: Callable[[str], None]) -> Iterator[int]:
-    """Gives the lock's descriptor. A child that inherits it holds the lock if we are killed."""
+    """Hold the study's lock, and yield its file descriptor.
+
+    A child that inherits the descriptor keeps the lock if this process is killed.
+    """
     try:
         study.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(study / ".lock", os.O_RDWR | os.O_CREAT, 0o666)

@@ -1,4 +1,4 @@
-"""What each rank of a job runs."""
+"""Build the command and the script that each rank of a job runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.hiding import Hider
 from scalability_report.launch.spec import PlannedJob, Spec
 
-# Left over from another launch, these would give every rank the same place.
+# Left over from another launch, these would give every process the same rank.
 _STALE = re.compile(
     r"(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
     r"|HOROVOD_(LOCAL_)?(RANK|SIZE)|OMPI_COMM_WORLD_\w+|PMI_(RANK|SIZE)"
@@ -21,25 +21,31 @@ _STALE = re.compile(
 
 
 def clean_environment() -> dict[str, str]:
+    """Return this process's environment without another launcher's rank variables."""
     return {name: value for name, value in os.environ.items() if not _STALE.fullmatch(name)}
 
 
 def rank_command(folder: str) -> list[str]:
+    """Return the command that a launcher starts on each rank, for the attempt in `folder`."""
     return [sys.executable, "-m", "scalability_report.launch.rank", folder]
 
 
 def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hider: Hider) -> str:
-    """The user's arguments are in a file, because every launcher interprets some of them.
+    """Return the shell script that runs the user's training under the recorder on one rank.
 
-    torchrun fills in `${local_rank}`, and mpirun and srun start another program after `:`.
+    The user's arguments go into a file because every launcher interprets some of them. torchrun
+    fills in `${local_rank}`, and mpirun and srun start another program after `:`.
     """
     strategy = job.strategy
-    options = [f"--experiment={spec.experiment}", f"--strategy={strategy.name}"]
-    options += [f"--run-name={run_name}"]
-    options += [f"--tracking-uri={redact(resolve_tracking_uri(spec.tracking_uri))}"]
-    options += map(job.fill, strategy.recording)
-    options += [f"--hang-timeout={spec.hang_timeout_s:g}"] if spec.hang_timeout_s else []
-    options += [f"--param={key}={job.fill(value)}" for key, value in strategy.params.items()]
+    options = [
+        f"--experiment={spec.experiment}",
+        f"--strategy={strategy.name}",
+        f"--run-name={run_name}",
+        f"--tracking-uri={redact(resolve_tracking_uri(spec.tracking_uri))}",
+        *map(job.fill, strategy.recording),
+        *([f"--hang-timeout={spec.hang_timeout_s:g}"] if spec.hang_timeout_s else []),
+        *(f"--param={key}={job.fill(value)}" for key, value in strategy.params.items()),
+    ]
     variables = {
         "SCALABILITY_SPOOL": str(attempt.spool),
         # A publisher would take a core from the ranks, and nodes may have no network.
@@ -55,11 +61,16 @@ def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hi
         *hider.quote(options),
         " ".join(["--", *hider.quote(training_command(job))]),
     ]
-    lines = ["#!/bin/sh", f"cd {shlex.quote(str(spec.directory))} || exit"]
-    lines += [f"export {hider.assignment(name, value)}" for name, value in variables.items()]
-    return "\n".join([*lines, " \\\n  ".join(command), ""])
+    lines = [
+        "#!/bin/sh",
+        f"cd {shlex.quote(str(spec.directory))} || exit",
+        *(f"export {hider.assignment(name, value)}" for name, value in variables.items()),
+        " \\\n  ".join(command),
+    ]
+    return "\n".join([*lines, ""])
 
 
 def training_command(job: PlannedJob) -> list[str]:
+    """Return the user's script and its arguments, with this job's placeholders filled in."""
     script, *arguments = job.strategy.command
     return [script, *map(job.fill, arguments)]

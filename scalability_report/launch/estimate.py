@@ -1,4 +1,4 @@
-"""How long the rest of a study will take."""
+"""Estimate how long the rest of a study will take."""
 
 from __future__ import annotations
 
@@ -9,11 +9,17 @@ from collections.abc import Mapping, Sequence
 from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.spec import PlannedJob
 
+#: A duration is shown in minutes from 1.5 minutes on, and in hours from 1.5 hours on.
+_MINUTES_FROM_S, _HOURS_FROM_S = 90, 5400
+
 
 def expected_times_s(
     wanted: Sequence[PlannedJob], jobs: Sequence[PlannedJob], outcomes: Mapping[str, JobOutcome]
 ) -> list[float]:
-    """For each wanted job, the time of those most like it. Empty until one is done."""
+    """Return each wanted job's expected seconds: the mean of the finished jobs most like it.
+
+    The list is empty until some job is done.
+    """
     done = [job for job in jobs if outcomes[job.name].state == "done"]
 
     def expected_s(job: PlannedJob) -> float:
@@ -28,6 +34,7 @@ def expected_times_s(
 
 
 def span(seconds: float) -> str:
-    if seconds < 90:
+    """Format a duration roughly, in seconds, minutes or hours."""
+    if seconds < _MINUTES_FROM_S:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds < _HOURS_FROM_S else f"{seconds / 3600:.1f} h"

@@ -1,4 +1,4 @@
-"""The SLURM job that follows a study's others, and writes the report."""
+"""The SLURM job that runs after a study's other jobs, and writes the report."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from scalability_report.launch.results import ReportOrder, gather, publish
 
 
 def finish(folder: Path) -> None:
+    """Write the report of the study in `folder`, and publish its runs unless the store is local."""
     configure_process()
     order = ReportOrder.load(folder)
     uri = resolve_tracking_uri(order.tracking_uri)

@@ -55,11 +55,11 @@ class Hider:
             if document_end is not None:
                 document_end = None if line.strip() == document_end else document_end
                 lines.append(line)
-                continue
-            lines.append(line if quote else self._line(line))
-            quote = _open_quote(line, quote).strip("#")
-            if document := _HERE_DOCUMENT.search(line):
-                document_end = document[1]
+            else:
+                lines.append(line if quote else self._line(line))
+                quote = _open_quote(line, quote).strip("#")
+                if document := _HERE_DOCUMENT.search(line):
+                    document_end = document[1]
         return "\n".join(lines)
 
     def _line(self, line: str) -> str:

@@ -1,4 +1,4 @@
-"""The files that decide what a job does, so that an edit between two jobs is noticed."""
+"""Find and hash the files that decide what a job does, to notice an edit between two jobs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_SIZE_BYTES = 2**20  # A larger file with such a name is data.
 
 
 def find_code(command: Sequence[str], directory: Path) -> list[Path]:
-    """The script or `-m` module, and the modules beside or below it that it imports."""
+    """Return the script or `-m` module, and the modules beside or below it that it imports."""
     if command[0] == "-m":
         root, found = directory, list(_files_of(f"{command[1]}.__main__", directory))
     else:
@@ -28,15 +28,18 @@ def find_code(command: Sequence[str], directory: Path) -> list[Path]:
 
 
 def find_settings(arguments: Sequence[str], directory: Path) -> list[Path]:
+    """Return the paths among a script's arguments whose suffix is that of a settings file."""
     named = [text for argument in arguments for text in {argument, argument.partition("=")[2]}]
     return [directory / text for text in sorted(named) if text.endswith(_SETTINGS_SUFFIXES)]
 
 
 def take_digests(paths: Iterable[Path], directory: Path) -> Digests:
+    """Return each file's SHA-256 by its path from `directory`, or None if it cannot be hashed."""
     return {os.path.relpath(path, directory): _digest(path) for path in paths}
 
 
 def changed_files(digests: Mapping[str, str | None], directory: Path) -> list[str]:
+    """Return the files that had a digest and no longer match it."""
     return [
         name for name, digest in digests.items() if digest and _digest(directory / name) != digest
     ]

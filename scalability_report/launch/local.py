@@ -21,6 +21,7 @@ from scalability_report.wording import counted
 
 
 def check_launcher(spec: Spec) -> None:
+    """Raise an InputError if the study's launcher is not installed."""
     if spec.launcher == "mpirun" and shutil.which("mpirun") is None:
         raise InputError("mpirun is not on PATH. Load your MPI, or use --launcher torchrun.")
     if spec.launcher == "torchrun" and importlib.util.find_spec("torch") is None:
@@ -28,6 +29,7 @@ def check_launcher(spec: Spec) -> None:
 
 
 def crowding(spec: Spec, workers: int) -> str | None:
+    """Return a warning if the workers' threads would outnumber this machine's cores, else None."""
     cores, elsewhere = usable_cores(), spec.launcher == "mpirun" and spec.launcher_args
     if elsewhere or workers * spec.threads <= cores:
         return None
@@ -40,16 +42,25 @@ def crowding(spec: Spec, workers: int) -> str | None:
 def launch_command(
     spec: Spec, job: PlannedJob, attempt: Attempt, secrets: Iterable[str]
 ) -> list[str]:
-    """`secrets` names the variables that the ranks need from this process."""
+    """Return the torchrun or mpirun command that starts a job's ranks.
+
+    `secrets` names the variables that the ranks need from this process.
+    """
     if spec.launcher == "mpirun":
         command = ["mpirun", "-n", str(job.workers), *_mpi_options(spec.launcher_args)]
         if _is_open_mpi():  # It passes no variable to other hosts unasked.
             command += [word for name in secrets for word in ("-x", name)]
         return [*command, *spec.launcher_args, *rank_command(str(attempt.folder))]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1"]
-    command += [f"--nproc-per-node={job.workers}", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [f"--rdzv-id={uuid.uuid4()}", *spec.launcher_args]
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run"),
+        "--nnodes=1",
+        f"--nproc-per-node={job.workers}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        f"--rdzv-id={uuid.uuid4()}",
+        *spec.launcher_args,
+    ]
     # torchrun reads its arguments as templates, in which $$ stands for $.
     return [*command, *rank_command(str(attempt.folder).replace("$", "$$"))[1:]]
 
@@ -57,7 +68,7 @@ def launch_command(
 def run_job(
     spec: Spec, job: PlannedJob, attempt: Attempt, lock: int, secrets: Mapping[str, str]
 ) -> None:
-    """When this returns or raises, no process of the job is left."""
+    """Run a job under a supervisor and wait. When this returns or raises, none of it is left."""
     supervisor = [sys.executable, "-m", "scalability_report.launch.supervisor", str(attempt.folder)]
     with attempt.log.open("ab") as log:
         process = subprocess.Popen(
@@ -85,7 +96,9 @@ def _mpi_options(given: tuple[str, ...]) -> list[str]:
     # Its slots are physical cores. With hosts named, their slots decide where ranks go.
     if not any(re.match(r"--?(H$|host|machinefile|map-by|(no)?oversub)", word) for word in given):
         options.append("--oversubscribe")
-    return options + ["--allow-run-as-root"] * (os.geteuid() == 0)  # As in most containers.
+    if os.geteuid() == 0:  # Most containers run as root.
+        options.append("--allow-run-as-root")
+    return options
 
 
 @functools.cache

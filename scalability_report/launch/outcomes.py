@@ -1,4 +1,4 @@
-"""Where each job of a study stands, judged from its folder and SLURM's queue."""
+"""Work out the state of each job of a study, from its folder and SLURM's queue."""
 
 from __future__ import annotations
 
@@ -40,15 +40,19 @@ _LAUNCHER_EPILOGUE = re.compile(r"[EW]\d{4} .*elastic.*(failed \(exitcode|closin
 
 @dataclass(frozen=True)
 class RecordedAttempt:
+    """A run that an attempt recorded, and the experiment that the recording names."""
+
     experiment: str
     run: Run
 
 
 @dataclass(frozen=True)
 class JobOutcome:
+    """The state of a job's latest attempt, and what it recorded."""
+
     #: A stuck job is in the queue, so it is neither waited for nor submitted again.
     state: Literal["new", "active", "stuck", "done", "failed"]
-    #: The latest.
+    #: The job's latest attempt.
     attempt: Attempt | None = None
     #: Completes "The job ...".
     reason: str = "has not been run"
@@ -58,10 +62,11 @@ class JobOutcome:
 
     @property
     def is_missing(self) -> bool:
+        """Whether the job still has to be launched."""
         return self.state in ("new", "failed")
 
     def explain(self) -> str:
-        """The reason, and the end of the log."""
+        """Return the reason, followed by the end of the job's log with its secrets masked."""
         lines = self.attempt.log_lines() if self.attempt else []
         ends = (n for n, line in enumerate(lines) if n and _LAUNCHER_EPILOGUE.match(line))
         lines = lines[: next(ends, None)][-_LOG_LINES:]
@@ -73,7 +78,10 @@ class JobOutcome:
 
 
 class Survey:
-    """Remembers finished judgements, because reading a large job's recording takes a while."""
+    """Finds the outcomes of a study's jobs.
+
+    It remembers those that are done, because reading a large job's recording takes a while.
+    """
 
     def __init__(self, study: Path) -> None:
         self._study = study
@@ -82,7 +90,11 @@ class Survey:
     def look(
         self, jobs: Iterable[str], queue: list[slurm.QueuedJob] | None = None
     ) -> dict[str, JobOutcome]:
-        """Receipts are read before the queue and endings after it, so no job slips between."""
+        """Return each job's outcome by its name. Without `queue`, SLURM is asked if necessary.
+
+        Receipts are read before the queue and endings after it, so that a job that starts or ends
+        meanwhile is not missed.
+        """
         latest = {job: attempts_in(job_folder(self._study, job))[-1:] for job in jobs}
         open_ends = [one for found in latest.values() for one in found if one.ending() is None]
         numbers = {one: one.slurm_id() for one in open_ends}
@@ -120,6 +132,7 @@ class Survey:
 
 
 def _may_lag(attempt: Attempt, entry: slurm.QueuedJob) -> bool:
+    """Return whether a job ended so recently that its missing files may still appear."""
     if time.time() - entry.ended_s > FILE_DELAY_S:
         return False
     if attempt.ending() is None:
@@ -133,6 +146,7 @@ def _may_lag(attempt: Attempt, entry: slurm.QueuedJob) -> bool:
 def _without_ending(
     attempt: Attempt, number: str | None, entry: slurm.QueuedJob | None
 ) -> JobOutcome:
+    """Return the outcome of an attempt that wrote no exit status and is not active in SLURM."""
     if entry:
         late = entry.state == "TIMEOUT"
         reason = "reached SLURM's time limit" if late else f"ended in SLURM as {entry.state}"
@@ -151,6 +165,8 @@ def _without_ending(
 
 
 def _judge(attempt: Attempt, status: str, duration_s: float) -> JobOutcome:
+    """Return the outcome of an attempt that ended. It is done only if its recordings are usable."""
+
     def failed(reason: str) -> JobOutcome:
         return JobOutcome("failed", attempt, reason, duration_s)
 

@@ -1,4 +1,4 @@
-"""`{workers}` and its like, in arguments and templates."""
+"""Fill in placeholders such as `{workers}`, in arguments and templates."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ _PLACEHOLDER = re.compile(rf"\{{\{{({_BODY})\}}\}}|(?<!\$)\{{({_BODY})\}}", re.A
 
 
 def fill(text: str, values: Mapping[str, int | str], *, strict: bool) -> str:
-    """Unless `strict`, braces that name none of the values are the user's own text."""
+    """Return the text with its placeholders filled in. They may multiply and divide.
+
+    An unknown name is an error if `strict`. Otherwise, braces that name none of the values are left
+    as the user's own text.
+    """
 
     def replace(match: re.Match[str]) -> str:
         body = (match[1] or match[2]).strip()

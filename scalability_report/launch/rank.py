@@ -1,4 +1,4 @@
-"""The first thing that each rank runs: it sets what `env://` needs, and becomes `rank.sh`."""
+"""The first program on each rank: it sets the variables for `env://`, then executes `rank.sh`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ MEETING_WAIT_S = 600.0
 
 
 def prepare(attempt: Attempt) -> dict[str, str]:
+    """Check that the launcher started the planned job, and return this rank's environment."""
     facts, env = attempt.facts, dict(os.environ)
     by_torchrun = facts["launcher"] == "torchrun"
     place = placement_from(env if by_torchrun else {**env, "RANK": ""})
@@ -48,7 +49,7 @@ def prepare(attempt: Attempt) -> dict[str, str]:
 
 
 def _check_still_wanted(attempt: Attempt) -> None:
-    """Days can pass in a queue."""
+    """Raise an InputError if the attempt was replaced or its files changed while it was queued."""
     if attempts_in(attempt.folder.parent)[-1] != attempt:
         raise InputError("A later attempt has replaced this job.")
     if not attempt.facts["accept_changes"] and (
@@ -61,7 +62,10 @@ def _check_still_wanted(attempt: Attempt) -> None:
 
 
 def _meeting_point(attempt: Attempt, rank: int) -> list[str]:
-    """Only rank 0 can know which port is free on its node."""
+    """Return the rendezvous host and port, which rank 0 writes to a file for the others.
+
+    Only rank 0 can know which port is free on its node.
+    """
     path = attempt.folder / f"rendezvous-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     if rank == 0:
         with socket.socket() as probe:

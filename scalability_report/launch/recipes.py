@@ -1,4 +1,7 @@
-"""What a job's figures depend on. Jobs of different recipes are never mixed unasked."""
+"""Compare jobs' recipes: the settings that their measurements depend on.
+
+Jobs with different recipes are mixed only if the user asks for it.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,11 @@ _CHECKSUMS = 4096
 
 
 def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
-    """The keys are for people. Limits of time and the account change no figure."""
+    """Return a strategy's recipe, with its secrets masked.
+
+    The keys are shown to users, and are stored with each attempt. Time limits and the account are
+    left out, since they change no measurement.
+    """
     parts: dict[str, Any] = {
         "the experiment": spec.experiment,
         "the command": shlex.join(strategy.command),
@@ -43,7 +50,7 @@ def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
 
 
 def _masked(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a recipe without its secrets. So a renewed key is no change to the study.
+    """Return a recipe without its secrets, so that a renewed key is no change to the study.
 
     A masked word that does not look random may be a setting after all. It leaves a checksum that
     is too short to give it away. Stored recipes pass through here too, since earlier releases kept
@@ -70,7 +77,10 @@ def _masked(parts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def watched_files(spec: Spec, jobs: Sequence[PlannedJob]) -> dict[str, inputs.Digests]:
-    """By job. All are read at one moment, so that an edit while the study runs shows too."""
+    """Return the digests of each job's code and settings files, by the job's name.
+
+    All are read at one moment, so that an edit while the study runs shows too.
+    """
     earlier = [one for folder in spec.folder.glob("jobs/*") for one in attempts_in(folder)]
     outputs = {name for one in earlier for name, seen in one.facts["files"].items() if not seen}
     code = {
@@ -79,15 +89,18 @@ def watched_files(spec: Spec, jobs: Sequence[PlannedJob]) -> dict[str, inputs.Di
     }
     watched = {}
     for job in jobs:
-        arguments = training_command(job)[1:]
-        found = inputs.take_digests(inputs.find_settings(arguments, spec.directory), spec.directory)
+        settings = inputs.find_settings(training_command(job)[1:], spec.directory)
+        found = inputs.take_digests(settings, spec.directory)
         found.update(dict.fromkeys(found.keys() & outputs))
         watched[job.name] = found | code[job.strategy.name]
     return watched
 
 
 def check_unchanged(spec: Spec, kept: Iterable[Attempt]) -> None:
-    """`kept` are the attempts that are done or under way."""
+    """Raise an InputError if a recipe or file has changed since the attempts in `kept` began.
+
+    Those are the attempts that are done or under way.
+    """
     recipes = {strategy.name: recipe(spec, strategy) for strategy in spec.strategies}
     changes: dict[str, None] = {}
     for attempt in kept:
@@ -104,7 +117,7 @@ def check_unchanged(spec: Spec, kept: Iterable[Attempt]) -> None:
 
 
 def differences(attempts: Iterable[Attempt]) -> list[str]:
-    """What is not the same in all of these jobs, as after --accept-changes."""
+    """Return the recipe keys and files that differ among these jobs, as after --accept-changes."""
     first: dict[tuple[str, str], Any] = {}
     found: dict[str, None] = {}
     for facts in (attempt.facts for attempt in attempts):

@@ -1,4 +1,4 @@
-"""From a study's folder to MLflow, and to a `Study`."""
+"""Publish a study's recordings to MLflow, and gather them into a `Study`."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ ORDER_FILE = "report-order.json"
 
 @dataclass(frozen=True)
 class ReportOrder:
-    """All that a dependent job needs to write the report."""
+    """The settings that the SLURM job after the study's others needs to write the report."""
 
     experiment: str
     jobs: list[str]
-    #: Without credentials.
+    #: The store's URI, without its credentials.
     tracking_uri: str
     #: The keywords of `AnalysisOptions` and of `Study.report`.
     reading: dict[str, Any]
@@ -52,7 +52,7 @@ class ReportOrder:
 
 
 def publish(study: Path, jobs: Iterable[str], tracking_uri: str | None) -> str | None:
-    """Publish every attempt, failed ones too. Gives the fault if the store refuses."""
+    """Publish every attempt, failed ones too. Returns the error message if the store refuses."""
     for job in jobs:
         for attempt in attempts_in(job_folder(study, job)):
             if any(attempt.spool.glob(f"*/{RANK_FILES}")):
@@ -63,7 +63,10 @@ def publish(study: Path, jobs: Iterable[str], tracking_uri: str | None) -> str |
 
 
 def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri: str) -> Study:
-    """From the jobs' own recordings: the experiment may hold other runs, or be out of reach."""
+    """Return a `Study` of the jobs that are done, with the others as exclusions.
+
+    It uses the jobs' own recordings, since the experiment may hold other runs or be out of reach.
+    """
     done = [(o.attempt, o.recordings) for o in outcomes.values() if o.attempt and o.recordings]
     if not done:
         raise ScalabilityError("No job is done, so there is nothing to report.")
@@ -73,8 +76,12 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
         for one in recordings
     ]
     names = _series_names({key for key, _, _ in found})
+    # The study's launcher is used, since a rank that is given RANK and WORLD_SIZE reports torchrun.
     runs: list[Run | Exclusion] = [
-        _relabel(run, names[key], attempt.facts["launcher"]) for key, attempt, run in found
+        replace(
+            run, strategy=names[key], facts=replace(run.facts, launcher=attempt.facts["launcher"])
+        )
+        for key, attempt, run in found
     ]
     runs += [
         _left_out(job, outcome) for job, outcome in outcomes.items() if outcome.state != "done"
@@ -92,19 +99,18 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
 
 
 def _left_out(job: str, outcome: JobOutcome) -> Exclusion:
-    """With the size of a job that failed, so that the report does not advise it."""
-    exclusion = Exclusion(job, f"the job {outcome.reason}", kind="failed")
+    """Return an exclusion for a job that is not done.
+
+    A failed job's exclusion has its size, so that the report does not advise that size.
+    """
     facts = outcome.attempt.facts if outcome.attempt and outcome.state == "failed" else {}
-    return exclusion.at(facts.get("strategy"), facts.get("workers"))
-
-
-def _relabel(run: Run, strategy: str, launcher: str) -> Run:
-    # A rank that is given RANK and WORLD_SIZE takes its launcher for torchrun.
-    return replace(run, strategy=strategy, facts=replace(run.facts, launcher=launcher))
+    return Exclusion(job, f"the job {outcome.reason}", kind="failed").at(
+        facts.get("strategy"), facts.get("workers")
+    )
 
 
 def _series_names(keys: set[tuple[str, str, str]]) -> dict[tuple[str, str, str], str]:
-    """A script's own name holds, unless it would average different jobs together.
+    """Return each key's series name: the recorded one, unless that would mix different jobs.
 
     A key is the study's strategy, and the recorded experiment and strategy.
     """

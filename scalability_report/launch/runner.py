@@ -1,4 +1,4 @@
-"""Launch what a study still lacks."""
+"""Launch the jobs that a study still lacks."""
 
 from __future__ import annotations
 
@@ -26,12 +26,16 @@ from scalability_report.launch.spec import PlannedJob, Spec
 from scalability_report.render.ownership import check_replaceable, is_ours
 from scalability_report.wording import counted
 
-_MAX_POLL_S = 30.0
+#: The pause between two squeue calls grows by 1 s for each `_POLL_GROWTH_S`, up to a limit.
+_POLL_GROWTH_S, _MAX_POLL_S = 30.0, 30.0
 _REPORT_SCRIPT, _REPORT_RECEIPT = "report.sbatch", "report.slurm-id"
 
 
 class Runner:
-    """Methods that launch take the descriptor of the study's lock, which the caller holds."""
+    """Runs a study's missing jobs here or submits them to SLURM, and tracks their outcomes.
+
+    Methods that launch take the descriptor of the study's lock, which the caller holds.
+    """
 
     def __init__(
         self, spec: Spec, tell: Callable[[str], None], *, accept_changes: bool = False
@@ -53,13 +57,15 @@ class Runner:
             local.check_launcher(self.spec)
 
     def refresh(self, queue: list[slurm.QueuedJob] | None = None) -> None:
+        """Read every job's outcome again."""
         self.outcomes = self._survey.look((job.name for job in self.jobs), queue)
 
     def having(self, *states: str) -> list[PlannedJob]:
+        """Return the jobs that were in one of these states when they were last looked at."""
         return [job for job in self.jobs if self.outcomes[job.name].state in states]
 
     def missing(self) -> list[PlannedJob]:
-        """The jobs to launch. Refuses if they would not match those in the folder."""
+        """Return the jobs to launch. Raises InputError if they would not match the earlier ones."""
         self.refresh()
         if not self._accept_changes:
             # Sizes that are not asked for this time count too: a later call may ask for all.
@@ -75,7 +81,7 @@ class Runner:
         return missing
 
     def preview(self) -> Iterator[str]:
-        """The launches and scripts of the missing jobs. Nothing is stored."""
+        """Yield the launch commands and scripts of the missing jobs, without storing anything."""
         spec, missing = self.spec, self.missing()
         for job in missing:
             attempt, files, secrets = self._draft(job)
@@ -92,7 +98,7 @@ class Runner:
             yield f"### The report, after the other jobs\n{Hider().script(script)}"
 
     def run_here(self, lock: int) -> Iterator[tuple[PlannedJob, JobOutcome]]:
-        """Run the missing jobs one after the other, and give each one's outcome."""
+        """Run the missing jobs one after the other, and yield each with its outcome."""
         missing = self.missing()
         if active := self.having("active"):  # Two jobs at once would slow each other.
             reason = self.outcomes[active[0].name].reason
@@ -135,7 +141,10 @@ class Runner:
             self._submit_report(waited_for, lock)
 
     def wait(self) -> None:
-        """Until no job is under way, and the report job is out of our way."""
+        """Wait until no job is under way and the report job has ended.
+
+        A report job that is still pending is cancelled, unless other jobs in the folder need it.
+        """
         began, shown = time.monotonic(), ""
         while True:
             try:
@@ -154,7 +163,7 @@ class Runner:
             if status != shown:
                 self._tell(shown := status)
             # Quick at first, for short jobs, and then light on the controller.
-            time.sleep(min(1 + (time.monotonic() - began) / 30, _MAX_POLL_S))
+            time.sleep(min(1 + (time.monotonic() - began) / _POLL_GROWTH_S, _MAX_POLL_S))
 
     def _status(self) -> str:
         active = self.having("active")
@@ -171,6 +180,7 @@ class Runner:
         return status
 
     def _other_jobs(self, queue: list[slurm.QueuedJob] | None = None) -> list[JobOutcome]:
+        """Return the outcomes of jobs in the study's folder that this command did not ask for."""
         names = {path.name for path in self.spec.folder.glob("jobs/*")} - self.outcomes.keys()
         return list(self._survey.look(sorted(names), queue).values())
 

@@ -1,4 +1,4 @@
-"""The text of sbatch scripts."""
+"""Build the text of sbatch scripts, and check the user's options and template."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _FOR_EVERY_JOB = re.compile(r"(--(account|partition|qos|reservation)[= ]|-[Apq])
 
 
 def option_fault(option: str) -> str | None:
+    """Return what is wrong with one of the user's sbatch options, or None."""
     match = re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)
     if not (match and option.isprintable()):
         return f"write each option as --name or --name=value, not {option!r}."
@@ -41,6 +42,7 @@ def option_fault(option: str) -> str | None:
 
 
 def template_fault(text: str) -> str | None:
+    """Return what is wrong with the user's sbatch template, or None."""
     if not re.match(r"#!.*\b(ba|z|k)?sh\b", text):
         return "its first line must name a shell, such as #!/bin/bash."
     if len(_COMMAND.findall(text)) != 1:
@@ -52,6 +54,7 @@ def template_fault(text: str) -> str | None:
 
 
 def check_folders(spec: Spec) -> None:
+    """Raise an InputError if SLURM cannot take the path of the study or its working directory."""
     for folder in (spec.folder, spec.directory):
         if "\\" in str(folder) or not str(folder).isprintable():
             raise InputError(
@@ -61,6 +64,7 @@ def check_folders(spec: Spec) -> None:
 
 
 def job_options(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> list[str]:
+    """Return the sbatch options of a training job."""
     slurm = spec.slurm
     nodes, per_node = slurm.layout(job.workers) or (None, None)
     # A minute more, so that our own timeout comes first and is reported as such.
@@ -77,12 +81,13 @@ def job_options(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> lis
     return [
         *_common_options(spec, name, str(attempt.log)),
         *(f"--{key}={value}" for key, value in values.items() if value),
-        *["--exclusive"] * slurm.exclusive,
+        *(["--exclusive"] if slurm.exclusive else []),
         *slurm.options,
     ]
 
 
 def job_script(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> str:
+    """Return a training job's sbatch script, from the user's template or the default one."""
     layout = spec.slurm.layout(job.workers)
     values = dict(job.values)
     # A name in a script would be code; the numbers are safe anywhere.
@@ -102,6 +107,7 @@ def job_script(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> str:
 
 
 def report_options(spec: Spec, name: str, after: Sequence[str]) -> list[str]:
+    """Return the sbatch options of the report job, which waits for the job ids in `after`."""
     return [
         *_common_options(spec, name, str(spec.folder / REPORT_LOG)),
         *("--ntasks=1", "--time=30", f"--dependency=afterany:{':'.join(after)}"),
@@ -111,14 +117,20 @@ def report_options(spec: Spec, name: str, after: Sequence[str]) -> list[str]:
 
 
 def report_script(spec: Spec, name: str, after: Sequence[str]) -> str:
+    """Return the sbatch script of the report job, which waits for the job ids in `after`."""
     inherited = [
         line
         for line in (spec.slurm.template or "").splitlines()
         if line.startswith("#SBATCH") and _FOR_EVERY_JOB.match(line[7:].lstrip())
     ]
     values = {"workers": 1, "repeat": 1, "nodes": 1, "workers_per_node": 1}
-    lines = ["#!/bin/bash", *inherited, _directives(report_options(spec, name, after)), ""]
-    lines += [fill(line, values, strict=False) for line in spec.slurm.setup]
+    lines = [
+        "#!/bin/bash",
+        *inherited,
+        _directives(report_options(spec, name, after)),
+        "",
+        *(fill(line, values, strict=False) for line in spec.slurm.setup),
+    ]
     command = [sys.executable, "-m", "scalability_report.launch.finish", str(spec.folder)]
     return "\n".join([*lines, shlex.join(command), ""])
 
@@ -140,12 +152,14 @@ def _common_options(spec: Spec, name: str, log: str) -> list[str]:
         "chdir": spec.directory,
         "output": log,
         "error": log,
+        "account": spec.slurm.account,
+        "partition": spec.slurm.partition,
     }
-    values.update(account=spec.slurm.account, partition=spec.slurm.partition)
     return [*(f"--{key}={value}" for key, value in values.items() if value), "--no-requeue"]
 
 
 def _srun(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
+    """Return the shell lines that start the ranks with srun, and write down how they ended."""
     command = ["srun", f"--ntasks={job.workers}", "--kill-on-bad-exit=1", "--export=ALL"]
     if (layout := spec.slurm.layout(job.workers)) and job.workers % layout[0]:
         # srun drops --ntasks-per-node when the workers do not divide evenly.
@@ -162,7 +176,7 @@ def _srun(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
         "began=$(date +%s) code=0",
         f"{launch} \\\n  {ranks} || code=$?",
         "ending=$code",
-        *[f'if [ "$code" = 124 ]; then ending={TIMED_OUT}; fi'] * bool(spec.timeout_s),
+        *([f'if [ "$code" = 124 ]; then ending={TIMED_OUT}; fi'] if spec.timeout_s else []),
         f'echo "$ending $(($(date +%s) - began))" > {ending}',
         '(exit "$code")',
     ]
@@ -170,7 +184,10 @@ def _srun(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
 
 
 def _directives(options: Sequence[str]) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+    """Return the options as #SBATCH lines.
+
+    sbatch parses these itself: it knows quotes and backslashes, and expands nothing.
+    """
     lines = []
     for option in options:
         name, equals, value = option.partition("=")

@@ -1,4 +1,4 @@
-"""From a study file and the command line to a `Spec`, with every mistake found before a launch."""
+"""Build a `Spec` from a study file and the command line, finding mistakes before any launch."""
 
 from __future__ import annotations
 
@@ -36,12 +36,14 @@ _HOMES = {
 _SET_BY_US = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPOOL|PUBLISH)")
 _MAX_NAME_LENGTH = 200
 _MAX_WORKERS = 10**6
-_MAX_JOBS = 10_000
+#: The most jobs that a study may have, and the most repeats of one size.
+_MAX_JOBS, _MAX_REPEATS = 10_000, 1000
 #: A study file has about 1 KiB.
 _MAX_FILE_BYTES = 2**20
 
 
 def read_study_file(path: Path) -> dict[str, Any]:
+    """Return the content of a study's TOML file. Raises InputError if it cannot be read."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -63,7 +65,7 @@ def read_study_file(path: Path) -> dict[str, Any]:
 def make_spec(
     values: Mapping[str, Any], flags: Mapping[str, Flag], file: Path | None = None
 ) -> Spec:
-    """`values` are the content of `file`, and `flags` replace them."""
+    """Check a study's settings and return its `Spec`. `flags` override the `values` of `file`."""
     top = SettingsTable(values, flags, file)
     top.allow(_TOP_KEYS, _HOMES)
     directory = (file.parent if file else Path()).resolve()
@@ -75,7 +77,7 @@ def make_spec(
         # The report has a use for the GPUs per node.
         for key in flags.keys() & set(SLURM_KEYS) - {"gpus_per_node"}:
             top.fail(key, "it needs --launcher slurm.")
-    repeats = top.count("repeats", 1000) or 1
+    repeats = top.count("repeats", _MAX_REPEATS) or 1
     slurm = _slurm(top.table("slurm", flags))
     spec = Spec(
         experiment,
@@ -111,6 +113,7 @@ def _name(table: SettingsTable, key: str) -> str | None:
 
 
 def _store(top: SettingsTable) -> str | None:
+    """Return the tracking URI, if one is set. A path in a study file starts at its folder."""
     uri = top.text("tracking_uri")
     if uri is None:
         return None
@@ -141,7 +144,10 @@ def _strategies(top: SettingsTable, directory: Path, repeats: int) -> tuple[Stra
 def _strategy(
     name: str, tables: Sequence[SettingsTable], directory: Path, repeats: int
 ) -> Strategy:
-    """The later table adds to `args`, `env` and `params`, and replaces the rest."""
+    """Build a strategy from its tables of settings.
+
+    A later table adds to `args`, `env` and `params`, and replaces the other keys.
+    """
 
     def holder(key: str) -> SettingsTable:
         return next((one for one in reversed(tables) if one.get(key) is not None), tables[0])
@@ -203,7 +209,7 @@ def _check_entry(table: SettingsTable, name: str, *, is_variable: bool) -> None:
 
 
 def _checked(table: SettingsTable, key: str, text: str, jobs: list[PlannedJob]) -> str:
-    """The checked text, as each job will fill it in."""
+    """Check a text's placeholders for every job, and return the text for `PlannedJob.fill`."""
     _filled(table, key, [text], jobs)
     return text if key in table.flags else unescape_others(text, jobs[0].values)
 

@@ -1,4 +1,4 @@
-"""Ask SLURM to run jobs, and which of them it has."""
+"""Submit and cancel SLURM jobs, and read the queue."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class QueueError(ScalabilityError):
 
 @dataclass(frozen=True)
 class QueuedJob:
+    """One job as squeue lists it."""
+
     id: str
     name: str
     state: str
@@ -49,11 +51,12 @@ class QueuedJob:
 
     @property
     def is_stuck(self) -> bool:
-        """SLURM may take a job that exceeds a limit, and keep it until the limit is raised."""
+        """Whether the job exceeds a limit, so that SLURM keeps it pending until that is raised."""
         return self.state == "PENDING" and bool(_NEVER_STARTS.fullmatch(self.reason))
 
 
 def check_slurm() -> None:
+    """Raise an InputError if SLURM's commands are not on PATH."""
     for program in ("sbatch", "squeue", "scancel"):
         if shutil.which(program) is None:
             raise InputError(
@@ -63,7 +66,7 @@ def check_slurm() -> None:
 
 
 def read_queue() -> list[QueuedJob]:
-    """The user's jobs, with those that ended in the last minutes."""
+    """Return the user's jobs, including those that ended in the last few minutes."""
     check_slurm()
     command = ["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
     try:
@@ -98,9 +101,10 @@ def submit(
     lock: int,
     variables: Mapping[str, str] | None = None,
 ) -> str | None:
-    """Gives sbatch's complaint, if any. `options` are those of the script's #SBATCH lines.
+    """Submit a script, and return sbatch's error message if it is refused.
 
-    sbatch writes the receipt and holds the lock by itself, so it does not matter when we die.
+    `options` are those of the script's #SBATCH lines. sbatch writes the receipt and holds the lock
+    by itself, so it does not matter when we die.
     """
     names = [option[2:].partition("=")[0].replace("-", "_").upper() for option in options]
     # These variables would win over the script's lines.

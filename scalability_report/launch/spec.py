@@ -1,4 +1,4 @@
-"""What a study is to run."""
+"""The description of a study: its strategies, sizes and launcher."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ LAUNCHERS = ("torchrun", "mpirun", "slurm")
 
 @dataclass(frozen=True)
 class Strategy:
+    """One way to run the training, and the sizes to run it at."""
+
     name: str
     #: The script and its arguments, with placeholders still in them.
     command: tuple[str, ...]
@@ -27,6 +29,8 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Slurm:
+    """A study's settings for SLURM."""
+
     account: str | None = None
     partition: str | None = None
     time: str | None = None
@@ -41,7 +45,10 @@ class Slurm:
     template: str | None = None
 
     def layout(self, workers: int) -> tuple[int, int] | None:
-        """The fewest nodes, and the most workers on one when they are spread evenly."""
+        """Return the fewest nodes for `workers`, and the most workers on one when spread evenly.
+
+        Returns None if neither the workers nor the GPUs per node are set.
+        """
         room = self.workers_per_node or self.gpus_per_node
         if room is None:
             return None
@@ -51,6 +58,8 @@ class Slurm:
 
 @dataclass(frozen=True)
 class PlannedJob:
+    """One repeat of one strategy at one size."""
+
     strategy: Strategy
     workers: int
     repeat: int
@@ -73,6 +82,8 @@ class PlannedJob:
 
 @dataclass(frozen=True)
 class Spec:
+    """All that is needed to launch a study's jobs."""
+
     experiment: str
     strategies: tuple[Strategy, ...]
     #: Where the jobs' scripts, logs and recordings are kept.
@@ -90,7 +101,10 @@ class Spec:
     slurm: Slurm = Slurm()
 
     def jobs(self) -> list[PlannedJob]:
-        """Repeats come last, so that a machine's slow hour does not fall on one size."""
+        """Return the jobs in launch order: every size once, then every size again for each repeat.
+
+        That way a machine's slow hour does not fall on one size.
+        """
         return [
             PlannedJob(strategy, workers, repeat)
             for repeat in range(1, self.repeats + 1)
@@ -101,7 +115,7 @@ class Spec:
 
 
 def slug(name: str) -> str:
-    """A file name that no other name gives, also on a file system that ignores case."""
+    """Return a file name for `name` that no other name gives, even where case is ignored."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:40].strip("-")
     if plain == name:
         return plain

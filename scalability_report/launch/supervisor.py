@@ -17,12 +17,14 @@ from pathlib import Path
 
 from scalability_report.launch.attempts import INTERRUPTED, TIMED_OUT, Attempt, write_whole
 
-GRACE_S = 5.0
+#: The seconds after SIGTERM at which processes are killed, and at which the wait for them ends.
+GRACE_S, _GIVE_UP_S = 5.0, 30.0
 _HEARTBEAT_S = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def supervise(attempt: Attempt, command: list[str]) -> None:
+    """Run `command` until it ends, times out or is stopped, and write the attempt's ending."""
     if sys.platform == "linux":
         # torchrun gives each worker a session of its own. This way orphans stay our descendants.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -39,7 +41,7 @@ def supervise(attempt: Attempt, command: list[str]) -> None:
                 ending = INTERRUPTED
             elif now - began > (attempt.facts["timeout_s"] or float("inf")):
                 ending = TIMED_OUT
-            elif now - beat > _HEARTBEAT_S:  # For a command on another machine.
+            elif now - beat > _HEARTBEAT_S:  # Show other machines that the job is alive.
                 beat = now
                 with contextlib.suppress(OSError):
                     os.utime(attempt.facts_file)
@@ -53,7 +55,7 @@ def _end_all(job: subprocess.Popen[bytes]) -> None:
     job.terminate()  # Only the launcher can end ranks on other machines.
     _send(signal.SIGTERM, [pid for pid in _descendants() if pid != job.pid])
     began = time.monotonic()
-    while (job.poll() is None or _descendants()) and time.monotonic() < began + 6 * GRACE_S:
+    while (job.poll() is None or _descendants()) and time.monotonic() < began + _GIVE_UP_S:
         if time.monotonic() > began + GRACE_S:
             job.kill()
             _send(signal.SIGKILL, _descendants())

@@ -1,4 +1,4 @@
-"""Typed values from a table of settings. Every complaint names the key or the flag."""
+"""Read typed values from a table of settings. Every error names the key or the flag."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 from scalability_profiling.errors import InputError
 from scalability_report.wording import suggest
 
+#: The longest time that a setting may state, which is over 11 days.
+_MAX_SECONDS = 10**6
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -22,6 +25,8 @@ class Flag:
 
 @dataclass(frozen=True)
 class SettingsTable:
+    """One table of a study file, with the command-line flags that override its keys."""
+
     values: Mapping[str, Any]
     #: These replace the values of the same key.
     flags: Mapping[str, Flag] = field(default_factory=dict)
@@ -32,14 +37,16 @@ class SettingsTable:
         return self.flags[key].value if key in self.flags else self.values.get(key)
 
     def fail(self, key: str, complaint: str) -> NoReturn:
+        """Raise an InputError that names the key, or the flag that replaced it."""
         where = self.flags[key].name if key in self.flags else f"{self.file}: {self.prefix}{key}"
         raise InputError(f"{where}: {complaint}")
 
     def expected(self, key: str, what: str) -> NoReturn:
+        """Raise an InputError that asks for `what` in place of the key's value."""
         self.fail(key, f"give {what}, not {self.get(key)!r:.80}.")
 
     def allow(self, known: Sequence[str], homes: Mapping[str, str] | None = None) -> None:
-        """`homes` says where keys of other tables belong."""
+        """Raise an InputError for a key not in `known`. `homes` says where other keys belong."""
         for key in self.values:
             if key not in known:
                 home = (homes or {}).get(key)
@@ -54,14 +61,17 @@ class SettingsTable:
 
     def text(self, key: str) -> str | None:
         value = self.get(key)
-        if value is None:
-            return None
-        if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        if value is not None and not (
+            isinstance(value, str) and value.strip() and value.isprintable()
+        ):
             self.expected(key, "one line of text")
         return value
 
     def path(self, key: str) -> Path | None:
-        """A file's paths start at its folder, so that it means the same from anywhere."""
+        """Return a key's absolute path.
+
+        A study file's paths start at its folder, so that the file means the same from anywhere.
+        """
         text = self.text(key)
         base = self.file.parent if self.file and key not in self.flags else Path()
         return None if text is None else (base / Path(text).expanduser()).resolve()
@@ -74,8 +84,8 @@ class SettingsTable:
 
     def seconds(self, key: str) -> float | None:
         value = self.get(key)
-        if value is not None and not (type(value) in (int, float) and 0 < value <= 10**6):
-            self.expected(key, "a number of seconds, above 0 and up to 1,000,000")
+        if value is not None and not (type(value) in (int, float) and 0 < value <= _MAX_SECONDS):
+            self.expected(key, f"a number of seconds, above 0 and up to {_MAX_SECONDS:,}")
         return None if value is None else float(value)
 
     def switch(self, key: str) -> bool | None:

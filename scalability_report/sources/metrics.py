@@ -37,11 +37,19 @@ _RATE = re.compile(r"per[_ ]s|/s|throughput|speed|[fi]ps\b", re.IGNORECASE)
 _SIZE = re.compile(r"world|gpu|device|node|rank|proc|worker|replica|tasks", re.IGNORECASE)
 _STRATEGY = re.compile(r"strateg|backend|parallel|fsdp|deepspeed|ddp|zero|framework", re.IGNORECASE)
 _LENGTHS = ("num_train_epochs", "max_epochs", "epochs", "max_steps")
+#: A value from here up is treated like infinity, and left out.
+_MAX_VALUE = 1e300
+#: A run is excluded if a larger share of its values, from the first valid one on, is invalid.
+_MAX_INVALID_SHARE = 0.2
+#: A metric that always rises is a running total if it ends above this multiple of its first value.
+_MIN_TOTAL_GROWTH = 1.5
+#: Times are capped at this multiple of their median before the warm-up is looked for.
+_MAX_TIME_RATIO = 1e6
 
 
 @dataclass(frozen=True)
 class MetricKeys:
-    """What the user said of runs that neither we nor itwinai wrote."""
+    """The metric, params and tags that the user named, for runs of neither Recorder nor itwinai."""
 
     time_metric: str | None = None
     step_time_metric: str | None = None
@@ -64,7 +72,7 @@ class MetricKeys:
 
 
 def describe_candidates(runs: Sequence[StoredRun]) -> str:
-    """The options that these runs need, each with the keys that might suit it."""
+    """Return a line for each option that these runs need, with the keys that might suit it."""
     metrics = sorted({key for run in runs for key in run.metric_keys})
     values: dict[str, set[str]] = {}
     for run in runs:
@@ -74,8 +82,11 @@ def describe_candidates(runs: Sequence[StoredRun]) -> str:
     rates = [key for key in metrics if _RATE.search(key)]
     times = [key for key in metrics if _TIME.search(key) and key not in rates]
     counts = [key for key, seen in values.items() if all(map(whole_number, seen))]
-    sizes = [key for key in counts if _SIZE.search(key) or len(values[key]) > 1]
-    sizes = [key for key in sizes if not re.search("batch|loader", key)]
+    sizes = [
+        key
+        for key in counts
+        if (_SIZE.search(key) or len(values[key]) > 1) and not re.search("batch|loader", key)
+    ]
     words = [key for key in values if key not in counts]
     strategies = [key for key in words if _STRATEGY.search(key) or 1 < len(values[key]) < len(runs)]
 
@@ -97,6 +108,7 @@ def describe_candidates(runs: Sequence[StoredRun]) -> str:
 
 
 def check_keys(keys: MetricKeys, runs: Sequence[StoredRun]) -> None:
+    """Raise an InputError, with suggestions, if a key is not given or no run has it."""
     if not (keys.metric and keys.size_key):
         raise InputError(
             "Say which metric holds these runs' speed, and which param or tag holds their number "
@@ -120,7 +132,7 @@ def read_metric_runs(
     keys: MetricKeys,
     advance: Callable[[float], None],
 ) -> list[Run | Exclusion]:
-    """Each of `runs` has the metric."""
+    """Return a run or an exclusion for each of `runs`, all of which must have the metric."""
     histories = {}
     for run_id, history in store.histories(runs, keys.metric or ""):
         histories[run_id] = history
@@ -141,6 +153,7 @@ def read_metric_runs(
 
 
 def _size(run: StoredRun, known: Mapping[str, str], size_key: str) -> int:
+    """Return a run's world size: the product of the factors that `size_key` names."""
     size = 1
     for key in _factors(size_key):
         text = known.get(key, key if key.isdecimal() else None)
@@ -159,6 +172,7 @@ def _size(run: StoredRun, known: Mapping[str, str], size_key: str) -> int:
 
 
 def _points(history: History) -> History:
+    """Return a metric's last point at each step, or all distinct points if they share one step."""
     # A logger that is given no step logs every value at step 0.
     stepless = len(history) > 1 and not np.ptp(history["step"])
     return np.unique(history) if stepless else last_per_step(history)
@@ -167,11 +181,13 @@ def _points(history: History) -> History:
 def _times_s(
     history: History, keys: MetricKeys, size: int, is_total: bool, warnings: list[str]
 ) -> History:
+    """Return the seconds per epoch, step or sample, as a 1-D array. Appends to `warnings`."""
     metric, points = keys.metric or "", _points(history)
     if len(np.unique(history[["step", "value"]])) > len(points):
         warnings.append(f"{metric} has several values at one step, of which the last counts.")
-    sound = (points["value"] > 0) & (points["value"] < 1e300)
-    if not sound.any() or (~sound[sound.argmax() :]).mean() > 0.2:  # Some log 0 at the start.
+    sound = (points["value"] > 0) & (points["value"] < _MAX_VALUE)
+    # Some loggers write 0 at the start, which does not count against the run.
+    if not sound.any() or (~sound[sound.argmax() :]).mean() > _MAX_INVALID_SHARE:
         raise DamagedRunError(f"its {metric} is often not a positive number")
     if not sound[sound.argmax() :].all():
         warnings.append(f"Values of {metric} that are not positive numbers are left out.")
@@ -231,18 +247,22 @@ def _to_run(
         return replace(
             described, epochs=tuple(map(Measurement, times_s.tolist(), range(len(times_s))))
         )
-    first = first_settled(np.minimum(times_s / np.median(times_s), 1e6) * 1e9)
+    first = first_settled(np.minimum(times_s / np.median(times_s), _MAX_TIME_RATIO) * 1e9)
     return replace(
         described, settled=Measurement(float(times_s[first:].mean())), warmup_steps=first
     )
 
 
 def _rises(values: History) -> bool:
-    return bool((np.diff(values) > 0).all() and values[-1] > 1.5 * values[0])
+    """Return whether the values look like a running total."""
+    return bool((np.diff(values) > 0).all() and values[-1] > _MIN_TOTAL_GROWTH * values[0])
 
 
 def _doubt_totals(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
-    """A single time, such as Transformers' train_runtime, is that of the whole training."""
+    """Add a warning to each run that has a single epoch time.
+
+    Such a time, like Transformers' train_runtime, may be that of the whole training.
+    """
     single = [run for run in found if isinstance(run, Run) and len(run.epochs) == 1]
     differing = [key for key in _LENGTHS if len({run.params.get(key) for run in single}) > 1]
     warning = "The metric has one value, which is reported as the time of an epoch."
@@ -264,7 +284,7 @@ def _factors(size_key: str) -> list[str]:
 
 
 def _count(text: str) -> int | None:
-    """Lightning also takes a list of devices, such as [0, 1]."""
+    """Parse a number of workers, or count a list of devices such as Lightning's [0, 1]."""
     if re.fullmatch(r"\[\s*\d+(\s*,\s*\d+)*\s*\]|\d+(\s*,\s*\d+)+", text):
         return text.count(",") + 1
     return whole_number(text)

@@ -24,13 +24,13 @@ from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
 from scalability_report.wording import listing, suggest
 
-#: Told the number of runs read so far, and of all runs.
+#: A callback that takes the number of runs read so far, and the number of all runs.
 Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
 class ChosenRuns:
-    """The chosen runs, by who wrote them."""
+    """The runs that the user chose, grouped by what wrote them, and their open store."""
 
     store: Store
     by_id: dict[str, StoredRun]
@@ -48,7 +48,10 @@ def read_mlflow(
     *,
     brief: bool = False,
 ) -> Records:
-    """`brief` is quicker, for a caller that does not ask where the time went."""
+    """Read the runs of the experiment `name`, and return them validated.
+
+    `brief` is quicker, for a caller that does not ask where the time went.
+    """
     keys = keys or MetricKeys()
     with open_experiment(name, tracking_uri, run_names, keys.metric) as experiment:
         store, others = experiment.store, experiment.others
@@ -80,7 +83,10 @@ def read_mlflow(
 def open_experiment(
     name: str, tracking_uri: str, run_names: RunNames, metric: str | None = None
 ) -> Iterator[ChosenRuns]:
-    """A run that has `metric` is read by that, even if itwinai wrote it."""
+    """Open the store, and yield the chosen runs of the experiment `name`.
+
+    A run that has `metric` is read by that metric, even if itwinai wrote it.
+    """
     with contextlib.closing(open_store(tracking_uri)) as store:
         stored = store.runs(find_experiment(store, name, tracking_uri))
         if not stored:
@@ -116,6 +122,7 @@ def open_experiment(
 
 
 def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
+    """Return the id of the experiment `name`. Raises InputError if it is missing or deleted."""
     found = store.experiment(name)
     if found is None and (elsewhere := store.workspaces_with(name)):
         raise InputError(
@@ -139,6 +146,7 @@ def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
 def read_recorded(
     store: Store, runs: list[StoredRun], advance: Callable[[float], None], *, brief: bool = False
 ) -> list[Run | Exclusion]:
+    """Read runs that `Recorder` wrote, in parallel, and return a run or an exclusion for each."""
     # Publishers on two nodes can each create a run for one job. It is still one job.
     originals: dict[str, StoredRun] = {}
     for run in sorted(runs, key=lambda run: (run.status != schema.FINISHED, run.run_id)):
@@ -171,6 +179,7 @@ def read_recorded(
 
 
 def load_job(store: Store, run: StoredRun, skip: Collection[str] = ()) -> Job:
+    """Read a recorded job from its run's artifacts, without the tables in `skip`."""
     from scalability_profiling.shared.job.artifacts import (  # It imports pyarrow.
         read_artifacts,
         tables_folder,
@@ -182,6 +191,7 @@ def load_job(store: Store, run: StoredRun, skip: Collection[str] = ()) -> Job:
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[float], None]:
+    """Return a function that adds up fractions of runs, and tells `progress` of each whole one."""
     done = 0.0
 
     def advance(runs: float) -> None:

@@ -15,6 +15,14 @@ from scalability_report.model import Ceiling
 
 MAX_BYTES = 64 * 2**20
 
+#: Only so much of each line is searched.
+_MAX_LINE_LENGTH = 1000
+#: The share by which the measured bus factor may differ from that of the operation in the file's
+#: name: where the group's size is known, and where the size in `_ASSUMED_SIZE` has to stand in.
+_HINT_TOLERANCE, _LOOSE_HINT_TOLERANCE, _ASSUMED_SIZE = 0.05, 0.5, 8
+#: The share by which a bus factor may be off because the printed bandwidths are rounded.
+_ROUNDING_TOLERANCE = 0.02
+
 _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?"
 # Size, count, type, perhaps a reduction and a root, then time, algbw, busbw and a check.
 _ROW = re.compile(
@@ -40,10 +48,10 @@ class _Table:
 
 
 def read_nccl_tests(path: Path) -> list[Ceiling]:
-    """A ceiling for each test in the file: at each size, the best out-of-place result."""
+    """Return a ceiling for each test in the file: the best out-of-place result at each size."""
     tables = [_Table()]
     for line in _text(path).splitlines():
-        line = line[:1000]
+        line = line[:_MAX_LINE_LENGTH]
         rank, named = _RANK.search(line), _NAMED.search(line)
         if (rank or named or _RULER.search(line)) and tables[-1].rows and "concluded" not in line:
             tables.append(_Table())
@@ -56,7 +64,10 @@ def read_nccl_tests(path: Path) -> list[Ceiling]:
     tables = [table for table in tables if table.rows]
     hints = _IN_FILE_NAME.findall(path.name)
     hint = operation_of(hints[0]) if len(hints) == len(tables) == 1 else None
-    labels = [path.name[:40] + f", test {n + 1}" * (len(tables) > 1) for n in range(len(tables))]
+    labels = [
+        f"{path.name:.40}, test {n + 1}" if len(tables) > 1 else path.name[:40]
+        for n in range(len(tables))
+    ]
     found = (_ceiling(table, hint, label) for table, label in zip(tables, labels, strict=True))
     ceilings = [ceiling for ceiling in found if ceiling.points]
     if not ceilings:
@@ -75,22 +86,25 @@ def _text(path: Path) -> str:
         raise InputError(f"--nccl-tests: {describe_error(error)}. Name a saved output.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 64 MiB. Keep only the lines that nccl-tests printed.")
-    text = decode_text(data)
-    return re.sub(r"\x1b\[[\d;]*m", "", text)
+    return re.sub(r"\x1b\[[\d;]*m", "", decode_text(data))
 
 
 def _ceiling(table: _Table, hint: str | None, label: str) -> Ceiling:
-    """`hint` is the operation that the file's name suggests. `label` stands for an unknown one."""
+    """Return one test's bus bandwidth at each message size.
+
+    `hint` is the operation that the file's name suggests. `label` stands for an unknown one.
+    """
     rated = [row for row in table.rows if float(row[6]) >= 1] or table.rows
     # The file's own ratio of the two bandwidths holds whatever the operation and the group.
     factors = [float(row[7]) / float(row[6]) for row in rated if float(row[6])]
     factor, size = median(factors or [0]), max(table.ranks, default=-1) + 1 or None
     if len(groups := set(table.ranks.values())) > 1:
         size = len(table.ranks) // len(groups)
+    tolerance = _HINT_TOLERANCE if size else _LOOSE_HINT_TOLERANCE
     if (
         hint
         and factors
-        and abs(bus_factor(hint, size or 8) - factor) > (0.05 if size else 0.5) * factor
+        and abs(bus_factor(hint, size or _ASSUMED_SIZE) - factor) > tolerance * factor
     ):
         hint = None
     operation = operation_of(table.name or "") or hint
@@ -98,7 +112,7 @@ def _ceiling(table: _Table, hint: str | None, label: str) -> Ceiling:
         size
         and operation
         and factors
-        and abs(bus_factor(operation, size) / (factor or 1) - 1) < 0.02
+        and abs(bus_factor(operation, size) / (factor or 1) - 1) < _ROUNDING_TOLERANCE
     ):
         factor = bus_factor(operation, size)  # The printed figures are rounded.
     best: dict[int, float] = {}
@@ -106,5 +120,5 @@ def _ceiling(table: _Table, hint: str | None, label: str) -> Ceiling:
         size_bytes, time_us = int(row[1]), float(row[5])
         if size_bytes and time_us and factor:
             best[size_bytes] = max(size_bytes / time_us / 1e3 * factor, best.get(size_bytes, 0))
-    guess = "all_reduce" if factor > 1.02 else label
+    guess = "all_reduce" if factor > 1 + _ROUNDING_TOLERANCE else label
     return Ceiling(operation or guess, size, tuple(sorted(best.items())))

@@ -1,4 +1,4 @@
-"""A job that `Recorder` measured, as a run of a study."""
+"""Turn a job that `Recorder` measured into a run of a study."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def read_recorded_run(
     *,
     brief: bool = False,
 ) -> Run | Exclusion:
-    """A job whose data cannot be used becomes an exclusion. `status` overrides the job's own."""
+    """Load a job and return it as a run, or as an exclusion if its data cannot be used.
+
+    `status` overrides the job's own.
+    """
     try:
         job = load()
         return _to_run(job, summarise_job(job, brief=brief), name, run_id, status)

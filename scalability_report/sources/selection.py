@@ -15,7 +15,10 @@ RunNames = str | Iterable[str] | None
 def select_runs(
     runs: Sequence[T], wanted: RunNames, names_of: Callable[[T], Sequence[str]]
 ) -> list[T]:
-    """`names_of` gives a run's name, then anything else that may be used for it, such as its id."""
+    """Return the runs that `wanted` names, or all if it names none. An unknown name is an error.
+
+    `names_of` gives a run's name, then anything else that may be used for it, such as its id.
+    """
     texts = [wanted] if isinstance(wanted, str) else list(wanted or [])
     known = {name for run in runs for name in names_of(run)}
     chosen = {name for text in texts for name in _split(text, known)}

@@ -15,6 +15,7 @@ from scalability_report.wording import suggest
 
 
 def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Records:
+    """Read one experiment's jobs from a spool. It must be named if the spool holds several."""
     headers: dict[Path, RankInfo] = {}
     damaged: list[Run | Exclusion] = []
     for folder in find_jobs(spool):
@@ -26,7 +27,7 @@ def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Reco
     if experiment is None and len(experiments) > 1:
         raise InputError(
             f"{spool} holds several experiments, so name one with --experiment. "
-            + suggest("\0", experiments, "experiments")
+            + suggest("\0", experiments, "experiments")  # No name is close, so it lists them.
         )
     if experiment is not None and experiments and experiment not in experiments:
         offer = suggest(experiment, experiments, "experiments")

@@ -25,12 +25,16 @@ WORKERS = ("gpu", "device", "worker", "rank", "process")
 
 
 def words_of(name: str) -> list[str]:
-    """`avgEpochTime (s)` gives avg, epoch, time and s. A slash reads as "per"."""
+    """Split a name into lower-case words. A slash becomes "per".
+
+    For example, `avgEpochTime (s)` gives avg, epoch, time and s.
+    """
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=\bn)(?=GPU)", " ", name)
     return re.findall(r"[^\W_]+|%", name.replace("/", " per ").casefold())
 
 
 def unit_in_name(name: str, units: Mapping[str, float]) -> float | None:
+    """Return the factor of the unit that a name such as `step_ms` states, or None."""
     words = [word for word in words_of(name) if word in units and word not in ("m", "d", "h")]
     # Beside another unit, or at the start, "min" is a minimum.
     minutes = ["min"] if words == ["min"] and words_of(name)[0] != "min" else []
@@ -38,7 +42,7 @@ def unit_in_name(name: str, units: Mapping[str, float]) -> float | None:
 
 
 def counts_steps(rate: str) -> bool:
-    """Whether a rate such as `it/s` is of steps, whose work may grow with the workers."""
+    """Return whether a rate such as `it/s` counts steps, whose work may grow with the workers."""
     return bool(
         re.search(r"\b(step|it|iter|iteration|batch|update)(s|es)? per\b", " ".join(words_of(rate)))
     )

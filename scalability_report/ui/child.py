@@ -1,4 +1,4 @@
-"""MLflow's command line, ended with all its workers when standard input closes.
+"""Run MLflow's command line, and end it with all its workers when standard input closes.
 
 The pipe closes even if the parent is killed outright, which no signal handler could cover.
 """

@@ -14,13 +14,15 @@ from scalability_profiling.shared.store.reading import open_store
 from scalability_profiling.shared.store.uri import is_database, local_path, sqlite_path
 from scalability_report.sources.mlflow import find_experiment
 
-#: Without the workflow, MLflow opens its pages for tracing.
+#: Without this query, MLflow opens its pages for tracing instead of those for training.
 _FOR_TRAINING = "workflowType=machine_learning"
 _MOST_LINKS = 20
 
 
 @dataclass(frozen=True)
 class Page:
+    """The page of MLflow to open, with the warnings and links to print beside it."""
+
     #: What follows the server's address.
     route: str
     warnings: tuple[str, ...] = ()
@@ -29,11 +31,16 @@ class Page:
 
 
 def is_served(uri: str) -> bool:
+    """Return whether the store has an HTTP server of its own."""
     return uri.startswith(("http://", "https://"))
 
 
 def find_page(uri: str, experiment: str | None) -> Page:
-    """Without a name: the runs of the store's only experiment, else the list of all."""
+    """Return the page with an experiment's runs.
+
+    Without a name, that is the page of a store's only experiment, or else the list of all. A server
+    always gets the list.
+    """
     if not (is_served(uri) or is_database(uri) or local_path(uri)):
         raise InputError(
             f"The pages of {redact(uri)} cannot be opened from here. Name a database, a folder or "
@@ -63,7 +70,7 @@ def _route_to_runs(store: Store, experiment_id: str) -> str:
 
 
 def _moved(uri: str, runs: list[StoredRun]) -> tuple[str, ...]:
-    """MLflow shows a run whose artifacts it cannot find as one that has none."""
+    """Return a warning if the runs' artifacts are gone, which MLflow would show as having none."""
     database = sqlite_path(uri)
     home = database.parent if database else local_path(uri)
     folders = [folder for run in runs if (folder := local_path(run.artifact_uri))]

@@ -27,7 +27,10 @@ STOP_S = 5.0
 
 
 def choose_port(given: int | None) -> int:
-    """By default MLflow's usual port, and any free one if that is taken. 0 also means any."""
+    """Return the port to serve on: `given`, or else MLflow's usual one or any that is free.
+
+    A given port of 0 also means any free one.
+    """
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # As the server will.
         try:
@@ -44,7 +47,10 @@ def choose_port(given: int | None) -> int:
 
 @contextlib.contextmanager
 def serving(uri: str, port: int) -> Iterator[Callable[[], NoReturn]]:
-    """Enters once the server answers. Gives a function that waits, and raises if it stops."""
+    """Run MLflow's server during the `with` block, which starts once the server answers.
+
+    Yields a function that blocks while the server runs, and raises when it stops.
+    """
     require_current_schema(uri)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
@@ -78,13 +84,17 @@ def serving(uri: str, port: int) -> Iterator[Callable[[], NoReturn]]:
 def _arguments(uri: str, port: int) -> list[str]:
     arguments = ["server", f"--host={HOST}", f"--port={port}", "--workers=1"]
     if (database := sqlite_path(uri)) is not None:
-        # Where a server in that folder keeps them, and where our jobs do.
+        # A server started in that folder keeps its artifacts here, and so do our jobs.
         artifacts = (database.parent / "mlartifacts").as_uri()
-        arguments += [f"--artifacts-destination={artifacts}"]
-        arguments += [f"--default-artifact-root={artifacts}"]
+        arguments += [
+            f"--artifacts-destination={artifacts}",
+            f"--default-artifact-root={artifacts}",
+        ]
     elif (folder := local_path(uri)) is not None:
-        arguments += [f"--artifacts-destination={(folder.parent / 'mlartifacts').as_uri()}"]
-        arguments += [f"--default-artifact-root={uri}"]
+        arguments += [
+            f"--artifacts-destination={(folder.parent / 'mlartifacts').as_uri()}",
+            f"--default-artifact-root={uri}",
+        ]
     return arguments
 
 

@@ -20,7 +20,7 @@ UTILIZATION = "gpu_utilization_percent"
 
 @dataclass(frozen=True)
 class Family:
-    """The runs of one job."""
+    """The MLflow runs that make up one itwinai job."""
 
     run_id: str
     #: The parent first.
@@ -33,17 +33,18 @@ class Family:
 
     @property
     def names(self) -> list[str]:
-        """All that may be used to ask for it, its usual name first."""
+        """Every name and id by which a user may ask for the job, its usual name first."""
         runs = self.ancestors[::-1] or self.workers
         return [*(run.name for run in runs), self.name, self.run_id, *(run.run_id for run in runs)]
 
     @property
     def is_orphan(self) -> bool:
-        """Deleting a run leaves its children active."""
+        """Whether a run above the workers was deleted, which leaves its children active."""
         return PARENT_TAG in (self.ancestors or self.workers)[-1].tags
 
     @property
     def status(self) -> str:
+        """The worst status among the job's runs."""
         statuses = {run.status for run in self.workers}
         # A parent is closed when the job starts or never, so only its failure says anything.
         statuses |= {run.status for run in self.ancestors[:1]} & {schema.FAILED, schema.KILLED}
@@ -54,13 +55,14 @@ class Family:
 
 
 def is_worker(run: StoredRun) -> bool:
+    """Return whether one rank of an itwinai job logged this run."""
     if "global_world_size" in run.params:
         return "global_rank" in run.params or EPOCH_TIME in run.metric_keys
     return PARENT_TAG in run.tags and run.name.startswith("worker_")
 
 
 def find_families(workers: Sequence[StoredRun], by_id: Mapping[str, StoredRun]) -> list[Family]:
-    """`workers` are in the order of their start."""
+    """Group the ranks' runs into jobs. `workers` must be sorted by their start time."""
     jobs: dict[tuple[object, ...], list[StoredRun]] = {}
     attempts: Counter[tuple[object, ...]] = Counter()
     for run in workers:

@@ -32,6 +32,8 @@ ProfileRow = dict[str, str]
 
 @dataclass
 class Worker:
+    """The metrics and profiler averages that one rank logged."""
+
     run: StoredRun
     metrics: dict[str, History] = field(default_factory=dict)
     profile: list[ProfileRow] = field(default_factory=list)
@@ -40,6 +42,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class LoggedJob:
+    """An itwinai job, with all that its ranks logged."""
+
     family: Family
     workers: tuple[Worker, ...]
 
@@ -49,7 +53,10 @@ class LoggedJob:
         return {key: value for run in runs for key, value in run.params.items()}
 
     def profiles(self) -> list[list[ProfileRow]]:
-        """Each rank's rows once. Ranks and jobs share a scratch file, and may log another's."""
+        """Return the profile rows of each of this job's ranks, without duplicates.
+
+        Ranks and jobs share a scratch file, so a run may have logged another's rows.
+        """
         ranks: dict[str, list[ProfileRow]] = {}
         for worker in self.workers:
             found: dict[str, list[ProfileRow]] = {}
@@ -66,7 +73,10 @@ class LoggedJob:
 def fetch_jobs(
     store: Store, families: Sequence[Family], advance: Callable[[float], None]
 ) -> list[LoggedJob]:
-    """`advance` is told of each part of a run that has been read."""
+    """Read each job's metrics and profiles from the store.
+
+    `advance` is called with each fraction of a run that has been read.
+    """
     workers = {run.run_id: Worker(run) for family in families for run in family.workers}
     for key in (EPOCH_TIME, POWER, UTILIZATION):
         runs = [worker.run for worker in workers.values() if key in worker.run.metric_keys]

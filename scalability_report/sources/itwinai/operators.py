@@ -30,10 +30,14 @@ _KINDS = {
     r"|ampere_|volta_|turing_|hopper_)",
 }
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS.items()}
+#: Kernels whose time is at least this share of the operators' are taken to be the same work.
+_MIN_MIRRORED_SHARE = 0.8
 
 
 @dataclass(frozen=True)
 class DeviceTime:
+    """Time on the device, split into computation, communication and the rest."""
+
     compute_s: float = 0.0
     communication_s: float = 0.0
     other_s: float = 0.0
@@ -57,7 +61,7 @@ class DeviceTime:
 
 
 def device_time(rows: Iterable[tuple[str, float]]) -> DeviceTime:
-    """Each row is a name and its own device time in µs."""
+    """Add up one rank's profile by category. Each row is a name and its own device time in µs."""
     sums: defaultdict[str, float] = defaultdict(float)
     compiled: set[tuple[str, float]] = set()
     for name, time_us in rows:
@@ -73,7 +77,7 @@ def device_time(rows: Iterable[tuple[str, float]]) -> DeviceTime:
     launched_s = compute_s - listed_copies_s
     kernels_s, unknown_s = sums["aten kernel"] + sums["kernel"], sums["unknown"]
     rest_s = sums["kernel"] + unknown_s
-    if kernels_s and kernels_s + unknown_s >= 0.8 * launched_s:  # Kernels mirror the operators.
+    if kernels_s and kernels_s + unknown_s >= _MIN_MIRRORED_SHARE * launched_s:
         # What one view lacks is in rows that we could not place, such as custom operators.
         rest_s = max(kernels_s - launched_s, 0) + max(unknown_s - abs(launched_s - kernels_s), 0)
     transfer_s = max(sums["collective"], sums["collective kernel"], sums["collective call"])

@@ -1,4 +1,4 @@
-"""itwinai's jobs as the runs of a study."""
+"""Turn itwinai's jobs into the runs of a study."""
 
 from __future__ import annotations
 
@@ -23,10 +23,12 @@ SUMMED_TIMES = (
     "The computation fraction comes from itwinai's summed operator times, which count "
     "communication as exposed even where computation hides it."
 )
+#: A rank counts in a window only if its samples cover more of it than a timestamp's resolution.
+_MIN_COVERED_S = 1e-3
 
 
 def to_runs(jobs: Sequence[LoggedJob]) -> list[Run | Exclusion]:
-    """One for each job, in order."""
+    """Return a run or an exclusion for each job, in the same order."""
     found: list[Run | Exclusion] = []
     for job in jobs:
         try:
@@ -36,12 +38,14 @@ def to_runs(jobs: Sequence[LoggedJob]) -> list[Run | Exclusion]:
             if (status := job.family.status) != FINISHED:
                 reason = f"its status is {status}; {error}"
                 left_out = replace(left_out, reason=reason, kind="unfinished")
-            tried = job.params.get("strategy"), job.params.get("global_world_size")
-            found.append(left_out.at(*tried))
+            found.append(
+                left_out.at(job.params.get("strategy"), job.params.get("global_world_size"))
+            )
     return _doubt_short_runs(found)
 
 
 def probing_interval_s(text: object) -> float:
+    """Parse itwinai's param probing_interval. Returns 1 s if it is missing or invalid."""
     try:
         interval_s = float(str(text))
     except ValueError:
@@ -110,7 +114,7 @@ def _to_run(job: LoggedJob) -> Run:
 
 
 def _epochs(job: LoggedJob) -> History:
-    """Where several ranks logged an epoch, the slowest."""
+    """Return a point for each epoch. Where several ranks logged one, the slowest counts."""
     logged = [last_per_step(w.metrics[EPOCH_TIME]) for w in job.workers if EPOCH_TIME in w.metrics]
     if not sum(map(len, logged)):
         raise DamagedRunError(f"it logged no {EPOCH_TIME}")
@@ -118,13 +122,16 @@ def _epochs(job: LoggedJob) -> History:
 
 
 def _mean_over_ranks(job: LoggedJob, key: str, windows_ms: Floats) -> tuple[Floats, Floats, Floats]:
-    """Per window: the mean, the ranks that it rests on, and the seconds that they cover."""
+    """Return a metric's mean over the ranks, their number, and the mean seconds that they cover.
+
+    `windows_ms` has the shape (windows, 2), and each result the shape (windows,).
+    """
     totals, ranks, covered_s = (np.zeros(len(windows_ms)) for _ in range(3))
     for worker in job.workers:
         if key in worker.metrics:
             interval_s = probing_interval_s(worker.run.params.get("probing_interval"))
             areas, seconds = integrate(worker.metrics[key], interval_s, windows_ms)
-            known = seconds > 1e-3
+            known = seconds > _MIN_COVERED_S
             totals[known] += areas[known] / seconds[known]
             covered_s[known] += seconds[known]
             ranks += known
@@ -133,7 +140,10 @@ def _mean_over_ranks(job: LoggedJob, key: str, windows_ms: Floats) -> tuple[Floa
 
 
 def _doubt_short_runs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
-    """itwinai marks a crashed job FINISHED. Fewer epochs than the others is the only sign."""
+    """Add a warning to runs with fewer epochs than the others, or exclude them if they have one.
+
+    itwinai marks a crashed job FINISHED, so this is the only sign of a crash.
+    """
     runs = [run for run in found if isinstance(run, Run) and run.status == FINISHED]
     lengths = sorted(len(run.epochs) for run in runs)
     longest: dict[tuple[object, ...], int] = {}

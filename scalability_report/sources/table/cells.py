@@ -1,4 +1,4 @@
-"""Numbers and durations in a table's cells. An ambiguous one is an error, never a guess."""
+"""Parse numbers and durations in a table's cells. An ambiguous one is an error, never a guess."""
 
 from __future__ import annotations
 
@@ -14,7 +14,12 @@ from scalability_report.sources.units import SECONDS
 
 MISSING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "?", "tbd"}
 MISSING |= {"oom", "failed", "timeout", "crashed", "not measured"}
+#: Counts, times and rates must be below this, and times and rates above its inverse.
+MAX_VALUE = 1e15
 
+#: In characters: the length from which a cell is no evidence of the decimal mark, and the most of a
+#: cell that is parsed.
+_LONG_CELL, _MAX_PARSED = 60, 200
 _DIGITS = r"[.,]?\d(?:[\d.,]|[ '\u2019_](?=\d{3}(?!\d)))*"
 _NUMBER = rf"[-+]?{_DIGITS}(?:e[-+]?\d{{1,3}})?"
 _WITH_UNIT = re.compile(rf"(?P<number>{_NUMBER})\s*(?P<unit>[^\W\d][^\d]*|%|/\w+)?")
@@ -23,7 +28,7 @@ _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]?\d)(?::([0-5]?\d))?(
 
 
 class CellError(ValueError):
-    """Completes a sentence that starts with the cell."""
+    """A cell cannot be read. The message completes a sentence whose subject is the cell."""
 
 
 def is_missing(cell: Cell) -> bool:
@@ -31,10 +36,12 @@ def is_missing(cell: Cell) -> bool:
 
 
 def decimal_mark(cells: Iterable[Cell]) -> set[str]:
-    """The marks that these cells prove to be decimal. `1,234` proves nothing."""
+    """Return the marks that these cells prove to be decimal. `1,234` proves nothing."""
     marks = set()
     for cell in cells:
-        for digits in re.findall(_DIGITS, cell) if isinstance(cell, str) and len(cell) < 60 else ():
+        for digits in (
+            re.findall(_DIGITS, cell) if isinstance(cell, str) and len(cell) < _LONG_CELL else ()
+        ):
             digits = digits.rstrip(".,")
             found = re.findall("[.,]", digits)
             if len(found) > 1 and len(set(found)) == 1:
@@ -45,7 +52,7 @@ def decimal_mark(cells: Iterable[Cell]) -> set[str]:
 
 
 def quantity(cell: Cell, mark: str | None) -> tuple[float, str]:
-    """A number and the unit after it. `mark` is the file's decimal mark, where that is known."""
+    """Return a cell's number and the unit after it. `mark` is the file's decimal mark, if known."""
     if isinstance(cell, float):
         return cell, ""
     match = _WITH_UNIT.fullmatch(_plain(cell))
@@ -55,6 +62,7 @@ def quantity(cell: Cell, mark: str | None) -> tuple[float, str]:
 
 
 def measure(cell: Cell, mark: str | None, units: Mapping[str, float], bare: float) -> float:
+    """Return a cell's number times its unit's factor in `units`, or times `bare` if it has none."""
     value, unit = quantity(cell, mark)
     if unit and unit not in units:
         raise CellError(f"has the unit “{unit}”, which is none of {', '.join(list(units)[:40])}")
@@ -62,6 +70,7 @@ def measure(cell: Cell, mark: str | None, units: Mapping[str, float], bare: floa
 
 
 def seconds(cell: Cell, mark: str | None, header: ColumnHeader) -> float:
+    """Return a duration such as `90`, `1.5 min`, `1m 30s` or `0:01:30` in seconds."""
     text = _plain(cell)
     if header.has_no_hours and re.fullmatch(r"(\d+ days?, )?[1-9]\d*:\d\d:00", text):
         raise CellError("has hours, though the header has none; a spreadsheet may have added :00")
@@ -79,7 +88,7 @@ def seconds(cell: Cell, mark: str | None, header: ColumnHeader) -> float:
 
 
 def count(cell: Cell, mark: str | None) -> int:
-    """A positive whole number, which may have a word after it: `8 GPUs`."""
+    """Return a cell's positive whole number, which may have a word after it, as in `8 GPUs`."""
     if isinstance(cell, str) and _EITHER.fullmatch(cell) and not cell.endswith("000"):
         mark = "," if "." in cell else "."  # It is whole, so 1.024 can only be 1024.
     if isinstance(cell, str):
@@ -87,13 +96,14 @@ def count(cell: Cell, mark: str | None) -> int:
     value, unit = quantity(cell, mark)
     if not re.fullmatch(r"(gpu|node|worker|rank|device|sample)s?|process(es)?|x|", unit):
         raise CellError("is not a plain number")
-    if not (1 <= value < 1e15 and value.is_integer()):
+    if not (1 <= value < MAX_VALUE and value.is_integer()):
         raise CellError("must be a whole number from 1 up")
     return int(value)
 
 
 def _plain(cell: Cell) -> str:
-    text = unicodedata.normalize("NFKC", str(cell)[:200]).casefold().replace("−", "-")
+    """Return a cell's text in lower case, without a spread (± 0.1) or a spreadsheet's quoting."""
+    text = unicodedata.normalize("NFKC", str(cell)[:_MAX_PARSED]).casefold().replace("−", "-")
     text = re.sub(r"\s*(±|\+/-)\s*[\d.,]+", "", text)  # The spread is not read.
     return re.sub(r'^="(.*)"$|^[\'~≈]\s*', r"\1", text.replace("\u200b", "").strip())
 
@@ -121,6 +131,7 @@ def _number(text: str, mark: str | None) -> float:
 
 
 def _clock_s(clock: re.Match[str], header: ColumnHeader) -> float:
+    """Return a time such as 1:30 in seconds. The header may have to say what its parts are."""
     days, first, second, third, fraction = clock.groups()
     rest = float("0." + (fraction or ".0")[1:])
     days_s = int(days or 0) * 86400

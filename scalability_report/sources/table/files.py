@@ -1,4 +1,4 @@
-"""A file's cells, whatever its encoding, separator or format."""
+"""Read a file's cells, whatever its encoding, separator or format."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ MAX_ROWS = 50_000
 MAX_COLUMNS = 1000
 #: Empty cells and quoted text count too. A spreadsheet pads a row to at most 16,384 cells.
 MAX_SEPARATORS_PER_ROW = 100_000
+#: A file may have this many lines for each allowed row, since empty lines are not rows.
+_MAX_LINES_PER_ROW = 25
 
 _MARKDOWN_RULE = re.compile(r"[\s:=-]*|```\w*")
 
@@ -40,6 +42,7 @@ class CellGrid:
 
 
 def read_grids(path: Path) -> list[CellGrid]:
+    """Return a grid for each sheet of an .xlsx file, or for each separator that a text file has."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -54,7 +57,7 @@ def read_grids(path: Path) -> list[CellGrid]:
     text = _decode(data)
     if data.startswith((b"\xd0\xcf\x11\xe0", b"%PDF", b"\x1f\x8b")) or "\0" in text:
         raise InputError(f"{path} is neither text nor an .xlsx file. Save it as CSV or .xlsx.")
-    if max(text.count("\n"), text.count("\r")) > 25 * MAX_ROWS:
+    if max(text.count("\n"), text.count("\r")) > _MAX_LINES_PER_ROW * MAX_ROWS:
         raise _too_large(path, f"{MAX_ROWS:,} rows")
     separators = [separator for separator in ",;\t|" if separator in text] or [","]
     grids, faults = [], []
@@ -102,6 +105,7 @@ def _split(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[Ce
 
 
 def _kept(path: Path, rows: Iterator[tuple[int, list[Cell]]]) -> list[tuple[int, list[Cell]]]:
+    """Return the rows that are not empty, with their cells stripped. Refuses too large a table."""
     kept = []
     for number, cells in rows:
         cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]

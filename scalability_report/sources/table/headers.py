@@ -1,4 +1,4 @@
-"""What a column holds, from the many ways to name it."""
+"""Recognise what a column holds from its header, which people write in many ways."""
 
 from __future__ import annotations
 
@@ -62,14 +62,18 @@ _MEANINGS = {
     "baseline": r"baseline world size",
 }
 _PATTERNS = {meaning: re.compile(pattern) for meaning, pattern in _MEANINGS.items()}
+#: A longer text is given no meaning.
+_MAX_HEADER_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class ColumnHeader:
+    """A column's header, and what it says about the column's meaning and unit."""
+
     index: int
     text: str
     meaning: str | None = None
-    #: What turns a bare number into seconds, Wh or a rate per second, if the header says.
+    #: The factor from a bare number to seconds, Wh or a rate per second, if the header says.
     factor: float | None = None
     per_worker: bool = False
     #: The seconds in the last part of a time such as 1:30, if the header says.
@@ -77,11 +81,13 @@ class ColumnHeader:
 
     @property
     def has_no_hours(self) -> bool:
+        """Whether the header states a format of minutes and seconds, such as mm:ss."""
         return bool(re.search(r"(?i)(?<![:\w])m+(in)?:s", self.text))
 
 
 def read_header(index: int, text: str) -> ColumnHeader:
-    if len(text) > 200:
+    """Parse the header of the column at `index`. Its meaning is None if it is not recognised."""
+    if len(text) > _MAX_HEADER_LENGTH:
         return ColumnHeader(index, text)
     clock = re.search(r"\b(h+:m+(:s+)?|m+(in)?:s+(ec)?)\b", text, re.IGNORECASE)
     name = text.replace(clock[0], "") if clock else text

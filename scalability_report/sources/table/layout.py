@@ -21,10 +21,12 @@ _NUMERIC = (*SPEEDS, "energy", "step_energy", "utilization", "computation_fracti
 
 @dataclass(frozen=True)
 class TableLayout:
-    #: The file, and its sheet.
+    """The table that was found in a file: its columns, its data rows and its decimal mark."""
+
+    #: The file and its sheet, as error messages name them.
     where: str
     headers: list[ColumnHeader]
-    #: By meaning.
+    #: The recognised columns, by their meaning.
     columns: dict[str, ColumnHeader]
     rows: list[tuple[int, list[Cell]]]
     decimal: str | None
@@ -33,6 +35,7 @@ class TableLayout:
 
 
 def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayout:
+    """Read a file and return its table. Raises InputError if there is none, or it is ambiguous."""
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
     grids = read_grids(path)
@@ -60,11 +63,11 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
     where = f"{path}, sheet {grid.sheet}" if grid.sheet else str(path)
     if lacking := _lacking(headers):
         found = listing((f"“{header.text:.40}”" for header in headers if header.text), 12)
+        may_be_wide = len(lacking) == 1 and len(headers) > 2
         raise InputError(
             f"{where} has no column for {' or for '.join(lacking)}. Row {grid.rows[index][0]} "
             f"has {found}."
-            + " With a column per strategy, move them into rows."
-            * (len(lacking) == 1 < len(headers) - 1)
+            + (" With a column per strategy, move them into rows." if may_be_wide else "")
         )
     rows = [row for row in grid.rows[index + 1 :] if row[1] != grid.rows[index][1]]
     if rows and all(_UNIT.fullmatch(str(cell)) for cell in rows[0][1]):
@@ -94,18 +97,18 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
                 f"{where}, column “{columns['gpus'].text}” stays the same while the nodes vary. "
                 "Name it “GPUs per node” if it is that, or “world_size” if it is the total."
             )
-
-    def texts(*meanings: str) -> list[str]:
-        places = [columns[meaning].index for meaning in meanings if meaning in columns]
-        found = (cells[i] for _, cells in rows for i in places if i < len(cells))
-        return [cell for cell in found if isinstance(cell, str) and cell]
-
     named = columns.get("strategy")
     if named and not any(
         cells[named.index : named.index + 1] not in ([], [""]) for _, cells in rows
     ):
         del columns["strategy"]
-    numbers = [text for text in texts(*_NUMERIC) if not re.search(r"[^\W\d]{12}|\w \w+ \w", text)]
+    places = [columns[meaning].index for meaning in _NUMERIC if meaning in columns]
+    numeric_cells = (cells[i] for _, cells in rows for i in places if i < len(cells))
+    numbers = [  # Without the cells that hold prose.
+        cell
+        for cell in numeric_cells
+        if isinstance(cell, str) and cell and not re.search(r"[^\W\d]{12}|\w \w+ \w", cell)
+    ]
     marks = decimal_mark(numbers)
     # Where a comma is decimal, a spreadsheet separates with semicolons, and else with commas.
     usual = {";": ",", ",": "."}.get(grid.separator or "", ".")
@@ -117,6 +120,7 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
 
 
 def _lacking(headers: list[ColumnHeader]) -> list[str]:
+    """Return a description of each required column, size or speed, that the headers lack."""
     meanings = {header.meaning for header in headers}
     needs = {
         "the size (world_size, GPUs, workers or nodes)": SIZES,
@@ -149,9 +153,8 @@ def _by_meaning(where: str, headers: list[ColumnHeader]) -> dict[str, ColumnHead
                 f"{where} has two columns for the same thing, “{first.text}” and "
                 f"“{header.text}”. Remove or rename one; repeats go into further rows."
             )
-    if "strategy" not in columns and "other_strategy" in columns:
-        columns["strategy"] = columns["other_strategy"]
-    columns.pop("other_strategy", None)
+    if "other_strategy" in columns:
+        columns.setdefault("strategy", columns.pop("other_strategy"))
     if "baseline" in columns:  # Our own summary, whose workload only repeats other columns.
         columns.pop("workload", None)
     else:

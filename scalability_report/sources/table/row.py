@@ -1,4 +1,4 @@
-"""A row's cells by their meaning. An error names the row and the column."""
+"""Read a row's cells by their meaning. An error names the row and the column."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Row:
+    """One data row, whose cells are looked up by their column's meaning, such as "epoch_time"."""
+
     def __init__(
         self, layout: TableLayout, number: int, values: list[Cell], notes: dict[str, None]
     ) -> None:
@@ -37,6 +39,7 @@ class Row:
         return value
 
     def plain(self, cell: Cell) -> float:
+        """Return the absolute value of a cell's number, ignoring any unit."""
         return abs(cells.quantity(cell, self.mark)[0])
 
     def count(self, meaning: str) -> int | None:
@@ -54,6 +57,7 @@ class Row:
         return not cells.is_missing(self.cell(meaning))
 
     def is_bare(self, meaning: str) -> bool:
+        """Return whether the cell holds a number without a unit."""
         return bool(re.fullmatch(r"[-+\d.,eE ]+", str(self.cell(meaning))))
 
     def cell(self, meaning: str) -> Cell:
@@ -61,12 +65,14 @@ class Row:
         return self.values[header.index] if header and header.index < len(self.values) else ""
 
     def read(self, meaning: str, parse: Callable[[Cell], T]) -> T | None:
+        """Return the parsed cell, or None if its value is missing."""
         try:
             return parse(self.cell(meaning)) if self.has(meaning) else None
         except CellError as error:
             raise self.error(self.columns[meaning], str(error)) from None
 
     def error(self, header: ColumnHeader, fault: str) -> InputError:
+        """Return an error that names the cell. `fault` completes a sentence about that cell."""
         cell = self.values[header.index] if header.index < len(self.values) else ""
         shown = (
             "the cell"
@@ -80,4 +86,5 @@ class Row:
         )
 
     def note(self, text: str) -> None:
+        """Add a remark on how the table was read, unless another row has made it already."""
         self._notes[text] = None

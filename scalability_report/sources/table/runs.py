@@ -1,4 +1,4 @@
-"""A table's rows as the runs of a study."""
+"""Turn a table's rows into the runs of a study."""
 
 from __future__ import annotations
 
@@ -45,13 +45,14 @@ _TOTALS = re.compile(r"(grand |sub)?totals?|sum|mean|average|avg|median", re.IGN
 
 
 def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | None) -> Records:
+    """Read a CSV or .xlsx table, and return its runs with notes on how it was understood."""
     layout = find_layout(path, sheet, decimal)
     found: list[Run | Exclusion] = []
     notes: dict[str, None] = {}
     above: dict[str, Cell] = {}
     spellings: dict[str, str] = {}
     for number, values in layout.rows:
-        row = _Measured(layout, number, values, notes)
+        row = _RunRow(layout, number, values, notes)
         if row.is_remark():
             found.append(Exclusion(row.name, f"it is no measurement (“{row.first_text:.60}”)"))
             continue
@@ -75,21 +76,23 @@ def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | 
     return replace(records, notes=tuple(notes), files=(path.resolve(),))
 
 
-class _Measured(Row):
+class _RunRow(Row):
     """A row, read as one run."""
 
     def is_remark(self) -> bool:
-        """A comment, a footnote or a total."""
+        """Return whether the row is a comment, a footnote or a total."""
         filled = [value for value in self.values if value != ""]
         if self.first_text.startswith("#") or _TOTALS.fullmatch(self.first_text.rstrip(":")):
             return True
-        speeds = [str(self.cell(meaning)) for meaning in SPEEDS]
-        sizes = [str(self.cell(meaning)) for meaning in SIZES]
-        worded = len(filled) < 3 and not any(re.match(r"[-+.]?\d", text) for text in sizes + speeds)
+        texts = [str(self.cell(meaning)) for meaning in (*SIZES, *SPEEDS)]
+        worded = len(filled) <= 2 and not any(re.match(r"[-+.]?\d", text) for text in texts)
         return worded and bool(re.search(r"[:.] |\w \w+ \w", " ".join(map(str, filled))))
 
     def fill_down(self, above: dict[str, Cell]) -> None:
-        """A merged cell is saved in its first row only."""
+        """Fill empty settings from above, since a merged cell is saved in its first row only.
+
+        `above` holds the last value of each setting, and is updated.
+        """
         for meaning in () if "baseline" in self.columns else _SETTINGS:
             if self.cell(meaning) != "":
                 above[meaning] = self.cell(meaning)
@@ -111,7 +114,7 @@ class _Measured(Row):
                 "has a decimal comma, put it in quotes or separate with semicolons."
             )
         size, in_nodes = self._size()
-        speed = next((m for m in SPEEDS if not cells.is_missing(self.cell(m))), None)
+        speed = next((m for m in SPEEDS if self.has(m)), None)
         if speed is None:
             header = next(self.columns[meaning] for meaning in SPEEDS if meaning in self.columns)
             reason = f"its “{header.text}” is {self.text(header.meaning) or 'empty'}"
@@ -119,8 +122,11 @@ class _Measured(Row):
         if _FAILURE.search(self.text("status")):
             reason = f"its status is {self.text('status'):.40}"
             return Exclusion(self.name, reason, kind="unfinished").at(strategy, size)
-        by_step = speed == "step_rate" or counts_steps(self.text(speed))
-        by_step |= speed != "epoch_time" and bool(re.search(r"s ?/ ?(it|step)", self.text(speed)))
+        by_step = (
+            speed == "step_rate"
+            or counts_steps(self.text(speed))
+            or (speed != "epoch_time" and bool(re.search(r"s ?/ ?(it|step)", self.text(speed))))
+        )
         basis = "step" if by_step else _BASES.get(speed, "sample")
         facts = self._facts(size, in_nodes)
         time_s = self._time_s(speed, size)
@@ -163,6 +169,7 @@ class _Measured(Row):
         )
 
     def _size(self) -> tuple[int, bool]:
+        """Return the row's size, and whether it counts nodes."""
         given = [meaning for meaning in SIZES if meaning in self.columns]
         meaning = next((meaning for meaning in given if self.has(meaning)), given[0])
         size = self.count(meaning)
@@ -215,7 +222,7 @@ class _Measured(Row):
                 value = cells.seconds(cell, self.mark, header)
             else:
                 value = _rate(cell, self.mark, header, size, nodes)
-            if not 1e-15 < value < 1e15:
+            if not 1 / cells.MAX_VALUE < value < cells.MAX_VALUE:
                 raise CellError("must be above 0. Correct it, or leave the cell empty")
             return value if is_time else 1 / value
 
@@ -265,7 +272,7 @@ class _Measured(Row):
 def _rate(
     cell: Cell, mark: str | None, header: ColumnHeader, size: int, nodes: int | None
 ) -> float:
-    """The whole job's, per second."""
+    """Return the throughput in a cell as that of the whole job, per second."""
     value, unit = cells.quantity(cell, mark)
     match = re.fullmatch(
         r"(?:(k)\b\s*)?(?:[a-z]*\s*(?:/|per )\s*(\w+)(?:\s*(?:/|per )\s*\w+)?|fps)?", unit
@@ -282,13 +289,16 @@ def _rate(
 
 
 def _is_setting(header: ColumnHeader, value: Cell) -> bool:
-    """A further column may tell rows apart, unless it holds results."""
+    """Return whether a cell of an extra column is a setting that tells rows apart, not a result."""
     is_result = _RESULT.search(header.text) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*%?", str(value))
     return header.meaning in (None, "other_strategy") and not is_result
 
 
 def _join_epochs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
-    """With a column of epoch numbers, a run is the rows of one setting while the number rises."""
+    """Join rows that each hold one epoch into runs.
+
+    Rows with the same settings belong to one run until an epoch number repeats.
+    """
     joined: list[Run | Exclusion] = []
     latest: dict[str, tuple[int, Run]] = {}
     for row in found:
