@@ -1,8 +1,22 @@
-"""Turn the bytes of a file that a person saved into text."""
-
-from __future__ import annotations
+"""Read a small file that a person saved."""
 
 import json
+from pathlib import Path
+
+from scalability_profiling.errors import InputError
+from scalability_profiling.shared.error_text import describe_error
+
+
+def read_limited(path: Path, most_bytes: int, remedy: str) -> bytes:
+    """Return a file's bytes. Raises InputError with the remedy if it is unreadable or too large."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({describe_error(error)}). {remedy}") from None
+    if len(data) > most_bytes:
+        raise InputError(f"{path} is over the limit of {most_bytes // 2**20} MiB. {remedy}")
+    return data
 
 
 def decode_text(data: bytes, errors: str = "replace") -> str:

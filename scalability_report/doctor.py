@@ -28,7 +28,7 @@ from scalability_profiling.shared.store.uri import (
     sqlite_path,
 )
 from scalability_profiling.shared.store.versions import require_current_schema
-from scalability_report.wording import counted, listing
+from scalability_profiling.shared.wording import counted, listing
 
 LEAST_FREE_BYTES = 100 * 2**20
 #: A torch that takes longer than this to load counts as hung. The message says "3 minutes".

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from scalability_profiling.shared.schema import FINISHED, NON_DISTRIBUTED
+from scalability_profiling.shared.wording import counted, listing, number
 from scalability_report.analysis.scaling import Point, Series, infer_law
 from scalability_report.analysis.series import group_by, keeps_its_batch
 from scalability_report.analysis.steady import SteadyRun
-from scalability_report.wording import counted, listing, number
 
 #: Repeats or epochs that differ by more than this share of their mean are pointed out.
 NOISY_SPREAD = 0.25

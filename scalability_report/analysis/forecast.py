@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from scalability_profiling.shared.wording import counted, listing, percent
 from scalability_report.analysis.extrapolation import backtest, extrapolate, interpolate
 from scalability_report.analysis.scaling import Series
-from scalability_report.wording import counted, listing, percent
 
 #: Multiples of the largest measured size. A forecast beyond the first gets a warning, and one
 #: beyond the second is refused.

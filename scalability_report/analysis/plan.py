@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import counted, listing, percent
 from scalability_report.analysis.advice import Advice, Rival, advise, batch_growth, find_rival
 from scalability_report.analysis.allocation import (
     Allocation,
@@ -21,7 +22,6 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
 from scalability_report.model import Exclusion
-from scalability_report.wording import counted, listing, percent
 
 
 @dataclass(frozen=True)

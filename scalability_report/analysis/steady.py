@@ -8,8 +8,8 @@ from statistics import fmean
 
 from scalability_profiling.shared.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
 from scalability_profiling.shared.schema import FINISHED
+from scalability_profiling.shared.wording import counted
 from scalability_report.model import Exclusion, Measurement, Run
-from scalability_report.wording import counted
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import click
 
-from scalability_report.wording import printable
+from scalability_profiling.shared.wording import printable
 
 _MAX_PRINTED = 20
 #: The seconds between progress lines. A terminal overwrites its line, but a log keeps every one.

@@ -7,8 +7,8 @@ import time
 
 import click
 
+from scalability_profiling.shared.wording import counted, number
 from scalability_report.cli.console import interruptible, result, tell
-from scalability_report.wording import counted, number
 
 
 @click.command()

@@ -35,17 +35,18 @@ def choose(context: click.Context, table: SettingsTable) -> tuple[dict[str, Any]
         if context.get_parameter_source(name) is ParameterSource.DEFAULT:
             chosen[name] = value
             keyed.append(name)
-    chosen["scaling"] = None if chosen["scaling"] == "auto" else chosen["scaling"]
-    chosen["nccl_tests"] = [path.expanduser().resolve() for path in chosen["nccl_tests"]]
-    reading = {name: chosen.pop(name) for name in _READING}
     try:
-        _check(reading, chosen)
+        return _checked(chosen)
     except InputError as error:
+        # A key is at fault if the error goes away or changes without it.
         for name in keyed:
-            if str(error).startswith((name, SHARED[name].opts[0])):
-                table.fail(name, str(error))
+            try:
+                _checked({**chosen, name: context.params[name]})
+            except InputError as other:
+                if other.args == error.args:
+                    continue
+            table.fail(name, str(error))
         raise
-    return reading, chosen
 
 
 def _convert(
@@ -67,21 +68,19 @@ def _convert(
         table.fail(name, error.message)
 
 
-def _check(reading: Mapping[str, Any], writing: Mapping[str, Any]) -> None:
-    """Raise an InputError for a wrong report option now, before the jobs have run."""
+def _checked(chosen: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Part the options as `choose` does. A wrong one raises InputError before any job has run."""
     from scalability_report.analysis.request import make_request
     from scalability_report.analysis.results import AnalysisOptions
     from scalability_report.render.staging import check_formats
     from scalability_report.sources.nccl_tests import read_nccl_tests
 
+    writing = {**chosen, "scaling": None if chosen["scaling"] == "auto" else chosen["scaling"]}
+    writing["nccl_tests"] = [path.expanduser().resolve() for path in chosen["nccl_tests"]]
+    reading = {name: writing.pop(name) for name in _READING}
     AnalysisOptions(**reading)
     make_request(**{name: writing[name] for name in REQUEST_OPTIONS})
-    try:
-        check_formats(writing["formats"])
-    except InputError as error:
-        raise InputError(f"--formats: {error}") from None
+    check_formats(writing["formats"])
     for path in writing["nccl_tests"]:
-        try:
-            read_nccl_tests(path)
-        except InputError as error:
-            raise InputError(f"--nccl-tests: {error}") from None
+        read_nccl_tests(path)
+    return reading, writing

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.cli import report_options
 from scalability_report.cli.console import fail, interruptible, result, tell
 from scalability_report.cli.report import present
-from scalability_report.wording import counted, listing
 
 if TYPE_CHECKING:
     from scalability_report.launch.results import ReportOrder

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from scalability_profiling.shared.wording import counted
 from scalability_report.cli.console import fail, result, tell
-from scalability_report.wording import counted
 
 
 @click.command()

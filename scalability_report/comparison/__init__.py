@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import counted, printable
 from scalability_report.comparison import text
 from scalability_report.comparison.changes import Change, measure_change
 from scalability_report.comparison.matching import Unmatched, match
@@ -17,7 +18,6 @@ from scalability_report.comparison.noise import estimate_noise
 from scalability_report.comparison.sides import Side, parse_side, read_side
 from scalability_report.report import export
 from scalability_report.study import Study
-from scalability_report.wording import counted, printable
 
 __all__ = ["Comparison", "compare"]
 

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from scalability_profiling.shared.wording import listing
 from scalability_report.comparison.matching import Pair
 from scalability_report.comparison.noise import Noise
 from scalability_report.comparison.sides import CATEGORIES, ComparedPoint
 from scalability_report.model import Basis
-from scalability_report.wording import listing
 
 Verdict = Literal["slower", "faster", "within_noise"]
 

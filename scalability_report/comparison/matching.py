@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.series import group_by
 from scalability_report.comparison.sides import ComparedPoint
-from scalability_report.wording import listing
 
 _NAMES = {
     "workload": "workload",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number
 from scalability_report.analysis.series import group_by
 from scalability_report.comparison.changes import Change
 from scalability_report.comparison.matching import Unmatched
@@ -11,7 +12,6 @@ from scalability_report.comparison.noise import FALSE_ALARMS
 from scalability_report.model import UNITS, Basis
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.render.terminal import format_table
-from scalability_report.wording import NOT_MEASURED, counted, listing, number
 
 
 def by_place(told: Iterable[tuple[Change | Unmatched, str]]) -> list[str]:

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.shared.processes import usable_cores
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.launch.attempts import locked
 from scalability_report.launch.results import publish
 from scalability_report.launch.runner import Runner
 from scalability_report.launch.spec import Spec, Strategy
 from scalability_report.render.ownership import DOCUMENTS, check_replaceable
 from scalability_report.study import Study
-from scalability_report.wording import counted, listing
 
 EXPERIMENT = "demo"
 JOB_TIMEOUT_S = 900

@@ -9,6 +9,7 @@ import numpy as np
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import counted, number
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
     MAX_WORLD_SIZE,
@@ -24,7 +25,6 @@ from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.layout.topology import Layout, Topology
 from scalability_report.diagnosis.slow.recorded_timing import timing_of_recording
 from scalability_report.diagnosis.slow.timing import Timing, timing_of_arrivals
-from scalability_report.wording import counted, number
 
 TESTS = ("all", "hang", "slow", "parallel")
 

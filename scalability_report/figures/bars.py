@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
+from scalability_profiling.shared.wording import number
 from scalability_report.figures.curves import plain_number
 from scalability_report.figures.style import GREY, Look, add_legend, new_figure
-from scalability_report.wording import number
 
 #: More bars than this wrap into another row or, where they cannot, lose their value labels.
 _BARS_PER_ROW = 40

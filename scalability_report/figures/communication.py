@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.traffic import Traffic
+from scalability_profiling.shared.wording import byte_size, counted, printable
 from scalability_report.analysis.communication import traffic_of, transfer_and_waiting_s
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.series import group_by
@@ -22,7 +23,6 @@ from scalability_report.figures.heat import draw_heat
 from scalability_report.figures.stacks import Stack, draw_stacks
 from scalability_report.figures.style import WIDTH_IN, add_legend, look_for, new_figure
 from scalability_report.model import Ceiling
-from scalability_report.wording import byte_size, counted, printable
 
 BANDWIDTH = "bus_bandwidth_plot"
 WAITING = "transfer_vs_waiting_plot"

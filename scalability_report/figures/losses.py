@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from scalability_profiling.shared.wording import counted, number, printable
 from scalability_report.analysis.breakdown import Parts, breakdown_of, loss_of
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.stacks import Stack, draw_stacks
 from scalability_report.figures.style import GREY, WIDTH_IN
-from scalability_report.wording import counted, number, printable
 
 BREAKDOWN = "time_breakdown_plot"
 LOSS = "ideal_to_measured_plot"

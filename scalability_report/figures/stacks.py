@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from scalability_profiling.shared.wording import printable
 from scalability_report.analysis.series import group_by
 from scalability_report.figures.style import add_legend, new_figure
-from scalability_report.wording import printable
 
 #: Beyond this many bars, each series keeps its largest sizes.
 MAX_STACKS = 32

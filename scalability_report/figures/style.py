@@ -17,8 +17,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from scalability_profiling.shared.wording import printable
 from scalability_report.figures.fonts import Fonts
-from scalability_report.wording import printable
 
 WIDTH_IN = 7.0
 PLOT_HEIGHT_IN = 3.3

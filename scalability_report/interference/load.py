@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.processes import usable_cores
-from scalability_report.wording import byte_size, counted
+from scalability_profiling.shared.wording import byte_size, counted
 
 CPU = "cpu"
 MAX_DURATION_S = 86_400

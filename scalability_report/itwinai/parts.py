@@ -10,6 +10,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.forking import forked_map
+from scalability_profiling.shared.wording import NOT_MEASURED, printable
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.steady import mean_of_known
@@ -17,7 +18,6 @@ from scalability_report.figures import charts
 from scalability_report.figures.fonts import choose_fonts
 from scalability_report.figures.style import add_footnote, is_ray, save, styled
 from scalability_report.render.staging import staging, swap_in
-from scalability_report.wording import NOT_MEASURED, printable
 
 Value = Callable[[Series, Point], float | None]
 

@@ -14,11 +14,11 @@ import pandas as pd
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.store.base import POINT
+from scalability_profiling.shared.wording import listing
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
 from scalability_report.sources.itwinai.runs import probing_interval_s
 from scalability_report.sources.itwinai.samples import integrate
-from scalability_report.wording import listing
 
 __all__ = [
     "calculate_comp_and_comm_time",

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Mapping
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.processes import usable_cores
+from scalability_profiling.shared.wording import counted
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import clean_environment, rank_command
 from scalability_report.launch.spec import PlannedJob, Spec
-from scalability_report.wording import counted
 
 
 def check_launcher(spec: Spec) -> None:

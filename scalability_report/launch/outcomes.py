@@ -16,6 +16,7 @@ from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.masking import known_secrets, mask
 from scalability_profiling.shared.schema import FINISHED
 from scalability_profiling.shared.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.wording import counted
 from scalability_report.launch import slurm
 from scalability_report.launch.attempts import (
     INTERRUPTED,
@@ -26,7 +27,6 @@ from scalability_report.launch.attempts import (
 )
 from scalability_report.model import Exclusion, Run
 from scalability_report.sources.recorded import read_recorded_run
-from scalability_report.wording import counted
 
 #: A launch from another machine counts as dead when it has shown no life for this long.
 SILENCE_LIMIT_S = 300.0

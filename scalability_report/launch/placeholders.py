@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 
 from scalability_profiling.errors import InputError
-from scalability_report.wording import suggest
+from scalability_profiling.shared.wording import suggest
 
 # Narrow, so that JSON, `{1..4}` and `${HOME}` pass through as they are.
 _BODY = r"\s*(?:\d+\s*[*/]\s*)*[A-Za-z_]\w*(?:\s*[-+*/]+\s*[\w.]+)*\s*"

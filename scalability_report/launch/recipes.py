@@ -19,11 +19,11 @@ from scalability_profiling.shared.masking import (
     mask_param,
     mask_words,
 )
+from scalability_profiling.shared.wording import listing
 from scalability_report.launch import inputs
 from scalability_report.launch.attempts import Attempt, attempts_in
 from scalability_report.launch.commands import training_command
 from scalability_report.launch.spec import PlannedJob, Spec, Strategy
-from scalability_report.wording import listing
 
 _COMMAND_LINES = ("the command", "the recording options", "the launcher")
 _CHECKSUMS = 4096

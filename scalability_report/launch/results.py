@@ -14,13 +14,13 @@ from scalability_profiling.outside.publisher.sync import sync_spool
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.spool import RANK_FILES
+from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.results import AnalysisOptions
 from scalability_report.launch.attempts import attempts_in, job_folder, write_whole
 from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.recipes import differences
 from scalability_report.model import Exclusion, Run, assemble
 from scalability_report.study import Study
-from scalability_report.wording import listing
 
 ORDER_FILE = "report-order.json"
 

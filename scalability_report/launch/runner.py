@@ -15,6 +15,7 @@ from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.shared import processes
 from scalability_profiling.shared.masking import known_secrets, mask_words
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
+from scalability_profiling.shared.wording import counted
 from scalability_report.launch import attempts, local, recipes, sbatch, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.commands import rank_script
@@ -24,7 +25,6 @@ from scalability_report.launch.outcomes import JobOutcome, Survey
 from scalability_report.launch.results import ORDER_FILE, ReportOrder
 from scalability_report.launch.spec import PlannedJob, Spec
 from scalability_report.render.ownership import check_replaceable, is_ours
-from scalability_report.wording import counted
 
 #: The pause between two squeue calls grows by 1 s for each `_POLL_GROWTH_S`, up to a limit.
 _POLL_GROWTH_S, _MAX_POLL_S = 30.0, 30.0

@@ -15,7 +15,7 @@ from scalability_profiling.recording.settings import COLLECTIVES_MODES
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.nesting import TooDeepError, load_toml
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
-from scalability_report.decoding import decode_text
+from scalability_report.decoding import decode_text, read_limited
 from scalability_report.launch import sbatch
 from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, PlannedJob, Slurm, Spec, Strategy, slug
@@ -44,13 +44,7 @@ _MAX_FILE_BYTES = 2**20
 
 def read_study_file(path: Path) -> dict[str, Any]:
     """Return the content of a study's TOML file. Raises InputError if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"The study file cannot be read ({describe_error(error)}).") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of 1 MiB. Name a study's TOML file.")
+    data = read_limited(path, _MAX_FILE_BYTES, "Name a study's TOML file.")
     try:
         return load_toml(decode_text(data, "strict"))
     except TooDeepError as error:

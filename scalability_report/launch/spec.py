@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from scalability_profiling.shared.wording import counted
 from scalability_report.launch.placeholders import fill
-from scalability_report.wording import counted
 
 LAUNCHERS = ("torchrun", "mpirun", "slurm")
 

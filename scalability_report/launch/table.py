@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from scalability_profiling.errors import InputError
-from scalability_report.wording import suggest
+from scalability_profiling.shared.wording import suggest
 
 #: The longest time that a setting may state, which is over 11 days.
 _MAX_SECONDS = 10**6

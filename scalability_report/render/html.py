@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jinja2
 
+from scalability_profiling.shared.wording import printable
 from scalability_report.render.document import Document, Picture
-from scalability_report.wording import printable
 
 
 def as_html(document: Document, stage: Path | None, *, whole_page: bool = True) -> str:

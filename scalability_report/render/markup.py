@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from scalability_profiling.shared.wording import printable
 from scalability_report.render.document import Column, Document, RowGroup, TextTable
-from scalability_report.wording import printable
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$#!@]|(?<=www)\.|:(?=\S)")
 _LATEX = {

@@ -18,7 +18,7 @@ from typing import Any
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.nesting import load_json
-from scalability_report.wording import listing
+from scalability_profiling.shared.wording import listing
 
 DOCUMENTS = ("report.pdf", "report.html", "report.json", "summary.csv", "tables.md", "tables.tex")
 

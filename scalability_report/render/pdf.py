@@ -10,9 +10,9 @@ from typing import Any
 import typst
 
 from scalability_profiling.errors import ScalabilityError
+from scalability_profiling.shared.wording import printable
 from scalability_report.figures.fonts import Fonts
 from scalability_report.render.document import Document
-from scalability_report.wording import printable
 
 
 def write_pdf(document: Document, fonts: Fonts, stage: Path, target: Path) -> None:

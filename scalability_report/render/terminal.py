@@ -6,8 +6,8 @@ import textwrap
 
 from rich.cells import cell_len
 
+from scalability_profiling.shared.wording import NOT_MEASURED, printable
 from scalability_report.render.document import Document, Heading, Items, Paragraph, TextTable
-from scalability_report.wording import NOT_MEASURED, printable
 
 #: The characters at which text wraps, and the fewest at which a table's caption does.
 _WIDTH, _MIN_CAPTION_WIDTH = 100, 60

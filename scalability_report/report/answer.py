@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
 from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
 from scalability_report.analysis.cautions import is_noisy
@@ -12,7 +13,6 @@ from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS
 from scalability_report.render.document import Item, Items
-from scalability_report.wording import counted, listing, number, percent
 
 
 def limit(request: Request) -> str:

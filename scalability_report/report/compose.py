@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 from collections.abc import Sequence
 
+from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.cautions import not_measured
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
@@ -34,7 +35,6 @@ from scalability_report.render.terminal import format_document
 from scalability_report.report import answer, plan_tables, prose, tables
 from scalability_report.report.explanation import explanation_blocks, largest_losses, top_findings
 from scalability_report.report.traffic import traffic_table
-from scalability_report.wording import counted
 
 #: A list in the report stops after this many items. report.json has them all.
 MAX_LISTED = 100

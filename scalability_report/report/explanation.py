@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
 from scalability_report.analysis.breakdown import (
     CATEGORIES,
     Parts,
@@ -33,7 +34,6 @@ from scalability_report.render.document import (
     RowGroup,
     TextTable,
 )
-from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
 
 #: How many findings, losses or doubts the report lists.
 MAX_FINDINGS = 12

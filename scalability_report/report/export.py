@@ -9,12 +9,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from scalability_profiling.shared.wording import guard_formula
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.report import plan_rows
-from scalability_report.wording import guard_formula
 
 SCHEMA_VERSION = 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from scalability_profiling.shared.wording import printable
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.figures.charts import plan_charts
@@ -19,7 +20,6 @@ from scalability_report.render.markup import as_latex, as_markdown
 from scalability_report.render.staging import staging, swap_in
 from scalability_report.report import export
 from scalability_report.report.compose import compose, verdict
-from scalability_report.wording import printable
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from scalability_profiling.shared.wording import NOT_MEASURED, listing, number, percent
 from scalability_report.analysis.advice import Advice, billed_hours, work_ratio
 from scalability_report.analysis.allocation import Allocation, is_uneven
 from scalability_report.analysis.forecast import Forecast
@@ -14,7 +15,6 @@ from scalability_report.analysis.scaling import Point
 from scalability_report.model import UNITS, Basis
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.report.answer import limit, planned_work
-from scalability_report.wording import NOT_MEASURED, listing, number, percent
 
 T = TypeVar("T")
 Columns = dict[Column, Callable[[T], str]]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS, Measurement
 from scalability_report.render.document import Item, Items
-from scalability_report.wording import counted, listing, number, percent
 
 _TIMES = {
     "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "

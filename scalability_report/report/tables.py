@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from statistics import stdev
 
+from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.model import UNITS, Basis
 from scalability_report.render.document import Column, RowGroup, TextTable
-from scalability_report.wording import NOT_MEASURED, counted, listing, number, percent
 
 Cell = Callable[[Point], str]
 

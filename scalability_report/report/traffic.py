@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from scalability_profiling.shared.job.traffic import Traffic
+from scalability_profiling.shared.wording import byte_size, counted, number
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.results import Results
 from scalability_report.render.document import Column, RowGroup, TextTable
-from scalability_report.wording import byte_size, counted, number
 
 #: How many kinds of collective the table lists for one size.
 MAX_ROWS = 12

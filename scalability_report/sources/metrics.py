@@ -19,6 +19,7 @@ from scalability_profiling.shared.store.base import (
     last_per_step,
     whole_number,
 )
+from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.model import UNNAMED, Basis, Exclusion, Measurement, Run
 from scalability_report.sources.units import (
     SECONDS,
@@ -27,7 +28,6 @@ from scalability_report.sources.units import (
     is_per_worker,
     unit_in_name,
 )
-from scalability_report.wording import listing, suggest
 
 #: As a size key: the number in the run's name, as in bert-4gpu.
 RUN_NAME = "name"

@@ -15,6 +15,7 @@ from scalability_profiling.shared.job.summary import DETAIL_TABLES, UNUSED_TABLE
 from scalability_profiling.shared.store.base import PARENT_TAG, Store, StoredRun
 from scalability_profiling.shared.store.reading import open_store
 from scalability_profiling.shared.store.settings import workspace
+from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.model import Exclusion, NoRunsError, Records, Run, assemble
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
@@ -22,7 +23,6 @@ from scalability_report.sources.itwinai.runs import to_runs
 from scalability_report.sources.metrics import MetricKeys, check_keys, read_metric_runs
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
-from scalability_report.wording import listing, suggest
 
 #: A callback that takes the number of runs read so far, and the number of all runs.
 Progress = Callable[[int, int], None]

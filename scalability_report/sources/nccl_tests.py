@@ -9,8 +9,7 @@ from statistics import median
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.bandwidth import bus_factor, operation_of
-from scalability_profiling.shared.error_text import describe_error
-from scalability_report.decoding import decode_text
+from scalability_report.decoding import decode_text, read_limited
 from scalability_report.model import Ceiling
 
 MAX_BYTES = 64 * 2**20
@@ -79,13 +78,7 @@ def read_nccl_tests(path: Path) -> list[Ceiling]:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"--nccl-tests: {describe_error(error)}. Name a saved output.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is over 64 MiB. Keep only the lines that nccl-tests printed.")
+    data = read_limited(path, MAX_BYTES, "Name a file with only the lines that nccl-tests printed.")
     return re.sub(r"\x1b\[[\d;]*m", "", decode_text(data))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from scalability_profiling.errors import InputError
-from scalability_report.wording import suggest
+from scalability_profiling.shared.wording import suggest
 
 T = TypeVar("T")
 RunNames = str | Iterable[str] | None

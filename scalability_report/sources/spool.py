@@ -8,10 +8,10 @@ from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.job.info import RankInfo
 from scalability_profiling.shared.spool.reader import JobReader, find_jobs, read_header
+from scalability_profiling.shared.wording import suggest
 from scalability_report.model import Exclusion, Records, Run, assemble
 from scalability_report.sources.recorded import read_recorded_run
 from scalability_report.sources.selection import RunNames, select_runs
-from scalability_report.wording import suggest
 
 
 def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Records:

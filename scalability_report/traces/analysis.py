@@ -11,10 +11,10 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared.forking import forked_map
 from scalability_profiling.shared.job.data import format_numbers
 from scalability_profiling.shared.processes import usable_cores
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.traces.held import TraceVerdict, judge
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file
-from scalability_report.wording import counted, listing
 
 MAX_PROCESSES = 16
 #: Below this many bytes in all, starting processes costs more than it saves.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import NOT_MEASURED, byte_size, counted, number, percent
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.render.terminal import format_table
 from scalability_report.traces.analysis import Findings
 from scalability_report.traces.rows import Row, as_data, collective_rows
-from scalability_report.wording import NOT_MEASURED, byte_size, counted, number, percent
 
 #: The most rows of a table. Further rows are in the JSON.
 MAX_ROWS = 64

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
+from scalability_profiling.shared.wording import NOT_MEASURED, number
 from scalability_report.verification.verdicts import Verification
-from scalability_report.wording import NOT_MEASURED, number
 
 _ROW = "{:<9}{:<17}{:<13}{:<13}{:<13}{:<13}{}"
 _REASON_INDENT = " " * 9

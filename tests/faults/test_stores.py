@@ -93,7 +93,7 @@ def test_an_old_postgresql_database_is_not_migrated(clock, database):
 
 
 def test_a_server_that_ignores_the_filter_keeps_its_other_runs(clock, service, proxy, monkeypatch):
-    monkeypatch.setattr(writing, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(writing, "PAGE_SIZE", 2)
     client = MlflowClient(service)
     experiment = client.create_experiment("shared")
     theirs = [client.create_run(experiment).info.run_id for _ in range(3)]

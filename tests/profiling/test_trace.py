@@ -7,7 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from scalability_profiling.shared.trace.breakdown import break_down, operator_totals, step_edges
+from scalability_profiling.shared.trace.breakdown import (
+    activity_of,
+    operator_totals,
+    step_edges,
+    whole_span,
+)
 from scalability_profiling.shared.trace.events import COMMUNICATION, COMPUTE, read_trace
 
 KINDS = {"gemm": "kernel", "ncclDevKernel_AllReduce": "kernel", "Memcpy HtoD": "gpu_memcpy"}
@@ -29,6 +34,10 @@ def trace_of(*events):
     path = Path("trace.json")
     path.write_text(json.dumps({"traceEvents": events}))
     return read_trace(path)
+
+
+def break_down(trace, windows=None):
+    return activity_of(trace).within(whole_span(trace) if windows is None else windows)
 
 
 def in_us(breakdown):

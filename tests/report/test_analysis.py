@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from scalability_profiling.shared.wording import number
 from scalability_report import InputError
 from scalability_report.model import Measurement
-from scalability_report.wording import number
 from tests.support.studies import make_run, make_study
 
 

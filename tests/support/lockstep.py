@@ -66,7 +66,11 @@ def lockstep_job(size, work_s=1.0, fetch_s=0.0, transfer_s=0.01, after_s=0.0, **
             "exposed_memory": 0,
             "idle": np.median(0.1 * work_s[r] + fetch_s[r]),
         }
-        profile = {"first_step": 0, "steps": 1, **{f"{k}_ns": s * 1e9 for k, s in parts_s.items()}}
+        profile = {
+            "first_step": 0,
+            "steps": 1,
+            **{f"{k}_ns": float(s * 1e9) for k, s in parts_s.items()},
+        }
         info = {
             "rank": r,
             "world_size": size,

@@ -69,8 +69,8 @@ class CommsLogger:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copy the settings but no figures. The copy captures only if it is handed over unused."""
-        state = dict(vars(self), _ledger=None, _tracker=None, _before={}, _enabled=False)
-        return {**state, "_original": Original(self._inert or self._captures > 0)}
+        idle: dict[str, Any] = {"_ledger": None, "_tracker": None, "_before": {}, "_enabled": False}
+        return {**vars(self), **idle, "_original": Original(self._inert or self._captures > 0)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         original = state.pop("_original")

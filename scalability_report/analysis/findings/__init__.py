@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.cautions import describe_range, is_noisy
 from scalability_report.analysis.findings import hardware, ranks
 from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.wording import counted
 
 __all__ = ["Cause", "Finding", "find"]
 
@@ -62,7 +62,7 @@ def _within_loss(cause: Cause, series: Series, point: Point, wasted: Sequence[Ca
     """
     if point is series.baseline or cause.cost_s is None:
         return cause
-    same_s = sum(other.cost_s or 0 for other in wasted if other.title == cause.title)
+    same_s = sum(other.cost_s or 0 for other in wasted if other.family == cause.family)
     in_ideal_s = same_s * point.ideal_time_s / series.baseline.time_s
     lost_s = max(point.time_s - point.ideal_time_s, 0) + in_ideal_s
     if cause.cost_s <= lost_s:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from scalability_profiling.shared.job.machines import Host
+from scalability_profiling.shared.wording import byte_size, counted, listing, number, percent
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.findings.model import (
     Cause,
@@ -17,7 +18,6 @@ from scalability_report.analysis.findings.model import (
 )
 from scalability_report.analysis.findings.ranks import excess_work_s
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.wording import byte_size, counted, listing, number, percent
 
 #: Below these sizes, a collective's time is mostly latency.
 SMALL_BYTES_ON_GPUS, SMALL_BYTES_ON_CPUS = 2**20, 2**17

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scalability_profiling.shared.wording import number
 from scalability_report.analysis.breakdown import loss_of
 from scalability_report.analysis.findings.model import Finding, has_pipeline
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS
-from scalability_report.wording import number
 
 #: Shares that are put down to rounding: of a point's time in a loss, and of a loss in its parts.
 _TIME_ROUNDING, _LOSS_ROUNDING = 1e-9, 0.005

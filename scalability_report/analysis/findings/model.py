@@ -11,8 +11,8 @@ from scalability_profiling.shared.attribution.delays import Delays
 from scalability_profiling.shared.job.data import format_numbers
 from scalability_profiling.shared.job.shares import RankTimes
 from scalability_profiling.shared.job.traffic import is_pipeline
+from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.wording import listing
 
 Kind = Literal[
     "straggler", "data_loading", "communication", "serial", "throttling", "oversubscribed", "noisy"
@@ -37,8 +37,13 @@ class Cause:
     takes_s: float | None = None
 
     @property
+    def family(self) -> str:
+        """Its kind, except that jitter is one of its own."""
+        return "jitter" if self.detail == "changing" else self.kind
+
+    @property
     def title(self) -> str:
-        return "Jitter" if self.detail == "changing" else self.kind.replace("_", " ").capitalize()
+        return self.family.replace("_", " ").capitalize()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from statistics import fmean
 from scalability_profiling.shared.attribution import repeats
 from scalability_profiling.shared.attribution.delays import Delays
 from scalability_profiling.shared.job.shares import RankTimes
+from scalability_profiling.shared.wording import listing, number, percent
 from scalability_report.analysis.findings.model import (
     Cause,
     each_run,
@@ -18,7 +19,6 @@ from scalability_report.analysis.findings.model import (
     who,
 )
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.wording import listing, number, percent
 
 #: The shares from which a part is mentioned: waiting for batches within a straggler's extra time,
 #: and one form of serial work within all of it.

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import listing, printable
 from scalability_report.diagnosis.evidence import FLIGHT_RECORDER, WATCHDOG, Evidence
 from scalability_report.diagnosis.hangs.graph import Block, as_waits
 from scalability_report.diagnosis.hangs.result import Hang, HangCause, Kind
 from scalability_report.diagnosis.layout.topology import Topology
-from scalability_report.wording import listing, printable
 
 #: Few ranks are at most one in this many of a job, and no more than a usual host holds.
 _FEW_ONE_IN, _RANKS_PER_HOST = 8, 8

@@ -11,7 +11,7 @@ from pathlib import Path
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.nesting import TooDeepError, check_yaml_depth
-from scalability_report.decoding import decode_text
+from scalability_report.decoding import decode_text, read_limited
 from scalability_report.diagnosis.evidence import MAX_WORLD_SIZE
 from scalability_report.diagnosis.layout.topology import Layout
 
@@ -126,19 +126,14 @@ def _values(path: Path) -> dict[str, object]:
     """Return the text of each size that a YAML file gives, at any depth, by its name in Stated."""
     import yaml
 
+    remedy = "Correct it, or use --tp and --pp."
+    text = decode_text(read_limited(path, MAX_BYTES, remedy)).expandtabs(2)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{path} is over 1 MiB. Keep only its TP, PP and world_size.")
-        text = decode_text(data).expandtabs(2)
         check_yaml_depth(text)
         # The nodes, since loading would hide a key that is given twice, and expand aliases.
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except (OSError, yaml.YAMLError, TooDeepError, RecursionError) as error:
-        raise InputError(
-            f"{path} cannot be read ({describe_error(error)}). Correct it, or use --tp and --pp."
-        ) from None
+    except (yaml.YAMLError, TooDeepError) as error:
+        raise InputError(f"{path} cannot be read ({describe_error(error)}). {remedy}") from None
     values: dict[str, object] = {}
     pending, visited = [root], set()
     while pending:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import NOT_MEASURED, counted, number, percent
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang, last_operations
 from scalability_report.diagnosis.layout.topology import DP, PP, TP, Layout, Topology
@@ -27,7 +28,6 @@ from scalability_report.render.document import (
     RowGroup,
     TextTable,
 )
-from scalability_report.wording import NOT_MEASURED, counted, number, percent
 
 #: The rows of a table without --verbose.
 MAX_ROWS = 16

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import printable
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang
 from scalability_report.diagnosis.output.compose import CAPTIONS, compose
@@ -21,7 +22,6 @@ from scalability_report.figures.style import GREY, add_legend, new_figure, save,
 from scalability_report.render.document import Heading, Item, Items
 from scalability_report.render.html import write_html
 from scalability_report.render.staging import staging, swap_in
-from scalability_report.wording import printable
 
 PAGE = "diagnosis.html"
 #: With more ranks than this, several share a row of the heat map.

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import listing, printable
 from scalability_report.diagnosis.evidence import NCCL_LOG, Evidence
 from scalability_report.diagnosis.readers import (
     files,
@@ -22,7 +23,6 @@ from scalability_report.diagnosis.readers import (
 )
 from scalability_report.diagnosis.readers.files import FileError
 from scalability_report.diagnosis.readers.scanning import UnusableError, holds
-from scalability_report.wording import listing, printable
 
 __all__ = ["read_evidence"]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import listing
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,
@@ -27,7 +28,6 @@ from scalability_report.diagnosis.readers.dump_file import (
     parse_dump,
 )
 from scalability_report.diagnosis.readers.gloo_dumps import reopen_failed_calls
-from scalability_report.wording import listing
 
 _COLUMNS: Final = ("stream", "sequence", "operation", "size", "time_ns", "peer", "state")
 _NAMED_RANK: Final = re.compile(r"(?<![a-z])rank[-_=]?(\d+)", re.IGNORECASE)

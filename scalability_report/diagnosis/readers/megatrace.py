@@ -11,6 +11,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.diagnosis.evidence import (
     MAX_RANKS,
     MEGATRACE,
@@ -33,7 +34,6 @@ from scalability_report.diagnosis.readers.scanning import (
     operation_code,
     rows_by_value,
 )
-from scalability_report.wording import counted, listing
 
 MARKERS: Final = (b"[save_count ", b"] Fun ")
 

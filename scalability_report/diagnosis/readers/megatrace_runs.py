@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.diagnosis.evidence import RECV, SEND
 from scalability_report.diagnosis.readers.scanning import ColumnArrays, Rows, rows_by_value
-from scalability_report.wording import counted, listing
 
 #: No process ends and starts again sooner.
 _RESTART_NS: Final = 10**9

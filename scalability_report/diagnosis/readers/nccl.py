@@ -9,6 +9,7 @@ from typing import Final
 
 import numpy as np
 
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.diagnosis.evidence import (
     NCCL_LOG,
     UNKNOWN,
@@ -23,7 +24,6 @@ from scalability_report.diagnosis.readers.nccl_numbering import View, allow_for_
 from scalability_report.diagnosis.readers.nccl_processes import Handle, Member, find_members
 from scalability_report.diagnosis.readers.nccl_ranks import Group, Ranks, communicators, find_ranks
 from scalability_report.diagnosis.readers.scanning import ColumnArrays, Integers, UnusableError
-from scalability_report.wording import counted, listing
 
 __all__ = ["MARKERS", "NcclReader"]
 

@@ -11,11 +11,11 @@ from typing import Final
 import numpy as np
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import listing
 from scalability_report.diagnosis.evidence import UNKNOWN
 from scalability_report.diagnosis.readers.nccl_processes import Member
 from scalability_report.diagnosis.readers.nccl_ranks import communicators, launcher_ranks
 from scalability_report.diagnosis.readers.scanning import ColumnArrays
-from scalability_report.wording import listing
 
 #: Files changed closer together than this may just have been copied in that order.
 _CHANGED_APART_S: Final = 60

@@ -12,6 +12,7 @@ from typing import Final
 import numpy as np
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import listing
 from scalability_report.diagnosis.evidence import MAX_RANKS, UNKNOWN
 from scalability_report.diagnosis.readers.nccl_lines import (
     BIRTH,
@@ -28,7 +29,6 @@ from scalability_report.diagnosis.readers.scanning import (
     UnusableError,
     rows_by_value,
 )
-from scalability_report.wording import listing
 
 _INIT = re.compile(r"comm (0x\w+) rank (\d{1,7}) n[rR]anks (\d{1,7})(?= |$)")
 # A value counts only with something after it, since a splice may have cut it.

@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Final
 
+from scalability_profiling.shared.wording import listing
 from scalability_report.diagnosis.evidence import MAX_RANKS, UNKNOWN
 from scalability_report.diagnosis.readers.nccl_processes import Handle, Member
 from scalability_report.diagnosis.readers.scanning import UnusableError
-from scalability_report.wording import listing
 
 Ranks = dict[Member, int]
 Group = list[tuple[Member, Handle]]

@@ -20,9 +20,9 @@ from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.spool import RANK_FILES, rank_file, stacks_file
 from scalability_profiling.shared.spool.reader import JobReader, list_rank_files, read_header
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
+from scalability_profiling.shared.wording import counted, listing, suggest
 from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
-from scalability_report.wording import counted, listing, suggest
 
 _PACKED_FILES = f"{RANK_FILES}.gz"
 _HEADER = re.compile(rb'[0-9a-f]{8} \{"sequence":0,"time_ns":\d+,"info":\{"format_version":')

@@ -11,15 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.attribution.arrays import Integers, Mask
 from scalability_profiling.shared.attribution.pauses import REACH_STEPS
 from scalability_profiling.shared.job.data import Rank, Table
-from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
-
-Integers = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+from scalability_profiling.shared.job.timeline import pauses_of
+from scalability_profiling.shared.trace.intervals import Intervals, covered_before
 
 #: Pauses that differ between ranks by less than both of these hold no one up noticeably.
 NEGLIGIBLE_NS = 200_000
@@ -40,7 +38,7 @@ def find_excused(ranks: Sequence[Rank], calls: Sequence[Table]) -> list[Mask]:
     names = np.unique(np.concatenate([name for _, name in turns]))
     columns = [names.searchsorted(name) for _, name in turns]
     starts_ns = [start_ns for start_ns, _ in turns]
-    pauses = [_pauses(rank) for rank in ranks]
+    pauses = [pauses_of(rank) for rank in ranks]
     disturbed = _uneven(len(names), columns, starts_ns, pauses)
     for rank, own in zip(ranks, columns, strict=True) if stepped else ():
         disturbed[own[(rank.tables["steps"]["flags"] & schema.STEP_PROFILED) != 0]] = True
@@ -65,12 +63,6 @@ def _steps(rank: Rank) -> tuple[Integers, Integers]:
     # Counted from each epoch's start, so that a rank with a batch more stays in line.
     within = index - np.maximum.accumulate(np.where(changes, index, 0))
     return np.maximum.accumulate(steps["start_ns"]), (np.cumsum(changes) << 32) + within
-
-
-def _pauses(rank: Rank) -> Intervals:
-    table = rank.tables["pauses"]
-    spans = np.column_stack([table["start_ns"], table["end_ns"]])
-    return union(spans[table["kind"] != schema.PAUSE_ASIDE])
 
 
 def _uneven(

@@ -13,13 +13,13 @@ from scalability_profiling.shared.attribution.arrivals import SlowRank, Windows
 from scalability_profiling.shared.job.calls import groups_on_device
 from scalability_profiling.shared.job.pace import Pace, StepWindows
 from scalability_profiling.shared.job.timeline import Timeline
+from scalability_profiling.shared.wording import number
 from scalability_report.diagnosis.hangs.verdict import named
 from scalability_report.diagnosis.layout.topology import Topology
 from scalability_report.diagnosis.slow import statistics
 from scalability_report.diagnosis.slow.arrivals import Arrivals, find_arrivals
 from scalability_report.diagnosis.slow.patterns import Patterns, RepeatingCall, find_patterns
 from scalability_report.diagnosis.slow.timing import Timing
-from scalability_report.wording import number
 
 #: Waiting that is no slow rank's fault is mentioned from this share of the time.
 _NOTABLE_SHARE = 0.1

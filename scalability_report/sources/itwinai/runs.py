@@ -9,15 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.shared.attribution.arrays import Floats
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.schema import FINISHED
 from scalability_profiling.shared.store.base import History, last_per_step, whole_number
+from scalability_profiling.shared.wording import counted
 from scalability_report.model import Exclusion, Measurement, Run
 from scalability_report.sources.itwinai.layout import EPOCH_TIME, POWER, UTILIZATION
 from scalability_report.sources.itwinai.logged import LoggedJob
 from scalability_report.sources.itwinai.operators import DeviceTime, device_time
-from scalability_report.sources.itwinai.samples import Floats, integrate
-from scalability_report.wording import counted
+from scalability_report.sources.itwinai.samples import integrate
 
 SUMMED_TIMES = (
     "The computation fraction comes from itwinai's summed operator times, which count "

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
+from scalability_profiling.shared.attribution.arrays import Floats
 from scalability_profiling.shared.job.readings import MAX_SAMPLE_GAP_NS
 from scalability_profiling.shared.store.base import History
-
-Floats = NDArray[np.float64]
 
 #: A gap is long if it exceeds both this many usual intervals and `MAX_SAMPLE_GAP_NS`.
 _MAX_GAP_INTERVALS = 3

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import describe_error
-from scalability_report.decoding import decode_text
+from scalability_report.decoding import decode_text, read_limited
 
 MAX_FILE_BYTES = 20 * 2**20
 MAX_UNPACKED_BYTES = 100 * 2**20
@@ -43,15 +43,7 @@ class CellGrid:
 
 def read_grids(path: Path) -> list[CellGrid]:
     """Return a grid for each sheet of an .xlsx file, or for each separator that a text file has."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(
-            f"The table cannot be read ({describe_error(error)}). Name a CSV or .xlsx file."
-        ) from None
-    if len(data) > MAX_FILE_BYTES:
-        raise _too_large(path, f"{MAX_FILE_BYTES // 2**20} MiB")
+    data = read_limited(path, MAX_FILE_BYTES, "Name a CSV or .xlsx file with a row for each run.")
     if data.startswith(b"PK\x03\x04"):
         return _sheets(path, data)
     text = _decode(data)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.sources.table.cells import decimal_mark
 from scalability_report.sources.table.files import Cell, CellGrid, read_grids
 from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader, read_header
-from scalability_report.wording import listing, suggest
 
 HEADER_WITHIN_ROWS = 50
 

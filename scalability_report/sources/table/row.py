@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import unguard_formula
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.cells import CellError
 from scalability_report.sources.table.files import Cell
 from scalability_report.sources.table.headers import ColumnHeader
 from scalability_report.sources.table.layout import TableLayout
-from scalability_report.wording import unguard_formula
 
 T = TypeVar("T")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.wording import listing
 from scalability_report.model import (
     MAX_WORLD_SIZE,
     UNNAMED,
@@ -33,7 +34,6 @@ from scalability_report.sources.units import (
     is_per_node,
     is_per_worker,
 )
-from scalability_report.wording import listing
 
 _BASES: dict[str, Basis] = {"epoch_time": "epoch", "time": "epoch", "step_time": "step"}
 _SETTINGS = ("strategy", "workload", "batch_size", "global_batch_size", "dataset_size", "gpu_model")

@@ -10,13 +10,12 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job, format_numbers
 from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
+from scalability_profiling.shared.wording import counted, number
 
 NOTE_TAG = "mlflow.note.content"
 #: Holds a digest of the description that we last wrote. One that differs from it is the user's.
 NOTE_DIGEST_TAG = "scalability.note_digest"
 LONGEST_NAME = 80
-#: From here on, three significant digits round to 100 or more, so no decimals are shown.
-_WHOLE_FROM = 99.95
 
 # Anything but letters, digits and the marks that start nothing in the middle of a line.
 _MARKUP = re.compile(r"[^\w ,.()/+'-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|(?<=-)-", re.IGNORECASE)
@@ -52,13 +51,13 @@ def describe_job(job: Job, summary: JobSummary, escape: Callable[[str], str] = a
     They have no markup of their own, because MLflow's run table shows a description unrendered.
     """
     facts = summary.facts
-    setup = [f"{_counted(job.world_size, 'worker')} with {escape(job.info.strategy)}"]
+    setup = [f"{counted(job.world_size, 'worker')} with {escape(job.info.strategy)}"]
     if not job.has_ended:
         return f"{setup[0]}."
     if facts.gpu_model:
         setup.append(f"on {escape(facts.gpu_model)}")
     if facts.nodes and facts.nodes > 1:
-        setup.append(_counted(facts.nodes, "node"))
+        setup.append(counted(facts.nodes, "node"))
     if facts.global_batch_size:
         setup.append(f"global batch {facts.global_batch_size:,}")
     sentences = [", ".join(setup) + ".", _describe_time(summary)]
@@ -71,11 +70,6 @@ def describe_job(job: Job, summary: JobSummary, escape: Callable[[str], str] = a
     return " ".join(filter(None, sentences))
 
 
-def format_figure(value: float) -> str:
-    """Format a number with at least three significant digits."""
-    return f"{value:,.0f}" if value >= _WHOLE_FROM or value == 0 else f"{value:#.3g}"
-
-
 def _describe_time(summary: JobSummary) -> str:
     """Return a sentence on the time per epoch or step that a report gives by default."""
     steady = steady_figures(summary)
@@ -86,15 +80,11 @@ def _describe_time(summary: JobSummary) -> str:
     elif steady.counted[0] is summary.periods[0]:
         basis = "warm-up included"
     else:
-        basis = f"over {_counted(len(steady.counted), 'epoch')} after warm-up"
+        basis = f"over {counted(len(steady.counted), 'epoch')} after warm-up"
     if any(period.full_steps > period.steps for period in steady.counted):
         basis += ", scaled up to whole epochs"
     unit = "epoch" if summary.has_epochs else "step"
-    return f"{format_figure(steady.time_s)} s per {unit}, {basis}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{number(steady.time_s)} s per {unit}, {basis}."
 
 
 def _digest(note: str) -> str:

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from scalability_profiling.outside.publisher.description import (
     LONGEST_NAME,
     describe_job,
-    format_figure,
     one_line,
 )
 from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.periods import Period
 from scalability_profiling.shared.job.steady import SteadyFigures, steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
+from scalability_profiling.shared.wording import number
 
 PREVIEW_NAME = "scalability-summary.html"
 
@@ -147,9 +147,7 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[_Cell]]) -> str:
 
 
 def _cell(value: _Cell) -> str:
-    if value is None:
-        return "–"
-    return _escaped(value) if isinstance(value, str) else format_figure(value)
+    return _escaped(value) if isinstance(value, str) else number(value)
 
 
 def _escaped(text: str, longest: int = LONGEST_NAME) -> str:

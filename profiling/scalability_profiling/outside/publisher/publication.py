@@ -17,11 +17,11 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.job.data import Job, check_version, format_numbers
 from scalability_profiling.shared.job.summary import JobSummary, summarise_job
+from scalability_profiling.shared.store.base import StoredExperiment
 from scalability_profiling.shared.store.retrying import pause
 from scalability_profiling.shared.store.writing import (
     MetricValue,
     OwnRun,
-    WritableExperiment,
     Writer,
 )
 
@@ -157,7 +157,7 @@ class Publication:
                 self._run.end(job.status, self._run.started_ms + job.info.last_record_ns // 10**6)
             self._writes += 1
 
-    def _find(self, job: Job, *, anywhere: bool) -> tuple[WritableExperiment | None, list[OwnRun]]:
+    def _find(self, job: Job, *, anywhere: bool) -> tuple[StoredExperiment | None, list[OwnRun]]:
         """Return the job's runs and their experiment: the one it went to, else the one it names."""
         writer = self._writer
         run = receipts.remembered_run(job, writer)
@@ -170,7 +170,7 @@ class Publication:
         other = writer.experiment(runs[0].experiment_id) if runs else None
         return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
 
-    def _search(self, experiment: WritableExperiment | None = None) -> list[OwnRun]:
+    def _search(self, experiment: StoredExperiment | None = None) -> list[OwnRun]:
         """Return the job's runs, in an order on which all processes agree."""
         ids = [(experiment or self.experiment).experiment_id]
         return self._writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)

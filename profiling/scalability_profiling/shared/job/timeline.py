@@ -105,7 +105,7 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     begin, end, net, paused, fetch, stall = (np.zeros(shape, dtype=np.int64) for _ in range(6))
     step_row = np.full(shape, -1, dtype=np.int32)
     flags = np.zeros(columns, dtype=np.int64)
-    pauses = [_pauses(rank) for rank in ranks]
+    pauses = [pauses_of(rank) for rank in ranks]
     between = []
     heads = [b.head for a, b in pairwise(epochs) if b.position == a.position + 1]
     for r, rank in enumerate(ranks if columns else []):
@@ -164,7 +164,7 @@ def _has_epochs(rank: Rank) -> bool:
     return bool(len(rank.tables["epochs"]["epoch"]) or in_epochs.any())
 
 
-def _pauses(rank: Rank) -> Intervals:
+def pauses_of(rank: Rank) -> Intervals:
     """Return the intervals that are subtracted from the rank's training time."""
     table = rank.tables["pauses"]
     spans = np.column_stack([table["start_ns"], table["end_ns"]])

@@ -34,9 +34,14 @@ class MissingArtifactError(DamagedRunError):
 
 @dataclass(frozen=True)
 class StoredExperiment:
+    """An experiment. Only MLflow's client gives the fields after `deleted`."""
+
     experiment_id: str
     name: str
     deleted: bool
+    tags: Mapping[str, str] = field(default_factory=dict)
+    artifact_location: str = ""
+    created_ms: int | None = None
 
 
 @dataclass(frozen=True)

@@ -52,10 +52,10 @@ class ClientStore(Store):
         with defaults(_FIRST_CALL), self._errors():
             found = self._client.get_experiment_by_name(name)
         self._settings.enter_context(defaults(_LATER_CALLS))
-        return None if found is None else _experiment(found)
+        return None if found is None else experiment_of(found)
 
     def experiments(self) -> list[StoredExperiment]:
-        return [_experiment(found) for found in self._pages(self._client.search_experiments)]
+        return [experiment_of(found) for found in self._pages(self._client.search_experiments)]
 
     def experiment_tags(self, experiment_id: str) -> dict[str, str]:
         with self._errors():
@@ -114,8 +114,16 @@ class ClientStore(Store):
             ) from None
 
 
-def _experiment(found: Any) -> StoredExperiment:
-    return StoredExperiment(found.experiment_id, found.name, found.lifecycle_stage != "active")
+def experiment_of(found: Any) -> StoredExperiment:
+    """Convert an experiment that MLflow's client gave."""
+    return StoredExperiment(
+        experiment_id=str(found.experiment_id),
+        name=found.name,
+        deleted=found.lifecycle_stage != "active",
+        tags=found.tags,
+        artifact_location=found.artifact_location or "",
+        created_ms=found.creation_time,
+    )
 
 
 def _run(found: Any) -> StoredRun:

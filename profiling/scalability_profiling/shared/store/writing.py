@@ -8,12 +8,13 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.shared.store import artifacts, settings
+from scalability_profiling.shared.store.base import StoredExperiment
+from scalability_profiling.shared.store.client import PAGE_SIZE, experiment_of
 from scalability_profiling.shared.store.opening import open_client
 from scalability_profiling.shared.store.reading import open_store
 from scalability_profiling.shared.store.retrying import retried
@@ -22,7 +23,6 @@ from scalability_profiling.shared.store.uri import exact_uri, is_database, local
 #: By default one call to a dead server blocks for minutes. An upload also gets time for its size.
 CALL_TIMEOUT_S = 10
 SLOWEST_BYTES_PER_S = 100_000
-_PAGE_SIZE = 1000
 _WORKSPACES_ON = "MLFLOW_ENABLE_WORKSPACES"
 
 
@@ -31,19 +31,6 @@ class MetricValue(NamedTuple):
     value: float
     timestamp_ms: int
     step: int
-
-
-@dataclass(frozen=True)
-class WritableExperiment:
-    """An experiment as a `Writer` found or made it."""
-
-    experiment_id: str
-    name: str
-    deleted: bool
-    tags: Mapping[str, str]
-    artifact_location: str
-    #: None on servers that do not say.
-    created_ms: int | None
 
 
 class Writer:
@@ -73,18 +60,18 @@ class Writer:
         with settings.defaults({**self._defaults, settings.TIMEOUT: str(timeout_s)}):
             return retried(lambda: method(*arguments, **keywords))
 
-    def experiment_named(self, name: str) -> WritableExperiment | None:
+    def experiment_named(self, name: str) -> StoredExperiment | None:
         if "'" in name and local_path(self.uri) is not None:
             raise InputError(
                 "MLflow's file store cannot hold an experiment with ' in its name; publish to a "
                 "database, such as sqlite:///mlflow.db"
             )
         found = self.call(self.client.get_experiment_by_name, name)
-        return None if found is None else _experiment(found)
+        return None if found is None else experiment_of(found)
 
-    def experiment(self, experiment_id: str) -> WritableExperiment | None:
+    def experiment(self, experiment_id: str) -> StoredExperiment | None:
         found = self._unless_missing(self.client.get_experiment, experiment_id)
-        return None if found is None else _experiment(found)
+        return None if found is None else experiment_of(found)
 
     def run_if_tagged(self, run_id: str, key: str, value: str) -> OwnRun | None:
         """Return the run with this id, if it exists and has this tag."""
@@ -97,7 +84,7 @@ class Writer:
 
     def ensure_experiment(
         self, name: str, new_tags: Callable[[Mapping[str, str]], Mapping[str, str]]
-    ) -> WritableExperiment:
+    ) -> StoredExperiment:
         """Find or make the experiment. `new_tags` gives the tags to add to those that it has."""
         from mlflow.exceptions import MlflowException
 
@@ -106,7 +93,7 @@ class Writer:
             location, tags = self._artifact_location(name), dict(new_tags({}))
             try:
                 made = self.call(self.client.create_experiment, name, location, tags)
-                return WritableExperiment(str(made), name, False, tags, location or "", None)
+                return StoredExperiment(str(made), name, False, tags, location or "", None)
             except MlflowException:
                 experiment = self.experiment_named(name)  # Another job may have been faster.
                 if experiment is None:
@@ -119,7 +106,7 @@ class Writer:
         self.tag_experiment(experiment, new_tags(experiment.tags))
         return experiment
 
-    def tag_experiment(self, experiment: WritableExperiment, tags: Mapping[str, str]) -> None:
+    def tag_experiment(self, experiment: StoredExperiment, tags: Mapping[str, str]) -> None:
         """Set tags on an experiment, if the store allows it."""
         from mlflow.exceptions import MlflowException
 
@@ -148,7 +135,7 @@ class Writer:
 
         token = None
         while experiment_ids:
-            arguments = (experiment_ids, query, ViewType.ALL, _PAGE_SIZE)
+            arguments = (experiment_ids, query, ViewType.ALL, PAGE_SIZE)
             page = self.call(self.client.search_runs, *arguments, page_token=token)
             yield from page
             if not (token := page.token):
@@ -280,14 +267,3 @@ def _workspace_settings(uri: str) -> dict[str, str]:
     if database := sqlite_path(uri):  # Else artifacts would go to the working directory.
         variables["_MLFLOW_SERVER_ARTIFACT_ROOT"] = (database.parent / artifacts.FOLDER).as_uri()
     return variables
-
-
-def _experiment(found: Any) -> WritableExperiment:
-    return WritableExperiment(
-        experiment_id=str(found.experiment_id),
-        name=found.name,
-        deleted=found.lifecycle_stage != "active",
-        tags=found.tags,
-        artifact_location=found.artifact_location or "",
-        created_ms=found.creation_time,
-    )

@@ -102,11 +102,6 @@ def activity_of(trace: Trace) -> Activity:
     return Activity(compute, communication, union(trace.spans[trace.kinds == MEMORY]))
 
 
-def break_down(trace: Trace, windows: Intervals | None = None) -> Breakdown:
-    """Return the breakdown inside `windows`, by default of the whole span."""
-    return activity_of(trace).within(whole_span(trace) if windows is None else windows)
-
-
 def step_edges(trace: Trace, steps: Sequence[tuple[int, int]]) -> list[int]:
     """Cut the work's timeline into steps, given their host ranges in order: n + 1 edges.
 
