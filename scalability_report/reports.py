@@ -1,4 +1,3 @@
 """The name by which itwinai's users know `scalability_report.itwinai.reports`."""
 
 from scalability_report.itwinai.reports import *  # noqa: F403
-from scalability_report.itwinai.reports import __all__ as __all__

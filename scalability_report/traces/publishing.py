@@ -41,13 +41,13 @@ def publish(findings: Findings, labels: Labels, tracking_uri: str) -> list[str]:
         writer, run_ids = Writer(tracking_uri), []
         for job in jobs:
             publication = Publication(writer, job)
-            if publication.deleted:
+            if publication.run.deleted:
                 raise InputError(
                     f"These traces were published before, and that run is deleted. Restore it with "
-                    f"`mlflow runs restore --run-id {publication.run_id}`, or name another run."
+                    f"`mlflow runs restore --run-id {publication.run.run_id}`, or name another run."
                 )
             publication.update(job, with_artifacts=True)
-            run_ids.append(publication.run_id)
+            run_ids.append(publication.run.run_id)
     except ScalabilityError:
         raise
     except Exception as error:

@@ -46,7 +46,9 @@ def names():
     """Each public name, with its parameters if it is a function or method of ours."""
     found = {}
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+        for name in getattr(module, "__all__", None) or dir(module):
+            if name.startswith("_"):
+                continue
             value, path = getattr(module, name), f"{module.__name__}:{name}"
             found[path] = _parameters(value)
             if inspect.isclass(value):

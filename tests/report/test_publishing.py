@@ -159,9 +159,9 @@ def test_a_description_edited_while_the_job_runs_stays(clock, store, edited):
         publication = Publication(Writer(store), only_job())
         publication.update(only_job(), with_artifacts=True)
         if edited is None:
-            client.delete_tag(publication.run_id, NOTE_TAG)
+            client.delete_tag(publication.run.run_id, NOTE_TAG)
         else:
-            client.set_tag(publication.run_id, NOTE_TAG, edited)
+            client.set_tag(publication.run.run_id, NOTE_TAG, edited)
     publication.update(only_job(), with_artifacts=True)
     sync(store)
     assert runs_of(store)[0].data.tags.get(NOTE_TAG) == edited

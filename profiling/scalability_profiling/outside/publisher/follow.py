@@ -86,7 +86,7 @@ class _Follower:
                 # So that a node with another spool knows that these ranks still run.
                 or (bool(job.absent_ranks) and not self._has_uploaded)
                 or stuck != self._uploaded_stuck
-                or job.status != self._publication.status
+                or job.status != self._publication.run.status
                 or now_s - self._uploaded_s > self._upload_interval_s(self._publication)
             )
             all_here = not job.absent_ranks or now_s - self._started_s > ABSENT_AT_START_S
@@ -103,7 +103,7 @@ class _Follower:
         self._due_s = time.monotonic() + max(
             _MIN_PUBLISH_PAUSE_S, (time.process_time() - cpu_s) / DUTY
         )
-        self._report_state(status=job.status, run_id=self._publication.run_id, complete=final)
+        self._report_state(status=job.status, run_id=self._publication.run.run_id, complete=final)
         return True
 
     def _upload_interval_s(self, publication: Publication) -> float:

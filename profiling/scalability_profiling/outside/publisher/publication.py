@@ -74,25 +74,12 @@ class Publication:
             self._writes += 1
             runs = self._search() or [made]
         self._adopt(runs)
-        receipts.write_receipt(job, writer, self.run_id)
-
-    @property
-    def run_id(self) -> str:
-        return self._run.run_id
-
-    @property
-    def status(self) -> str:
-        return self._run.status
-
-    @property
-    def deleted(self) -> bool:
-        """Whether the user deleted the run, which is then left alone."""
-        return self._run.deleted
+        receipts.write_receipt(job, writer, self.run.run_id)
 
     @property
     def keeps_every_upload(self) -> bool:
         """Whether the store replaces no file, so that each upload of the tables adds a copy."""
-        return schema.TAG_TABLES in self._run.tags
+        return schema.TAG_TABLES in self.run.tags
 
     @property
     def changed(self) -> bool:
@@ -104,14 +91,14 @@ class Publication:
         Without artifacts, only params, metrics and tags are added, and the status stays.
         """
         if not with_artifacts:
-            if with_metrics and not self.deleted:
+            if with_metrics and not self.run.deleted:
                 self._log(job, summarise_job(job, brief=True))
             return
         # Nothing locks a run, so whoever writes looks again. The last writer then sees everything.
         for round_number in range(MAX_ROUNDS):
-            if self.deleted:
+            if self.run.deleted:
                 return
-            run_id, writes = self.run_id, self._writes
+            run_id, writes = self.run.run_id, self._writes
             try:
                 self._write(job, with_metrics)
             except Exception:
@@ -133,7 +120,7 @@ class Publication:
         """Write the artifacts and metrics, then the status, so that an ended run is whole."""
         for copy in self._copies:
             job = Uploads(copy).with_stored(job)
-        uploads = Uploads(self._run)
+        uploads = Uploads(self.run)
         job = uploads.join(job)
         with ThreadPoolExecutor(1) as pool:  # Compressing and uploading leave Python idle.
             summary = pool.submit(summarise_job, job, brief=True) if with_metrics else None
@@ -149,12 +136,12 @@ class Publication:
                 PREVIEW_NAME, preview(job, summary.result())
             ):
                 self._writes += 1
-        if job.status != self.status:
+        if job.status != self.run.status:
             if job.status == schema.RUNNING:
-                self._run.reopen()
+                self.run.reopen()
             else:
                 # From the run's own start, which a node with another clock may have set.
-                self._run.end(job.status, self._run.started_ms + job.info.last_record_ns // 10**6)
+                self.run.end(job.status, self.run.started_ms + job.info.last_record_ns // 10**6)
             self._writes += 1
 
     def _find(self, job: Job, *, anywhere: bool) -> tuple[StoredExperiment | None, list[OwnRun]]:
@@ -177,18 +164,19 @@ class Publication:
 
     def _adopt(self, runs: list[OwnRun]) -> None:
         """Take the first of the runs as the job's own, and read what is logged there."""
-        self._run: OwnRun = runs[0]
-        check_version(self._run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
+        #: If its user has deleted it, it is left alone.
+        self.run: OwnRun = runs[0]
+        check_version(self.run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
         #: Further runs of the job, made by a request whose reply was lost or by two nodes at once.
         self._copies = [run for run in runs[1:] if not run.deleted]
-        self._logged = {(point.key, point.step): point for point in self._run.points()}
+        self._logged = {(point.key, point.step): point for point in self.run.points()}
 
     def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
         """Log the params, metrics and tags that the run lacks.
 
         `correct` supersedes the figures that were logged from only some nodes.
         """
-        params = {k: v for k, v in job_params(job, summary).items() if k not in self._run.params}
+        params = {k: v for k, v in job_params(job, summary).items() if k not in self.run.params}
         points: dict[tuple[str, int], MetricValue] = {}
         # Of several values for one step, the first counts.
         for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
@@ -203,22 +191,22 @@ class Publication:
         if job.status != schema.RUNNING:
             lost = [n for n, r in job.ranks.items() if r.status == schema.KILLED]
             missing = format_numbers(job.absent_ranks + lost, most_ranges=_MOST_RANGES)
-            if missing != self._run.tags.get(schema.TAG_MISSING_RANKS, ""):
+            if missing != self.run.tags.get(schema.TAG_MISSING_RANKS, ""):
                 tags[schema.TAG_MISSING_RANKS] = missing
         note = describe_job(job, summary)
-        if note_tags(note, self._run.tags):
+        if note_tags(note, self.run.tags):
             # The user may have edited it since we last looked.
-            self._run.refresh()
-            tags.update(note_tags(note, self._run.tags))
+            self.run.refresh()
+            tags.update(note_tags(note, self.run.tags))
         if params or points or tags:
             try:
-                self._run.log(points.values(), params, tags)
+                self.run.log(points.values(), params, tags)
             except Exception as error:
                 if "Changing param values" not in str(error):
                     raise
                 # Another node has logged its own view of the job since we looked.
-                self._run.refresh()
-                if self._run.params.isdisjoint(params):
+                self.run.refresh()
+                if self.run.params.isdisjoint(params):
                     raise
                 self._log(job, summary, correct=correct)
                 return

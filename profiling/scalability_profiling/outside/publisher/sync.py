@@ -80,10 +80,10 @@ def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> st
             except PurgedError as error:
                 return str(error)
             publication.update(job, with_artifacts=True)
-    if publication.deleted:
+    if publication.run.deleted:
         return "its run was deleted in MLflow, and stays so"
     verb = "published to" if publication.changed else "already in"
-    message = f"{publication.status}, {verb} {redact(writer.uri)}"
+    message = f"{publication.run.status}, {verb} {redact(writer.uri)}"
     if (name := publication.experiment.name) != job.info.experiment:
         message += f", where its experiment is now named {name!r}"
     return message
