@@ -1,1 +1,1 @@
-"""Readers that turn each kind of input into the records of `study`."""
+"""Readers that turn each kind of input into the records of `model`."""

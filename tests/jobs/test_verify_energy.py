@@ -33,7 +33,7 @@ SCRIPT = """
             spans_s.append((start_s, time.perf_counter()))
     power.stop()
     energy = timings.Energy(sensor.gpu_name, [power.energy_j(*span) for span in spans_s])
-    steady = timings.Steady(1, [b - a for a, b in spans_s], timings.Part([], []), energy)
+    steady = timings.Steady(1, [b - a for a, b in spans_s], timings.StepPart([], []), energy)
     check = checks.check_energy(steady, checks.read_recording(pathlib.Path("scalability-spool")))
     print(json.dumps({**dataclasses.asdict(check), "watts": check.expected / steady.epoch_s[1]}))
 """

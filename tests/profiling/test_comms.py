@@ -11,7 +11,7 @@ from pytest import approx
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from scalability_profiling import CommsLogger, comms
-from scalability_profiling.collectives import calls, hook
+from scalability_profiling.collectives import hook
 from scalability_profiling.comms import tables
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared import schema
@@ -115,7 +115,7 @@ def test_a_long_job_keeps_fewer_rows_and_exact_totals(ranks_512, clock):
 
 @given(st.lists(st.integers(0, 9), unique=True))
 def test_members_read_back(members):
-    assert list(calls.decode_members(calls.encode_members(members))) == members
+    assert list(schema.decode_members(schema.encode_members(members))) == members
 
 
 def test_calls_of_two_blocks_are_not_taken_for_each_other(ranks_512):

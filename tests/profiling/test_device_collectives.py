@@ -137,6 +137,6 @@ def test_the_watchdog_leaves_the_device_alone_and_says_that_the_call_was_on_one(
             facts = hang(node)
     assert threads == {threading.current_thread()}
     assert facts.stuck.cause == "no progress"
-    assert len(facts["collective_state"]["unfinished"]) == 1  # Its end could not be read.
-    assert facts["groups"][0]["on_device"]
+    assert len(facts.collective_state.unfinished) == 1  # Its end could not be read.
+    assert facts.groups[0].on_device
     assert only_job().info.collective_state.unfinished == []

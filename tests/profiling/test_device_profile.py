@@ -33,8 +33,8 @@ def graph(monkeypatch):
 
 
 def test_profiling_opens_no_context_on_the_current_gpu(node, kineto):
-    profile = train(node)["profile"]
-    assert (profile["steps"], profile["compute_only_ns"]) == (8, approx(8 * 10**8, rel=1e-4))
+    profile = train(node).profile
+    assert (profile.steps, profile.compute_only_ns) == (8, approx(8 * 10**8, rel=1e-4))
     assert node.contexts == {1}
 
 
@@ -54,8 +54,8 @@ def test_the_profiled_steps_calls_are_timed_by_their_kernels(node, fabric, kinet
 @pytest.mark.parametrize(("capacity", "whole"), [(45, 3), (85, 7)])
 def test_only_steps_before_the_profilers_buffers_filled_count(node, kineto, told, capacity, whole):
     kineto.capacity, kineto.tells_when_full = capacity, told  # One step before those that count.
-    profile = train(node)["profile"]
-    assert (profile["steps"], profile["compute_only_ns"]) == (whole, approx(whole * 1e8, rel=1e-4))
+    profile = train(node).profile
+    assert (profile.steps, profile.compute_only_ns) == (whole, approx(whole * 1e8, rel=1e-4))
     assert "profiler's buffers fill" in only_summary().warnings[0]
 
 
@@ -109,7 +109,7 @@ def test_a_second_window_keeps_its_distance_from_the_teardown(node, kineto):
 
 
 def test_a_process_with_graphs_is_not_profiled_again_after_a_teardown(node, kineto, graph):
-    assert train(node, flat_warm_up, steps=200)["profile"] is not None
+    assert train(node, flat_warm_up, steps=200).profile is not None
     assert len(kineto.started_ns) == 1
 
 

@@ -23,7 +23,10 @@ def test_every_released_name_is_there_and_accepts_the_same_calls():
     changed = {
         name: today[name]
         for name, before in RELEASED["names"].items()
-        if before is not None and not accepts_the_same_calls(before, today[name] or [])
+        # The detector replaces these two while it is off, and only `with` calls them.
+        if before is not None
+        and not name.endswith(("__enter__", "__exit__"))
+        and not accepts_the_same_calls(before, today[name] or [])
     }
     assert changed == {}
 
