@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import counted, number
+from scalability_profiling.shared.wording import counted, format_numbers, number
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
     MAX_WORLD_SIZE,

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.forking import forked_map
-from scalability_profiling.shared.job.data import format_numbers
 from scalability_profiling.shared.processes import usable_cores
-from scalability_profiling.shared.wording import counted, listing
+from scalability_profiling.shared.wording import counted, format_numbers, listing
 from scalability_report.traces.held import TraceVerdict, judge
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.job.data import format_numbers
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
+from scalability_profiling.shared.wording import format_numbers
 from scalability_report.figures.fonts import Fonts
 from scalability_report.figures.style import add_legend, new_figure, save, styled
 from scalability_report.render.staging import staging, swap_in

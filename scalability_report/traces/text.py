@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import NOT_MEASURED, byte_size, counted, number, percent
+from scalability_profiling.shared.wording import (
+    NOT_MEASURED,
+    byte_size,
+    counted,
+    format_numbers,
+    number,
+    percent,
+)
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.render.terminal import format_table
 from scalability_report.traces.analysis import Findings

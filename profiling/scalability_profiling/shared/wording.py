@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 NOT_MEASURED = "–"
 
@@ -79,3 +79,21 @@ def suggest(wanted: str, known: Sequence[str], plural: str) -> str:
     if not known:
         return f"There are no {plural}."
     return f"The {plural} are {listing((f'“{name}”' for name in dict.fromkeys(known)), 12)}."
+
+
+def format_numbers(numbers: Iterable[int], most_ranges: int = 12) -> str:
+    """Return the numbers as sorted ranges, such as `0-3, 7`."""
+    ranges: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if ranges and number == ranges[-1][1] + 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
+    return ", ".join(texts[:most_ranges]) + (", ..." if len(texts) > most_ranges else "")
+
+
+def named(ranks: Collection[int]) -> str:
+    """Return the ranks as words for a sentence, such as "rank 3" or "ranks 0 and 2"."""
+    text = listing(sorted(ranks)) if len(ranks) < 3 else format_numbers(ranks, 8)
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"

@@ -8,10 +8,9 @@ from statistics import fmean
 from typing import Literal
 
 from scalability_profiling.shared.attribution.delays import Delays
-from scalability_profiling.shared.job.data import format_numbers
 from scalability_profiling.shared.job.shares import RankTimes
 from scalability_profiling.shared.job.traffic import is_pipeline
-from scalability_profiling.shared.wording import listing
+from scalability_profiling.shared.wording import format_numbers, listing
 from scalability_report.analysis.scaling import Point, Series
 
 Kind = Literal[

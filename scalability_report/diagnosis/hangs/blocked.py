@@ -10,6 +10,7 @@ from typing import Final
 import numpy as np
 
 from scalability_profiling.shared.schema import FINISHED
+from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,
@@ -28,7 +29,6 @@ from scalability_report.diagnosis.hangs.verdict import (
     Suspicion,
     are_few,
     conclude,
-    named,
     never_arrived,
     no_data,
 )

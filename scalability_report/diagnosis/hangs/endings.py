@@ -6,9 +6,10 @@ from collections.abc import Collection
 
 from scalability_profiling.shared.job.data import PEER_LOST
 from scalability_profiling.shared.schema import FAILED, FINISHED, KILLED
+from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import Evidence, RankState
 from scalability_report.diagnosis.hangs.pending import Standing
-from scalability_report.diagnosis.hangs.verdict import Suspicion, named
+from scalability_report.diagnosis.hangs.verdict import Suspicion
 from scalability_report.diagnosis.layout.topology import Topology
 
 #: The characters of an error that are quoted within a sentence.

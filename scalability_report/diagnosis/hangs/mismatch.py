@@ -10,6 +10,7 @@ from typing import Final
 import numpy as np
 
 from scalability_profiling.shared.schema import OPERATIONS
+from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import (
     CODES,
     COMPLETED,
@@ -27,7 +28,7 @@ from scalability_report.diagnosis.hangs.positions import (
     WELL_MATCHED,
     collectives,
 )
-from scalability_report.diagnosis.hangs.verdict import Suspicion, named
+from scalability_report.diagnosis.hangs.verdict import Suspicion
 from scalability_report.diagnosis.layout.topology import GLOBAL, Communicator, Topology
 
 #: Operations in which every member must give the same size.

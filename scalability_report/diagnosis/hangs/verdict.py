@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import listing, printable
+from scalability_profiling.shared.wording import named, printable
 from scalability_report.diagnosis.evidence import FLIGHT_RECORDER, WATCHDOG, Evidence
 from scalability_report.diagnosis.hangs.graph import Block, as_waits
 from scalability_report.diagnosis.hangs.result import Hang, HangCause, Kind
@@ -26,12 +25,6 @@ class Suspicion:
     predicate: str
     #: The evidence singles these ranks out.
     certain: bool = True
-
-
-def named(ranks: Collection[int]) -> str:
-    """Return the ranks as words for a sentence, such as "rank 3" or "ranks 0 and 2"."""
-    text = listing(sorted(ranks)) if len(ranks) < 3 else format_numbers(ranks, 8)
-    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
 
 
 def are_few(count: int, world_size: int) -> bool:

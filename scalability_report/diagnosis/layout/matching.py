@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from scalability_profiling.shared.attribution.arrays import median
-from scalability_profiling.shared.job.data import format_numbers
+from scalability_profiling.shared.wording import format_numbers
 from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
 from scalability_report.diagnosis.layout import inference
 from scalability_report.diagnosis.layout.clocks import clock_offsets

@@ -7,8 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import NOT_MEASURED, counted, number, percent
+from scalability_profiling.shared.wording import (
+    NOT_MEASURED,
+    counted,
+    format_numbers,
+    number,
+    percent,
+)
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang, last_operations
 from scalability_report.diagnosis.layout.topology import DP, PP, TP, Layout, Topology

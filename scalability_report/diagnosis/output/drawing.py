@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import printable
+from scalability_profiling.shared.wording import format_numbers, printable
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang
 from scalability_report.diagnosis.output.compose import CAPTIONS, compose

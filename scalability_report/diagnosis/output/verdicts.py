@@ -9,11 +9,16 @@ import numpy as np
 
 from scalability_profiling.shared.attribution.arrivals import SlowRank
 from scalability_profiling.shared.attribution.repeats import whole_hosts
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import counted, listing, number, printable
+from scalability_profiling.shared.wording import (
+    counted,
+    format_numbers,
+    listing,
+    named,
+    number,
+    printable,
+)
 from scalability_report.diagnosis.evidence import RECORDING
 from scalability_report.diagnosis.examination import Examination
-from scalability_report.diagnosis.hangs.verdict import named
 from scalability_report.diagnosis.slow.timing import Timing
 
 #: A step is long if it takes this many times the lower quartile. Long steps are mentioned if there

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
-from scalability_profiling.shared.job.data import format_numbers
-from scalability_profiling.shared.wording import listing
+from scalability_profiling.shared.wording import format_numbers, listing, named
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,
@@ -279,10 +278,10 @@ def _state(dump: Dump, *, timed_out: bool) -> RankState:
 def _gaps(dumps: Mapping[int, Dump], world_size: int) -> Iterator[str]:
     """Yield warnings about missing dumps, empty dumps and calls that were not recorded."""
     if missing := [rank for rank in range(world_size) if rank not in dumps]:
-        yield f"There is no usable dump of rank {format_numbers(missing)}."
+        yield f"There is no usable dump of {named(missing)}."
     if empty := [rank for rank, dump in dumps.items() if not dump.calls]:
         yield (
-            f"The dump of rank {format_numbers(empty)} has no entries: nothing was unfinished "
+            f"There are no entries from {named(empty)}: nothing was unfinished "
             "there, or the recorder was off (TORCH_FR_BUFFER_SIZE)."
         )
     if any(dump.hidden_calls for dump in dumps.values()):

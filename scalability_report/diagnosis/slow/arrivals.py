@@ -28,8 +28,6 @@ class Arrivals:
     time_s: Floats
     #: The same, but NaN for a call whose lateness is no one's fault or cannot be known.
     comparable_s: Floats
-    #: Time 0, on the clock that the others were moved to.
-    origin_ns: int
 
 
 def find_arrivals(topology: Topology) -> Arrivals | None:
@@ -54,4 +52,4 @@ def find_arrivals(topology: Topology) -> Arrivals | None:
             duration_s, present = grid.of(all_durations_s), grid.rows >= 0
             arrival_s = median(grid.of(time_s) + duration_s, 0) - duration_s
             comparable_s[grid.rows[present]] = arrival_s[present]
-    return Arrivals(topology, grids, time_s, comparable_s, origin_ns)
+    return Arrivals(topology, grids, time_s, comparable_s)

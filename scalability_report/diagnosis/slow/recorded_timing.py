@@ -13,8 +13,7 @@ from scalability_profiling.shared.attribution.arrivals import SlowRank, Windows
 from scalability_profiling.shared.job.calls import groups_on_device
 from scalability_profiling.shared.job.pace import Pace, StepWindows
 from scalability_profiling.shared.job.timeline import Timeline
-from scalability_profiling.shared.wording import number
-from scalability_report.diagnosis.hangs.verdict import named
+from scalability_profiling.shared.wording import named, number
 from scalability_report.diagnosis.layout.topology import Topology
 from scalability_report.diagnosis.slow import statistics
 from scalability_report.diagnosis.slow.arrivals import Arrivals, find_arrivals

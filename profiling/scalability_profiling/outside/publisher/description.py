@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Job, format_numbers
+from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
-from scalability_profiling.shared.wording import counted, number
+from scalability_profiling.shared.wording import counted, format_numbers, number
 
 NOTE_TAG = "mlflow.note.content"
 #: Holds a digest of the description that we last wrote. One that differs from it is the user's.

@@ -15,7 +15,7 @@ from scalability_profiling.outside.publisher.uploads import Uploads
 from scalability_profiling.outside.publisher.view import experiment_tags
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.error_text import describe_error
-from scalability_profiling.shared.job.data import Job, check_version, format_numbers
+from scalability_profiling.shared.job.data import Job, check_version
 from scalability_profiling.shared.job.summary import JobSummary, summarise_job
 from scalability_profiling.shared.store.base import StoredExperiment
 from scalability_profiling.shared.store.retrying import pause
@@ -24,6 +24,7 @@ from scalability_profiling.shared.store.writing import (
     OwnRun,
     Writer,
 )
+from scalability_profiling.shared.wording import format_numbers
 
 #: How often to start over because another node wrote to the run meanwhile, and how much longer
 #: the pause gets each time.

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scalability_profiling.shared.gpu_models import has_two_dies
-from scalability_profiling.shared.job.data import Rank, format_numbers
+from scalability_profiling.shared.job.data import Rank
+from scalability_profiling.shared.wording import format_numbers
 
 #: A node's board takes four of these cards, so a job with so many dies there has every card whole.
 DIES_OF_A_FULL_NODE = 8

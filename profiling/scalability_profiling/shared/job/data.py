@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -153,15 +153,3 @@ def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
 def select(table: Table, rows: Any) -> Table:
     """Return the table's rows that a NumPy index chooses."""
     return {column: values[rows] for column, values in table.items()}
-
-
-def format_numbers(numbers: Iterable[int], most_ranges: int = 12) -> str:
-    """Return the numbers as sorted ranges, such as `0-3, 7`."""
-    ranges: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if ranges and number == ranges[-1][1] + 1:
-            ranges[-1][1] = number
-        else:
-            ranges.append([number, number])
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
-    return ", ".join(texts[:most_ranges]) + (", ..." if len(texts) > most_ranges else "")

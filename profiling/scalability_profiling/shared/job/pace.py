@@ -17,7 +17,7 @@ from scalability_profiling.shared.attribution.delays import Slowness, Work
 from scalability_profiling.shared.attribution.replay import felt_share
 from scalability_profiling.shared.attribution.stragglers import LEAST_LEAD, Straggler
 from scalability_profiling.shared.attribution.window import felt_beside_transfers, stragglers_in
-from scalability_profiling.shared.job.data import Job, format_numbers
+from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.periods import (
     Period,
     epoch_periods,
@@ -29,6 +29,7 @@ from scalability_profiling.shared.job.shares import Measured, RankTimes, Split, 
 from scalability_profiling.shared.job.stand_ins import UNUSABLE
 from scalability_profiling.shared.job.timeline import Timeline, build_timeline
 from scalability_profiling.shared.job.traffic import is_pipeline
+from scalability_profiling.shared.wording import format_numbers
 
 TIMED = '--collectives timed or Recorder(collectives="timed")'
 _HIDDEN_UNKNOWN = (

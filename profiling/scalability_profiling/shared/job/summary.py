@@ -10,7 +10,7 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.cards import find_cards
-from scalability_profiling.shared.job.data import Job, format_numbers
+from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.facts import JobFacts, gather_facts
 from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.info import RankInfo
@@ -27,6 +27,7 @@ from scalability_profiling.shared.job.readings import average_readings, take_inv
 from scalability_profiling.shared.job.shares import RankTimes, measure_ranks
 from scalability_profiling.shared.job.timeline import Timeline, build_timeline
 from scalability_profiling.shared.job.traffic import Traffic, untimed
+from scalability_profiling.shared.wording import format_numbers
 
 #: The tables that no summary reads.
 UNUSED_TABLES = ("operators",)

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Integers, Mask
 from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
-from scalability_profiling.shared.job.data import Job, Rank, Table, format_numbers, select
+from scalability_profiling.shared.job.data import Job, Rank, Table, select
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
+from scalability_profiling.shared.wording import format_numbers
 
 #: A step flag that is inferred here, not stored: a resumed job passed over the batch.
 STEP_SKIPPED = 1 << 16
