@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.error_text import describe_error
 
 
 def read_limited(path: Path, most_bytes: int, remedy: str) -> bytes:
@@ -13,7 +12,7 @@ def read_limited(path: Path, most_bytes: int, remedy: str) -> bytes:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
     except OSError as error:
-        raise InputError(f"{path} cannot be read ({describe_error(error)}). {remedy}") from None
+        raise InputError(f"{path} cannot be read ({error.strerror}). {remedy}") from None
     if len(data) > most_bytes:
         raise InputError(f"{path} is over the limit of {most_bytes // 2**20} MiB. {remedy}")
     return data

@@ -38,14 +38,14 @@ def choose(context: click.Context, table: SettingsTable) -> tuple[dict[str, Any]
     try:
         return _checked(chosen)
     except InputError as error:
-        # A key is at fault if the error goes away or changes without it.
+        # The key at fault is the one that gives this error all by itself.
+        defaults = click.Command(None, params=list(SHARED.values())).make_context("", []).params
         for name in keyed:
             try:
-                _checked({**chosen, name: context.params[name]})
-            except InputError as other:
-                if other.args == error.args:
-                    continue
-            table.fail(name, str(error))
+                _checked({**defaults, name: chosen[name]})
+            except InputError as alone:
+                if alone.args == error.args:
+                    table.fail(name, str(error))
         raise
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
 from scalability_report.analysis.breakdown import (
@@ -34,11 +33,10 @@ from scalability_report.render.document import (
     RowGroup,
     TextTable,
 )
+from scalability_report.report.plan_rows import Row
 
 #: How many findings, losses or doubts the report lists.
 MAX_FINDINGS = 12
-
-Row = dict[str, Any]
 
 
 def point_fields(series: Series, point: Point) -> Row:

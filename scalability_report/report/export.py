@@ -7,18 +7,15 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from scalability_profiling.shared.wording import guard_formula
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.report import plan_rows
+from scalability_report.report.plan_rows import Row, advice_rows, allocation_rows, forecast_rows
 
 SCHEMA_VERSION = 1
-
-Row = dict[str, Any]
 
 
 def point_rows(results: Results) -> list[Row]:
@@ -86,9 +83,9 @@ def write_json(
         ],
         "findings": finding_rows(results),
         "largest_losses": largest_loss_rows(results),
-        "forecasts": plan_rows.forecast_rows(plan),
-        "advice": plan_rows.advice_rows(plan),
-        "allocation": plan_rows.allocation_rows(plan),
+        "forecasts": forecast_rows(plan),
+        "advice": advice_rows(plan),
+        "allocation": allocation_rows(plan),
         "request": asdict(plan.request),
         "excluded": [asdict(exclusion) for exclusion in results.excluded],
         "warnings": results.warnings,

@@ -86,7 +86,7 @@ def _store(writer: Writer, experiment: str, files: Sequence[Path], digest: str) 
     try:
         for file in files:
             run.upload(file)
-        run.end(FINISHED)
+        run.set_status(FINISHED)
     except BaseException:
         with contextlib.suppress(Exception):
             run.delete()  # Half a report would pass for a whole one.

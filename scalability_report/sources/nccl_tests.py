@@ -78,8 +78,9 @@ def read_nccl_tests(path: Path) -> list[Ceiling]:
 
 
 def _text(path: Path) -> str:
-    data = read_limited(path, MAX_BYTES, "Name a file with only the lines that nccl-tests printed.")
-    return re.sub(r"\x1b\[[\d;]*m", "", decode_text(data))
+    data = read_limited(path, MAX_BYTES, "Give --nccl-tests only what that program printed.")
+    # A job's output starts with NULs if the file was emptied while the job wrote to it.
+    return re.sub(r"\x1b\[[\d;]*m", "", decode_text(data.lstrip(b"\0")))
 
 
 def _ceiling(table: _Table, hint: str | None, label: str) -> Ceiling:

@@ -96,7 +96,7 @@ def test_a_profile_leaves_steps_no_slower(work):
         for _ in recorder.epochs(3):
             for _ in recorder.steps(range(40)):
                 queue()
-    assert only_job().info.profile.on_device
+    assert only_job().ranks[0].stored["profile"]["on_device"]
     assert only_summary().warnings == []
 
 

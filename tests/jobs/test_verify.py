@@ -67,6 +67,7 @@ def stuck_rank(tmp_path, replace_module):
     return lambda: int(wait_for(lambda: note.exists() and note.read_text()))
 
 
+@pytest.mark.integration
 def test_the_recorder_is_proved_on_cpus_and_nothing_is_left(scratch, replace_module, nvml_folder):
     replace_module("mlflow", "raise SystemExit('MLflow was imported')")
     gpu = {"LD_LIBRARY_PATH": nvml_folder, "CUDA_VISIBLE_DEVICES": 1}

@@ -83,7 +83,7 @@ def test_many_records_keep_their_order_and_what_was_not_measured():
     np.testing.assert_equal(table.whole(EMPTY["metrics"]), make_table("metrics", columns))
 
 
-def test_files_read_side_by_side_give_the_same_job(job):
+def test_files_read_in_parallel_give_the_same_job(job):
     script = """
 import sys
 import numpy as np
@@ -93,7 +93,7 @@ from scalability_profiling.shared.spool import reader
 (folder,) = reader.find_jobs(Path(sys.argv[1]))
 one_by_one = reader.JobReader(folder).read()
 reader._FILES_PER_TASK, reader.forkable_cores = 2, lambda: 2
-assert len(reader._read_side_by_side(sorted(folder.glob("*.spool")))) == 5
+assert len(reader._read_in_parallel(sorted(folder.glob("*.spool")))) == 5
 for number, rank in reader.JobReader(folder).read().ranks.items():
     known = one_by_one.ranks[number]
     np.testing.assert_equal((rank.stored, rank.tables), (known.stored, known.tables))

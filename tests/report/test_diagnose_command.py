@@ -66,6 +66,7 @@ def test_a_config_among_the_logs_gives_the_layout(logs, text, encoding):
         ("TP: 0", "whole number from 1"),
         ("TP: 2\nTP: 4", "as 2 and as 4"),
         ("TP: [", "cannot be read"),
+        pytest.param("%YAML 1.3\n---\na: " + "[" * 2000 + "]" * 2000, "cannot be read", id="deep"),
         ("lr: 0.1", "states no layout"),
     ],
 )

@@ -132,6 +132,7 @@ def saved_at(job, evidence, spread_s, draw):
 
 
 @pytest.mark.parametrize("spreads_s", [(0, 0, 0, 0), (0.5, 1, 2, 4)], ids=["copied", "saved"])
+@pytest.mark.integration
 def test_the_logs_of_a_running_job_seldom_raise_an_alarm(spreads_s):
     scenarios = [random_scenario(seed, "none") for seed in range(150)]
     alarms = []

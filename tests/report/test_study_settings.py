@@ -85,6 +85,8 @@ def test_a_file_saved_on_windows_is_read(encoding):
         (VALID + '[slurm]\ntemplate = "train.py"', "slurm.template: its first line"),
         (VALID + '[report]\nforecast = "lots"', "report.forecast: "),
         (VALID + '[report]\nformats = ["gif"]', "report.formats: "),
+        (VALID + '[report]\nepochs = 5\nruns = 2\nformats = ["gif"]', "report.formats: "),
+        (VALID + '[report]\nepochs = 5\ncurrency = "EUR"', "report.currency: "),
         (VALID + "[report]\nwarmup_epochs = -1", "report.warmup_epochs: "),
         (VALID + "workers = 2", "line 4"),
     ],

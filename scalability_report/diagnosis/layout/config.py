@@ -132,7 +132,7 @@ def _values(path: Path) -> dict[str, object]:
         check_yaml_depth(text)
         # The nodes, since loading would hide a key that is given twice, and expand aliases.
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except (yaml.YAMLError, TooDeepError) as error:
+    except (yaml.YAMLError, TooDeepError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({describe_error(error)}). {remedy}") from None
     values: dict[str, object] = {}
     pending, visited = [root], set()

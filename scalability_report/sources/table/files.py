@@ -67,8 +67,8 @@ def _decode(data: bytes) -> str:
     """Return a table's text, without the padding and marks that joined or DOS files have."""
     try:
         text = decode_text(data, "strict")
-    except UnicodeDecodeError:  # Excel on Windows saves CSV in this code page.
-        text = data.decode("cp1252", "replace")
+    except UnicodeDecodeError as error:  # Excel on Windows saves CSV in code page 1252.
+        text = data.decode("cp1252", "replace") if error.encoding == "utf-8" else decode_text(data)
     return text.rstrip("\0\x1a").replace("\ufeff", "")
 
 

@@ -138,11 +138,8 @@ class Publication:
             ):
                 self._writes += 1
         if job.status != self.run.status:
-            if job.status == schema.RUNNING:
-                self.run.reopen()
-            else:
-                # From the run's own start, which a node with another clock may have set.
-                self.run.end(job.status, self.run.started_ms + job.info.last_record_ns // 10**6)
+            # From the run's own start, which a node with another clock may have set.
+            self.run.set_status(job.status, self.run.started_ms + job.info.last_record_ns // 10**6)
             self._writes += 1
 
     def _find(self, job: Job, *, anywhere: bool) -> tuple[StoredExperiment | None, list[OwnRun]]:

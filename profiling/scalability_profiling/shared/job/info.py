@@ -56,8 +56,6 @@ class ProfiledSteps(msgspec.Struct, frozen=True):
     exposed_comm_ns: float
     exposed_memory_ns: float
     idle_ns: float
-    #: Whether the parts are those of a GPU, and not of CPU operators.
-    on_device: bool = False
     #: For each step, the nanoseconds of communication that no computation hid.
     step_exposed_ns: list[float] | None = None
 

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from scalability_profiling.errors import InputError, ScalabilityError
+from scalability_profiling.shared.schema import RUNNING
 from scalability_profiling.shared.store import artifacts, settings
 from scalability_profiling.shared.store.base import StoredExperiment
 from scalability_profiling.shared.store.client import PAGE_SIZE, experiment_of
@@ -203,12 +204,12 @@ class OwnRun:
         self.params.update(params)
         self.tags.update(tags)
 
-    def reopen(self) -> None:
-        self._writer.call(self._client.update_run, self.run_id, status="RUNNING")
-        self.status = "RUNNING"
-
-    def end(self, status: str, ended_ms: int | None = None) -> None:
-        self._writer.call(self._client.set_terminated, self.run_id, status, ended_ms)
+    def set_status(self, status: str, ended_ms: int | None = None) -> None:
+        """End the run, by default now, or reopen it with the status RUNNING."""
+        if status == RUNNING:
+            self._writer.call(self._client.update_run, self.run_id, status=status)
+        else:
+            self._writer.call(self._client.set_terminated, self.run_id, status, ended_ms)
         self.status = status
 
     def delete(self) -> None:
