@@ -4,7 +4,8 @@
 #let faint = luma(95)
 #let (side, above, below) = (2.1cm, 2cm, 2.2cm)
 
-#set document(title: doc.title, author: if doc.authors == "" { () } else { doc.authors })
+// Without the time of its making, an unchanged report has the same bytes.
+#set document(title: doc.title, author: if doc.authors == "" { () } else { doc.authors }, date: none)
 #set page(
   paper: "a4",
   margin: (x: side, top: above, bottom: below),

@@ -95,15 +95,9 @@ def _store(writer: Writer, experiment: str, files: Sequence[Path], digest: str) 
 
 
 def _digest(files: Sequence[Path]) -> str:
-    """Return a short hash of the files' names and contents, to recognise an unchanged report.
-
-    A PDF's content is left out if there is an HTML page: it holds the time at which it was made,
-    and says nothing that the page does not.
-    """
-    has_page = any(file.suffix == ".html" for file in files)
+    """Return a short hash of the files' names and contents, to recognise an unchanged report."""
     digest = hashlib.sha256()
     for file in sorted(files):
-        data = file.read_bytes()
         digest.update(file.name.encode(errors="replace") + b"\0")
-        digest.update(b"" if has_page and file.suffix == ".pdf" else hashlib.sha256(data).digest())
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()[:16]
