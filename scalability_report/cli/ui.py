@@ -14,7 +14,7 @@ from scalability_report.cli.console import result, tell
 
 
 @click.command()
-@click.option("--experiment", metavar="NAME", help="[default: the only one, else the list of all]")
+@click.option("--experiment", metavar="NAME", help="[default: all, up to 20]")
 @click.option(
     "--tracking-uri",
     metavar="URI",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -26,7 +27,7 @@ class Page:
     #: What follows the server's address.
     route: str
     warnings: tuple[str, ...] = ()
-    #: For the list of experiments: some of their names, each with the route to its runs.
+    #: For several experiments: some of their names, each with the route to its runs.
     links: tuple[tuple[str, str], ...] = ()
 
 
@@ -38,7 +39,7 @@ def is_served(uri: str) -> bool:
 def find_page(uri: str, experiment: str | None) -> Page:
     """Return the page with an experiment's runs.
 
-    Without a name, that is the page of a store's only experiment, or else the list of all. A server
+    Without a name, that is the page of a store's only experiment, or else those of all. A server
     always gets the list.
     """
     if not (is_served(uri) or is_database(uri) or local_path(uri)):
@@ -46,9 +47,8 @@ def find_page(uri: str, experiment: str | None) -> Page:
             f"The pages of {redact(uri)} cannot be opened from here. Name a database, a folder or "
             "an http(s) server with --tracking-uri."
         )
-    listing = f"/#/experiments?{_FOR_TRAINING}"
     if experiment is None and is_served(uri):
-        return Page(listing)
+        return Page("/#/experiments")
     with contextlib.closing(open_store(uri)) as store:
         if experiment is not None:
             names = {find_experiment(store, experiment, uri): experiment}
@@ -58,7 +58,10 @@ def find_page(uri: str, experiment: str | None) -> Page:
                 del names["0"]  # MLflow makes this one by itself.
         routes = {key: _route_to_runs(store, key) for key in list(names)[-_MOST_LINKS:]}
         if len(routes) != 1:
-            return Page(listing, links=tuple((names[key], routes[key]) for key in routes))
+            # MLflow's list of experiments leads to pages for tracing, whatever its address says.
+            ids = quote(json.dumps(list(routes)), safe="")
+            together = f"/#/compare-experiments/s?experiments={ids}&{_FOR_TRAINING}"
+            return Page(together, links=tuple((names[key], routes[key]) for key in routes))
         ((key, route),) = routes.items()
         return Page(route, _moved(uri, store.runs(key)))
 

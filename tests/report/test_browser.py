@@ -103,16 +103,14 @@ def test_mlflow_compares_sizes_and_shows_charts_descriptions_and_the_report(brow
     assert (process.returncode, list(filter(is_running, family))) == (0, [])
 
 
-def test_the_list_of_experiments_leads_to_their_runs(browser, clock, store):
+def test_a_store_with_two_experiments_opens_at_the_runs_of_both(browser, clock, store):
     for name in ("first", "second"):
         record_job(clock, experiment=name, run_name=f"run of {name}")
     assert not any(outcome.fault for outcome in sync_spool(SPOOL, store))
     with running_ui() as (_, url):
         page, _ = open_page(browser, 1920, url.partition("#")[0])
         page.goto(url)
-        page.get_by_role("link", name="second", exact=True).click()
-        try:
-            page.get_by_role("link", name="run of second").wait_for()
-        finally:
-            page.screenshot(path="runs.png")
-        assert page.get_by_role("link", name="run of first").count() == 0
+        runs = page.get_by_role("link", name="run of")
+        runs.nth(1).wait_for()
+        page.screenshot(path="runs.png")
+        assert sorted(runs.all_inner_texts()) == ["run of first", "run of second"]

@@ -5,6 +5,7 @@ import socket
 import sqlite3
 import urllib.request
 from pathlib import Path
+from urllib.parse import unquote
 
 import psutil
 import pytest
@@ -55,7 +56,7 @@ def test_the_only_experiment_needs_no_name(clock, store):
     assert find_page(store, None).route.startswith("/#/experiments/1/runs?")
     publish_job(clock, store, "second")
     page = find_page(store, None)
-    assert page.route == "/#/experiments?workflowType=machine_learning"
+    assert unquote(page.route).startswith('/#/compare-experiments/s?experiments=["1", "2"]')
     assert [(name, route.partition("?")[0]) for name, route in page.links] == [
         ("synthetic", "/#/experiments/1/runs"),
         ("second", "/#/experiments/2/runs"),
