@@ -39,8 +39,8 @@ def is_served(uri: str) -> bool:
 def find_page(uri: str, experiment: str | None) -> Page:
     """Return the page with an experiment's runs.
 
-    Without a name, that is the page of a store's only experiment, or else those of all. A server
-    always gets the list.
+    Without a name, that is the page of a store's only experiment, or else one with the runs of all.
+    A server gets its list of experiments.
     """
     if not (is_served(uri) or is_database(uri) or local_path(uri)):
         raise InputError(
