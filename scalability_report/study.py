@@ -301,7 +301,7 @@ def _warn(texts: Iterable[str]) -> None:
         warnings.warn(text, stacklevel=3)
 
 
-def _frame(rows: list[export.Row], if_empty: list[str] | None = None) -> pd.DataFrame:
+def _frame(rows: list[plan_rows.Row], if_empty: list[str] | None = None) -> pd.DataFrame:
     """Return the rows as a DataFrame, in which a numeric column without values holds NaN."""
     import pandas as pd
 
