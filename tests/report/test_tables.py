@@ -63,6 +63,19 @@ def test_names_and_units_survive_every_encoding(encoding):
     assert (point.strategy, point.step_time_s) == ("étude", approx(0.0005))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("first", ["Ökonomie", "étude"])
+def test_utf_16_without_a_mark_may_start_with_an_accent(first, encoding):
+    assert read(f"{first},gpus,time\na,2,5", encoding).summary().epoch_time_s.tolist() == [5]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("first", ["名前", "一覧"])
+def test_utf_16_that_cannot_be_told_is_refused_for_its_encoding(first, encoding):
+    with pytest.raises(InputError, match=r"its encoding cannot be told.*CSV in UTF-8"):
+        read(f"{first},gpus,time\na,2,5", encoding)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -12,6 +12,7 @@ from typing import Final
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.wording import listing, printable
+from scalability_report.decoding import as_utf8
 from scalability_report.diagnosis.evidence import NCCL_LOG, Evidence
 from scalability_report.diagnosis.readers import (
     files,
@@ -120,7 +121,7 @@ class _Sorter:
 
     def read(self, path: Path) -> None:
         with self._noting(path):
-            pieces = files.as_utf8(files.contents(path))
+            pieces = as_utf8(files.contents(path))
             head = next(pieces, b"")
             whole = itertools.chain([head], pieces)
             if flight_recorder.looks_like_dump(head[: files.HEAD_BYTES]):
@@ -148,7 +149,7 @@ class _Sorter:
         """Yield the path and content of each Flight Recorder dump, one at a time."""
         for path, data in self._dumps.items():
             with self._noting(path):
-                data = data or _joined(files.as_utf8(files.contents(path)))
+                data = data or _joined(as_utf8(files.contents(path)))
             if data:
                 yield path, data
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +19,8 @@ MAX_BYTES = 64 * 2**30
 #: Real logs unpack to 10 to 100 times their size. Small files are exempt.
 MAX_RATIO, RATIO_FROM_BYTES = 500, 256 * 2**20
 MAX_LINE_BYTES = 2**20
-#: Text has at most one control character in this many bytes. UTF-16 with no byte order mark has a
-#: zero high byte in over this share of its characters.
-_BYTES_PER_CONTROL, _ZERO_HIGH_SHARE = 50, 0.8
+#: Text has at most one control character in this many bytes.
+_BYTES_PER_CONTROL = 50
 
 #: Ends a line whose end may be lost, so that a number cut short is not taken for whole.
 TORN: Final = b"\x1a"
@@ -140,27 +138,6 @@ def is_binary(block: bytes) -> bool:
     """Whether the start of a block has too many control characters to be text."""
     sample = block[:4096]
     return len(sample.translate(None, _NOT_CONTROLS)) * _BYTES_PER_CONTROL > len(sample)
-
-
-def as_utf8(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Yield the pieces without a byte order mark, converted to UTF-8 if they are UTF-16 or 32."""
-    decoder = None
-    for index, piece in enumerate(pieces):
-        if index == 0 and (encoding := _wide_encoding(piece)):
-            decoder = codecs.getincrementaldecoder(encoding)("replace")
-        text = decoder.decode(piece).encode() if decoder else piece
-        yield text.removeprefix(codecs.BOM_UTF8) if index == 0 else text
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if head.startswith("\ufeff".encode(encoding)):
-            return encoding
-    even, odd = head[0:512:2], head[1:512:2]
-    for encoding, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if 0 not in low and high.count(0) > _ZERO_HIGH_SHARE * len(high) > 0:
-            return encoding
-    return None
 
 
 def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:

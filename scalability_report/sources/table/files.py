@@ -14,7 +14,7 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import describe_error
-from scalability_report.decoding import decode_text, read_limited
+from scalability_report.decoding import decode_table, read_limited
 
 MAX_FILE_BYTES = 20 * 2**20
 MAX_UNPACKED_BYTES = 100 * 2**20
@@ -46,14 +46,19 @@ def read_grids(path: Path) -> list[CellGrid]:
     data = read_limited(path, MAX_FILE_BYTES, "Name a CSV or .xlsx file with a row for each run.")
     if data.startswith(b"PK\x03\x04"):
         return _sheets(path, data)
-    text = _decode(data)
-    if data.startswith((b"\xd0\xcf\x11\xe0", b"%PDF", b"\x1f\x8b")) or "\0" in text:
-        raise InputError(f"{path} is neither text nor an .xlsx file. Save it as CSV or .xlsx.")
+    text = decode_table(data)
+    # Misread UTF-16 has NULs, or U+0A00, which is a line feed with its bytes swapped.
+    if data.startswith((b"\xd0\xcf\x11\xe0", b"%PDF", b"\x1f\x8b")) or re.search(
+        "[\0\u0a00]", text
+    ):
+        raise InputError(
+            f"{path} is neither text nor an .xlsx file, or its encoding cannot be told, as with "
+            "UTF-16 that has no byte order mark. Save it as CSV in UTF-8, or as .xlsx."
+        )
     if max(text.count("\n"), text.count("\r")) > _MAX_LINES_PER_ROW * MAX_ROWS:
         raise _too_large(path, f"{MAX_ROWS:,} rows")
-    separators = [separator for separator in ",;\t|" if separator in text] or [","]
     grids, faults = [], []
-    for separator in separators:
+    for separator in [one for one in ",;\t|" if one in text] or [","]:
         try:
             grids.append(CellGrid(_kept(path, _split(path, text, separator)), separator))
         except csv.Error as error:
@@ -61,15 +66,6 @@ def read_grids(path: Path) -> list[CellGrid]:
     if not grids:
         raise InputError(f"{path} is not a table ({faults[0]}). Check its quotation marks.")
     return grids
-
-
-def _decode(data: bytes) -> str:
-    """Return a table's text, without the padding and marks that joined or DOS files have."""
-    try:
-        text = decode_text(data, "strict")
-    except UnicodeDecodeError as error:  # Excel on Windows saves CSV in code page 1252.
-        text = data.decode("cp1252", "replace") if error.encoding == "utf-8" else decode_text(data)
-    return text.rstrip("\0\x1a").replace("\ufeff", "")
 
 
 def _split(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[Cell]]]:
