@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scalability_profiling.errors import ScalabilityError
-from scalability_profiling.launcher import placement_from, require_world_size
+from scalability_profiling.launcher import LauncherError, placement_from, require_world_size
 from scalability_profiling.meters.base import Meter, is_second_die
 from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.meters.rapl import RaplMeter
@@ -150,9 +150,8 @@ def _launcher() -> Capability:
     try:
         placement = placement_from(os.environ)
         size = require_world_size(placement)
-    except ScalabilityError as error:
-        cause, _, remedy = str(error).partition(". ")
-        return Capability("Launcher", False, cause, remedy)
+    except LauncherError as error:
+        return Capability("Launcher", False, *error.args)
     if placement.launcher == "none":
         return Capability(
             "Launcher", True, "none, so rank 0 of 1; torchrun, srun or mpirun start more"

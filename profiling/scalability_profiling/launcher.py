@@ -18,6 +18,13 @@ __all__ = [
 ]
 
 
+class LauncherError(InputError):
+    """The launcher's variables are unusable. Its two arguments are the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
 @dataclass(frozen=True)
 class Placement:
     """A process's place in its job. A size is None where the launcher does not give it."""
@@ -99,9 +106,10 @@ def rank_and_size() -> tuple[int, int]:
 def require_world_size(placement: Placement) -> int:
     """Return the number of ranks. Raises InputError if the launcher did not give it."""
     if placement.world_size is None:
-        raise InputError(
+        raise LauncherError(
             f"The launcher ({placement.launcher}) gives this process a rank but not the number of "
-            "ranks. Initialise the process group first, or export RANK, LOCAL_RANK and WORLD_SIZE."
+            "ranks",
+            "Initialise the process group first, or export RANK, LOCAL_RANK and WORLD_SIZE.",
         )
     return placement.world_size
 
@@ -148,9 +156,9 @@ def placement_from(env: Mapping[str, str]) -> Placement:
             local_rank = _integer(env, "SLURM_LOCALID")
             local_size = _slurm_local_size(env)
         if world_size is not None and rank >= world_size:
-            raise InputError(
-                f"{family.rank}={rank} does not fit {family.world_size}={world_size}. "
-                "Unset these variables, or correct them."
+            raise LauncherError(
+                f"{family.rank}={rank} does not fit {family.world_size}={world_size}",
+                "Unset these variables, or correct them.",
             )
         return Placement(_name(family, env), rank, local_rank or 0, world_size, local_size)
     return Placement()
@@ -174,7 +182,7 @@ def _integer(env: Mapping[str, str], key: str) -> int | None:
     if not text:
         return None
     if not text.isdecimal():
-        raise InputError(f"{key}={text!r} is not a whole number. Unset it, or correct it.")
+        raise LauncherError(f"{key}={text!r} is not a whole number", "Unset it, or correct it.")
     return int(text)
 
 

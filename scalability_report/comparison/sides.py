@@ -26,7 +26,8 @@ _RUN_ID_LENGTH = 32
 #: Numbers beyond these, far from any real time or rate, mean that the report is damaged.
 _TINY, _HUGE = 1e-30, 1e30
 _COUNTS = ("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus")
-# A workload's words for its batch and data depend on which other sizes were run.
+#: This reads the stored format: in a released version's report.json, `workload` is one text, and no
+#: field holds its name alone. Its words for batch and data depend on which other sizes were run.
 _SIZES_IN_WORDS = re.compile(r"(global )?batch [\d,]+|[\d,]+ samples( per worker)?")
 
 

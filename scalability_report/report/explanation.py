@@ -90,7 +90,9 @@ def finding_rows(results: Results) -> list[Row]:
             "hosts": list(one.cause.hosts),
             "detail": one.cause.detail,
             "cost_s": one.cause.cost_s,
-            "message": f"{one.cause.what} {_cost(one)} {one.cause.remedy}",
+            "message": " ".join(
+                [one.cause.what, *one.cause.evidence, _cost(one), one.cause.remedy]
+            ),
         }
         for one in find(results.series)
     ]
@@ -99,7 +101,7 @@ def finding_rows(results: Results) -> list[Row]:
 def top_findings(results: Results, most: int) -> Items | None:
     """Return the `most` costliest findings in brief. A cause at several sizes is told once."""
     items = [
-        Item(f"{one.cause.what.partition('. ')[0].rstrip('.')}. {_cost(one)}", _title(one, results))
+        Item(f"{one.cause.what} {_cost(one)}", _title(one, results))
         for one, _ in _merged(find(results.series))[:most]
     ]
     return Items(tuple(items)) if items else None
@@ -186,7 +188,9 @@ def _findings(results: Results) -> Iterator[Block]:
             f"({number(o.cause.cost_s and o.cause.cost_s * amount)} s)"
             for o in sorted(others, key=lambda other: other.point.world_size)
         )
-        text = f"{one.cause.what} {_cost(one)}" + (f" It also shows at {sizes}." if others else "")
+        text = " ".join([one.cause.what, *one.cause.evidence, _cost(one)]) + (
+            f" It also shows at {sizes}." if others else ""
+        )
         items.append(Item(f"{text} {one.cause.remedy}", _title(one, results)))
     if items:
         unlisted = len(merged) - len(items)

@@ -30,7 +30,7 @@ def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
     uneven = [is_uneven(part.series, request if planned else Request()) for part in parts]
     on_gpus = any(p.gpu_hours is not None for part in parts for p in part.series.points)
     totals, each = _total_columns(request, parts), _point_columns(basis, on_gpus)
-    groups = []
+    groups, estimated = [], False
     for part, per_sample in zip(parts, uneven, strict=True):
         assert part.advice
         allocations = {row.world_size: row for row in part.allocations}
@@ -39,11 +39,14 @@ def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
             if merits := _merits(part.advice, point, request, per_sample):
                 if planned:
                     cells = [cell(allocations[point.world_size]) for cell in totals.values()]
+                    estimated |= _shows_estimate(allocations[point.world_size])
                 else:
                     cells = [cell(point) for cell in each.values()]
+                    estimated |= point.energy_estimated
                 work = f"{work_ratio(part.series, point):,.4g}" if per_sample else NOT_MEASURED
-                size = f"{point.world_size:,}"
-                rows.append((merits, size, percent(point.efficiency), work, *cells))
+                rows.append(
+                    (merits, f"{point.world_size:,}", percent(point.efficiency), work, *cells)
+                )
         groups.append(RowGroup(part.series.label, "", tuple(rows)))
     columns = (
         Column("Choice", numeric=False),
@@ -56,7 +59,7 @@ def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
         caption = f"Measured sizes, for {planned_work(request)}.{_terms(request, parts)}"
     if any(uneven):
         caption += " The rows do different amounts of work, so the choices are made per sample."
-    return _table(caption, (*columns, *(totals if planned else each)), groups)
+    return _table(caption, (*columns, *(totals if planned else each)), groups, estimated)
 
 
 def allocation_table(plan: Plan) -> TextTable | None:
@@ -81,7 +84,12 @@ def allocation_table(plan: Plan) -> TextTable | None:
         caption += f" {_FORECAST} marks a forecast; its interval applies to hours and price."
     if any(row.node_hours is None and row.gpus for part in parts for row in part.allocations):
         caption += " Where nodes are not known, --gpus-per-node gives node-hours."
-    return _table(caption, tuple(columns), groups)
+    return _table(
+        caption,
+        tuple(columns),
+        groups,
+        estimated=any(_shows_estimate(row) for part in parts for row in part.allocations),
+    )
 
 
 def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
@@ -173,6 +181,11 @@ def _total_columns(request: Request, parts: Sequence[SeriesPlan]) -> Columns[All
     return columns
 
 
+def _shows_estimate(row: Allocation) -> bool:
+    """Whether the row's energy is marked as an estimate. A forecast has its own mark instead."""
+    return row.energy_estimated and row.energy_kwh is not None and not row.forecast
+
+
 def _terms(request: Request, parts: Sequence[SeriesPlan]) -> str:
     """Return the sentences of a caption that state what the totals assume."""
     rows = [row for part in parts for row in part.allocations]
@@ -189,15 +202,20 @@ def _terms(request: Request, parts: Sequence[SeriesPlan]) -> str:
 
 
 def _group(part: SeriesPlan, items: Sequence[T], columns: Columns[T], remark: str = "") -> RowGroup:
-    rows = tuple(tuple(cell(item) for cell in columns.values()) for item in items)
-    return RowGroup(part.series.label, remark, rows)
+    return RowGroup(
+        part.series.label,
+        remark,
+        tuple(tuple(cell(item) for cell in columns.values()) for item in items),
+    )
 
 
-def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) -> TextTable | None:
+def _table(
+    caption: str, columns: Sequence[Column], groups: Sequence[RowGroup], estimated: bool = False
+) -> TextTable | None:
     """Return a table without the columns in which nothing is known, or None without rows."""
     rows = [row for group in groups for row in group.rows]
     kept = [i for i in range(len(columns)) if any(row[i] != NOT_MEASURED for row in rows)]
-    if any(cell.startswith("~") for row in rows for cell in row):
+    if estimated:
         caption += " ~ marks an estimate of energy."
     narrowed = tuple(
         RowGroup(g.title, g.remark, tuple(tuple(row[i] for i in kept) for row in g.rows))

@@ -77,17 +77,21 @@ def communication(point: Point) -> Cause:
         return Cause(
             "communication",
             cost_s,
-            f"{what} Most of it is in small messages, which pay latency: above all {calls}.",
+            what,
             remedy,
+            evidence=(f"Most of it is in small messages, which pay latency: above all {calls}.",),
             detail="small_messages",
         )
     rate = f", at {number(top.busbw_gb_s)} GB/s" if top.busbw_gb_s else ""
     return Cause(
         "communication",
         cost_s,
-        f"{what} Most of it is in large messages, which need bandwidth: above all {calls}{rate}.",
+        what,
         "Accumulate gradients under no_sync(), raise the batch per rank or send 16-bit gradients. "
         "--nccl-tests shows whether the fabric gives what it should.",
+        evidence=(
+            f"Most of it is in large messages, which need bandwidth: above all {calls}{rate}.",
+        ),
         detail="bandwidth",
     )
 
@@ -112,8 +116,7 @@ def throttling(point: Point, straggler: Cause | None) -> Cause | None:
         ]
         for machines in runs
     ]
-    throttles = [one for run in found for one in run]
-    if not throttles:
+    if not (throttles := [one for run in found for one in run]):
         return None
     ranks = tuple(sorted({one.rank for one in throttles}))
     hosts, clocks = hosts_of(point, ranks), [one.clock_mhz for one in throttles if one.clock_mhz]
@@ -126,9 +129,9 @@ def throttling(point: Point, straggler: Cause | None) -> Cause | None:
     remedy = "Have the cooling and power supply checked, and until then leave the host out."
     cause = Cause("throttling", None, what, remedy, ranks, hosts)
     if straggler and late and late <= set(ranks):
-        return replace(cause, cost_s=straggler.cost_s, what=f"{what} The other ranks waited.")
+        return replace(cause, cost_s=straggler.cost_s, evidence=("The other ranks waited.",))
     if len(ranks) < point.world_size and each_run(point):
-        return replace(cause, cost_s=0.0, what=f"{what} No other rank was seen to wait for that.")
+        return replace(cause, cost_s=0.0, evidence=("No other rank was seen to wait for that.",))
     if not (clocks and free_mhz and each_run(point)):
         return cause
     compute_s = mean_s(
@@ -138,7 +141,7 @@ def throttling(point: Point, straggler: Cause | None) -> Cause | None:
         ),
     )
     cost_s = compute_s * max(1 - min(clocks) / free_mhz, 0) * fmean(map(bool, found))
-    return replace(cause, cost_s=cost_s, what=f"{what} The cost is estimated from the clocks.")
+    return replace(cause, cost_s=cost_s, evidence=("The cost is estimated from the clocks.",))
 
 
 def oversubscribed(series: Series, point: Point) -> Cause | None:

@@ -25,7 +25,7 @@ class Cause:
     kind: Kind
     #: What fixing it alone would recover, per epoch, step or sample. None if nothing measures it.
     cost_s: float | None
-    #: What happened and what to try, each in whole sentences.
+    #: What happened, in one sentence, and what to try, in whole sentences.
     what: str
     remedy: str
     ranks: tuple[int, ...] = ()
@@ -34,6 +34,8 @@ class Cause:
     detail: str | None = None
     #: The time that it takes, where that is more than the point loses and so more than `cost_s`.
     takes_s: float | None = None
+    #: Whole sentences that follow `what`, and that a brief list leaves out.
+    evidence: tuple[str, ...] = ()
 
     @property
     def family(self) -> str:

@@ -64,20 +64,23 @@ def straggler(point: Point) -> Cause | None:
     longer = percent(weighted(lambda d: d.straggler_excess), 0)
     what = (
         f"{who(ranks, hosts)} held the {others} up{_in_runs(point, blame)}: {its} {slow_part} is "
-        f"slow. {it} took {longer}\u00a0% longer over its steps than a usual rank"
+        "slow."
     )
+    evidence = f"{it} took {longer}\u00a0% longer over its steps than a usual rank"
     if from_input >= _NOTABLE_INPUT:
-        what += f", and {percent(from_input, 0)}\u00a0% of that was waiting for batches"
-    what += "."
+        evidence += f", and {percent(from_input, 0)}\u00a0% of that was waiting for batches"
+    evidence += "."
     ranks_of = {host.name: host.ranks for s in point.runs for host in s.run.machines.hosts}
     if blame.alike and (whole := repeats.whole_hosts(set(ranks), ranks_of)):
-        what += f" Every rank on {listing(whole, 3)} is slow, which points to the node itself."
+        evidence += f" Every rank on {listing(whole, 3)} is slow, which points to the node itself."
     if any(times.exposed_from == "profile" for run in each_run(point) for times, _ in run):
-        what += " The profiled steps show this, and are taken to stand for the others."
+        evidence += " The profiled steps show this, and are taken to stand for the others."
     remedy = {"input": _SLOW_INPUT, "host": _SLOW_HOST, "compute": _SLOW_COMPUTE}[slow_part]
     if slow_part == "compute" and has_pipeline(point):
         remedy += " In a pipeline, a stage may simply have more layers than the others."
-    return Cause("straggler", blame.cost_s, what, remedy, ranks, hosts, detail)
+    return Cause(
+        "straggler", blame.cost_s, what, remedy, ranks, hosts, detail, evidence=(evidence,)
+    )
 
 
 def jitter(point: Point, straggler: Cause | None) -> Cause:
@@ -160,9 +163,9 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     ]
     if not told:
         return None
-    what = " ".join(texts[key][0] for key in told)
+    what, *rest = (texts[key][0] for key in told)
     named = (ranks, hosts) if "alone" in told else ((), ())
-    return Cause("serial", total_s, what, texts[told[0]][1], *named, told[0])
+    return Cause("serial", total_s, what, texts[told[0]][1], *named, told[0], evidence=tuple(rest))
 
 
 def excess_work_s(series: Series, point: Point) -> float:

@@ -16,7 +16,7 @@ from scalability_profiling.shared.job.info import ProcessGroup
 from scalability_profiling.shared.job.pace import pace_of
 from scalability_profiling.shared.schema import decode_members
 from scalability_profiling.shared.spool.stacks import own_line, show_frame
-from scalability_profiling.shared.wording import format_numbers
+from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     MAX_RANKS,
@@ -159,13 +159,14 @@ def _state(rank: Rank) -> RankState:
 
 
 def _cautions(ranks: list[Rank], timed: int, kept: int) -> Iterator[str]:
-    """Yield warnings about lost records, and about calls that were not recorded or not used."""
+    """Yield warnings about lost records and calls not recorded or used, and the ranks' notes."""
     if damaged := [rank.number for rank in ranks if rank.info.gaps]:
-        yield f"The spool of rank {format_numbers(damaged)} has lost records."
+        yield f"Records were lost from the spool of {named(damaged)}."
     reasons = {rank.info.collectives_reason for rank in ranks} - {None}
     yield from (f"No collectives were recorded: {reason}." for reason in sorted(map(str, reasons)))
-    notes = {note for rank in ranks for note in rank.info.notes}
-    yield from sorted(note for note in notes if "collectives" in note)
+    # Notes that differ only in their figures are one matter, told once.
+    notes = {"".join(filter(str.isalpha, note)): note for rank in ranks for note in rank.info.notes}
+    yield from sorted(notes.values())
     if kept < timed / 2:
         yield (
             f"Of {timed:,} timed calls, {timed - kept:,} say nothing about slow ranks, because "

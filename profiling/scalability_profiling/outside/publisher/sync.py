@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.outside.publisher.locking import publishing_lock
@@ -31,7 +32,7 @@ class SyncResult:
     job: str
     message: str
     #: What went wrong, if anything: "input" for the spool, "store" for MLflow.
-    fault: str | None = None
+    fault: Literal["input", "store"] | None = None
 
 
 def sync_spool(
