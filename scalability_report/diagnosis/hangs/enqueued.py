@@ -6,7 +6,7 @@ on for a short way and then stopped at the same places as their like.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -116,8 +116,8 @@ def _left_behind(topology: Topology, ends: Ends) -> Hang | None:
         findings = [replace(f, certain=f.certain and len(ends.blocks) <= 1) for f in findings]
     elif (layout := topology.layout) and (missing := set(topology.missing_ranks) - blamed):
         # A rank without a file may be what holds up the rest of its replica.
-        replicas = {rank // layout.tp % layout.dp for rank in blamed}
-        near = {rank for rank in missing if rank // layout.tp % layout.dp in replicas}
+        replicas = {layout.replica(rank) for rank in blamed}
+        near = {rank for rank in missing if layout.replica(rank) in replicas}
         if (
             near
             and layout.pp > 1
@@ -217,14 +217,10 @@ def _other_replicas_wait(topology: Topology, ends: Ends, roots: Sequence[int]) -
     layout = topology.layout
     if layout is None or layout.dp == 1:
         return True
-
-    def replicas(ranks: Iterable[int]) -> set[int]:
-        return {rank // layout.tp % layout.dp for rank in ranks}
-
-    held = replicas([*roots, *_unseen(topology)])
+    held = {layout.replica(rank) for rank in (*roots, *_unseen(topology))}
     for block in ends.blocks:
-        if len(replicas([*block.waiters, *block.absent])) > 1:
-            held |= replicas(block.waiters)
+        if len({layout.replica(rank) for rank in (*block.waiters, *block.absent)}) > 1:
+            held |= {layout.replica(rank) for rank in block.waiters}
     # A short file or a gap can hide a wait.
     return 3 * len(held) > 2 * layout.dp
 

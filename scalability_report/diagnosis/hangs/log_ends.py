@@ -210,7 +210,7 @@ def _are_unrelated(topology: Topology, ranks: Collection[int]) -> bool:
     """
     layout = topology.layout
     if layout and layout.dp > 1:
-        return len({rank // layout.tp % layout.dp for rank in ranks}) > 1
+        return len({layout.replica(rank) for rank in ranks}) > 1
     return len(ranks) > 1
 
 

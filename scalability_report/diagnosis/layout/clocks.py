@@ -16,8 +16,9 @@ from scalability_report.diagnosis.layout.topology import Communicator, Topology
 
 #: Only a communicator's last calls are used. Small calls alone are used if there are enough.
 _MAX_CALLS, _ENOUGH_SMALL_CALLS = 600, 16
-#: The most ranks that are guessed to share a host, and the largest TP group assumed to be on one.
-_MAX_RANKS_PER_HOST, _MAX_TP_PER_HOST = 16, 8
+#: The fewest and most ranks that are guessed to share a host, and the largest TP group assumed to
+#: be on one. In a block of two, all lags but one always agree.
+_MIN_RANKS_PER_HOST, _MAX_RANKS_PER_HOST, _MAX_TP_PER_HOST = 4, 16, 8
 #: Ranks that arrive within this time of each other count as arriving together.
 _RESOLUTION_NS = 20_000
 #: `_tightest` chooses only among this many calls or more, looks at about this many ranks, seeks a
@@ -25,6 +26,12 @@ _RESOLUTION_NS = 20_000
 _LEAST_CALLS, _SAMPLED_RANKS, _RECURRENCE_CALLS, _PAUSE_WEIGHT = 5, 64, 25, 0.05
 #: A block's lags agree if the second largest deviation is within this share of the largest.
 _AGREEING_SHARE = 0.2
+#: Quantiles that stand for the least and the most, so that a few odd calls do not decide.
+#: Lags are taken at a low quantile, since delays only add to them. The interval between steps is
+#: taken at a high one, since few of the gaps between calls span it.
+_LOW, _HIGH, _LAG_QUANTILE, _INTERVAL_QUANTILE = 0.1, 0.9, 0.25, 0.98
+#: `_tightest` keeps at least one call in this many, and this many in all, to take quantiles of.
+_CALLS_PER_TIGHT, _LEAST_TIGHT = 5, 4
 
 
 def clock_offsets(topology: Topology) -> dict[int, int]:
@@ -98,17 +105,17 @@ def _of_grids(
         np.where((rows >= 0) & (rank_of[r] == ranks[:, None]), table.time_ns[r] - origin_ns, np.nan)
         for r in near
     )
-    pauses = [quantile(gaps, 0.1, 0) for gaps in (times - before, after - times)]
+    pauses = [quantile(gaps, _LOW, 0) for gaps in (times - before, after - times)]
     tight = _tightest([times, after], pauses)
     tight = tight if np.isfinite(tight).any(axis=1).all() else times
-    lags = _lags(tight, 0.25)
+    lags = _lags(tight, _LAG_QUANTILE)
     # Most clocks agree, so a rank that at times arrives with the median rank gets no offset.
     middle = int(np.argsort(lags)[(np.isfinite(lags).sum() - 1) // 2])
-    low, high = (quantile(tight - tight[middle], share, 1) for share in (0.1, 0.9))
+    low, high = (quantile(tight - tight[middle], share, 1) for share in (_LOW, _HIGH))
     lags = np.where((low <= _RESOLUTION_NS) & (high >= -_RESOLUTION_NS), 0, lags - lags[middle])
     ordered = np.sort(median(times - np.nan_to_num(lags)[:, None], 0))
     interval = (
-        float(np.nanquantile(np.diff(ordered[len(ordered) // 3 :]), 0.98))
+        float(np.nanquantile(np.diff(ordered[len(ordered) // 3 :]), _INTERVAL_QUANTILE))
         if len(ordered) > 2
         else 0.0
     )
@@ -151,13 +158,13 @@ def _tightest(all_times: list[Floats], pauses: list[Floats]) -> Floats:
         nearest = np.full(count, np.inf)
         for lag in range(1, min(count, _RECURRENCE_CALLS)):
             change = some[:, lag:] - some[:, :-lag]
-            change = quantile(np.abs(change - median(change, 0)), 0.9, 0)
+            change = quantile(np.abs(change - median(change, 0)), _HIGH, 0)
             nearest[lag:] = np.fmin(nearest[lag:], change)
         nearest[np.isfinite(times).mean(axis=0) <= 0.5] = np.inf
         scores.append(nearest + _PAUSE_WEIGHT * np.abs(pause))
     score = np.concatenate(scores)
     order = np.argsort(score, kind="stable")
-    least = max(count // 5, 4)
+    least = max(count // _CALLS_PER_TIGHT, _LEAST_TIGHT)
     alike = np.count_nonzero(score <= 2 * score[order[least - 1]])
     return np.concatenate(all_times, axis=1)[:, order[: max(least, min(alike, count))]]
 
@@ -194,7 +201,7 @@ def _pooled(lags: Floats, hosts: Sequence[object], least: float, most: float) ->
 
 def _ranks_per_host(ranks: NDArray[np.int64], lags: Floats, tp: int) -> int:
     """Guess the ranks per host: the largest blocks in which all lags but at most one agree."""
-    best, size = tp, 4
+    best, size = tp, _MIN_RANKS_PER_HOST
     while size <= min(_MAX_RANKS_PER_HOST, ranks[-1] + 1):
         blocks = np.full((ranks[-1] // size + 1) * size, np.nan)
         blocks[ranks] = lags

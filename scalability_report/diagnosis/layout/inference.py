@@ -24,11 +24,18 @@ _LIKELY, _CERTAIN = 2.8, 6.0
 _TWICE_LOW, _TWICE_HIGH, _FEW_TRANSFERS = 1.7, 2.3, 30
 #: A family recurs if it has more calls than this.
 _FEW_CALLS = 4
+#: A message within this factor of another's size is as large. Transfers span the job if they reach
+#: this share of its ranks, and are a pipeline's if this share of them goes one distance.
+_ALIKE_FACTOR, _MOST_RANKS, _NEIGHBOUR_SHARE = 4, 0.75, 0.5
+#: A stage needs 2 × 2 ranks to hold both TP groups and replicas, and 3 for two to outvote one.
+_LEAST_SPLIT_STAGE, _LEAST_FOR_ODD = 4, 3
 #: `leave_by_replica` looks at no more and no fewer of the last calls than these.
 _MOST_CALLS, _LEAST_CALLS = 200, 6
-#: A replica is apart in a call if it is off by this many times the spread within replicas, plus the
-#: margin. That is often if it holds for this many calls, and for this share of them.
-_APART_SPREADS, _APART_MARGIN_NS, _OFTEN_CALLS, _OFTEN_SHARE = 8, 50_000, 3, 0.05
+#: A replica is apart in a call if it is off by this many times the spread within replicas, taken at
+#: this quantile so that a slow rank does not widen it, plus the margin.
+_APART_SPREADS, _SPREAD_QUANTILE, _APART_MARGIN_NS = 8, 0.75, 50_000
+#: That is often if it holds for this many calls, and for this share of them.
+_OFTEN_CALLS, _OFTEN_SHARE = 3, 0.05
 #: One rank in this many may have a pattern unlike its stage's, and one in this many of the last
 #: stage may have left no file. Stage sizes up to this share of the largest that fits are rejected.
 _RANKS_PER_ODD, _RANKS_PER_MISSING, _SMALL_STAGE_SHARE = 20, 8, 0.6
@@ -96,7 +103,11 @@ def layout_from_families(
     """
     transfers = [family for family in families if family[0].pairwise]
     stage = _stage_size(transfers, world_size)
-    if stage is None and len(transfers) > 1 and all(4 * len(f) < 3 * world_size for f in transfers):
+    if (
+        stage is None
+        and len(transfers) > 1
+        and all(len(f) < _MOST_RANKS * world_size for f in transfers)
+    ):
         return None  # There is a pipeline, but its stages do not show.
     pp = -(-world_size // stage) if stage else 1
     if stage == 1 and _leads_further([one for family in transfers for one in family]):
@@ -106,7 +117,10 @@ def layout_from_families(
     if not busiest:
         return Layout(1, pp, stage) if pp > 1 and stage == 1 else None
     some = sorted(busiest.values(), key=lambda one: one.rank)[len(busiest) // 4]
-    if any(one.rank == some.rank and 4 * one.largest_size >= some.largest_size for one in solitary):
+    if any(
+        one.rank == some.rank and _ALIKE_FACTOR * one.largest_size >= some.largest_size
+        for one in solitary
+    ):
         return Layout(stage, pp, 1)  # The gradients are reduced among one rank.
     tp, score = tensor_size(busiest, stage, exact=pp > 1)
     carries_activations = _is_tensor_parallel(evidence, some.stream, pp)
@@ -116,7 +130,12 @@ def layout_from_families(
             for family in families
         )
         counts_from_zero = evidence.operations.sequence.min() == 0
-        if carries_activations and has_replicas and counts_from_zero and stage > 3:
+        if (
+            carries_activations
+            and has_replicas
+            and counts_from_zero
+            and stage >= _LEAST_SPLIT_STAGE
+        ):
             return None
         tp = stage if carries_activations else 1
     return Layout(tp, pp, -(-stage // tp))
@@ -188,7 +207,7 @@ def leave_by_replica(evidence: Evidence, grid: CallGrid, layout: Layout) -> bool
     within = np.abs(by_replica - median(by_replica, 1)[:, None]).reshape(-1, rows.shape[1])
     apart = (
         np.fmax.reduce(shift, axis=0)
-        > _APART_SPREADS * quantile(within, 0.75, 0) + _APART_MARGIN_NS
+        > _APART_SPREADS * quantile(within, _SPREAD_QUANTILE, 0) + _APART_MARGIN_NS
     )
     return bool(apart.sum() >= max(_OFTEN_CALLS, _OFTEN_SHARE * len(apart)))
 
@@ -216,7 +235,7 @@ def _stage_size(families: Sequence[Sequence[CallSeries]], world_size: int) -> in
             blocks[rank // size][pattern] += 1
         usual = [block.most_common(1)[0] for _, block in sorted(blocks.items())]
         odd = len(patterns) - sum(count for _, count in usual)
-        allowed = max(len(patterns) // _RANKS_PER_ODD, 1) if size >= 3 else 0
+        allowed = max(len(patterns) // _RANKS_PER_ODD, 1) if size >= _LEAST_FOR_ODD else 0
         if odd <= allowed and len(usual) > 1 and usual[0][0] != usual[1][0]:
             fits.append((odd, padding, -size))
     if not fits:
@@ -237,7 +256,7 @@ def _is_tensor_parallel(evidence: Evidence, stream: int, pp: int) -> bool:
     late = np.arange(len(streams)) > len(streams) // 2
     others = size[late & (streams != stream) & ~pairwise_rows]
     largest = size[streams == stream].max(initial=0)
-    return bool(np.count_nonzero(others >= max(largest // 4, LARGE_SIZE)) >= 2)
+    return bool(np.count_nonzero(others >= max(largest // _ALIKE_FACTOR, LARGE_SIZE)) >= 2)
 
 
 def _bulk_calls(evidence: Evidence, stream: int) -> int:
@@ -263,6 +282,10 @@ def _peer_distance(evidence: Evidence, used: Sequence[Communicator], world_size:
         distances = np.array([ranks[1] - ranks[0] for ranks in members], dtype=np.int64)
     counts = np.bincount(distances[distances > 0])
     # An all-to-all made of sends reaches every distance; a pipeline only its neighbours.
-    if not len(counts) or counts.max() < 0.5 * counts.sum() or world_size % counts.argmax():
+    if (
+        not len(counts)
+        or counts.max() < _NEIGHBOUR_SHARE * counts.sum()
+        or world_size % counts.argmax()
+    ):
         return world_size
     return int(counts.argmax())

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from scalability_profiling.shared.attribution.arrays import median
-from scalability_profiling.shared.wording import format_numbers
+from scalability_profiling.shared.wording import format_numbers, named
 from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
 from scalability_report.diagnosis.layout import inference
 from scalability_report.diagnosis.layout.clocks import clock_offsets
@@ -26,8 +26,9 @@ from scalability_report.diagnosis.layout.topology import (
     Topology,
 )
 
-#: A communicator needs this many members and calls for a stray to stand out.
-_LEAST_MEMBERS, _LEAST_CALLS = 3, 8
+#: A communicator needs this many members and calls for a stray to stand out. If more than one
+#: member in this many strays, the usual times are themselves in doubt.
+_LEAST_MEMBERS, _LEAST_CALLS, _MEMBERS_PER_STRAY = 3, 8, 4
 
 
 def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
@@ -66,7 +67,7 @@ def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
     )
     if shared := sorted({one.rank for one in series if one.shared}):
         warnings.append(
-            f"On ranks {format_numbers(shared)}, communicators share a stream and cannot be "
+            f"On {named(shared)}, communicators share a stream and cannot be "
             "told apart, so those calls are left out. A Megatrace build that logs groupHash can."
         )
     topology = Topology(evidence, communicators, layout, world_size, {}, tuple(warnings))
@@ -211,7 +212,7 @@ def _narrowed(found: Communicator, topology: Topology) -> Iterator[Communicator]
         return
     members: dict[int, list[int]] = defaultdict(list)
     for rank in found.members:
-        members[rank // layout.tp % layout.dp].append(rank)
+        members[layout.replica(rank)].append(rank)
     for ranks in members.values():
         if streams := {rank: found.streams[rank] for rank in ranks if rank in found.streams}:
             name = f"model-parallel [{format_numbers(ranks, 4)}]"
@@ -234,7 +235,7 @@ def _without_strays(found: Communicator, topology: Topology) -> Communicator:
     times = (times - offsets[:, None])[:, len(grid.sequence) // 2 :]
     usual = median(times, 0)
     strays = set(grid.ranks[median(np.abs(times - usual), 1) > np.diff(usual).max()].tolist())
-    if not strays or 4 * len(strays) > len(found.streams):
+    if not strays or _MEMBERS_PER_STRAY * len(strays) > len(found.streams):
         return found
     streams = {rank: stream for rank, stream in found.streams.items() if rank not in strays}
     return replace(found, members=[r for r in found.members if r not in strays], streams=streams)

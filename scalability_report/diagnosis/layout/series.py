@@ -18,8 +18,12 @@ from scalability_report.diagnosis.evidence import CODES, RECV, SEND, Evidence
 
 #: A stream is compared on at most this many calls, and with at most this many families.
 _COMPARED_CALLS, _COMPARED_FAMILIES = 400, 48
-#: After a mismatch or a skipped call, the end of a stream may differ from its peers'.
-_AGREEING_SHARE = 0.5
+#: After a mismatch or a skipped call, the end of a stream may differ from its peers'. One
+#: differing call is excused among more calls than this, since the others then outweigh it.
+_AGREEING_SHARE, _FEW_CALLS = 0.5, 3
+#: In comparing two streams' lengths, this many calls are allowed for start-up. Length has this
+#: weight beside calls and pace, since a log may be cut short.
+_START_UP_CALLS, _LENGTH_WEIGHT = 4, 0.5
 #: Paces that differ by over this share rule out a match. Pace is compared from the first number of
 #: agreeing calls on, and can rule out from the second.
 _PACE_TOLERANCE, _CALLS_FOR_PACE, _CALLS_TO_RULE_OUT = 0.25, 6, 12
@@ -132,10 +136,14 @@ def _distance(one: CallSeries, sample: NDArray[np.intp], model: CallSeries) -> f
     if one.pairwise:  # A gap or the file's end can cut a batch in two.
         whole = _is_whole(one.sequence, here[differing])
         differing = differing[whole & _is_whole(model.sequence, there[differing])]
-    excused = len(differing) == 1 and len(here) > 3 and not one.pairwise
+    excused = len(differing) == 1 and len(here) > _FEW_CALLS and not one.pairwise
     if len(differing) and not excused and differing[0] < _AGREEING_SHARE * len(here):
         return np.inf
-    if len(differing) and 2 * (one.sequence[-1] + 4) < model.sequence[-1] and not excused:
+    if (
+        len(differing)
+        and 2 * (one.sequence[-1] + _START_UP_CALLS) < model.sequence[-1]
+        and not excused
+    ):
         return np.inf  # Only their start-up is alike.
     distance = len(differing) / len(here)
     agreeing = len(here) if excused or not len(differing) else int(differing[0])
@@ -146,7 +154,9 @@ def _distance(one: CallSeries, sample: NDArray[np.intp], model: CallSeries) -> f
         if pace > _PACE_TOLERANCE and agreeing >= _CALLS_TO_RULE_OUT:
             return np.inf
         distance += pace
-    return float(distance + 0.5 * abs(np.log((one.sequence[-1] + 2) / (model.sequence[-1] + 2))))
+    return float(
+        distance + _LENGTH_WEIGHT * abs(np.log((one.sequence[-1] + 2) / (model.sequence[-1] + 2)))
+    )
 
 
 def _is_whole(sequence: NDArray[np.int64], at: NDArray[np.intp]) -> NDArray[np.bool_]:

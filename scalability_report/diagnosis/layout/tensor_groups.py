@@ -21,6 +21,12 @@ _LEAST_NOISE = 0.07
 _LEAST_CALLS, _FEW_PAIRS = 20, 6
 #: A pair's shortfall from the usual slack counts up to this share, and with this weight.
 _MAX_SHORTFALL, _SHORTFALL_WEIGHT = 0.3, 4
+#: At least half of the pairs lie within a TP group, so this quantile from the tight end is such a
+#: pair. Looseness is clipped at this margin above this quantile, so that no slow rank decides.
+_INNER_QUANTILE, _CLIP_MARGIN, _CLIP_QUANTILE = 0.4, 0.5, 0.7
+#: The first call in this many is warm-up. The least lead is taken at this quantile, to pass over
+#: odd calls. Logs give microseconds, so that much is added to a spread before its logarithm.
+_CALLS_PER_WARM_UP, _LEAD_QUANTILE, _LEAST_SPREAD_NS = 10, 0.02, 1000
 
 
 def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> tuple[int, float]:
@@ -34,11 +40,13 @@ def tensor_size(busiest: dict[int, CallSeries], stage: int, *, exact: bool) -> t
     rank, looseness, slack = measured[:, 0].astype(np.int64), measured[:, 1], measured[:, 2]
     overtaking = np.zeros(len(rank))
     for own in (rank // stage == first for first in np.unique(rank // stage)):
-        looseness[own] -= np.quantile(looseness[own], 0.4)
-        if (usual := np.quantile(slack[own], 0.6)) > 0:
+        looseness[own] -= np.quantile(looseness[own], _INNER_QUANTILE)
+        if (usual := np.quantile(slack[own], 1 - _INNER_QUANTILE)) > 0:
             overtaking[own] = _SHORTFALL_WEIGHT * np.clip(1 - slack[own] / usual, 0, _MAX_SHORTFALL)
     if len(rank) > _FEW_PAIRS:  # A slow rank's pairs are far looser than any other.
-        looseness = looseness.clip(max=max(np.quantile(looseness, 0.7) + 0.5, 0.5))
+        looseness = looseness.clip(
+            max=max(np.quantile(looseness, _CLIP_QUANTILE) + _CLIP_MARGIN, _CLIP_MARGIN)
+        )
     sizes = range(2, min(stage // 2 + 1, _MAX_TP) + 1)
     scores = [
         (size, _score(rank % size == 0, sign))
@@ -70,13 +78,14 @@ def _compare(first: CallSeries, second: CallSeries) -> tuple[float, float]:
     common, here, there = np.intersect1d(first.sequence, second.sequence, True, return_indices=True)
     if len(here) < _LEAST_CALLS:
         return np.nan, np.nan
-    steady = slice(len(here) // 10, None)
+    steady = slice(len(here) // _CALLS_PER_WARM_UP, None)
     one, other = first.time_ns[here][steady], second.time_ns[there][steady]
     lag, follows = one - other, np.diff(common[steady]) == 1
     ordered, half = np.sort(lag), len(lag) // 2
-    spreads = [(ordered[half:] - ordered[:-half]).min()]
-    for apart in (len(lag) // 7, len(lag) // 11 + 1):
-        spreads.append(np.median(np.abs(lag[apart:] - lag[:-apart])))
+    spreads = [(ordered[half:] - ordered[:-half]).min()] + [
+        np.median(np.abs(lag[apart:] - lag[:-apart]))
+        for apart in (len(lag) // 7, len(lag) // 11 + 1)
+    ]
     leads = [(a[1:] - b[:-1])[follows] for a, b in ((one, other), (other, one))]
-    slack = sum(float(np.quantile(lead, 0.02)) for lead in leads) if follows.any() else 0
-    return float(np.log(1000 + np.array(spreads)).mean()), slack
+    slack = sum(float(np.quantile(lead, _LEAD_QUANTILE)) for lead in leads) if follows.any() else 0
+    return float(np.log(_LEAST_SPREAD_NS + np.array(spreads)).mean()), slack

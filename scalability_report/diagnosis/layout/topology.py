@@ -36,6 +36,10 @@ class Layout:
     def stage(self, rank: int) -> int:
         return rank // (self.tp * self.dp)
 
+    def replica(self, rank: int) -> int:
+        """Return which copy of the model `rank` works on, from 0 to dp - 1."""
+        return rank // self.tp % self.dp
+
     def group(self, role: str, rank: int) -> range:
         """Return the ranks of the TP, DP, PP or GLOBAL group that `rank` is in."""
         stride, size = {

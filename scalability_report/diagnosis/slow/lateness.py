@@ -111,7 +111,7 @@ def find_lateness(arrivals: Arrivals, bounds_s: Floats) -> OwnLateness:
         peak,
         logged > _SEEN_SHARE * made,
         twins,
-        np.arange(world_size) // layout.tp % layout.dp if layout else twins,
+        np.array([layout.replica(rank) for rank in range(world_size)]) if layout else twins,
         unlike,
     )
 
