@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import gzip
 import hashlib
+import os
 import re
 import stat
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +30,17 @@ _WIDTH_PIXELS, _DOTS_PER_INCH = 1120, 160
 _REPORT_KEYS = frozenset({"schema_version", "experiment", "points", "runs", "figures"})
 
 
-def check_replaceable(folder: Path, names: Iterable[str], inputs: Iterable[Path] = ()) -> None:
+def check_replaceable(folder: Path, names: Iterable[str], inputs: Sequence[Path] = ()) -> None:
     """Raise InputError unless each name is free in `folder`, or is a file of ours and no input."""
-    inputs = list(inputs)
-    taken = [name for name in names if _exists(folder / name)]
+    taken = [name for name in names if os.path.lexists(folder / name)]
     for name in taken:
         if is_input(folder / name, inputs):
             raise InputError(
                 f"{folder / name} is an input, and would be replaced. Write to another folder, or "
                 "read a copy that lies elsewhere."
             )
-    if foreign := [name for name in taken if not is_ours(folder / name)]:
+    report = _read_report(folder) if taken else {}
+    if foreign := [name for name in taken if not is_ours(folder / name, report)]:
         raise InputError(
             f"Writing to {folder} would replace what scalability did not write, or what has been "
             f"changed since: {listing(_with_kind(folder / name) for name in foreign)}. Move it "
@@ -56,11 +57,14 @@ def is_input(path: Path, inputs: Iterable[Path]) -> bool:
     return False
 
 
-def is_ours(path: Path) -> bool:
-    """Return whether `path` is a file as we write it under this name. A link never is."""
+def is_ours(path: Path, report: dict[str, Any] | None = None) -> bool:
+    """Return whether `path` is a file as we write it under this name. A link never is.
+
+    `report` is the content of the folder's report.json, if the caller has read it already.
+    """
     try:
         data = _read_plain_file(path)
-        digests = _read_report(path.parent).get("sha256")
+        digests = (_read_report(path.parent) if report is None else report).get("sha256")
         if isinstance(digests, dict) and path.name in digests:
             return bool(digests[path.name] == digest(data))
         if path.name in _TRAITS:
@@ -79,14 +83,6 @@ def earlier_figures(folder: Path) -> list[str]:
     listed = _read_report(folder).get("figures")
     names = map(str, listed) if isinstance(listed, list) else ()
     return [name for name in names if re.fullmatch(r"\w+\.(png|svg|pdf)", name)]
-
-
-def _exists(path: Path) -> bool:
-    try:
-        path.lstat()
-    except OSError:  # Where the folder itself is at fault, writing will say so.
-        return False
-    return True
 
 
 def _with_kind(path: Path) -> str:
@@ -152,8 +148,7 @@ _TRAITS: dict[str, Callable[[bytes], object]] = {
 
 def _is_figure(path: Path, data: bytes) -> bool:
     """Return whether Matplotlib drew the file at our width, which is 504 points."""
-    kind = path.suffix.lower()
-    if kind == ".svgz":
+    if (kind := path.suffix.lower()) == ".svgz":
         with gzip.open(path) as file:
             data = file.read(2**16)
     if kind in (".svg", ".svgz"):
