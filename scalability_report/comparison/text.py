@@ -45,8 +45,11 @@ def headline(changes: Sequence[Change]) -> str:
         if some := [change for change in changes if change.verdict == verdict]:
             most = max(some, key=lambda change: abs(change.change_fraction))
             cause = f", mostly in {most.category.replace('_', ' ')}" if most.category else ""
+            where = (
+                f"{len(some)} of {len(changes):,} points" if len(changes) > 1 else "the only point"
+            )
             sentences.append(
-                f"B is {verdict} at {len(some)} of {counted(len(changes), 'point')}"
+                f"B is {verdict} at {where}"
                 f"{', most for' if len(some) > 1 else ':'} {places([most])} "
                 f"({most.change_fraction * 100:+.1f} % time{cause})."
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.wording import counted, format_numbers, number
+from scalability_profiling.shared.wording import counted, format_numbers, named, number
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
     MAX_WORLD_SIZE,
@@ -88,7 +88,9 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
         hang, topologies = _choose_hang(topologies, warnings)
         if hang is None and (behind := one_call_behind(topologies[0])):
             warnings.append(
-                f"The log of rank {format_numbers(behind)} ends one call before its peers'. "
+                f"The {'log' if len(behind) == 1 else 'logs'} of {named(behind)} "
+                f"{'ends one call before its' if len(behind) == 1 else 'end one call before their'}"
+                " peers'. "
                 "Healthy logs do that too; but if the job did hang, look there first."
             )
     if test in ("all", "slow"):

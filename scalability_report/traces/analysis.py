@@ -10,7 +10,7 @@ from pathlib import Path
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.forking import forked_map
 from scalability_profiling.shared.processes import usable_cores
-from scalability_profiling.shared.wording import counted, format_numbers, listing
+from scalability_profiling.shared.wording import counted, listing, named, percent
 from scalability_report.traces.held import TraceVerdict, judge
 from scalability_report.traces.matching import Waiting, split_waiting
 from scalability_report.traces.ranks import RankTrace, reduce_file
@@ -66,7 +66,8 @@ def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) 
     missing = sorted(set(range(world_size or 0)) - {trace.rank for trace in numbered})
     if missing:
         warnings.append(
-            f"Rank {format_numbers(missing)} of {world_size} is missing."
+            f"{named(missing).capitalize()} of {world_size} "
+            f"{'is' if len(missing) == 1 else 'are'} missing."
             + (" Waiting for a missing rank is counted as transfer." if len(traces) > 1 else "")
         )
     waiting = None
@@ -82,8 +83,8 @@ def examine(paths: Sequence[Path], progress: Callable[[int, int], None] | None) 
             )
         elif (share := _unmatched_share(waiting)) > _MOST_UNMATCHED_SHARE:
             warnings.append(
-                f"{share:.0%} of the communication time is not split into transfer and waiting: "
-                "it is point-to-point, one-sided, or not in every trace."
+                f"{percent(share, 0)} % of the communication time is not split into transfer and "
+                "waiting: it is point-to-point, one-sided, or not in every trace."
             )
     verdict = judge(group_by_rank(numbered), waiting) if waiting else None
     return Findings(numbered, skipped, world_size, missing, waiting, verdict, warnings)

@@ -135,7 +135,7 @@ def _verdict(findings: Findings) -> str:
         text = (
             f"The others wait for rank{'s' if len(verdict.ranks) > 1 else ''} "
             f"{format_numbers(verdict.ranks)}, which costs them {verdict.lead_ns / 1e6:,.1f} ms, "
-            f"or {verdict.share_of_span:.0%} of the span."
+            f"or {percent(verdict.share_of_span, 0)} % of the span."
         )
     return f"{text} That is among the ranks that are here." if findings.missing_ranks else text
 

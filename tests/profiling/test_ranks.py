@@ -76,4 +76,4 @@ def test_missing_ranks_are_named(clock):
     with as_rank(0, 4) as recorder:
         for _ in recorder.epochs(2):
             clock.sleep(1)
-    assert "Rank 1-3 of 4 left no times" in only_summary().warnings[0]
+    assert "Ranks 1-3 of 4 left no times" in only_summary().warnings[0]

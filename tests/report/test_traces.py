@@ -69,7 +69,7 @@ def test_real_ranks_are_matched_and_drawn(shared_data):
     assert {p.name for p in Path("figures").iterdir()} == {"trace_ranks.png", "trace_timeline.png"}
     some = analyse_traces(shared_data / "traces" / "sampled-2-of-128")
     assert some.to_dict()["missing_ranks"] == list(range(2, 128))
-    assert "Rank 2-127 of 128 is missing" in some.warnings[0]
+    assert "Ranks 2-127 of 128 are missing" in some.warnings[0]
 
 
 def test_a_real_trace_gives_sizes_and_steps(shared_data):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
-from scalability_profiling.shared.wording import format_numbers, listing, named
+from scalability_profiling.shared.wording import listing, named
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
     FLIGHT_RECORDER,
@@ -74,12 +74,12 @@ def read_dumps(files: Iterable[tuple[Path, bytes]]) -> Evidence | None:
     if unreadable:
         reasons = listing(f"{path.name} ({reason})" for path, reason in unreadable.items())
         warnings.append(f"These Flight Recorder dumps could not be read: {reasons}.")
-    named = _ranks_from_names([*(path for path, _ in read), *unreadable])
-    dumps = _by_rank(read, named, warnings)
+    by_name = _ranks_from_names([*(path for path, _ in read), *unreadable])
+    dumps = _by_rank(read, by_name, warnings)
     members = {name: ranks for dump in dumps.values() for name, ranks in dump.members.items()}
     least = max(
         [
-            *(rank + 1 for rank in (*dumps, *(named.get(path, -1) for path in unreadable))),
+            *(rank + 1 for rank in (*dumps, *(by_name.get(path, -1) for path in unreadable))),
             *(max(ranks) + 1 for ranks in members.values()),
             *(dump.least_world_size for dump in dumps.values()),
         ],
@@ -155,13 +155,13 @@ def _possible_ranks(dump: Dump) -> set[int] | None:
 
 
 def _by_rank(
-    read: Sequence[tuple[Path, Dump]], named: Mapping[Path, int], warnings: list[str]
+    read: Sequence[tuple[Path, Dump]], by_name: Mapping[Path, int], warnings: list[str]
 ) -> dict[int, Dump]:
     """Return the latest dump of each rank. A dump's groups overrule the rank in its name."""
     dumps: dict[int, Dump] = {}
     nameless, renamed, repeated = [], [], set()
     for path, dump in read:
-        rank, possible = named.get(path), _possible_ranks(dump)
+        rank, possible = by_name.get(path), _possible_ranks(dump)
         if possible is not None and rank not in possible:
             if rank is not None and len(possible) == 1:
                 renamed.append(path.name)
@@ -185,7 +185,7 @@ def _by_rank(
         )
     if repeated:
         warnings.append(
-            f"There are several dumps of rank {format_numbers(repeated)}; the latest was used."
+            f"There are several dumps of {named(repeated)}; each rank's latest was used."
         )
     return dict(sorted(dumps.items()))
 

@@ -10,7 +10,7 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
-from scalability_profiling.shared.wording import counted, format_numbers, number
+from scalability_profiling.shared.wording import counted, named, number
 
 NOTE_TAG = "mlflow.note.content"
 #: Holds a digest of the description that we last wrote. One that differs from it is the user's.
@@ -65,8 +65,7 @@ def describe_job(job: Job, summary: JobSummary, escape: Callable[[str], str] = a
         ending = "failed" if job.status == schema.FAILED else "was killed"
         sentences.append(f"The job {ending}, so reports leave it out.")
     if job.absent_ranks:
-        noun = "Rank" if len(job.absent_ranks) == 1 else "Ranks"
-        sentences.append(f"{noun} {format_numbers(job.absent_ranks)} left no times.")
+        sentences.append(f"{named(job.absent_ranks).capitalize()} left no times.")
     return " ".join(filter(None, sentences))
 
 

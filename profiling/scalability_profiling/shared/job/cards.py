@@ -14,7 +14,7 @@ import numpy as np
 
 from scalability_profiling.shared.gpu_models import has_two_dies
 from scalability_profiling.shared.job.data import Rank
-from scalability_profiling.shared.wording import format_numbers
+from scalability_profiling.shared.wording import named
 
 #: A node's board takes four of these cards, so a job with so many dies there has every card whole.
 DIES_OF_A_FULL_NODE = 8
@@ -60,7 +60,7 @@ class Cards:
             )
         if self.presumed_ranks:
             yield (
-                f"Energy assumes that rank {format_numbers(self.presumed_ranks)}, which left no "
+                f"Energy assumes that {named(self.presumed_ranks)}, which left no "
                 "readings, used the second die of a card that was measured."
             )
         if self.pairs_are_assumed:

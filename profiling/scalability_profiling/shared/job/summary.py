@@ -27,7 +27,7 @@ from scalability_profiling.shared.job.readings import average_readings, take_inv
 from scalability_profiling.shared.job.shares import RankTimes, measure_ranks
 from scalability_profiling.shared.job.timeline import Timeline, build_timeline
 from scalability_profiling.shared.job.traffic import Traffic, untimed
-from scalability_profiling.shared.wording import format_numbers
+from scalability_profiling.shared.wording import named
 
 #: The tables that no summary reads.
 UNUSED_TABLES = ("operators",)
@@ -183,9 +183,9 @@ def _sections(job: Job, timeline: Timeline) -> list[Section]:
             longest[name] = Section(name, len(gaps_ns), float(gaps_ns.sum() / 1e9))
     for rank in job.ranks.values():
         table = rank.tables["pauses"]
-        named = table["kind"] != schema.PAUSE_RECORDER
-        names, which = np.unique(table["name"][named], return_inverse=True)
-        totals_s = np.bincount(which, (table["end_ns"] - table["start_ns"])[named] / 1e9)
+        is_section = table["kind"] != schema.PAUSE_RECORDER
+        names, which = np.unique(table["name"][is_section], return_inverse=True)
+        totals_s = np.bincount(which, (table["end_ns"] - table["start_ns"])[is_section] / 1e9)
         for name, calls, total_s in zip(names, np.bincount(which), totals_s, strict=True):
             if name not in longest or total_s > longest[name].total_s:
                 longest[name] = Section(name, int(calls), float(total_s))
@@ -252,17 +252,15 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
     if silent := [number for number in range(job.world_size) if number not in timed]:
         advice = " If nodes do not share the spool, run `scalability sync` on each."
         warnings.append(
-            f"Rank {format_numbers(silent)} of {job.world_size} left no times, so the slowest rank "
+            f"{named(silent).capitalize()} of {job.world_size} left no times, so the slowest rank "
             "may be missing." + ("" if job.is_from_traces else advice)
         )
     if damaged := [number for number, rank in job.ranks.items() if rank.info.gaps]:
-        warnings.append(
-            f"Records of rank {format_numbers(damaged)} are damaged; what they touch is left out."
-        )
+        warnings.append(f"Records of {named(damaged)} are damaged; what they touch is left out.")
     profiled = [number for number, rank in job.ranks.items() if rank.info.profile]
     if 0 < len(profiled) < job.world_size:
         warnings.append(
-            f"Only rank {format_numbers(profiled)} of {job.world_size} took a profile, so the "
+            f"Only {named(profiled)} of {job.world_size} took a profile, so the "
             "computation fraction is not the whole job's."
         )
     # Notes that differ only in their figures are one matter, told by the first rank.
@@ -273,5 +271,5 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
             matters.setdefault(matter, (note, []))[1].append(number)
     for note, numbers in matters.values():
         everyone = len(numbers) >= job.world_size
-        warnings.append(note if everyone else f"Rank {format_numbers(numbers)}: {note}")
+        warnings.append(note if everyone else f"{named(numbers).capitalize()}: {note}")
     return warnings
