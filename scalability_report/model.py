@@ -13,13 +13,17 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.machines import Machines
+from scalability_profiling.shared.job.memory import Memory
 from scalability_profiling.shared.job.shares import RankTimes
 from scalability_profiling.shared.job.summary import Section
 from scalability_profiling.shared.job.traffic import Traffic
+from scalability_profiling.shared.job.training import Training
+from scalability_profiling.shared.layout import Layout
 from scalability_profiling.shared.schema import FINISHED
 
-#: The work that a time refers to. A run that gives only its throughput has a time per sample.
-Basis = Literal["epoch", "step", "sample"]
+#: The work that a time refers to. A run that gives only its throughput has a time per sample,
+#: token or FLOP.
+Basis = Literal["epoch", "step", "sample", "token", "flop"]
 Scaling = Literal["strong", "weak"]
 Source = Literal["recorder", "traces", "itwinai", "metrics", "table"]
 
@@ -28,6 +32,14 @@ UNITS: dict[Basis, tuple[int, str]] = {
     "epoch": (1, "epoch"),
     "step": (1, "step"),
     "sample": (10**6, "million samples"),
+    "token": (10**9, "billion tokens"),
+    "flop": (10**18, "exaFLOP"),
+}
+#: The bases that come from a throughput: how much work its unit stands for, and the unit.
+RATES: dict[Basis, tuple[int, str]] = {
+    "sample": (1, "samples/s"),
+    "token": (1, "tokens/s"),
+    "flop": (10**12, "TFLOP/s"),
 }
 MAX_WORLD_SIZE = 10_000_000
 #: The strategy of runs whose source names none.
@@ -108,6 +120,8 @@ class Run:
     energy_estimated: bool = False
     #: Why a cause of lost time may have been missed, and what would show it. Whole sentences.
     doubts: tuple[str, ...] = ()
+    training: Training = field(default_factory=Training)
+    memory: Memory = field(default_factory=Memory)
 
 
 @dataclass(frozen=True)
@@ -119,9 +133,9 @@ class Ceiling:
     points: tuple[tuple[int, float], ...]
 
 
-#: Why a run is left out: its status is not FINISHED; its job gave no result; or anything else, such
-#: as damage, or a table's row that never was a job.
-ExclusionKind = Literal["unfinished", "failed", "unusable"]
+#: Why a run is left out: its status is not FINISHED; its job gave no result; it ran out of memory;
+#: or anything else, such as damage, or a table's row that never was a job.
+ExclusionKind = Literal["unfinished", "failed", "out_of_memory", "unusable"]
 
 
 @dataclass(frozen=True)
@@ -135,11 +149,15 @@ class Exclusion:
     strategy: str | None = None
     world_size: int | None = None
     kind: ExclusionKind = "unusable"
+    layout: Layout | None = None
+    #: As in `Run`. None if the source does not say which of its workloads this was.
+    workload: str | None = None
 
     @classmethod
     def of(cls, run: Run, reason: str, kind: ExclusionKind = "unusable") -> Exclusion:
-        """Return the exclusion of a run that was read, with its strategy and size."""
-        return cls(run.name, reason, run.run_id, run.strategy, run.world_size, kind)
+        """Return the exclusion of a run that was read, with what it tried."""
+        tried = (run.strategy, run.world_size)
+        return cls(run.name, reason, run.run_id, *tried, kind, run.facts.layout, run.workload)
 
     def at(self, strategy: object, world_size: object) -> Exclusion:
         """Return a copy with this strategy and size. A value that makes no sense becomes None."""

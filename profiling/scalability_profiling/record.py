@@ -103,6 +103,15 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         type=_positive,
         help="over all ranks, where the loader does not show it",
     )
+    for work in ("samples", "tokens"):
+        add(f"--{work}-per-step", metavar="N", type=_positive, help=f"the {work} of all ranks")
+    add(
+        "--flops-per-step",
+        metavar="N",
+        type=float,
+        help="the model FLOPs of all ranks, forward and backward; by default counted",
+    )
+    add("--layout", metavar="tp=2,pp=2", help="how the model is split, where the job does not say")
     add(
         "--param",
         metavar="KEY=VALUE",

@@ -49,6 +49,9 @@ class Recorder:
         hang_timeout_s: After so long without progress, a rank writes its pending collectives and
             Python stacks for `scalability diagnose`. Nothing is interrupted. It takes over
             `faulthandler.dump_traceback_later`.
+        tokens_per_step: Over all ranks, where the model's input does not show it.
+        flops_per_step: Model FLOPs over all ranks, forward and backward. By default counted.
+        layout: How the model is split, such as "tp=2,pp=2", where the job does not state it.
     """
 
     def __init__(
@@ -66,6 +69,9 @@ class Recorder:
         collectives: bool | Literal["timed"] = True,
         gpus: Iterable[int | str] | int | str | None = None,
         hang_timeout_s: float | None = None,
+        tokens_per_step: int | None = None,
+        flops_per_step: float | None = None,
+        layout: str | Mapping[str, int] | None = None,
     ) -> None:
         #: None in a copy that records nothing.
         self._settings: Settings | None = supervision.settings_for(
@@ -81,6 +87,9 @@ class Recorder:
             collectives=collectives,
             gpus=gpus,
             hang_timeout_s=hang_timeout_s,
+            tokens_per_step=tokens_per_step,
+            flops_per_step=flops_per_step,
+            layout=layout,
         )
         self._trial: Trial | None = None
         _announce_recorder()

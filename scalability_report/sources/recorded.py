@@ -48,6 +48,8 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
         settled=_to_measurement(summary.settled, summary) if summary.settled else None,
         warmup_steps=None if job.is_from_traces else summary.warmup_steps,
         facts=summary.facts,
+        training=summary.training,
+        memory=summary.memory,
         params=job.info.params,
         sections=tuple(summary.sections),
         computation_fraction=profile.computation_fraction if profile else None,

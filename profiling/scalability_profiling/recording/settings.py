@@ -12,6 +12,7 @@ from typing import Any
 from scalability_profiling.copies import is_starting_process
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import redact, text_of
+from scalability_profiling.shared.layout import parse_layout
 from scalability_profiling.shared.masking import known_secrets, mask_param, remember_secrets
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 
@@ -19,6 +20,8 @@ MAX_NAME_LENGTH = 250
 MAX_PARAMS = 1000
 MAX_PARAM_LENGTH = 6000
 MAX_HANG_TIMEOUT_S = 1_000_000
+#: More than any whole training has taken.
+_MAX_FLOPS = 1e30
 #: The words that `--collectives` takes, and the `collectives` of `Recorder` that each stands for.
 COLLECTIVES_MODES: dict[str, bool | str] = {"on": True, "off": False, "timed": "timed"}
 
@@ -41,6 +44,9 @@ class Settings:
     hang_timeout_s: float | None
     #: False if `tracking_uri` is a relative path, and the working directory is gone.
     store_is_found: bool = True
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+    layout: dict[str, int] | None = None
 
     def __deepcopy__(self, memo: object) -> Settings:
         return self
@@ -72,6 +78,9 @@ def check_settings(
     collectives: bool | str,
     gpus: Iterable[int | str] | int | str | None,
     hang_timeout_s: float | None,
+    tokens_per_step: int | None,
+    flops_per_step: float | None,
+    layout: str | Mapping[str, object] | None,
 ) -> Settings:
     """Return a `Recorder`'s arguments as `Settings`. Raises InputError for a bad one."""
     if not isinstance(profile, bool):
@@ -84,6 +93,8 @@ def check_settings(
         samples_per_epoch = check_count("samples_per_epoch", samples_per_epoch, least=1)
     if samples_per_step is not None:
         samples_per_step = check_count("samples_per_step", samples_per_step, least=1)
+    if tokens_per_step is not None:
+        tokens_per_step = check_count("tokens_per_step", tokens_per_step, least=1)
     uri, store_is_found = _find_store(tracking_uri)
     return Settings(
         experiment=check_name("The experiment", experiment),
@@ -99,6 +110,9 @@ def check_settings(
         collectives=collectives,
         gpus=None if gpus is None else _check_gpus(gpus),
         hang_timeout_s=None if hang_timeout_s is None else _check_timeout(hang_timeout_s),
+        tokens_per_step=tokens_per_step,
+        flops_per_step=None if flops_per_step is None else _check_flops(flops_per_step),
+        layout=None if layout is None else parse_layout(layout),
     )
 
 
@@ -121,6 +135,13 @@ def check_count(what: str, value: Any, *, least: int) -> int:
     if count < least:
         raise InputError(f"{what} must be a whole number from {least} up, not {value!r:.60}.")
     return count
+
+
+def _check_flops(value: object) -> float:
+    number: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else 0
+    if not 1 <= number < _MAX_FLOPS:
+        raise InputError(f"flops_per_step must be a number such as 3.2e15, not {value!r:.60}.")
+    return float(number)
 
 
 def _check_timeout(value: object) -> float:

@@ -14,7 +14,11 @@ from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.model import describe_model
+from scalability_profiling.recording.pipelines import describe_pipeline
+from scalability_profiling.recording.replicas import describe_layout
 from scalability_profiling.recording.settings import Settings
+from scalability_profiling.recording.survey import LiveObjects
 from scalability_profiling.recording.window import ProfilerWindow
 from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork, batch_length
 from scalability_profiling.shared import schema
@@ -96,7 +100,7 @@ class Stopwatch:
         self._marks: list[Any] = []
         self._unread_steps = 0  # that the device has yet to finish
         self._synced_at = (0, 0)  # the time and step of the last synchronisation
-        self._has_worked = False
+        self._has_worked = self._surveyed = False
         self._next_look = 1  # the step at which devices are next looked for
 
     def follow_collectives(self, log: CollectiveLog) -> None:
@@ -173,6 +177,7 @@ class Stopwatch:
         else:
             write(at_ns)
         self._sampler.mark_edge()
+        self._survey()
 
     def begin_step(self, loop: Loop, *, may_profile: bool = True) -> bool:
         """Start timing a step, before its batch is fetched. Returns whether it is timed.
@@ -194,6 +199,7 @@ class Stopwatch:
             # Steps show which devices are in use. Looking is slow, so it is done ever more rarely.
             self._next_look = 2 * self.steps
             self.find_devices()
+            self._survey()
         if self._device.timeline:
             self._device.rule.carry_on()
             if self._window.unreduced:
@@ -317,6 +323,21 @@ class Stopwatch:
             self._has_worked = True
             self._device.forget_start_up()
         self.find_devices()
+
+    def _survey(self) -> None:
+        """Describe what the script trains, once. By now it has built all that a step needs."""
+        if self._surveyed:
+            return
+        self._surveyed, start_ns = True, self.now_ns()
+        objects = LiveObjects()
+        for what, describe in (
+            ("layout", describe_layout),
+            ("pipeline", describe_pipeline),
+            ("model", describe_model),
+        ):
+            with guarded(self._spool, f"Describing the {what}"):
+                describe(self._spool, objects)
+        self._spool.add(("pauses", "survey", schema.PAUSE_RECORDER, start_ns, self.now_ns()))
 
     def _enter_loop(self, loop: Loop) -> None:
         self._known_loop = loop

@@ -14,6 +14,11 @@ from scalability_profiling.shared.announce import get_logger
 
 #: A script that catches the stop this often is ended without unwinding.
 MAX_STOPS = 5
+#: The arguments of a `Recorder` that come from the command's options if they are left out.
+_DEFAULT_TO_OPTIONS = (
+    *("strategy", "run_name", "tracking_uri", "hang_timeout_s", "layout"),
+    *("samples_per_epoch", "samples_per_step", "tokens_per_step", "flops_per_step"),
+)
 
 _log = get_logger()
 
@@ -38,6 +43,10 @@ class RecordOptions:
     hang_timeout_s: float | None = None
     #: As for `Recorder`: True, False or "timed".
     collectives: bool | str = True
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+    layout: str | None = None
 
 
 @dataclass
@@ -110,7 +119,7 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
             )
     if experiment is None:
         experiment = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or _script()
-    for name in ("strategy", "run_name", "tracking_uri", "samples_per_epoch", "hang_timeout_s"):
+    for name in _DEFAULT_TO_OPTIONS:
         if given.get(name) is None:
             given[name] = getattr(options, name)
     if not options.profile:
@@ -120,7 +129,6 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
     given["collectives"] = _choose_collectives(given.get("collectives", True), options.collectives)
     defaults: dict[str, Any] = {
         "params": None,
-        "samples_per_step": None,
         "profile": True,
         "keep_traces": False,
         "gpus": None,

@@ -12,6 +12,7 @@ from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.periods import Period
 from scalability_profiling.shared.job.readings import GpuInventory
 from scalability_profiling.shared.job.timeline import Timeline
+from scalability_profiling.shared.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class JobFacts:
     #: What all ranks really go through in an epoch.
     samples_per_epoch: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    layout: Layout | None = None
+    #: Whether the job has several ranks that never communicate, and so is no parallel job.
+    independent: bool = False
 
 
 def gather_facts(

@@ -100,6 +100,10 @@ class RankInfo(msgspec.Struct, frozen=True):
     #: In samples over all ranks, where the user stated them.
     samples_per_epoch: int | None = None
     samples_per_step: int | None = None
+    #: What else the user stated: a step's tokens and FLOPs over all ranks, and some of the layout.
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+    stated_layout: dict[str, int] | None = None
     #: `schema.FROM_TRACES` for a job that was made from profiler traces.
     source: str | None = None
 

@@ -15,6 +15,7 @@ from scalability_profiling.shared.job.facts import JobFacts, gather_facts
 from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.info import RankInfo
 from scalability_profiling.shared.job.machines import Machines, describe_machines
+from scalability_profiling.shared.job.memory import Memory, gather_memory
 from scalability_profiling.shared.job.pace import TIMED, find_pace
 from scalability_profiling.shared.job.periods import (
     Period,
@@ -27,6 +28,7 @@ from scalability_profiling.shared.job.readings import average_readings, take_inv
 from scalability_profiling.shared.job.shares import RankTimes, measure_ranks
 from scalability_profiling.shared.job.timeline import Timeline, build_timeline
 from scalability_profiling.shared.job.traffic import Traffic, untimed
+from scalability_profiling.shared.job.training import Training, gather_training
 from scalability_profiling.shared.wording import named
 
 #: The tables that no summary reads.
@@ -79,6 +81,8 @@ class JobSummary:
     """A job's facts, times, readings and warnings, worked out from all its ranks."""
 
     facts: JobFacts
+    training: Training
+    memory: Memory
     has_epochs: bool
     #: Epochs, warm-up included; without epochs, blocks of steps.
     periods: list[Period]
@@ -142,8 +146,11 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
     else:
         pace = find_pace(measured, periods if has_epochs else None)
         times, doubts = [pace.times_in(period) for period in shown], pace.blind_spots + pace.limits
+    facts = gather_facts(job, timeline, periods, inventory)
     return JobSummary(
-        facts=gather_facts(job, timeline, periods, inventory),
+        facts=facts,
+        training=gather_training(job, facts),
+        memory=gather_memory(job),
         has_epochs=has_epochs,
         periods=periods,
         ended_ms=[
