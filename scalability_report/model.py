@@ -48,6 +48,16 @@ UNNAMED = "training"
 _ROUNDING_TOLERANCE = 1e-9
 
 
+def speed(basis: Basis, time_s: float) -> float:
+    """Return a time as reports show it: in seconds, or as a throughput in the unit of `RATES`."""
+    return 1 / time_s / RATES[basis][0] if basis in RATES else time_s
+
+
+def speed_unit_of(basis: Basis) -> str:
+    """Return the unit of what `speed` gives."""
+    return RATES[basis][1] if basis in RATES else "s"
+
+
 class NoRunsError(InputError):
     """The source exists, but holds no run that can be used."""
 

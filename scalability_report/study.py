@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Study"]
 
-_TEXT_COLUMNS = {"gpu_model", "cpu_model", "backend", "launcher", "detail"}
+_TEXT_COLUMNS = {"gpu_model", "cpu_model", "backend", "launcher", "detail", "precision", "layout"}
 
 
 class Study:
@@ -46,6 +46,7 @@ class Study:
         scaling: "strong" or "weak". By default it is inferred from the recorded work.
         include_unfinished: Also count what failed, killed and running jobs completed.
         assume_watts: A GPU's power, for an estimate of energy where none was measured.
+        peak_tflops: One GPU's dense peak, for the MFU of a GPU that is not in our table.
 
     Raises:
         InputError: The input is wrong, or has no usable run. The message gives the remedy.
@@ -74,6 +75,7 @@ class Study:
         scaling: Scaling | None = None,
         include_unfinished: bool = False,
         assume_watts: float | None = None,
+        peak_tflops: float | None = None,
         time_metric: str | None = None,
         step_time_metric: str | None = None,
         throughput_metric: str | None = None,
@@ -86,7 +88,9 @@ class Study:
         Runs of `Recorder` and of itwinai are recognised. For others, name one of the three
         metrics, and the param or tag that holds the size and, optionally, the strategy.
         """
-        options = AnalysisOptions(warmup_epochs, scaling, include_unfinished, assume_watts)
+        options = AnalysisOptions(
+            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops
+        )
         keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
         uri = resolve_tracking_uri(tracking_uri)
         return cls(
@@ -104,9 +108,12 @@ class Study:
         scaling: Scaling | None = None,
         include_unfinished: bool = False,
         assume_watts: float | None = None,
+        peak_tflops: float | None = None,
     ) -> Study:
         """Read jobs from their spool folder. Name the experiment if it holds several."""
-        options = AnalysisOptions(warmup_epochs, scaling, include_unfinished, assume_watts)
+        options = AnalysisOptions(
+            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops
+        )
         return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options, experiment)
 
     @classmethod
@@ -120,12 +127,15 @@ class Study:
         warmup_epochs: int | None = None,
         scaling: Scaling | None = None,
         assume_watts: float | None = None,
+        peak_tflops: float | None = None,
     ) -> Study:
         """Read a CSV or .xlsx table with a row per run. `experiment` is the report's title.
 
         `sheet` and `decimal` ("." or ",") are needed only where the file is ambiguous.
         """
-        options = AnalysisOptions(warmup_epochs, scaling, assume_watts=assume_watts)
+        options = AnalysisOptions(
+            warmup_epochs, scaling, assume_watts=assume_watts, peak_tflops=peak_tflops
+        )
         return cls(
             read_table(Path(path).expanduser(), experiment, sheet, decimal), options, experiment
         )
@@ -146,6 +156,11 @@ class Study:
         NaN means not measured.
         """
         return _frame(export.point_rows(self._results))
+
+    def best_layouts(self) -> pd.DataFrame:
+        """Return a row per workload and size: the fastest layout, and how many were tried."""
+        rows = list(map(export.flat, export.best_layout_rows(self._results)))
+        return _frame(rows, ["workload", "world_size", "tried", "failed"])
 
     def runs(self) -> pd.DataFrame:
         """Return a row for each run that is included in the results."""
@@ -192,13 +207,14 @@ class Study:
         epochs: float | None = None,
         steps: float | None = None,
         samples: float | None = None,
+        tokens: float | None = None,
         runs: int | None = None,
         gpus_per_node: int | None = None,
         price_per_gpu_hour: float | None = None,
         grid_intensity: float | None = None,
         forecast: Sizes = None,
     ) -> pd.DataFrame:
-        """Return what `runs` runs of so many epochs, steps or samples take, per series and size.
+        """Return what `runs` runs of so much work take, per series and size.
 
         As in the report, one doubling is forecast; `forecast=()` gives only measured sizes.
         `grid_intensity` is in g/kWh. What the totals leave out gives a Python warning.
@@ -208,13 +224,16 @@ class Study:
             epochs=epochs,
             steps=steps,
             samples=samples,
+            tokens=tokens,
             runs=runs,
             gpus_per_node=gpus_per_node,
             price_per_gpu_hour=price_per_gpu_hour,
             grid_intensity=grid_intensity,
         )
         if not request.has_work:
-            raise InputError("An allocation needs the planned work: epochs, steps or samples.")
+            raise InputError(
+                "An allocation needs the planned work: epochs, steps, samples or tokens."
+            )
         plan = make_plan(self._results, request)
         _warn(plan.warnings)
         return _frame(plan_rows.allocation_rows(plan))
@@ -232,6 +251,7 @@ class Study:
         epochs: float | None = None,
         steps: float | None = None,
         samples: float | None = None,
+        tokens: float | None = None,
         runs: int | None = None,
         gpus_per_node: int | None = None,
         price_per_gpu_hour: float | None = None,
@@ -259,6 +279,7 @@ class Study:
             epochs=epochs,
             steps=steps,
             samples=samples,
+            tokens=tokens,
             runs=runs,
             gpus_per_node=gpus_per_node,
             price_per_gpu_hour=price_per_gpu_hour,

@@ -77,7 +77,7 @@ def find_rival(series: Series, point: Point, others: Sequence[Series]) -> Rival 
     """
     rivals = []
     for other in others:
-        for candidate in () if other is series else other.points:
+        for candidate in () if other is series or other.no_speedup else other.points:
             if work := _relative_work(series, point, other, candidate):
                 time = round(candidate.time_s / point.time_s / work, 9)
                 cost = round(billed_hours(candidate) / billed_hours(point) / work, 9)
@@ -94,7 +94,7 @@ def _relative_work(series: Series, point: Point, other: Series, candidate: Point
 
     def kind(one: Point) -> tuple[object, ...]:
         run = one.runs[0].run
-        return run.basis, run.workload, run.facts.gpu_model, run.in_nodes, one.gpu_hours is None
+        return run.basis, one.runs[0].workload, run.in_nodes, one.gpu_hours is None
 
     if kind(point) != kind(candidate):
         return None

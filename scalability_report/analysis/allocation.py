@@ -11,6 +11,7 @@ from scalability_report.analysis.forecast import Forecast
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.steady import SteadyRun, mean_of_known
+from scalability_report.model import Basis
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def allocate(
 
     The result is empty unless the request states the work in a unit that the series knows.
     """
+    if series.no_speedup:
+        return ()
     sizes: list[Point | Forecast] = [*series.points, *forecasts]
     rows = [
         _allocation(series, size, amount, request)
@@ -53,26 +56,36 @@ def allocate(
     return tuple(sorted(rows, key=lambda row: row.world_size))
 
 
-def counts_samples(series: Series) -> bool:
-    """Return whether planned samples can be converted to the series' epochs or steps."""
-    return all(point.runs[0].samples for point in series.curve)
+def countable_units(series: Series) -> list[Basis]:
+    """Return which of "sample" and "token" can be converted to the series' own basis."""
+    units: tuple[Basis, ...] = ("sample", "token")
+    return [unit for unit in units if all(_per_period(point, unit) for point in series.curve)]
 
 
 def planned_amount(series: Series, size: Point | Forecast, request: Request) -> float | None:
-    """Return the epochs, steps or samples that one planned run takes at this size, if known."""
+    """Return the work of one planned run at this size, in the series' basis, if that is known."""
     if amount := request.amount(series.basis):
         return amount
-    if not (request.samples and counts_samples(series)):
+    unit = _converted_unit(series, request)
+    if unit is None:
         return None
     point = size if isinstance(size, Point) else series.points[-1]
     growth = size.world_size / point.world_size if series.law.scaling == "weak" else 1
-    return request.samples / ((point.runs[0].samples or 1) * growth)
+    return request.amounts[unit] / ((_per_period(point, unit) or 1) * growth)
 
 
 def is_uneven(series: Series, request: Request) -> bool:
     """Return whether the figures shown for the series' sizes are for different amounts of work."""
-    by_samples = not request.amount(series.basis) and request.samples and counts_samples(series)
-    return (series.law.scaling == "weak" or not series.law.regular) and not by_samples
+    is_converted = not request.amount(series.basis) and _converted_unit(series, request)
+    return (series.law.scaling == "weak" or not series.law.regular) and not is_converted
+
+
+def _converted_unit(series: Series, request: Request) -> Basis | None:
+    return next((unit for unit in countable_units(series) if request.amount(unit)), None)
+
+
+def _per_period(point: Point, unit: Basis) -> float | None:
+    return point.runs[0].sample_count if unit == "sample" else point.runs[0].tokens
 
 
 def footprint(

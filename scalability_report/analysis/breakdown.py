@@ -71,7 +71,7 @@ def loss_of(series: Series, point: Point) -> Parts | None:
     The parts add up to the point's time less its ideal time. None if either has no breakdown.
     """
     own, base = breakdown_of(point), breakdown_of(series.baseline)
-    if own is None or base is None:
+    if own is None or base is None or series.no_speedup:
         return None
     scale, loss = point.ideal_time_s / series.baseline.time_s, Parts()
     for name in CATEGORIES:
@@ -82,8 +82,9 @@ def loss_of(series: Series, point: Point) -> Parts | None:
 
 def factors_of(series: Series, point: Point) -> Factors:
     """Return the point's efficiency factors, with None for those that cannot be worked out."""
-    own, base = _useful_shares(point), _useful_shares(series.baseline)
-    more = point.world_size / series.baseline.world_size
+    own = _useful_shares(point)
+    base = None if series.no_speedup else _useful_shares(series.baseline)
+    more = 1 if series.no_speedup else point.world_size / series.baseline.world_size
     serial = None
     if more > 1 and series.law.scaling == "strong" and series.law.regular:
         serial = (1 / point.speedup - 1 / more) / (1 - 1 / more)

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from scalability_profiling.shared.schema import FINISHED, NON_DISTRIBUTED
 from scalability_profiling.shared.wording import counted, listing, number
-from scalability_report.analysis.scaling import Point, Series, infer_law
+from scalability_report.analysis.layouts import BEST, BestLayouts
+from scalability_report.analysis.scaling import NoSpeedup, Point, Series, infer_law
 from scalability_report.analysis.series import group_by, keeps_its_batch
-from scalability_report.analysis.steady import SteadyRun
+from scalability_report.analysis.steady import SteadyRun, comparable_work
+from scalability_report.model import RATES, speed, speed_unit_of
 
 #: Repeats or epochs that differ by more than this share of their mean are pointed out.
 NOISY_SPREAD = 0.25
@@ -27,6 +29,16 @@ _VARIES_BY_DESIGN = re.compile(
     r"|^name$|(checkpoint|ckpt|save|experiment).*(path|name)|^local_rank$"
 )
 
+#: Why a series has no speedup, and what would give it one.
+NO_SPEEDUP: dict[NoSpeedup, str] = {
+    "independent": "the ranks never communicate, so they are copies of a job for one worker and "
+    "have no speedup. Make the script distributed. If it communicates without torch.distributed, "
+    "state its --layout when you record it, such as dp=4.",
+    "unknown_work": "the work of a step is not known, so there is no speedup or efficiency. If "
+    "each worker's batch is fixed, add --scaling weak; if the global batch is, --scaling strong. "
+    "Or record with --samples-per-step or --tokens-per-step.",
+}
+
 
 def is_noisy(point: Point) -> bool:
     """Return whether the point's runs disagree by more than `NOISY_SPREAD` of its time.
@@ -41,14 +53,20 @@ def is_noisy(point: Point) -> bool:
 def describe_range(point: Point) -> str:
     """Return the range of the point's runs in words, as times or else as throughputs."""
     fastest_s, slowest_s = point.time_range_s
-    if point.runs[0].run.basis == "sample":
-        return f"{number(1 / slowest_s)} to {number(1 / fastest_s)} samples/s"
-    return f"{number(fastest_s)} to {number(slowest_s)} s"
+    basis = point.runs[0].run.basis
+    low, high = sorted(speed(basis, time_s) for time_s in (fastest_s, slowest_s))
+    return f"{number(low)} to {number(high)} {speed_unit_of(basis)}"
 
 
-def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) -> list[str]:
-    """Return the warnings about a study's runs, series and points, as sentences."""
-    runs = [run for series in all_series for point in series.points for run in point.runs]
+def gather_cautions(
+    all_series: Sequence[Series],
+    measured: Sequence[Series],
+    best_layouts: Sequence[BestLayouts],
+    assume_watts: float | None,
+) -> list[str]:
+    """Return the warnings about all `measured` runs and the series that are shown, as sentences."""
+    points = [point for series in measured for point in series.points]
+    runs = [run for point in points for run in point.runs]
     cautions = [text for _, text in not_measured(runs)]
     cautions += by_message(runs, [list(_about_run(r)) for r in runs])
     if any(point.energy_estimated for series in all_series for point in series.points):
@@ -64,12 +82,42 @@ def gather_cautions(all_series: Sequence[Series], assume_watts: float | None) ->
             where = f"{series.label} at {counted(point.world_size, 'worker')}"
             cautions += [f"{where}: {text}" for text in _about_point(point)]
     for strategy, several in group_by(all_series, lambda series: series.strategy).items():
-        if len(several) > 1:
+        if len(several) > 1 and strategy != BEST:
             cautions.append(
                 f"The runs of {strategy} differ in their workload, so they form {len(several)} "
                 "series that are not averaged together."
             )
-    return cautions
+    for best in best_layouts:
+        cautions += [f"{best.series.label}: {text}" for text in _about_layouts(best)]
+    return cautions + list(dict.fromkeys(filter(None, map(_about_mfu, points))))
+
+
+def _about_layouts(best: BestLayouts) -> Iterator[str]:
+    uneven = [
+        f"{contest.world_size:,}"
+        for contest in best.contests
+        if len({p.runs[0].run.facts.global_batch_size for p in contest.points} - {None}) > 1
+    ]
+    if uneven and best.is_choice:
+        yield (
+            f"at size {listing(uneven)}, the layouts differ in their global batch. They are "
+            "compared by throughput, but a larger batch may need more samples for the same result."
+        )
+
+
+def _about_mfu(point: Point) -> str | None:
+    """Return why a point on GPUs has no MFU though its model is known, or why its MFU is wrong."""
+    first, mfu = point.runs[0], point.rates.mfu
+    if mfu is not None:
+        wrong = "An MFU is above 100 %. Check the FLOPs, the precision and the peak."
+        return wrong if mfu > 1 else None
+    if reason := first.run.training.flops_reason:
+        return f"FLOPs were not counted, so there is no MFU: {reason}."
+    if not point.rates.flops_per_s or first.run.facts.gpus == 0:
+        return None
+    gpu, precision = first.workload.gpu_model or "the GPU", first.workload.precision
+    what = f"{gpu} in {precision}" if precision else f"{gpu} at the precision used"
+    return f"There is no MFU, since the peak of {what} is not known. Give it with --peak-tflops."
 
 
 def not_measured(runs: list[SteadyRun]) -> Iterator[tuple[str, str]]:
@@ -150,21 +198,38 @@ def _about_series(series: Series, has_single: bool, lone: str | None) -> Iterato
     `has_single` says whether the study has non-distributed runs. `lone` is the label of a series
     that ran only on one worker, if there is one.
     """
+    if series.no_speedup:
+        yield NO_SPEEDUP[series.no_speedup]
+        return
     runs = [point.runs[0] for point in series.curve]
     recorded = infer_law([point.runs for point in series.curve])
     if not series.law.regular:
+        amounts = listing(f"{amount:,.0f}" for amount in comparable_work(runs) or ())
+        unit = "tokens" if all(run.tokens for run in runs) else "FLOPs"
         yield (
-            "the work neither stays fixed nor grows in step with the workers "
-            f"({listing(f'{run.work:,}' for run in runs)} samples), so speedup follows throughput."
+            f"the work neither stays fixed nor grows in step with the workers ({amounts} "
+            f"{'samples' if all(run.work for run in runs) else unit}), so speedup follows "
+            "throughput."
+        )
+    counts = dict.fromkeys(n for run in runs if (n := run.run.training.parameters))
+    if len(counts) > 1:
+        yield (
+            f"the sizes have {listing(f'{count:,}' for count in counts)} parameters. They are "
+            "taken for one model, since stages can hold copies of a layer and shards can be "
+            "padded. If the model grows with the size, the speedup means nothing."
         )
     if series.basis == "step" and series.law.source == "assumed" and len(runs) > 1:
         yield (
             "the global batch is not known, so strong scaling is assumed. If the batch per worker "
             "is fixed, the speedup is far too low: pass --scaling weak."
         )
-    if recorded.source == "recorded" and recorded.scaling != series.law.scaling:
+    if (
+        series.basis not in RATES
+        and recorded.source == "recorded"
+        and recorded.scaling != series.law.scaling
+    ):
         yield f"{series.law.scaling} scaling was asked for, but the work shows {recorded.scaling}."
-    if not keeps_its_batch(runs):
+    if series.strategy != BEST and not keeps_its_batch(runs):
         batches = listing(run.run.facts.batch_size for run in runs)
         yield f"neither the batch per worker ({batches}) nor the global batch is constant."
     if has_single and series.baseline.world_size > 1:
@@ -202,3 +267,16 @@ def _about_point(point: Point) -> Iterator[str]:
             f"runs that differ in {listing(differing)} are averaged. If that changes the time, "
             "give them different strategies."
         )
+    if arguments := _differing_arguments([steady.run.training.arguments for steady in point.runs]):
+        yield (
+            f"runs whose script got different arguments ({listing(arguments, 3)}) are averaged. If "
+            "that changes the time, give them different strategies."
+        )
+
+
+def _differing_arguments(commands: Sequence[Sequence[str]]) -> list[str]:
+    """Return the options, each with its values, that only some of the commands have."""
+    options = [set(re.split(r" (?=--?[^\W\d])", " ".join(words))) for words in commands]
+    partial = set.union(*options) - set.intersection(*options)
+    names = {text: re.split("[ =]", text)[0].lstrip("-").lower() for text in partial if text}
+    return [f"{text:.40}" for text in sorted(names) if not _VARIES_BY_DESIGN.search(names[text])]

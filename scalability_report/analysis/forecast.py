@@ -66,6 +66,8 @@ def forecast_series(
 
 def _refusal(series: Series, measured: list[int], size: int) -> str | None:
     """Return the reason why `size` cannot be forecast, or None if it can."""
+    if series.no_speedup:
+        return "its sizes cannot be compared"
     if size in measured:
         return "that was measured"
     if len(measured) < 2:

@@ -11,17 +11,19 @@ from scalability_report.analysis.advice import Advice, Rival, advise, batch_grow
 from scalability_report.analysis.allocation import (
     Allocation,
     allocate,
-    counts_samples,
+    countable_units,
     footprint,
     is_uneven,
     planned_amount,
 )
+from scalability_report.analysis.cautions import NO_SPEEDUP
 from scalability_report.analysis.forecast import Forecast, forecast_series
+from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
-from scalability_report.model import Exclusion
+from scalability_report.model import RATES, Exclusion
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Plan:
     """The advice, forecasts and allocations for a whole study, with their warnings."""
 
     request: Request
-    #: One for each series of the results, in their order.
+    #: One for each series of the results and then for each that is advised too, in their order.
     parts: tuple[SeriesPlan, ...]
     #: What could make the advice or the allocation wrong. The first page shows these.
     caveats: tuple[str, ...]
@@ -59,6 +61,8 @@ class Plan:
     def best(self) -> SeriesPlan | None:
         """The series with the fastest recommended size, where all of them do the same work."""
         advised = [part for part in self.parts if part.advice]
+        if any(part.series.strategy == BEST for part in advised):
+            return None  # The best layouts are the best of all strategies already.
         times_s = [
             (part.advice.recommended.time_s, index)
             for index, part in enumerate(advised)
@@ -75,7 +79,7 @@ def make_plan(results: Results, request: Request) -> Plan:
         raise InputError(f"These runs are {_timed_by(results.series[0], request)}.")
     lent = [series.baseline.runs for series in results.series if series.borrows_baseline]
     parts, caveats, doubts = [], [], []
-    for series in results.series:
+    for series in (*results.series, *results.advised_too):
         only_lends = len(series.points) == 1 and any(series.points[0].runs is r for r in lent)
         forecasts, texts = forecast_series(series, () if only_lends else request.forecast)
         advice = advise(series, request.min_efficiency)
@@ -98,11 +102,14 @@ def make_plan(results: Results, request: Request) -> Plan:
 def _timed_by(series: Series, request: Request) -> str:
     """Return words that say how the series is timed, and which flag states work in that unit."""
     basis = series.basis
-    if basis != "sample" and counts_samples(series):
-        return f"timed by the {basis}. Give the work with --{basis}s or --samples"
+    units = dict.fromkeys([*([] if basis == "flop" else [basis]), *countable_units(series)])
     lacking = "global batch" if basis == "step" else "dataset's size"
-    why = f", and the {lacking} is not known" if request.samples else ""
-    return f"timed by the {basis}{why}. Give the work with --{basis}s"
+    why = ""
+    if request.samples and "sample" not in units and basis not in RATES:
+        why = f", and the {lacking} is not known"
+    if not units:
+        return "timed by their FLOP/s alone, which does not say how long any work takes"
+    return f"timed by the {basis}{why}. Give the work with {' or '.join(f'--{u}s' for u in units)}"
 
 
 def _failed_sizes(series: Series, excluded: Sequence[Exclusion]) -> dict[int, str]:
@@ -110,7 +117,7 @@ def _failed_sizes(series: Series, excluded: Sequence[Exclusion]) -> dict[int, st
     failed = {
         one.world_size: one.reason
         for one in excluded
-        if one.strategy == series.strategy and one.world_size and one.world_size not in measured
+        if series.was_tried_by(one) and one.world_size and one.world_size not in measured
     }
     return dict(sorted(failed.items()))
 
@@ -123,6 +130,9 @@ def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
 
 def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
     series, advice, rows = part.series, part.advice, part.allocations
+    if series.no_speedup:
+        yield NO_SPEEDUP[series.no_speedup]
+        return
     if part.failed:
         first = min(part.failed)
         text = (
@@ -153,7 +163,11 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         yield (
             f"the allocation plans the same number of {series.basis}s at every size, so the sizes "
             "do different amounts of work."
-        ) + (" For equal work, give --samples instead." if counts_samples(series) else "")
+        ) + (
+            " For equal work, give --samples instead."
+            if "sample" in countable_units(series)
+            else ""
+        )
     sections = [s.name for p in series.points for steady in p.runs for s in steady.run.sections]
     if sections:
         yield (

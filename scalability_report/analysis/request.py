@@ -35,14 +35,26 @@ class Request:
     currency: str = ""
     #: In grams of CO₂ per kWh.
     grid_intensity: float | None = None
+    tokens: float | None = None
 
     def amount(self, basis: Basis) -> float | None:
-        """Return the epochs, steps or samples of one planned run, if given in that unit."""
-        return {"epoch": self.epochs, "step": self.steps, "sample": self.samples}[basis]
+        """Return the work of one planned run, if it is given in that unit."""
+        return self.amounts.get(basis)
+
+    @property
+    def amounts(self) -> dict[Basis, float]:
+        """The work of one planned run, in each unit in which it is given."""
+        given: dict[Basis, float | None] = {
+            "epoch": self.epochs,
+            "step": self.steps,
+            "sample": self.samples,
+            "token": self.tokens,
+        }
+        return {unit: amount for unit, amount in given.items() if amount}
 
     @property
     def has_work(self) -> bool:
-        return bool(self.epochs or self.steps or self.samples)
+        return bool(self.amounts)
 
 
 def make_request(
@@ -57,6 +69,7 @@ def make_request(
     price_per_gpu_hour: float | None = None,
     currency: str | None = None,
     grid_intensity: float | None = None,
+    tokens: float | None = None,
 ) -> Request:
     """Check the user's options and return them as a request. Raise InputError for a bad one."""
     request = Request(
@@ -70,6 +83,7 @@ def make_request(
         _amount("--price-per-gpu-hour", price_per_gpu_hour, zero=True),
         (currency or "").strip(),
         _amount("--grid-intensity", grid_intensity, zero=True),
+        _amount("--tokens", tokens),
     )
     for flag, value in (
         ("--runs", runs),
@@ -77,7 +91,9 @@ def make_request(
         ("--grid-intensity", grid_intensity),
     ):
         if value is not None and not request.has_work:
-            raise InputError(f"{flag} needs the planned work. Add --epochs, --steps or --samples.")
+            raise InputError(
+                f"{flag} needs the planned work. Add --epochs, --steps, --samples or --tokens."
+            )
     if request.currency and price_per_gpu_hour is None:
         raise InputError("--currency labels a price. Add --price-per-gpu-hour.")
     return request

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 
 from scalability_profiling.errors import InputError
 from scalability_report.analysis.cautions import gather_cautions
-from scalability_report.analysis.scaling import Point, Series, measure_series
+from scalability_report.analysis.layouts import BestLayouts, find_contests, winners
+from scalability_report.analysis.peaks import peak_tflops
+from scalability_report.analysis.scaling import Assumptions, Point, Series, measure_series
 from scalability_report.analysis.series import (
     SeriesRuns,
     describe_workload,
     find_baseline,
     form_groups,
+    group_by,
 )
 from scalability_report.analysis.steady import SteadyRun, steady_run
+from scalability_report.analysis.workloads import find_workloads
 from scalability_report.model import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
 
 #: An assumed power from here up is not that of one GPU.
 _MAX_WATTS = 1e6
+#: A peak from here up was given in another unit than TFLOP/s.
+_MAX_TFLOPS = 1e6
 #: How many excluded runs an error message names.
 _MAX_NAMED = 10
 
@@ -32,6 +39,7 @@ class AnalysisOptions:
     scaling: Scaling | None = None
     include_unfinished: bool = False
     assume_watts: float | None = None
+    peak_tflops: float | None = None
 
     def __post_init__(self) -> None:
         warmup = self.warmup_epochs
@@ -42,6 +50,11 @@ class AnalysisOptions:
         watts = self.assume_watts
         if watts is not None and not (isinstance(watts, Real) and 0 < watts < _MAX_WATTS):
             raise InputError(f"assume_watts must be a GPU's power, such as 300, not {watts!r}.")
+        peak = self.peak_tflops
+        if peak is not None and not (isinstance(peak, Real) and 0 < peak < _MAX_TFLOPS):
+            raise InputError(
+                f"peak_tflops must be one GPU's peak in TFLOP/s, such as 312, not {peak!r}."
+            )
 
 
 @dataclass(frozen=True)
@@ -50,19 +63,35 @@ class Results:
 
     records: Records
     options: AnalysisOptions
+    #: What the report shows. Where a strategy tried several layouts, their best stand for them.
     series: tuple[Series, ...]
     excluded: tuple[Exclusion, ...]
     warnings: tuple[str, ...]
     ceilings: tuple[Ceiling, ...] = ()
+    #: Every series as it was run, with one for each layout.
+    measured: tuple[Series, ...] = ()
+    best_layouts: tuple[BestLayouts, ...] = ()
+    #: The best layouts of strategies that are each shown. Only the advice needs them as a series.
+    advised_too: tuple[Series, ...] = ()
+
+    @property
+    def choices(self) -> list[BestLayouts]:
+        """The best layouts of the workloads that tried more than one at some size."""
+        return [best for best in self.best_layouts if best.is_choice]
+
+    @property
+    def measured_points(self) -> list[tuple[Series, Point]]:
+        """Every point of every layout, with its series."""
+        return [(series, point) for series in self.measured for point in series.points]
 
     @property
     def points(self) -> list[tuple[Series, Point]]:
-        """Every measured point, with its series."""
+        """Every point that the report shows, with its series."""
         return [(series, point) for series in self.series for point in series.points]
 
-    @property
+    @cached_property
     def runs(self) -> list[SteadyRun]:
-        return [run for _, point in self.points for run in point.runs]
+        return [run for _, point in self.measured_points for run in point.runs]
 
     @property
     def bases(self) -> list[Basis]:
@@ -78,37 +107,94 @@ def analyse(records: Records, options: AnalysisOptions) -> Results:
     excluded = (*records.excluded, *(run for run in judged if isinstance(run, Exclusion)))
     if not usable:
         raise NoRunsError(_nothing_usable(records.title, excluded))
-    groups = form_groups(usable)
-    series = tuple(
-        measure_series(
-            group,
-            find_baseline(group, groups),
-            options.scaling,
-            options.assume_watts,
-            workload=", ".join(describe_workload(group).values()),
-            label=label,
-        )
-        for group, label in zip(groups, _labels(groups), strict=True)
-    )
+    workloads = find_workloads([steady.run for steady in usable])
+    groups = form_groups([replace(s, workload=w) for s, w in zip(usable, workloads, strict=True)])
+    measured = _measure(groups, options)
+    contests = find_contests(measured, excluded)
+    won = _measure([winners(each) for each in contests], options)
+    best = [BestLayouts(each, series) for each, series in zip(contests, won, strict=True)]
+    of_layouts = [series for series, group in zip(measured, groups, strict=True) if group.layout]
+    shown, advised_too = _choose_shown(measured, of_layouts, best)
     return Results(
         records,
         options,
-        series,
+        tuple(shown),
         excluded,
-        (*records.notes, *gather_cautions(series, options.assume_watts)),
+        (*records.notes, *gather_cautions(shown, measured, best, options.assume_watts)),
+        measured=tuple(measured),
+        best_layouts=tuple(best),
+        advised_too=tuple(advised_too),
     )
 
 
-def _labels(groups: Sequence[SeriesRuns]) -> list[str]:
+def _measure(groups: Sequence[SeriesRuns], options: AnalysisOptions) -> list[Series]:
+    """Return a measured, labelled series for each group."""
+    workloads = {group.first.workload for group in groups}
+    models = [workload.model_words() for workload in workloads]
+    telling = {key for words in models for key in words if len({m.get(key) for m in models}) > 1}
+    aspects = [
+        describe_workload(group)
+        | {key: text for key, text in group.first.workload.model_words().items() if key in telling}
+        for group in groups
+    ]
+    one_gpu_model = len({workload.gpu_model for workload in workloads}) == 1
+    singles = [group for group in groups if group.first.run.world_size == 1]
+    measured = []
+    for group, words, label in zip(groups, aspects, _labels(groups, aspects), strict=True):
+        # Among several GPU models, the user's peak can only be meant for those that we lack.
+        workload = group.first.workload
+        needs_peak = one_gpu_model or not peak_tflops(workload.gpu_model, workload.precision)
+        peak = options.peak_tflops if needs_peak else None
+        given = Assumptions(options.scaling, options.assume_watts, peak)
+        baseline = find_baseline(group, singles)
+        measured.append(measure_series(group, baseline, given, ", ".join(words.values()), label))
+    return measured
+
+
+def _choose_shown(
+    measured: Sequence[Series], of_layouts: Sequence[Series], best: Sequence[BestLayouts]
+) -> tuple[list[Series], list[Series]]:
+    """Return the series that the report shows, and the further ones that it gives advice for.
+
+    The series `of_layouts` can be hundreds, so their best layouts are shown in their place.
+    """
+    owner = {id(point.runs): id(series) for series in measured for point in series.points}
+    layouts, replaced = set(map(id, of_layouts)), set()
+    shown, advised_too = [], []
+    for one in best:
+        entered = {owner[id(point.runs)] for contest in one.contests for point in contest.points}
+        if entered & layouts:
+            shown.append(one.series)
+            replaced |= entered & layouts
+        elif one.is_choice and len({owner[id(point.runs)] for point in one.series.points[1:]}) > 1:
+            advised_too.append(one.series)
+    return [*shown, *(series for series in measured if id(series) not in replaced)], advised_too
+
+
+def _labels(groups: Sequence[SeriesRuns], workloads: Sequence[dict[str, str]]) -> list[str]:
     """Return a unique label for each group: its strategy, and what sets its workload apart."""
-    aspects = [{**describe_workload(group), "basis": f"by {group.basis}"} for group in groups]
-    labels: list[str] = []
+    aspects = [
+        {
+            **{key: text for key, text in words.items() if not (group.layout and key == "batch")},
+            "layout": group.layout,
+            "basis": f"by {group.basis}",
+            "kind": "independent copies" if group.first.run.facts.independent else "",
+        }
+        for group, words in zip(groups, workloads, strict=True)
+    ]
+    by_strategy = group_by(zip(groups, aspects, strict=True), lambda pair: pair[0].strategy)
+    varying = {
+        (strategy, key)
+        for strategy, pairs in by_strategy.items()
+        for key in {key for _, own in pairs for key in own}
+        if len({own.get(key) for _, own in pairs}) > 1
+    }
+    labels: dict[str, None] = {}
     for group, own in zip(groups, aspects, strict=True):
-        siblings = [a for g, a in zip(groups, aspects, strict=True) if g.strategy == group.strategy]
-        telling = [text for key, text in own.items() if any(s.get(key) != text for s in siblings)]
+        telling = [text for key, text in own.items() if text and (group.strategy, key) in varying]
         label = f"{group.strategy} ({', '.join(telling)})" if telling else group.strategy
-        labels.append(f"{label} [{len(labels) + 1}]" if label in labels else label)
-    return labels
+        labels[f"{label} [{len(labels) + 1}]" if label in labels else label] = None
+    return list(labels)
 
 
 def _nothing_usable(title: str, excluded: Sequence[Exclusion]) -> str:

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Literal
 
+from scalability_profiling.shared.layout import Layout
+from scalability_report.analysis.rates import Rates, measure_rates
 from scalability_report.analysis.series import WORK_TOLERANCE, Replicates, SeriesRuns
-from scalability_report.analysis.steady import mean_of_known
-from scalability_report.model import Basis, Scaling
+from scalability_report.analysis.steady import comparable_work, mean_of_known
+from scalability_report.model import RATES, Basis, Exclusion, Scaling
+
+#: A series has no speedup if its ranks never communicate, or if the work of a step is not known.
+NoSpeedup = Literal["independent", "unknown_work"]
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What the user states in place of what the runs do not show."""
+
+    scaling: Scaling | None = None
+    watts: float | None = None
+    peak_tflops: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class Point:
     ideal_time_s: float
     speedup: float
     efficiency: float
-    samples_per_s: float | None
+    rates: Rates
     step_time_s: float | None
     fetch_s: float | None
     data_loading_s: float | None
@@ -38,6 +52,14 @@ class Point:
     utilization_range_pct: tuple[float, float] | None
     computation_fraction: float | None
     computation_vs_other: float | None
+
+    @property
+    def samples_per_s(self) -> float | None:
+        return self.rates.samples_per_s
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.runs[0].run.facts.layout
 
     @property
     def scaled_up(self) -> bool:
@@ -72,6 +94,21 @@ class Series:
     #: The first point, or the non-distributed runs that stand in for one worker.
     baseline: Point
     points: tuple[Point, ...]
+    #: Why its sizes cannot be compared. Each point then has itself as its baseline.
+    no_speedup: NoSpeedup | None = None
+
+    @property
+    def comparable_parts(self) -> list[Series]:
+        """Itself or, if its sizes cannot be compared, a series for each size."""
+        if not self.no_speedup:
+            return [self]
+        return [replace(self, baseline=point, points=(point,)) for point in self.points]
+
+    def was_tried_by(self, excluded: Exclusion) -> bool:
+        """Return whether an excluded run may have been meant for this series."""
+        runs = [point.runs[0].run for point in self.points]
+        is_its_workload = excluded.workload in (None, runs[0].workload)
+        return is_its_workload and excluded.strategy in {run.strategy for run in runs}
 
     @property
     def borrows_baseline(self) -> bool:
@@ -79,15 +116,20 @@ class Series:
 
     @property
     def curve(self) -> tuple[Point, ...]:
-        """The points by rising size, starting with the baseline even if that is borrowed."""
+        """The points by rising size, starting with the baseline even if that is borrowed.
+
+        Sizes that cannot be compared form no curve, which leaves only the first.
+        """
+        if self.no_speedup:
+            return self.points[:1]
         return (self.baseline, *self.points) if self.borrows_baseline else self.points
 
 
 def infer_law(sizes: Sequence[Replicates]) -> Law:
     """Tell strong from weak scaling by the work that the runs recorded, or else assume strong."""
     runs = [replicates[0] for replicates in sizes]
-    work = [run.work for run in runs if run.work]
-    if len(work) < len(runs) or len(runs) < 2:
+    work = comparable_work(runs)
+    if work is None or len(runs) < 2:
         return Law("strong", "assumed")
     shares = [amount / run.run.world_size for amount, run in zip(work, runs, strict=True)]
     if max(work) <= min(work) * (1 + WORK_TOLERANCE):
@@ -101,44 +143,59 @@ def infer_law(sizes: Sequence[Replicates]) -> Law:
 def measure_series(
     group: SeriesRuns,
     baseline: Replicates | None,
-    given: Scaling | None,
-    assume_watts: float | None,
+    given: Assumptions,
     workload: str,
     label: str,
 ) -> Series:
     """Work out the speedup, efficiency and cost at each size of a group, and return the series.
 
-    `baseline` is the non-distributed runs that it borrows, if any. `given` is the user's choice of
-    scaling, which overrides what the runs recorded.
+    `baseline` is the non-distributed runs that it borrows, if any. A `given` scaling overrides
+    what the runs recorded.
     """
     sizes = [*([baseline] if baseline else []), *group.sizes]
     law, stated = infer_law(sizes), group.first.run.scaling
-    if group.basis == "sample":
+    if group.basis in RATES:
         law = Law("strong", "throughput")  # The time per sample already allows for the work.
-    elif given or (stated and stated != law.scaling):
-        law = Law(given or stated or law.scaling, "given")
-    points = [_point(replicates, sizes[0], law, assume_watts) for replicates in sizes]
+    elif given.scaling or (stated and stated != law.scaling):
+        law = Law(given.scaling or stated or law.scaling, "given")
+    if no_speedup := _why_no_speedup(group, law, len(sizes)):
+        points = [_point(runs, runs, law, given) for runs in group.sizes]
+    else:
+        points = [_point(runs, sizes[0], law, given) for runs in sizes]
     own = tuple(points[-len(group.sizes) :])
-    return Series(group.strategy, workload, label, group.basis, law, points[0], own)
+    return Series(group.strategy, workload, label, group.basis, law, points[0], own, no_speedup)
 
 
-def _point(runs: Replicates, base: Replicates, law: Law, assume_watts: float | None) -> Point:
+def _why_no_speedup(group: SeriesRuns, law: Law, sizes: int) -> NoSpeedup | None:
+    """Return why a group's sizes cannot be compared, or None if they can.
+
+    Someone who writes step times into a table means them to be compared. A recorded script has made
+    no such promise: its step usually grows with the ranks.
+    """
+    run = group.first.run
+    if run.facts.independent:
+        return "independent"
+    is_guess = run.source == "recorder" and run.basis == "step" and law.source == "assumed"
+    return "unknown_work" if is_guess and sizes > 1 else None
+
+
+def _point(runs: Replicates, base: Replicates, law: Law, given: Assumptions) -> Point:
     size, times_s = runs[0].run.world_size, [run.time_s for run in runs]
     time_s, base_time_s = _mean_time_s(runs), _mean_time_s(base)
     more_workers = size / base[0].run.world_size
     if law.regular:
         more_work = more_workers if law.scaling == "weak" else 1.0
     else:
-        more_work = (runs[0].work or 1) / (base[0].work or 1)
+        own_work, base_work = comparable_work([runs[0], base[0]]) or (1, 1)
+        more_work = own_work / base_work
     speedup = more_work * base_time_s / time_s
-    samples = mean_of_known(run.samples for run in runs)
     # A source that says nothing of hardware is taken to mean a GPU per worker.
     gpus = fmean(size if run.run.facts.gpus is None else run.run.facts.gpus for run in runs)
     gpus = 0 if runs[0].run.in_nodes else gpus
     energies = [run.energy_wh for run in runs if not run.run.energy_estimated]
     estimated = mean_of_known(energies) is None
-    if estimated and assume_watts:
-        energies = [assume_watts * (gpus or size) * time_s / 3600]
+    if estimated and given.watts:
+        energies = [given.watts * (gpus or size) * time_s / 3600]
     elif estimated:
         energies = [run.energy_wh for run in runs]
     utilizations = [run.mean("utilization_pct") for run in runs]
@@ -151,7 +208,7 @@ def _point(runs: Replicates, base: Replicates, law: Law, assume_watts: float | N
         ideal_time_s=base_time_s * more_work / more_workers,
         speedup=speedup,
         efficiency=speedup / more_workers,
-        samples_per_s=samples / time_s if samples else None,
+        rates=measure_rates(runs, time_s, gpus, given.peak_tflops),
         step_time_s=mean_of_known(run.mean("step_time_s") for run in runs),
         fetch_s=mean_of_known(run.mean("fetch_s") for run in runs),
         data_loading_s=mean_of_known(run.mean("data_loading_s") for run in runs),

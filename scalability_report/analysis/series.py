@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from scalability_profiling.shared.layout import Layout
 from scalability_profiling.shared.schema import NON_DISTRIBUTED
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.model import Basis
@@ -26,6 +27,10 @@ class SeriesRuns:
     """The runs of a series, by size."""
 
     sizes: tuple[Replicates, ...]
+    #: Words for its layout, if its strategy tried several at one size.
+    layout: str = ""
+    #: What it is called in place of its runs' strategy.
+    name: str = ""
 
     @property
     def first(self) -> SteadyRun:
@@ -33,7 +38,7 @@ class SeriesRuns:
 
     @property
     def strategy(self) -> str:
-        return self.first.run.strategy
+        return self.name or self.first.run.strategy
 
     @property
     def basis(self) -> Basis:
@@ -55,18 +60,20 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 def form_groups(runs: Sequence[SteadyRun]) -> list[SeriesRuns]:
     """Sort the runs into series, and return these in the report's order."""
     groups = []
-    kinds = group_by(runs, lambda r: (r.run.strategy, r.run.basis, r.run.workload, _hardware(r)))
+    kinds = group_by(
+        runs, lambda r: (r.run.strategy, r.run.basis, r.workload, r.run.facts.independent)
+    )
     for alike in kinds.values():
         variants = group_by(
             alike, lambda r: (r.run.world_size, _batch(r), _global_batch(r), _dataset_size(r))
         )
-        groups += _separate([tuple(replicates) for replicates in variants.values()])
+        groups += _separate_layouts([v for same in variants.values() for v in _by_layout(same)])
     return sorted(groups, key=_order)
 
 
 def find_baseline(group: SeriesRuns, groups: Sequence[SeriesRuns]) -> Replicates | None:
     """Return the non-distributed runs that stand in for the group's one-worker runs, if any."""
-    if group.first.run.world_size == 1:
+    if group.first.run.world_size == 1 or group.first.run.facts.independent:
         return None
     candidates = [
         other.sizes[0]
@@ -74,7 +81,8 @@ def find_baseline(group: SeriesRuns, groups: Sequence[SeriesRuns]) -> Replicates
         if other.strategy == NON_DISTRIBUTED
         and other.first.run.world_size == 1
         and other.basis == group.basis
-        and other.first.run.workload == group.first.run.workload
+        and other.first.workload.trains_as(group.first.workload)
+        and not other.layout
         and _same_hardware(other.first, group.first)
         and _same_workload(other.first, group.representatives)
     ]
@@ -119,6 +127,42 @@ def keeps_its_batch(runs: Sequence[SteadyRun]) -> bool:
 def series_order(strategy: str) -> tuple[bool, str]:
     """Return a sort key that puts the non-distributed strategy first, and the rest by name."""
     return strategy != NON_DISTRIBUTED, strategy
+
+
+def _by_layout(runs: list[SteadyRun]) -> list[Replicates]:
+    """Part otherwise equal runs by their layout. Those without one join the rest if these agree."""
+    layouts = group_by(runs, _layout)
+    if len(layouts.keys() - {None}) < 2:
+        return [tuple(sorted(runs, key=lambda run: _layout(run) is None))]
+    return [tuple(same) for same in layouts.values()]
+
+
+def _separate_layouts(variants: list[Replicates]) -> list[SeriesRuns]:
+    """Split the variants into series: one for each layout, if any size was run with several.
+
+    Otherwise the layout may change with the size, as when each size is one tensor parallel group.
+    A batch per rank that changes the global batch is left to `_separate`.
+    """
+    laid_out = [(v[0], layout) for v in variants if (layout := _layout(v[0]))]
+    splits = group_by(laid_out, lambda pair: pair[0].run.world_size).values()
+    batches = group_by(
+        laid_out, lambda pair: (pair[0].run.world_size, pair[1].split, _global_batch(pair[0]))
+    ).values()
+    by_batch = any(len({layout.micro_batch for _, layout in same}) > 1 for same in batches)
+    if not by_batch and all(len({layout.split for _, layout in same}) == 1 for same in splits):
+        return _separate(variants)
+
+    def family(variant: Replicates) -> str:
+        layout = _layout(variant[0])
+        if layout is None:
+            return "layout unknown"
+        return (layout if by_batch else replace(layout, micro_batch=None)).describe(with_dp=False)
+
+    return [
+        replace(group, layout=words)
+        for words, same in group_by(variants, family).items()
+        for group in _separate(same)
+    ]
 
 
 def _separate(variants: list[Replicates]) -> list[SeriesRuns]:
@@ -176,11 +220,17 @@ def _order(group: SeriesRuns) -> tuple[object, ...]:
     first = group.first
     workload = (
         first.run.workload,
+        first.workload.parameters or 0,
+        first.workload.sequence_length or 0,
         _hardware(first) or "",
         _batch(first) or 0,
         _dataset_size(first) or 0,
     )
     return (group.basis, series_order(group.strategy), *workload)
+
+
+def _layout(steady: SteadyRun) -> Layout | None:
+    return steady.run.facts.layout
 
 
 def _hardware(steady: SteadyRun) -> str | None:

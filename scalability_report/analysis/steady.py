@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from scalability_profiling.shared.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
 from scalability_profiling.shared.schema import FINISHED
 from scalability_profiling.shared.wording import counted
+from scalability_report.analysis.workloads import Workload
 from scalability_report.model import Exclusion, Measurement, Run
 
 
@@ -19,6 +20,7 @@ class SteadyRun:
     run: Run
     #: The epochs, or the period of settled steps, that the run's figures come from.
     counted: tuple[Measurement, ...]
+    workload: Workload = field(default_factory=Workload)
 
     @property
     def time_s(self) -> float:
@@ -40,13 +42,52 @@ class SteadyRun:
         """The samples that the job is asked to do in the time that is measured."""
         facts = self.run.facts
         work = {"epoch": facts.dataset_size, "step": facts.global_batch_size, "sample": 1}
-        return work[self.run.basis]
+        return work.get(self.run.basis)
 
     @property
     def samples(self) -> int | None:
         """The samples really processed: an epoch can be padded, or lose a short last batch."""
         facts = self.run.facts
         return (facts.samples_per_epoch if self.run.basis == "epoch" else None) or self.work
+
+    @property
+    def steps(self) -> float | None:
+        """The optimizer steps in the time that is measured."""
+        if self.run.basis == "step":
+            return 1
+        if self.samples and (batch := self.run.facts.global_batch_size):
+            return self.samples / batch
+        if self.run.basis == "token" and (tokens := self.run.training.tokens_per_step):
+            return 1 / tokens
+        return mean_of_known(m.steps / m.completed for m in self.counted if m.steps)
+
+    @property
+    def tokens(self) -> float | None:
+        """The tokens in the time that is measured."""
+        training = self.run.training
+        if self.run.basis == "token":
+            return 1
+        return _product(training.tokens_per_step, self.steps) or _product(
+            training.sequence_length, self.samples
+        )
+
+    @property
+    def sample_count(self) -> float | None:
+        """`samples`, or else the number of sequences that its tokens make."""
+        length = self.run.training.sequence_length
+        return self.samples or _product(self.tokens, length and 1 / length)
+
+    @property
+    def flops(self) -> float | None:
+        """The model FLOPs in the time that is measured."""
+        training = self.run.training
+        if self.run.basis == "flop":
+            return 1
+        return (
+            _product(training.flops_per_step, self.steps)
+            or _product(training.flops_per_token, self.tokens)
+            or _product(training.flops_per_s, self.time_s)
+        )
 
     def mean(self, name: str) -> float | None:
         """Return the mean of the field `name` over the counted measurements that have it."""
@@ -58,6 +99,8 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
 
     With `unfinished`, a run that did not finish is used too.
     """
+    if run.memory.ran_out and not (unfinished and (run.epochs or run.settled)):
+        return Exclusion.of(run, "it ran out of memory", "out_of_memory")
     if run.status != FINISHED and not unfinished:
         return Exclusion.of(run, f"its status is {run.status}", "unfinished")
     warmup = WARMUP_EPOCHS if warmup_epochs is None else warmup_epochs
@@ -70,6 +113,23 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
     return Exclusion.of(
         run, "it completed no epoch or step in recorder.epochs() or recorder.steps()"
     )
+
+
+def comparable_work(runs: Sequence[SteadyRun]) -> list[float] | None:
+    """Return each run's work in the first unit that all of them know: samples, tokens or FLOPs."""
+    for amounts in zip(*((run.work, run.tokens, _counted_flops(run)) for run in runs), strict=True):
+        if all(amounts):
+            return [amount or 0 for amount in amounts]
+    return None
+
+
+def _counted_flops(steady: SteadyRun) -> float | None:
+    """Return the run's FLOPs, unless they come from a rounded rate."""
+    return None if steady.run.training.flops_per_s and steady.run.basis != "flop" else steady.flops
+
+
+def _product(one: float | None, other: float | None) -> float | None:
+    return one * other if one and other else None
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:

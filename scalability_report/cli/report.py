@@ -19,8 +19,8 @@ _ONLY_WITH = {
     **dict.fromkeys(["sheet", "decimal"], ("--csv",)),
 }
 REQUEST_OPTIONS = (
-    *("forecast", "min_efficiency", "epochs", "steps", "samples", "runs", "gpus_per_node"),
-    *("price_per_gpu_hour", "currency", "grid_intensity"),
+    *("forecast", "min_efficiency", "epochs", "steps", "samples", "tokens", "runs"),
+    *("gpus_per_node", "price_per_gpu_hour", "currency", "grid_intensity"),
 )
 OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 
@@ -82,6 +82,12 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
     help="A GPU's power, for an estimate of energy where none was measured.",
 )
 @click.option(
+    "--peak-tflops",
+    metavar="X",
+    type=float,
+    help="One GPU's dense peak, for MFU.  [default: from a table of GPUs and precisions]",
+)
+@click.option(
     "--nccl-tests",
     metavar="FILE",
     multiple=True,
@@ -103,6 +109,7 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 @click.option("--epochs", metavar="N", type=float, help="Allocation: the epochs of a planned run.")
 @click.option("--steps", metavar="N", type=float, help="Its steps, for runs without epochs.")
 @click.option("--samples", metavar="N", type=float, help="Its samples: equal work at every size.")
+@click.option("--tokens", metavar="N", type=float, help="Its tokens, such as 3e11.")
 @click.option("--runs", metavar="N", type=int, help="Allocation: the planned runs.  [default: 1]")
 @click.option(
     "--gpus-per-node", metavar="N", type=int, help="For node-hours, where the source does not say."

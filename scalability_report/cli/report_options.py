@@ -16,7 +16,7 @@ from scalability_report.cli.report import OUTPUT_OPTIONS, REQUEST_OPTIONS, repor
 if TYPE_CHECKING:
     from scalability_report.launch.table import SettingsTable
 
-_READING = ("warmup_epochs", "scaling", "assume_watts")
+_READING = ("warmup_epochs", "scaling", "assume_watts", "peak_tflops")
 _NAMES = (*_READING, *REQUEST_OPTIONS, *OUTPUT_OPTIONS, "publish")
 
 SHARED = {option.name: option for option in report.params if option.name in _NAMES}

@@ -195,13 +195,13 @@ def _side_of(study: Study) -> Side:
     from scalability_report.report.explanation import point_fields  # Late: it loads Matplotlib.
 
     results = study._results
-    fields = [point_fields(series, point) for series, point in results.points]
     report = {
         "schema_version": export.SCHEMA_VERSION,
         "points": [
-            row | more for row, more in zip(export.point_rows(results), fields, strict=True)
+            export.point_row(series, point) | point_fields(series, point)
+            for series, point in results.measured_points
         ],
         "runs": export.run_rows(results),
-        "excluded": [asdict(one) for one in results.excluded],
+        "excluded": list(map(export.exclusion_row, results.excluded)),
     }
     return parse_side(report, f"“{results.records.title}” from {results.records.origin}")

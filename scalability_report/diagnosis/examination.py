@@ -21,7 +21,7 @@ from scalability_report.diagnosis.evidence import (
 from scalability_report.diagnosis.hangs import Hang, find_hang, one_call_behind
 from scalability_report.diagnosis.layout.config import Stated
 from scalability_report.diagnosis.layout.matching import find_topology
-from scalability_report.diagnosis.layout.topology import Layout, Topology
+from scalability_report.diagnosis.layout.topology import RankGrid, Topology
 from scalability_report.diagnosis.slow.recorded_timing import timing_of_recording
 from scalability_report.diagnosis.slow.timing import Timing, timing_of_arrivals
 
@@ -48,7 +48,7 @@ class Examination:
     test: str
     #: One for each format that was found. The verdict on a hang rests on the first.
     topologies: Sequence[Topology]
-    layout: Layout | None
+    layout: RankGrid | None
     layout_given: bool
     hang: Hang | None
     #: None if it was not asked for, or the calls are too few or have no times.

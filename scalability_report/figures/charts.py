@@ -14,7 +14,7 @@ from scalability_report.analysis.scaling import Point, Series
 from scalability_report.figures.bars import Bars, draw_bars
 from scalability_report.figures.curves import Curve, draw_curves
 from scalability_report.figures.style import Look, look_for
-from scalability_report.model import UNITS
+from scalability_report.model import RATES, UNITS, Basis, speed
 
 TIME = "absolute_epoch_time"
 SPEEDUP = "relative_epoch_time_speedup"
@@ -51,12 +51,13 @@ def plan_charts(results: Results) -> list[Chart]:
     spread = _WHISKERS if any(len(p.runs) > 1 for _, p in results.points) else ""
     summed = any(steady.run.source == "itwinai" for steady in results.runs)
     communication = "communication" if summed else "the communication that it does not hide"
+    compared = [(look, series) for look, series in drawn if not series.no_speedup]
     charts = [
-        _speedup(drawn, spread),
+        _speedup(compared, spread),
         _curve_chart(
             EFFICIENCY,
             f"The share of the ideal speedup that each size reaches.{spread}",
-            drawn,
+            compared,
             lambda point, time_s: 100 * point.ideal_time_s / time_s,
             title="Parallel efficiency",
             y_label="Efficiency (%)",
@@ -98,7 +99,14 @@ def plan_charts(results: Results) -> list[Chart]:
     return [chart for chart in charts if chart is not None]
 
 
-def _speedup(drawn: Drawn, spread: str) -> Chart:
+def speed_label(basis: Basis) -> str:
+    """Return the title of an axis that shows `speed`."""
+    if basis not in RATES:
+        return f"Time per {basis} (s)"
+    return "TFLOP per second" if basis == "flop" else f"{basis.capitalize()}s per second"
+
+
+def _speedup(drawn: Drawn, spread: str) -> Chart | None:
     weak = any(series.law.scaling == "weak" for _, series in drawn)
     ideal = "The dashed ideal doubles with the workers."
     if all(len(series.curve) == 1 for _, series in drawn):
@@ -114,16 +122,16 @@ def _speedup(drawn: Drawn, spread: str) -> Chart:
     )
 
 
-def _time(drawn: Drawn, suffix: str, spread: str) -> Chart:
+def _time(drawn: Drawn, suffix: str, spread: str) -> Chart | None:
     basis = drawn[0][1].basis
-    if basis == "sample":
+    if basis in RATES:
         return _curve_chart(
             TIME + suffix,
             f"Throughput on logarithmic axes, with each series' ideal dashed.{spread}",
             drawn,
-            lambda point, time_s: 1 / time_s,
+            lambda point, time_s: speed(basis, time_s),
             title="Throughput",
-            y_label="Samples per second",
+            y_label=speed_label(basis),
         )
     return _curve_chart(
         TIME + suffix,
@@ -131,7 +139,7 @@ def _time(drawn: Drawn, suffix: str, spread: str) -> Chart:
         drawn,
         lambda point, time_s: time_s,
         title=f"{basis.capitalize()} time",
-        y_label=f"Time per {basis} (s)",
+        y_label=speed_label(basis),
     )
 
 
@@ -164,29 +172,29 @@ def _curve_chart(
     title: str,
     y_label: str,
     log: bool = True,
-) -> Chart:
-    """Return a chart with one curve for each series.
+) -> Chart | None:
+    """Return a chart with one curve for each series, or None without any.
 
     `value_at` gives what a point's value would be if it took a given time in seconds.
     """
     curves = []
     # Lone points go on top, since a baseline lies under the curves that start from it.
     for look, series in sorted(drawn, key=lambda pair: len(pair[1].curve) == 1):
-        points = series.curve
+        points = series.points if series.no_speedup else series.curve
         ends = [sorted(value_at(p, time_s) for time_s in p.time_range_s) for p in points]
         curves.append(
             Curve(
                 look,
                 sizes=[point.world_size for point in points],
                 values=[value_at(point, point.time_s) for point in points],
-                ideals=[value_at(point, point.ideal_time_s) for point in points],
+                ideals=[value_at(point, point.ideal_time_s) for point in series.curve],
                 ranges=[(low, high) for low, high in ends],
             )
         )
     draw = functools.partial(
         draw_curves, curves, title=title, x_label=_WORKERS, y_label=y_label, log=log
     )
-    return Chart(name, caption, draw)
+    return Chart(name, caption, draw) if curves else None
 
 
 def _bar_chart(

@@ -24,6 +24,7 @@ class Curve:
     look: Look
     sizes: Sequence[int]
     values: Sequence[float]
+    #: One for each size, or only one if the curve has no ideal to draw.
     ideals: Sequence[float]
     #: The lowest and highest run at each size.
     ranges: Sequence[tuple[float, float]]
@@ -47,7 +48,7 @@ def draw_curves(
             xs, lows, highs = zip(*spread, strict=True)
             axes.vlines(xs, lows, highs, color=look.colour, lw=1)
             axes.scatter(xs * 2, lows + highs, color=look.colour, marker="_", s=40, lw=1)
-    if _draw_ideals(axes, [curve for curve in curves if len(curve.sizes) > 1]):
+    if _draw_ideals(axes, [curve for curve in curves if len(curve.ideals) > 1]):
         entries.append((Line2D([], [], color=GREY, ls="--", lw=1), "ideal"))
     size_axis(axes, sorted({size for curve in curves for size in curve.sizes}))
     if log:

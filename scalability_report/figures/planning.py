@@ -17,10 +17,10 @@ from scalability_report.analysis.advice import billed_hours, work_ratio
 from scalability_report.analysis.allocation import is_uneven, planned_amount
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
-from scalability_report.figures.charts import Chart
+from scalability_report.figures.charts import Chart, speed_label
 from scalability_report.figures.curves import log_axis, plain_number, size_axis
 from scalability_report.figures.style import GREY, Look, add_legend, look_for, new_figure
-from scalability_report.model import UNITS, Basis
+from scalability_report.model import UNITS, Basis, speed
 
 TRADE_OFF = "time_vs_cost_plot"
 FORECAST = "forecast_plot"
@@ -168,7 +168,7 @@ def _label_sizes(
 
 def _draw_forecasts(drawn: Drawn, basis: Basis) -> tuple[Figure, Axes]:
     def value(time_s: float) -> float:
-        return 1 / time_s if basis == "sample" else time_s
+        return speed(basis, time_s)
 
     figure, (axes,) = new_figure("Forecast")
     entries: list[tuple[Artist, str]] = []
@@ -187,8 +187,7 @@ def _draw_forecasts(drawn: Drawn, basis: Basis) -> tuple[Figure, Axes]:
     sizes = [p.world_size for _, part in drawn for p in part.series.curve]
     size_axis(axes, sorted({*sizes, *(f.world_size for _, part in drawn for f in part.forecasts)}))
     log_axis(axes)
-    y_label = "Samples per second" if basis == "sample" else f"Time per {basis} (s)"
-    axes.set(xlabel="Workers", ylabel=y_label)
+    axes.set(xlabel="Workers", ylabel=speed_label(basis))
     axes.grid(visible=True)
     add_legend(figure, entries)
     return figure, axes

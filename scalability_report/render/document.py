@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from scalability_profiling.shared.wording import NOT_MEASURED
+
 
 @dataclass(frozen=True)
 class Heading:
@@ -58,6 +60,16 @@ class TextTable:
     caption: str
     columns: tuple[Column, ...]
     groups: tuple[RowGroup, ...]
+
+    def narrowed(self) -> TextTable:
+        """Return the table without the columns in which nothing is known."""
+        rows = [row for group in self.groups for row in group.rows]
+        kept = [i for i in range(len(self.columns)) if any(row[i] != NOT_MEASURED for row in rows)]
+        groups = tuple(
+            RowGroup(g.title, g.remark, tuple(tuple(row[i] for i in kept) for row in g.rows))
+            for g in self.groups
+        )
+        return TextTable(self.caption, tuple(self.columns[i] for i in kept), groups)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from scalability_profiling.shared.wording import counted, listing, number, perce
 from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
 from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
 from scalability_report.analysis.cautions import is_noisy
+from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point, Series
@@ -22,11 +23,9 @@ def limit(request: Request) -> str:
 
 def planned_work(request: Request) -> str:
     """Return the planned work in words, such as `3 runs of 90 epochs`."""
-    amounts = {"epoch": request.epochs, "step": request.steps, "sample": request.samples}
     work = [
         f"{amount:,.15g} {unit}{'' if amount == 1 else 's'}"
-        for unit, amount in amounts.items()
-        if amount
+        for unit, amount in request.amounts.items()
     ]
     return f"{counted(request.runs, 'run')} of {' or '.join(work)}"
 
@@ -34,7 +33,9 @@ def planned_work(request: Request) -> str:
 def lead(plan: Plan) -> str:
     """Return the paragraph that opens the advice."""
     request = plan.request
-    if not any(part.advice for part in plan.parts):
+    if not any(part.advice for part in plan.parts) and any(p.series.no_speedup for p in plan.parts):
+        text = "The sizes cannot be compared, so there is no advice."
+    elif not any(part.advice for part in plan.parts):
         text = "No series has two sizes, so there is nothing to choose from. Measure more sizes."
     else:
         text = f"The advice is the fastest measured size that holds {limit(request)} efficiency."
@@ -58,16 +59,20 @@ def recommendations(plan: Plan, most: int | None = None) -> Items | None:
     The best series come first, so that a list that is shortened to `most` keeps them.
     """
     best = plan.best
+
+    def place(part: SeriesPlan) -> tuple[bool, ...]:
+        return part.series.strategy != BEST, bool(part.rival), part is not best
+
     items = [
         Item(_recommendation(part, part.advice, plan.request), f"{part.series.label}:")
-        for part in sorted(plan.parts, key=lambda part: (bool(part.rival), part is not best))
+        for part in sorted(plan.parts, key=place)
         if part.advice
     ]
     if most is not None and len(items) > most:
         items[most:] = [
             Item(f"{len(items) - most:,} more series are under “Allocation” in the report.")
         ]
-    lone = [part.series for part in plan.parts if not (part.advice or part.only_lends)]
+    lone = [p.series for p in plan.parts if not (p.advice or p.only_lends or p.series.no_speedup)]
     if items and lone:
         lone.sort(key=lambda series: series.points[0].time_s)
         texts = (_measured(series, plan.request) for series in lone)
@@ -84,11 +89,14 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
             f"{_size(series, nearest, request)}, at {percent(nearest.efficiency)}\u00a0%."
         )
     text = f"ask for {_size(series, point, request)}"
+    if series.strategy == BEST:
+        text += f" with the layout {point.layout}"
     if point is series.baseline:
         text += f", the baseline: no larger size is faster and holds {limit(request)}."
     else:
         base = series.baseline.world_size
-        text += f", {percent(point.efficiency)}\u00a0% as efficient as {base:,}."
+        opening = ". That is" if series.strategy == BEST else ","
+        text += f"{opening} {percent(point.efficiency)}\u00a0% as efficient as {base:,}."
     for row in part.allocations:
         if row.world_size == point.world_size:
             text += f" It takes {_totals(row, point, request)}"

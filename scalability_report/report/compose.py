@@ -20,6 +20,7 @@ from scalability_report.figures.charts import (
     Chart,
 )
 from scalability_report.figures.communication import BANDWIDTH, LATENESS, WAITING
+from scalability_report.figures.layouts import LAYOUTS
 from scalability_report.figures.losses import BREAKDOWN, LOSS
 from scalability_report.figures.planning import FORECAST, TRADE_OFF
 from scalability_report.render.document import (
@@ -32,7 +33,7 @@ from scalability_report.render.document import (
     Picture,
 )
 from scalability_report.render.terminal import format_document
-from scalability_report.report import answer, plan_tables, prose, tables
+from scalability_report.report import answer, models, plan_tables, prose, tables
 from scalability_report.report.explanation import explanation_blocks, largest_losses, top_findings
 from scalability_report.report.traffic import traffic_table
 
@@ -62,7 +63,11 @@ def compose(
     doubts = [Item(warning) for warning in plan.forecast_warnings]
     traffic = traffic_table(results)
     notes = [Item(warning) for warning in results.warnings]
-    excluded = [Item(f"{one.reason}.", f"{one.run}:") for one in results.excluded]
+    unlisted, in_their_place = models.failed_layouts(results)
+    excluded = [in_their_place] if in_their_place else []
+    excluded += [
+        Item(f"{e.reason}.", f"{e.run}:") for e in results.excluded if id(e) not in unlisted
+    ]
     blocks: list[Block | None] = [
         Heading("What to ask for"),
         Paragraph(answer.lead(plan)),
@@ -76,6 +81,11 @@ def compose(
         prose.headlines(results),
         *(tables.summary_table(results, basis) for basis in results.bases),
         *pictures(SPEEDUP),
+        models.training_table(results),
+        *([Heading("Layouts")] if results.choices else []),
+        models.winners_table(results),
+        *pictures(LAYOUTS),
+        models.layouts_table(results),
         *explanation_blocks(results, pictures(LOSS, BREAKDOWN)),
         *([Heading("Allocation")] if allocation or not few else []),
         *([] if few else [answer.recommendations(plan), *choices]),
@@ -100,7 +110,7 @@ def compose(
         traffic,
         *pictures(BANDWIDTH, WAITING, LATENESS),
         Heading("Method"),
-        Items((*prose.method(results), *answer.method(plan))),
+        Items((*prose.method(results), *models.method(results), *answer.method(plan))),
         Heading("Hardware"),
         tables.hardware_table(results) or Paragraph("The source does not describe its hardware."),
         Heading("Notes and excluded runs"),
@@ -122,6 +132,7 @@ def verdict(results: Results, plan: Plan) -> str:
     """Return the text that the terminal shows below the summary: the plan and what to fix."""
     asked = results.bases if plan.request.forecast else []
     blocks: list[Block | None] = [
+        models.winners_table(results),
         *(plan_tables.forecast_table(plan, basis) for basis in asked),
         plan_tables.allocation_table(plan),
         *_advice(plan, answer.recommendations(plan, MAX_ADVISED)),
@@ -138,6 +149,7 @@ def overview(results: Results, plan: Plan) -> Document:
     """Return what a notebook shows of a study. It has no figures, so that it appears at once."""
     blocks: list[Block | None] = [
         *(tables.summary_table(results, basis) for basis in results.bases),
+        models.winners_table(results),
         *_advice(plan, answer.recommendations(plan)),
         Items(tuple(Item(caveat, "Beware.") for caveat in plan.caveats)) if plan.caveats else None,
         *_first_to_fix(results),

@@ -33,7 +33,7 @@ from scalability_report.render.document import (
     RowGroup,
     TextTable,
 )
-from scalability_report.report.plan_rows import Row
+from scalability_report.report.plan_rows import Row, layout_fields
 
 #: How many findings, losses or doubts the report lists.
 MAX_FINDINGS = 12
@@ -52,7 +52,7 @@ def point_fields(series: Series, point: Point) -> Row:
 def breakdown_rows(results: Results) -> list[Row]:
     """Return one flat row for each point, with its breakdown, losses and efficiency factors."""
     rows = []
-    for series, point in results.points:
+    for series, point in results.measured_points:
         row = {**_place(series, point), "time_s": point.time_s, "ideal_time_s": point.ideal_time_s}
         for prefix, parts in (("", breakdown_of(point)), ("loss_", loss_of(series, point))):
             row |= {f"{prefix}{name}_s": parts and parts[name] for name in CATEGORIES}
@@ -94,8 +94,15 @@ def finding_rows(results: Results) -> list[Row]:
                 [one.cause.what, *one.cause.evidence, _cost(one), one.cause.remedy]
             ),
         }
-        for one in find(results.series)
+        for one in _all_findings(results)
     ]
+
+
+def _all_findings(results: Results) -> list[Finding]:
+    """Return the findings of the points that the report shows, and then of the other layouts."""
+    shown = {id(point.runs) for _, point in results.points}
+    others = [s for s in results.measured if any(id(point.runs) not in shown for point in s.points)]
+    return find(results.series) + [one for one in find(others) if id(one.point.runs) not in shown]
 
 
 def top_findings(results: Results, most: int) -> Items | None:
@@ -142,6 +149,7 @@ def _place(series: Series, point: Point) -> Row:
         "strategy": series.strategy,
         "workload": series.workload,
         "world_size": point.world_size,
+        "layout": layout_fields(point.layout),
         "per": series.basis,
     }
 

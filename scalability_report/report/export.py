@@ -8,19 +8,62 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from scalability_profiling.shared.layout import Layout
 from scalability_profiling.shared.wording import guard_formula
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.report.plan_rows import Row, advice_rows, allocation_rows, forecast_rows
+from scalability_report.model import RATES, Exclusion
+from scalability_report.report.plan_rows import (
+    Row,
+    advice_rows,
+    allocation_rows,
+    forecast_rows,
+    layout_fields,
+)
 
 SCHEMA_VERSION = 1
+GIB = 2**30
+_OF_WINNERS = (
+    *("layout", "accumulation", "samples_per_s", "tokens_per_s", "flops_per_s", "mfu"),
+    *("peak_memory_gib", "efficiency"),
+)
 
 
 def point_rows(results: Results) -> list[Row]:
     """Return one row for each series and size, as in summary.csv."""
-    return [_point_row(series, point) for series, point in results.points]
+    return [flat(point_row(series, point)) for series, point in results.measured_points]
+
+
+def flat(row: Row) -> Row:
+    """Return the row with a column for each of its layout's values, in place of the layout."""
+    layout = row["layout"] or dict.fromkeys(layout_fields(Layout(1)) or ())
+    return {key: value for key, value in row.items() if key != "layout"} | layout
+
+
+def best_layout_rows(results: Results) -> list[Row]:
+    """Return one row for each workload and size, with its fastest layout if any ran."""
+    rows = []
+    for best in results.best_layouts:
+        for contest in best.contests:
+            winner = best.winner(contest)
+            figures = point_row(best.series, winner) if winner else {}
+            rows.append(
+                {
+                    "workload": best.series.workload,
+                    "world_size": contest.world_size,
+                    "strategy": winner.runs[0].run.strategy if winner else None,
+                    **{key: figures.get(key) for key in _OF_WINNERS},
+                    "tried": contest.tried,
+                    "failed": len(contest.failures),
+                }
+            )
+    return rows
+
+
+def exclusion_row(exclusion: Exclusion) -> Row:
+    return {**asdict(exclusion), "layout": layout_fields(exclusion.layout)}
 
 
 def run_rows(results: Results) -> list[Row]:
@@ -36,15 +79,20 @@ def run_rows(results: Results) -> list[Row]:
             "epochs": len(steady.run.epochs),
             "epoch_time_s": steady.time_s if series.basis == "epoch" else None,
             "step_time_s": steady.time_s if series.basis == "step" else steady.mean("step_time_s"),
-            "samples_per_s": steady.samples and steady.samples / steady.time_s,
+            "samples_per_s": steady.sample_count and steady.sample_count / steady.time_s,
+            "tokens_per_s": steady.tokens and steady.tokens / steady.time_s,
+            "flops_per_s": steady.flops and steady.flops / steady.time_s,
             "energy_wh_per_epoch": steady.energy_wh if series.basis == "epoch" else None,
             "energy_estimated": steady.run.energy_estimated,
             "gpu_utilization_pct": steady.mean("utilization_pct"),
             "computation_fraction": steady.run.computation_fraction,
             **asdict(steady.run.facts),
+            "layout": layout_fields(steady.run.facts.layout),
+            "parameters": steady.run.training.parameters,
+            "arguments": list(steady.run.training.arguments),
             "sections": [asdict(section) for section in steady.run.sections],
         }
-        for series, point in results.points
+        for series, point in results.measured_points
         for steady in point.runs
     ]
 
@@ -56,9 +104,10 @@ def collective_rows(results: Results) -> list[Row]:
             "strategy": series.strategy,
             "workload": series.workload,
             "world_size": point.world_size,
+            "layout": layout_fields(point.layout),
             **asdict(traffic),
         }
-        for series, point in results.points
+        for series, point in results.measured_points
         for traffic in traffic_of(point)
     ]
 
@@ -78,16 +127,17 @@ def write_json(
         "schema_version": SCHEMA_VERSION,
         "experiment": results.records.title,
         "points": [
-            _point_row(series, point) | point_fields(series, point)
-            for series, point in results.points
+            point_row(series, point) | point_fields(series, point)
+            for series, point in results.measured_points
         ],
+        "best_layouts": best_layout_rows(results),
         "findings": finding_rows(results),
         "largest_losses": largest_loss_rows(results),
         "forecasts": forecast_rows(plan),
         "advice": advice_rows(plan),
         "allocation": allocation_rows(plan),
         "request": asdict(plan.request),
-        "excluded": [asdict(exclusion) for exclusion in results.excluded],
+        "excluded": list(map(exclusion_row, results.excluded)),
         "warnings": results.warnings,
         "collectives": collective_rows(results),
         "runs": run_rows(results),
@@ -114,11 +164,13 @@ def _as_text(value: object) -> object:
     return guard_formula(value) if isinstance(value, str) else value
 
 
-def _point_row(series: Series, point: Point) -> Row:
+def point_row(series: Series, point: Point) -> Row:
+    """Return a point's figures, as in report.json."""
+
     def per(basis: str, value: float | None) -> float | None:
         return value if series.basis == basis else None
 
-    facts = point.runs[0].run.facts
+    facts, workload, rates = point.runs[0].run.facts, point.runs[0].workload, point.rates
     return {
         "strategy": series.strategy,
         "workload": series.workload,
@@ -129,9 +181,9 @@ def _point_row(series: Series, point: Point) -> Row:
         "step_time_s": per("step", point.time_s) or point.step_time_s,
         "step_time_std_s": per("step", point.time_std_s),
         "samples_per_s": point.samples_per_s,
-        "speedup": point.speedup,
-        "efficiency": point.efficiency,
-        "scaling": None if series.basis == "sample" else series.law.scaling,
+        "speedup": None if series.no_speedup else point.speedup,
+        "efficiency": None if series.no_speedup else point.efficiency,
+        "scaling": None if series.basis in RATES or series.no_speedup else series.law.scaling,
         "baseline_world_size": series.baseline.world_size,
         "gpu_hours_per_epoch": per("epoch", point.gpu_hours),
         "gpu_hours_per_step": per("step", point.gpu_hours),
@@ -154,4 +206,14 @@ def _point_row(series: Series, point: Point) -> Row:
         "batch_size": facts.batch_size,
         "global_batch_size": facts.global_batch_size,
         "dataset_size": facts.dataset_size,
+        "parameters": point.runs[0].run.training.parameters,
+        "precision": workload.precision,
+        "sequence_length": workload.sequence_length,
+        "tokens_per_s": rates.tokens_per_s,
+        "flops_per_s": rates.flops_per_s,
+        "mfu": rates.mfu,
+        "peak_memory_gib": rates.peak_memory_bytes and rates.peak_memory_bytes / GIB,
+        "memory_headroom_gib": rates.headroom_bytes and rates.headroom_bytes / GIB,
+        "accumulation": point.layout.accumulation if point.layout else None,
+        "layout": layout_fields(point.layout),
     }

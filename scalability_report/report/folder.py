@@ -11,6 +11,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.figures.charts import plan_charts
 from scalability_report.figures.communication import plan_communication_charts
 from scalability_report.figures.fonts import choose_fonts
+from scalability_report.figures.layouts import plan_layout_charts
 from scalability_report.figures.losses import plan_loss_charts
 from scalability_report.figures.planning import plan_planning_charts
 from scalability_report.figures.style import save, styled
@@ -44,10 +45,11 @@ def write_report(
 
     inputs = results.records.files
     ownership.check_replaceable(folder, ownership.DOCUMENTS, inputs)  # Before the slow drawing.
-    results = replace(results, warnings=(*plan.warnings, *results.warnings))
+    results = replace(results, warnings=tuple(dict.fromkeys([*plan.warnings, *results.warnings])))
     charts = [
         *plan_planning_charts(plan),
         *plan_charts(results),
+        *plan_layout_charts(results),
         *plan_loss_charts(results),
         *plan_communication_charts(results),
     ]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from scalability_profiling.shared.layout import Layout
 from scalability_report.analysis.advice import batch_growth
 from scalability_report.analysis.forecast import Forecast
+from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.scaling import Point, Series
 
@@ -37,8 +39,9 @@ def advice_rows(plan: Plan) -> list[Row]:
             "beaten_by_world_size": part.rival.point.world_size if part.rival else None,
             "borderline": advice.borderline,
             "global_batch_grows": _batch_grows(part.series),
+            "layout": layout_fields(advice.recommended.layout if advice.recommended else None),
         }
-        for part in plan.parts
+        for part in sorted(plan.parts, key=lambda part: part.series.strategy != BEST)
         if (advice := part.advice)
     ]
 
@@ -48,6 +51,13 @@ def allocation_rows(plan: Plan) -> list[Row]:
     return [
         {**_names(part.series), **asdict(row)} for part in plan.parts for row in part.allocations
     ]
+
+
+def layout_fields(layout: Layout | None) -> Row | None:
+    """Return a layout as in report.json. Its accumulation stands beside it, with the batches."""
+    if layout is None:
+        return None
+    return {key: value for key, value in asdict(layout).items() if key != "accumulation"}
 
 
 def _names(series: Series) -> Row:
@@ -70,6 +80,8 @@ def _forecast_row(series: Series, forecast: Forecast) -> Row:
         "epoch_time_s": forecast.time_s if series.basis == "epoch" else None,
         "step_time_s": forecast.time_s if series.basis == "step" else None,
         "samples_per_s": 1 / forecast.time_s if series.basis == "sample" else None,
+        "tokens_per_s": 1 / forecast.time_s if series.basis == "token" else None,
+        "flops_per_s": 1 / forecast.time_s if series.basis == "flop" else None,
         "low_s": forecast.low_s,
         "high_s": forecast.high_s,
         "speedup": forecast.speedup,

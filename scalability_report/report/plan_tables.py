@@ -12,7 +12,7 @@ from scalability_report.analysis.forecast import Forecast
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point
-from scalability_report.model import UNITS, Basis
+from scalability_report.model import RATES, UNITS, Basis, speed, speed_unit_of
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.report.answer import limit, planned_work
 
@@ -96,13 +96,13 @@ def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
     """Return the table of forecasts for the series that are timed by `basis`, if any."""
 
     def value(time_s: float) -> float:
-        return 1 / time_s if basis == "sample" else time_s
+        return speed(basis, time_s)
 
     def interval(forecast: Forecast) -> str:
         return " to ".join(map(number, sorted(map(value, (forecast.low_s, forecast.high_s)))))
 
-    unit = "samples/s" if basis == "sample" else "s"
-    what = "throughput" if basis == "sample" else f"{basis} time"
+    unit = speed_unit_of(basis)
+    what = "throughput" if basis in RATES else f"{basis} time"
     columns: Columns[Forecast] = {
         Column("Workers"): lambda f: f"{f.world_size:,}",
         Column(f"Forecast {what}", unit): lambda f: _FORECAST + number(value(f.time_s)),
@@ -213,12 +213,7 @@ def _table(
     caption: str, columns: Sequence[Column], groups: Sequence[RowGroup], estimated: bool = False
 ) -> TextTable | None:
     """Return a table without the columns in which nothing is known, or None without rows."""
-    rows = [row for group in groups for row in group.rows]
-    kept = [i for i in range(len(columns)) if any(row[i] != NOT_MEASURED for row in rows)]
     if estimated:
         caption += " ~ marks an estimate of energy."
-    narrowed = tuple(
-        RowGroup(g.title, g.remark, tuple(tuple(row[i] for i in kept) for row in g.rows))
-        for g in groups
-    )
-    return TextTable(caption, tuple(columns[i] for i in kept), narrowed) if rows else None
+    has_rows = any(group.rows for group in groups)
+    return TextTable(caption, tuple(columns), tuple(groups)).narrowed() if has_rows else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.model import UNITS, Measurement
+from scalability_report.model import RATES, UNITS, Measurement, speed, speed_unit_of
 from scalability_report.render.document import Item, Items
 
 _TIMES = {
@@ -47,19 +47,19 @@ def headlines(results: Results) -> Items:
 
 def _headline(series: Series) -> str:
     base, last = series.baseline, series.points[-1]
-    by_rate = series.basis == "sample"
-    lead = {"epoch": "an epoch takes", "step": "a step takes", "sample": "throughput is"}
+    by_rate = series.basis in RATES
+    lead = {"epoch": "an epoch takes", "step": "a step takes"}.get(series.basis, "throughput is")
 
     def at(point: Point) -> str:
-        speed = f"{number(1 / point.time_s)} samples/s" if by_rate else f"{number(point.time_s)} s"
-        return f"{speed} on {counted(point.world_size, 'worker')}"
+        shown = f"{number(speed(series.basis, point.time_s))} {speed_unit_of(series.basis)}"
+        return f"{shown} on {counted(point.world_size, 'worker')}"
 
+    if series.no_speedup:
+        return f"{lead} {listing(map(at, series.points))}. These sizes cannot be compared."
     if base is last:
-        return (
-            f"{lead[series.basis]} {at(last)}. With one size only, there is no speedup to report."
-        )
+        return f"{lead} {at(last)}. With one size only, there is no speedup to report."
     text = (
-        f"{lead[series.basis]} {at(base)} and {at(last)}. That is a speedup of "
+        f"{lead} {at(base)} and {at(last)}. That is a speedup of "
         f"{last.speedup:,.2f} against an ideal of {last.world_size / base.world_size:,g}, or "
         f"{percent(last.efficiency)}\u00a0% {'' if by_rate else f'{series.law.scaling}-scaling '}"
         "efficiency."
@@ -84,7 +84,7 @@ def method(results: Results) -> list[Item]:
         Item(_time_method(results), "Time."),
         Item(
             "A point is the mean over its runs of each run's mean. Runs that differ in batch size, "
-            "dataset size or GPU model are never averaged together.",
+            "dataset size, model, layout or GPU are never averaged together.",
             "Repeats.",
         ),
         Item(_scaling_method(results), "Speedup and efficiency."),
@@ -164,7 +164,11 @@ def _time_method(results: Results) -> str:
 
 
 def _scaling_method(results: Results) -> str:
-    laws = [series.law for series in results.series if series.basis != "sample"]
+    laws = [
+        series.law
+        for series in results.series
+        if series.basis not in RATES and not series.no_speedup
+    ]
     sentences = ["The baseline p₀ of a series is its smallest size."]
     if any(series.borrows_baseline for series in results.series):
         sentences.append("Where it has no one-worker run, the non-distributed run stands in.")
@@ -178,10 +182,10 @@ def _scaling_method(results: Results) -> str:
             "In weak scaling the work grows with the workers: efficiency is T(p₀)/T(p), and "
             "speedup is that of the throughput."
         )
-    if "sample" in results.bases:
+    if RATES.keys() & results.bases:
         sentences.append(
             "From throughput, speedup is its ratio to the baseline's, and efficiency is speedup × "
-            "p₀/p. A sample is whatever the source counts, such as a token."
+            "p₀/p."
         )
     if any(law.source == "assumed" for law in laws):
         sentences.append("Strong scaling is assumed where the runs did not record their work.")

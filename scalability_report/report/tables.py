@@ -10,7 +10,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
-from scalability_report.model import UNITS, Basis
+from scalability_report.model import RATES, UNITS, Basis, speed, speed_unit_of
 from scalability_report.render.document import Column, RowGroup, TextTable
 
 Cell = Callable[[Point], str]
@@ -27,13 +27,19 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
     points = [point for one in series for point in one.points]
     on_gpus = any(point.gpu_hours is not None for point in points)
     amount, unit = UNITS[basis]
+    apart = {id(point) for one in series if one.no_speedup for point in one.points}
+    speeds: dict[Column, Cell] = {Column("Throughput", speed_unit_of(basis)): _throughput}
+    if basis not in RATES:
+        speeds = {
+            Column(f"{basis.capitalize()} time", "s"): _time,
+            Column("Throughput", "samples/s"): lambda p: number(p.samples_per_s),
+        }
     columns: dict[Column, Cell] = {
         Column("Workers"): lambda p: f"{p.world_size:,}",
         Column("Runs"): lambda p: str(p.repeats),
-        Column(f"{basis.capitalize()} time", "s"): _time,
-        Column("Throughput", "samples/s"): lambda p: number(p.samples_per_s),
-        Column("Speedup", "×"): lambda p: f"{p.speedup:,.2f}",
-        Column("Efficiency", "%"): lambda p: percent(p.efficiency),
+        **speeds,
+        Column("Speedup", "×"): lambda p: NOT_MEASURED if id(p) in apart else f"{p.speedup:,.2f}",
+        Column("Efficiency", "%"): lambda p: percent(None if id(p) in apart else p.efficiency),
         Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: number(
             (p.gpu_hours and p.gpu_hours * amount) if on_gpus else p.worker_hours * amount
         ),
@@ -45,9 +51,7 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
         Column("Compute", "%"): lambda p: percent(p.computation_fraction),
     }
     caption = f"Time, cost and energy per steady {basis}."
-    if basis == "sample":
-        del columns[Column("Sample time", "s")]
-        columns[Column("Throughput", "samples/s")] = _throughput
+    if basis in RATES:
         caption = f"Cost and energy per {unit}."
     if any(point.computation_fraction is not None for point in points):
         caption += " Compute is the computation fraction."
@@ -187,11 +191,13 @@ def hardware_table(results: Results) -> TextTable | None:
 
 def describe_law(series: Series) -> str:
     """Return how a series is scaled, such as `strong scaling, baseline 1 worker`."""
+    if series.no_speedup:
+        return "no speedup"
     if len(series.curve) == 1:
         return "one size only"
     law, base = series.law, series.baseline
     source = {"assumed": " (assumed)", "given": " (as given)"}.get(law.source, "")
-    how = "by throughput" if series.basis == "sample" else f"{law.scaling} scaling{source}"
+    how = "by throughput" if series.basis in RATES else f"{law.scaling} scaling{source}"
     whose = " (non-distributed)" if series.borrows_baseline else ""
     return f"{how}, baseline {counted(base.world_size, 'worker')}{whose}"
 
@@ -232,9 +238,10 @@ def _time(point: Point) -> str:
 
 
 def _throughput(point: Point) -> str:
-    text = number(1 / point.time_s)
+    basis = point.runs[0].run.basis
+    text = number(speed(basis, point.time_s))
     if len(point.runs) > 1:
-        spread = stdev(1 / steady.time_s for steady in point.runs)
+        spread = stdev(speed(basis, steady.time_s) for steady in point.runs)
         text += f" ± {spread:,.{len(text.partition('.')[2])}f}"
     return text
 

@@ -14,7 +14,7 @@ from scalability_report import diagnose
 from scalability_report.diagnosis import Diagnosis
 from scalability_report.diagnosis.examination import examine
 from scalability_report.diagnosis.layout.config import Stated
-from scalability_report.diagnosis.layout.topology import DP, PP, TP, Layout
+from scalability_report.diagnosis.layout.topology import DP, PP, TP, RankGrid
 from tests.support.simulator import Scenario, like_the_real_log, simulate
 
 
@@ -120,7 +120,7 @@ def test_a_steady_drift_is_reported_and_blamed_on_no_rank():
 
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 8), st.integers(0, 511))
 def test_groups_follow_megatrons_order(tp, pp, dp, rank):
-    layout = Layout(tp, pp, dp)
+    layout = RankGrid(tp, pp, dp)
     rank %= layout.world_size
     place = {r: (r % tp, r // tp % dp, r // (tp * dp)) for r in range(layout.world_size)}
     for role, fixed in ((TP, (1, 2)), (DP, (0, 2)), (PP, (0, 1))):

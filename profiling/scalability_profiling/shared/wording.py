@@ -46,6 +46,14 @@ def byte_size(size_bytes: float | None) -> str:
     return f"{amount:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def abbreviated(count: float) -> str:
+    """Format a large count as people say it, such as "8.03 B". Below a million it is exact."""
+    for amount, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if count >= amount:
+            return f"{count / amount:.4g} {letter}"
+    return f"{count:,.0f}"
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 rank" or "8 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

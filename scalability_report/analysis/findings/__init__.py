@@ -36,7 +36,7 @@ _BUSY_SHARE, _FEWER_STEPS = 0.25, 0.9
 def find(all_series: Sequence[Series]) -> list[Finding]:
     """Return the findings that reach their threshold at any point, costliest first."""
     found = []
-    for series in all_series:
+    for series in (part for whole in all_series for part in whole.comparable_parts):
         # The ideal time is the baseline's, scaled, so it includes what the baseline wastes.
         wasted = [c for c in _causes(series, series.baseline) if _matters(c, series.baseline, 0.5)]
         for point in series.points:

@@ -13,7 +13,7 @@ from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.nesting import TooDeepError, check_yaml_depth
 from scalability_report.decoding import decode_text, read_limited
 from scalability_report.diagnosis.evidence import MAX_WORLD_SIZE
-from scalability_report.diagnosis.layout.topology import Layout
+from scalability_report.diagnosis.layout.topology import RankGrid
 
 MAX_BYTES = 2**20
 
@@ -52,7 +52,7 @@ class Stated:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None}
 
-    def layout(self, logged_size: int, *, exact: bool) -> Layout | None:
+    def layout(self, logged_size: int, *, exact: bool) -> RankGrid | None:
         """Complete the given sizes to a layout. Return None if none of TP, PP and DP was given.
 
         `logged_size` is the job's size if `exact`, and otherwise a lower bound. Raises InputError
@@ -78,12 +78,12 @@ class Stated:
             return None
         rest = world_size // product
         if self.dp is None:
-            return Layout(self.tp or 1, self.pp or 1, rest)
+            return RankGrid(self.tp or 1, self.pp or 1, rest)
         if self.tp is None and self.pp is None and rest > 1:
             raise InputError(
                 f"DP {self.dp} leaves {rest} ranks to TP and PP. Give one of them too."
             )
-        return Layout(
+        return RankGrid(
             self.tp or (rest if self.pp else 1), self.pp or (rest if self.tp else 1), self.dp
         )
 

@@ -12,7 +12,7 @@ from scalability_report.diagnosis.evidence import Evidence
 from scalability_report.diagnosis.layout.grid import CallGrid
 from scalability_report.diagnosis.layout.series import CallSeries, is_pairwise
 from scalability_report.diagnosis.layout.tensor_groups import tensor_size
-from scalability_report.diagnosis.layout.topology import DP, GLOBAL, PP, TP, Communicator, Layout
+from scalability_report.diagnosis.layout.topology import DP, GLOBAL, PP, TP, Communicator, RankGrid
 
 #: The least size of a large message, in elements or bytes. Norms, losses, flags and timers are
 #: smaller.
@@ -52,7 +52,7 @@ _ROLE_BY_PREFIX = {
 
 def layout_from_members(
     evidence: Evidence, communicators: Sequence[Communicator], world_size: int
-) -> Layout | None:
+) -> RankGrid | None:
     """Infer the layout from communicators whose members are known. Return None if none fits."""
     named: dict[str, int] = {}
     for communicator in communicators:
@@ -78,11 +78,11 @@ def layout_from_members(
         tp = inner[0] if inner else stage if is_tp else 1
     if world_size % (tp * pp):
         return None
-    layout = Layout(tp, pp, world_size // (tp * pp))
+    layout = RankGrid(tp, pp, world_size // (tp * pp))
     return layout if named or not bulk or role_in(layout, bulk[0].members) else None
 
 
-def role_in(layout: Layout, members: Sequence[int]) -> str | None:
+def role_in(layout: RankGrid, members: Sequence[int]) -> str | None:
     """Return the role of the layout's group with these members, or None. All ranks are GLOBAL."""
     for role in (GLOBAL, TP, DP, PP):
         group = layout.group(role, min(members))
@@ -96,7 +96,7 @@ def layout_from_families(
     families: Sequence[Sequence[CallSeries]],
     solitary: Sequence[CallSeries],
     world_size: int,
-) -> Layout | None:
+) -> RankGrid | None:
     """Infer the layout from the patterns of calls alone. Return None if they do not show it.
 
     `world_size` may be too small, if the last ranks left no file.
@@ -115,13 +115,13 @@ def layout_from_families(
     stage = stage or world_size
     busiest = busiest_streams(families)
     if not busiest:
-        return Layout(1, pp, stage) if pp > 1 and stage == 1 else None
+        return RankGrid(1, pp, stage) if pp > 1 and stage == 1 else None
     some = sorted(busiest.values(), key=lambda one: one.rank)[len(busiest) // 4]
     if any(
         one.rank == some.rank and _ALIKE_FACTOR * one.largest_size >= some.largest_size
         for one in solitary
     ):
-        return Layout(stage, pp, 1)  # The gradients are reduced among one rank.
+        return RankGrid(stage, pp, 1)  # The gradients are reduced among one rank.
     tp, score = tensor_size(busiest, stage, exact=pp > 1)
     carries_activations = _is_tensor_parallel(evidence, some.stream, pp)
     if score < (_LIKELY if carries_activations else _CERTAIN):
@@ -138,7 +138,7 @@ def layout_from_families(
         ):
             return None
         tp = stage if carries_activations else 1
-    return Layout(tp, pp, -(-stage // tp))
+    return RankGrid(tp, pp, -(-stage // tp))
 
 
 def _leads_further(transfers: Sequence[CallSeries]) -> bool:
@@ -186,7 +186,7 @@ def is_bulk(family: Sequence[CallSeries]) -> bool:
     return bool(np.median([one.largest_size for one in family]) >= LARGE_SIZE)
 
 
-def leave_by_replica(evidence: Evidence, grid: CallGrid, layout: Layout) -> bool:
+def leave_by_replica(evidence: Evidence, grid: CallGrid, layout: RankGrid) -> bool:
     """Whether the ranks of one replica often go on together, well before or after the others."""
     table, rows = evidence.operations, grid.rows[:, -_MOST_CALLS:]
     after = np.minimum(rows + 1, len(table) - 1)

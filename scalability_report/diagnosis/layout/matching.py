@@ -22,7 +22,7 @@ from scalability_report.diagnosis.layout.topology import (
     PP,
     TP,
     Communicator,
-    Layout,
+    RankGrid,
     Topology,
 )
 
@@ -31,7 +31,7 @@ from scalability_report.diagnosis.layout.topology import (
 _LEAST_MEMBERS, _LEAST_CALLS, _MEMBERS_PER_STRAY = 3, 8, 4
 
 
-def find_topology(evidence: Evidence, layout: Layout | None = None) -> Topology:
+def find_topology(evidence: Evidence, layout: RankGrid | None = None) -> Topology:
     """Work out a job's communicators, layout and clock offsets.
 
     `layout` is the user's. Without it, one is inferred where the logs allow.
@@ -109,7 +109,7 @@ def _keyed(evidence: Evidence) -> list[Communicator]:
     return communicators
 
 
-def _with_role(found: Communicator, layout: Layout | None, absent: Sequence[int]) -> Communicator:
+def _with_role(found: Communicator, layout: RankGrid | None, absent: Sequence[int]) -> Communicator:
     """Return the communicator with its role, and with the absent ranks that complete its group."""
     if layout is None or len(found.members) < (1 if absent else 2):
         return found
@@ -124,7 +124,7 @@ def _with_role(found: Communicator, layout: Layout | None, absent: Sequence[int]
 
 def _recovered(
     found: Sequence[Sequence[CallSeries]],
-    layout: Layout | None,
+    layout: RankGrid | None,
     world_size: int,
     absent: Sequence[int],
     *,
@@ -164,7 +164,7 @@ def _recovered(
 
 
 def _roles(
-    found: Sequence[Sequence[CallSeries]], layout: Layout, absent: int
+    found: Sequence[Sequence[CallSeries]], layout: RankGrid, absent: int
 ) -> Iterator[tuple[Sequence[CallSeries], str]]:
     """Yield each family of collectives with the role that its calls suggest.
 

@@ -16,7 +16,7 @@ OTHER: Final = "other"
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankGrid:
     """A job's tensor, pipeline and data parallel sizes.
 
     Ranks are in Megatron's order: the tensor index runs fastest, then data, then pipeline.
@@ -78,7 +78,7 @@ class Topology:
 
     evidence: Evidence
     communicators: Sequence[Communicator]
-    layout: Layout | None
+    layout: RankGrid | None
     world_size: int
     #: What to subtract from a rank's times to compare them with its peers', where that is known.
     clock_offset_ns: Mapping[int, int]

@@ -16,7 +16,7 @@ from scalability_profiling.shared.wording import (
 )
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang, last_operations
-from scalability_report.diagnosis.layout.topology import DP, PP, TP, Layout, Topology
+from scalability_report.diagnosis.layout.topology import DP, PP, TP, RankGrid, Topology
 from scalability_report.diagnosis.output.verdicts import headline, layout_sentence, slow_sentence
 from scalability_report.diagnosis.slow.patterns import Patterns
 from scalability_report.diagnosis.slow.statistics import COLUMNS, LastArrivals
@@ -290,7 +290,7 @@ def _rate_table(timing: Timing, ranks: Sequence[int]) -> Iterator[TextTable]:
         yield _table(caption, columns, rows, len(timing.rates))
 
 
-def _groups(layout: Layout, most: int | None) -> TextTable:
+def _groups(layout: RankGrid, most: int | None) -> TextTable:
     groups = []
     for role in (TP, PP, DP):
         found = layout.groups(role)

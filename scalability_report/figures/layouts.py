@@ -1,0 +1,105 @@
+"""The best layout at each size, as a line over the cloud of the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter
+
+from scalability_report.analysis.layouts import BestLayouts
+from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import Point
+from scalability_report.figures.charts import Chart
+from scalability_report.figures.curves import plain_number, size_axis
+from scalability_report.figures.style import GREY, Look, add_legend, look_for, new_figure
+
+LAYOUTS = "layouts_plot"
+
+#: More clouds than this would hide one another.
+_MAX_WORKLOADS = 4
+#: The width that the clouds at one size share, as a share of a doubling.
+_CLOUD_WIDTH = 0.36
+#: The units of speed, by preference: the field of `Rates`, and how much of it one unit is.
+_SPEEDS = {
+    "Tokens/s": ("tokens_per_s", 1),
+    "Samples/s": ("samples_per_s", 1),
+    "TFLOP/s": ("flops_per_s", 1e12),
+}
+
+
+def speed_unit(points: Sequence[Point]) -> str:
+    """Return the unit in which all the points know their speed."""
+    known = (
+        unit for unit, (name, _) in _SPEEDS.items() if all(getattr(p.rates, name) for p in points)
+    )
+    return next(known, "Epochs/h")
+
+
+def speed_per_worker(point: Point, unit: str) -> float:
+    """Return the point's speed in a unit that `speed_unit` gave, divided by its workers."""
+    if unit not in _SPEEDS:
+        return 3600 / point.time_s / point.world_size
+    name, amount = _SPEEDS[unit]
+    return float(getattr(point.rates, name) / amount / point.world_size)
+
+
+def worker_name(points: Sequence[Point]) -> str:
+    """Return what the points' sizes count: "GPU", "node" or "worker"."""
+    if all(point.runs[0].run.in_nodes for point in points):
+        return "node"
+    return "GPU" if all(p.gpu_hours == p.worker_hours for p in points) else "worker"
+
+
+def plan_layout_charts(results: Results) -> list[Chart]:
+    """Return the chart of layouts, if any workload had a choice of them."""
+    shown = [*results.series, *results.advised_too]
+    drawn: list[tuple[Look, BestLayouts]] = []
+    for best in results.choices[:_MAX_WORKLOADS]:
+        place = next((i for i, s in enumerate(shown) if s is best.series), len(shown) + len(drawn))
+        drawn.append((look_for(best.series.label, place), best))
+    caption = (
+        "Each layout that ran is a dot; where there are many, they are spread sideways. The line "
+        "joins the best at each size, and would be level if scaling were ideal."
+    )
+    if len(results.choices) > _MAX_WORKLOADS:
+        caption += f" These are the first {_MAX_WORKLOADS} workloads."
+    return [Chart(LAYOUTS, caption, functools.partial(_draw, drawn))] if drawn else []
+
+
+def _draw(drawn: Sequence[tuple[Look, BestLayouts]]) -> tuple[Figure, Axes]:
+    contests = [contest for _, best in drawn for contest in best.contests]
+    everything = [point for contest in contests for point in contest.points]
+    unit, worker = speed_unit(everything), worker_name(everything)
+    figure, (axes,) = new_figure("Layouts")
+    entries: list[tuple[Artist, str]] = []
+    scatter, width = np.random.default_rng(0), _CLOUD_WIDTH / len(drawn)
+    for index, (look, best) in enumerate(drawn):
+        others = [point for contest in best.contests for point in contest.points[1:]]
+        shifts = (index + scatter.random(len(others))) * width - _CLOUD_WIDTH / 2
+        is_crowded = len(others) > 10 * len(best.contests)
+        axes.scatter(
+            np.array([point.world_size for point in others]) * 2 ** (shifts if is_crowded else 0),
+            [speed_per_worker(point, unit) for point in others],
+            s=5 if is_crowded else 16,
+            color=look.colour,
+            alpha=0.4,
+            lw=0,
+        )
+        sizes = [point.world_size for point in best.series.points]
+        speeds = [speed_per_worker(point, unit) for point in best.series.points]
+        (line,) = axes.plot(sizes, speeds, color=look.colour, marker=look.marker, ms=5, lw=1.4)
+        entries.append((line, look.label))
+    entries.append((Line2D([], [], color=GREY, ls="", marker="o", ms=3), "other layouts"))
+    size_axis(axes, sorted({contest.world_size for contest in contests}))
+    axes.set_ylim(0, 1.08 * max(speed_per_worker(point, unit) for point in everything))
+    axes.yaxis.set_major_formatter(FuncFormatter(plain_number))
+    axes.set(xlabel=f"{worker[0].upper()}{worker[1:]}s", ylabel=f"{unit} per {worker}")
+    axes.grid(visible=True)
+    add_legend(figure, entries)
+    return figure, axes
