@@ -20,7 +20,7 @@ from scalability_profiling.recording.replicas import describe_layout
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.survey import LiveObjects
 from scalability_profiling.recording.window import ProfilerWindow
-from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork, batch_length
+from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
@@ -352,9 +352,8 @@ class Stopwatch:
             self.epoch.loops.setdefault(loop, loop.steps)
 
     def _describe_work(self, work: LoaderWork, batch: Any) -> None:
-        if work.batch_size is None:
-            with guarded(self._spool, "Reading the batch size"):
-                work.batch_size = batch_length(batch)
+        with guarded(self._spool, "Reading the batch size"):
+            work.see_first(batch)
         # A loop inside an epoch outranks a trial loop before the epochs.
         if not self._work_described or (self._epochs == 1 and self.epoch):
             if not self.epoch or len(self.epoch.loops) == 1:

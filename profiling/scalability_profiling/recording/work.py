@@ -25,6 +25,10 @@ class LoaderWork:
     #: The script holds the iterator, and may take further batches from it within a step.
     shared_iterator: bool = False
 
+    def see_first(self, batch: Any) -> None:
+        """Take from the pass's first batch what the loader did not show."""
+        self.batch_size = self.batch_size or batch_length(batch)
+
     def ran_out_after(self, steps: int) -> None:
         """Correct the length: a dataset that shards itself often claims that of all shards."""
         if self.steps is not None and not self.shared_iterator:

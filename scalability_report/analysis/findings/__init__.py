@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.cautions import describe_range, is_noisy
-from scalability_report.analysis.findings import hardware, ranks
+from scalability_report.analysis.findings import hardware, memory, ranks
 from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
 from scalability_report.analysis.scaling import Point, Series
 
@@ -78,6 +78,7 @@ def _causes(series: Series, point: Point) -> Iterator[Cause]:
     explained = throttling and straggler and throttling.cost_s == straggler.cost_s
     crowded = hardware.oversubscribed(series, point)
     causes = [throttling, crowded, None if explained else straggler, _noisy(series, point)]
+    causes.append(memory.growth(point))
     if each_run(point):
         # Ranks that take turns on a core are uneven and work longer, and that is all one cause.
         is_crowded = crowded is not None and _matters(crowded, point)

@@ -14,7 +14,14 @@ from scalability_profiling.shared.wording import format_numbers, listing
 from scalability_report.analysis.scaling import Point, Series
 
 Kind = Literal[
-    "straggler", "data_loading", "communication", "serial", "throttling", "oversubscribed", "noisy"
+    "straggler",
+    "data_loading",
+    "communication",
+    "serial",
+    "throttling",
+    "oversubscribed",
+    "noisy",
+    "memory_growth",
 ]
 
 

@@ -13,6 +13,10 @@ import msgspec
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.info.memory import SeenMemory
+from scalability_profiling.shared.job.info.model import SeenModel
+from scalability_profiling.shared.job.info.pipeline import SeenPipeline
+from scalability_profiling.shared.job.info.work import LoaderSizes, SeenLayout
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -32,17 +36,6 @@ class ProcessGroup(msgspec.Struct, frozen=True):
     description: str = ""
     #: Whether its calls run on a GPU. None if the recording does not say.
     on_device: bool | None = None
-
-
-class LoaderSizes(msgspec.Struct, frozen=True):
-    """What the rank's first loader showed. None means that it could not be seen."""
-
-    #: In samples: of one batch, of the data set, and of what this rank's sampler draws.
-    batch_size: int | None = None
-    dataset_size: int | None = None
-    drawn: int | None = None
-    #: The number of different shards. Ranks beyond that repeat a peer's samples.
-    replicas: int | None = None
 
 
 class ProfiledSteps(msgspec.Struct, frozen=True):
@@ -137,6 +130,10 @@ class RankInfo(msgspec.Struct, frozen=True):
     driver: str | None = None
 
     work: LoaderSizes = LoaderSizes()
+    layout: SeenLayout | None = None
+    pipeline: SeenPipeline | None = None
+    model: SeenModel | None = None
+    memory: SeenMemory | None = None
     #: No fetch of a batch was seen; and the passes over the data are no epochs.
     no_loader: bool = False
     no_epochs: bool = False
