@@ -101,3 +101,8 @@ def _dataset_size(job: Job, samples: int | None, global_batch_size: int) -> int 
 def _positive(text: Any) -> int | None:
     """Return the positive integer that a text spells, or None."""
     return int(text) or None if isinstance(text, str) and text.isdecimal() else None
+
+
+def work_cautions(job: Job, facts: JobFacts) -> list[str]:
+    """Return warnings about how the job's work was counted."""
+    return []
