@@ -10,6 +10,7 @@ from scalability_profiling.errors import InputError, ScalabilityError
 if TYPE_CHECKING:
     from scalability_report.comparison import Comparison, compare
     from scalability_report.diagnosis import Diagnosis, diagnose
+    from scalability_report.launch.search import search_layouts
     from scalability_report.study import Study
     from scalability_report.traces import TraceAnalysis, analyse_traces
 
@@ -23,6 +24,7 @@ __all__ = [
     "analyse_traces",
     "compare",
     "diagnose",
+    "search_layouts",
 ]
 
 _MODULES = {
@@ -30,6 +32,7 @@ _MODULES = {
     "compare": "comparison",
     "Diagnosis": "diagnosis",
     "diagnose": "diagnosis",
+    "search_layouts": "launch.search",
     "Study": "study",
     "TraceAnalysis": "traces",
     "analyse_traces": "traces",
