@@ -21,6 +21,19 @@ WATT_HOURS: dict[str, float] = {
     "kj": 1 / 3.6,
     "mj": 1000 / 3.6,  # Mega: no epoch is counted in millijoules.
 }
+#: Tools for GPUs write GB and MB for what they count in powers of two, so those are binary too.
+BYTES: dict[str, float] = {
+    "bytes": 1,
+    **dict.fromkeys(["mb", "mib"], 2**20),
+    **dict.fromkeys(["gb", "gib"], 2**30),
+}
+MULTIPLES: dict[str, float] = {
+    **dict.fromkeys(["k", "thousand", "thousands"], 1e3),
+    **dict.fromkeys(["m", "million", "millions"], 1e6),
+    **dict.fromkeys(["b", "bn", "billion", "billions"], 1e9),
+    **dict.fromkeys(["t", "trillion", "trillions"], 1e12),
+}
+_FLOPS = {"g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
 WORKERS = ("gpu", "device", "worker", "rank", "process")
 
 
@@ -46,6 +59,16 @@ def counts_steps(rate: str) -> bool:
     return bool(
         re.search(r"\b(step|it|iter|iteration|batch|update)(s|es)? per\b", " ".join(words_of(rate)))
     )
+
+
+def counts_tokens(rate: str) -> bool:
+    return bool(re.search(r"\b([km]?tok(en)?s?|tps|wps|tgs)\b", " ".join(words_of(rate))))
+
+
+def flops_in(rate: str) -> float | None:
+    """Return the FLOPs that one unit of a rate such as `TFLOP/s` stands for, or None if not any."""
+    match = re.search(r"\b(?:([gtpe])(?:iga|era|eta|xa)? ?)?flops?\b", " ".join(words_of(rate)))
+    return _FLOPS.get(match[1], 1.0) if match else None
 
 
 def is_per_worker(name: str) -> bool:

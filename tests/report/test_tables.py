@@ -131,10 +131,10 @@ def test_any_text_gives_positive_times_or_one_clear_error(text):
     ("header", "rates"),
     [
         ("Throughput (ms/sample)", (10, 10 / 3)),
-        ("Throughput (k tokens/s)", (0.1, 0.3)),
+        ("Throughput (k img/s)", (0.1, 0.3)),
         ("Per-GPU throughput", (100, 75)),
         ("Throughput (images/s)", (100, 300)),
-        ("tokens/s/GPU", (100, 75)),
+        ("samples/s/GPU", (100, 75)),
         ("img/min", (6e3, 18e3)),
     ],
 )
@@ -156,13 +156,13 @@ def test_a_rate_of_steps_is_a_step_time(text):
 
 
 def test_settings_are_filled_down_and_those_that_we_do_not_know_are_named():
-    study = read("model,gpus,seq_len,time_s\na,1,512,9\n,2,512,5\nb,1,512,7\n,2,512,4\n,2,64,4")
+    study = read("model,gpus,bucket,time_s\na,1,512,9\n,2,512,5\nb,1,512,7\n,2,512,4\n,2,64,4")
     assert study.summary().epoch_time_s.tolist() == [9, 5, 7, 4]
-    assert any("differ in seq_len" in warning for warning in study.warnings)
+    assert any("differ in bucket" in warning for warning in study.warnings)
 
 
 def test_a_summary_of_throughput_on_nodes_reads_back():
-    original = read("nodes,tokens/s\n1,1000\n2,1900", assume_watts=300)
+    original = read("nodes,samples/s\n1,1000\n2,1900", assume_watts=300)
     original.report("out", formats=[])
     assert str(Study.from_csv("out/summary.csv")) == str(original)
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 
 from scalability_report.sources.table.files import Cell
 from scalability_report.sources.table.headers import ColumnHeader
-from scalability_report.sources.units import SECONDS
+from scalability_report.sources.units import MULTIPLES, SECONDS
 
 MISSING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "?", "tbd"}
-MISSING |= {"oom", "failed", "timeout", "crashed", "not measured"}
+MISSING |= {"oom", "failed", "timeout", "crashed", "not measured", "out of memory"}
 #: Counts, times and rates must be below this, and times and rates above its inverse.
 MAX_VALUE = 1e15
 
@@ -99,6 +99,25 @@ def count(cell: Cell, mark: str | None) -> int:
     if not (1 <= value < MAX_VALUE and value.is_integer()):
         raise CellError("must be a whole number from 1 up")
     return int(value)
+
+
+def amount(cell: Cell, mark: str | None, factor: float | None) -> int:
+    """Return a large count such as `7B` or `4,096`. `factor` is the header's, as for `(M)`."""
+    if not factor and not re.search(r"[a-z]$", _plain(cell)):
+        return count(cell, mark)
+    value = measure(cell, mark or ".", MULTIPLES, factor or 1)
+    if not 1 <= value < MAX_VALUE:
+        raise CellError("must be 1 or more")
+    return round(value)
+
+
+def rounding(cell: Cell, mark: str | None) -> float:
+    """Return the share of a cell's number that its last digit stands for: 0.04 for `2.5`."""
+    number = re.search(_DIGITS, _plain(cell))
+    digits = re.sub(r"\D", "", number[0] if number else "")
+    if number and (mark or ".") not in number[0]:
+        digits = re.sub("0{3,}$", "", digits)  # 1200000 was rounded, but 1200 need not be.
+    return 1 / max(int(digits or 1), 1)
 
 
 def _plain(cell: Cell) -> str:

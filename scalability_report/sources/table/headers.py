@@ -5,11 +5,22 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from scalability_report.sources.units import SECONDS, WATT_HOURS, is_per_worker, words_of
+from scalability_report.sources.units import (
+    BYTES,
+    MULTIPLES,
+    SECONDS,
+    WATT_HOURS,
+    WORKERS,
+    is_per_worker,
+    words_of,
+)
 
 #: In order of precedence.
 SIZES = ("world_size", "gpus", "workers", "nodes")
 SPEEDS = ("epoch_time", "step_time", "throughput", "step_rate", "sample_time", "time")
+#: Columns that tell rows apart without being understood: a "setting" is another way to train the
+#: same thing, and a "label" another thing or machine. A table may have several of each.
+SETTING, LABEL = "setting", "label"
 
 _FILLER = {"avg", "average", "mean", "median", "total", "number", "num", "no", "nr", "n", "of"}
 _FILLER |= {"count", "in", "the", "train", "training", "wall", "clock", "measured", "used"}
@@ -18,6 +29,13 @@ _STEP = r"(step|iter|iteration|it|batch)"
 _WORKER = r"(gpu|device|worker|rank|node|process)"
 _SPEED = r"(?:throughput |speed )?"
 _SECOND = r"(s|sec|second)"
+_DEGREE = r"( parallel(ism)?)?( size| degree)?"
+_PARALLEL = r" (model )?parallel(ism)?"
+_SCALE = rf"( (?P<scale>{'|'.join(MULTIPLES)}))?"
+_BYTES = rf"( (?P<scale>{'|'.join(BYTES)}))?"
+_EACH = rf"( per {_WORKER})?"
+_FLOP_RATE = rf"(([gtpe]|giga ?|tera ?|peta ?|exa ?)?flops?{_EACH} (per )?{_SECOND}"
+_FLOP_RATE += r"|(t|p|tera ?|peta ?)flops)"  # A bare "GFLOPs" is a model's size, not a rate.
 # Matched against the header's words, less filler and a closing unit. The first match decides.
 _MEANINGS = {
     "world_size": r"(global )?world( )?size",
@@ -27,7 +45,34 @@ _MEANINGS = {
     "gpus_per_node": r"(gpu|device|worker|rank|task|nproc)s? per node",
     "strategy": r"((distributed|parallel|parallelism) )?(strategy|framework|method)",
     "other_strategy": r"backend|parallelism|series|config|configuration|variant|approach|setup",
-    "workload": r"workload|model|dataset|benchmark|application",
+    "workload": r"workload|model( name)?|dataset|benchmark|application",
+    "dp": rf"(dp|data{_PARALLEL}){_DEGREE}",
+    "dp_replicate": rf"(dp|data parallel) replicate{_DEGREE}",
+    "dp_shard": rf"((dp|data parallel) shard|fsdp){_DEGREE}",
+    "tp": rf"(tp|tensor{_PARALLEL}){_DEGREE}",
+    "pp": rf"(pp|pipe(line)?{_PARALLEL}|pipeline stages){_DEGREE}",
+    "cp": rf"(cp|context{_PARALLEL}){_DEGREE}",
+    "ep": rf"(ep|expert{_PARALLEL}){_DEGREE}",
+    "zero": r"(deepspeed )?(zero|ze ro)( stage| level)?|(fsdp )?sharding( strategy| stage)?",
+    "micro_batch": rf"(per {_WORKER} )?(micro ?batch( ?size)?|mbs|micro bs){_EACH}",
+    "accumulation": r"(grad(ient)? ?acc(um(ulation)?)?|accum(ulation)?)( steps)?|gas?"
+    r"|micro ?batches",
+    "parameters": rf"(model )?(n?param(eter)?s?|model size){_SCALE}",
+    "precision": r"(mixed )?precision|dtype|data type",
+    "sequence_length": r"(max )?(seq(uence)?|context|ctx) ?(len(gth)?|size)( tokens| t)?|seq",
+    "hidden_size": r"hidden( size| dim(ension)?)?|d model|embd",
+    "layers": r"(hidden |transformer )?n?layers?",
+    "tokens_per_step": rf"(global )?batch( size)? (tokens|t)|tokens per (global )?{_STEP}",
+    "mfu": r"(mfu|model flops? utili[sz]ation( mfu)?)( pct| percent| %)?",
+    "memory": r"((peak|max|gpu|reserved|allocated|active) )*(mem(ory)?|vram)"
+    rf"( (peak|usage|use|reserved|allocated))*{_EACH}{_BYTES}{_EACH}",
+    "headroom": rf"memory headroom{_BYTES}",
+    SETTING: r"((activation|act|gradient|grad|selective) )?(checkpointing|recompute|recomputation)"
+    r"|(activation|act|gradient|grad) (ckpt|checkpoint)|ac|(\w+ ){0,2}offload(ing)?( \w+)?"
+    r"|(torch )?compiled?|flash( attention| attn)?|mp mode|(pp |pipeline )schedule"
+    rf"|(mp|sp|vp|vpp|(model|sequence){_PARALLEL}|virtual pipeline){_DEGREE}",
+    LABEL: r"cluster|system|machine|interconnect",
+    "caption": r"table|caption",
     "epoch_time_std": r"epoch time std",
     "step_time_std": r"step time std",
     "epoch_time": rf"epoch ?{_TIME}|{_TIME} (per )?epoch|{_SPEED}(?P<unit>\w+) per epoch",
@@ -37,18 +82,22 @@ _MEANINGS = {
     "throughput": rf"(per {_WORKER} )?(throughput|speed)( per {_WORKER})?|fps"
     rf"|(per {_WORKER} )?{_SPEED}(per {_WORKER} )?(?P<times>k |m )?(\w+ )?(per {_WORKER} )?"
     rf"per (?P<per>{_SECOND}|min|minute|h|hour|day)"
-    rf"( per {_WORKER})?|throughput (samples|images|tokens|fps|tflops)",
+    rf"( per {_WORKER})?|throughput (samples|images|tokens|fps)|{_SPEED}(tps|wps|tgs){_EACH}"
+    rf"|(tokens|samples) {_SECOND}( gpu)?"
+    rf"|((model|achieved|aggregate|throughput|per {_WORKER}) )*{_FLOP_RATE}( (per )?{_WORKER})?",
     "time": _TIME,
     "energy": r"(gpu )?energy( consumption| use| consumed)?( (?P<unit>\w+))?( per epoch)?"
     r"|epoch energy",
     "sample_energy": r"energy (?P<unit>wh) per million samples",
+    "token_energy": r"energy (?P<unit>wh) per billion tokens",
+    "flop_energy": r"energy (?P<unit>wh) per exaflop",
     "step_energy": rf"(gpu )?energy( (?P<unit>\w+))? per {_STEP}",
     "energy_estimated": r"energy estimated",
     "utilization": r"(gpu )?util(i[sz]ation)?( pct| percent| %)?",
     "epoch": r"epoch",
     "repeat": r"run|repeat|repetition|rep|trial|seed|run (id|name)",
-    "batch_size": rf"(local |micro |per {_WORKER} )?batch( size)?( per {_WORKER})?",
-    "global_batch_size": r"(global|effective) batch( size)?",
+    "batch_size": rf"(local |per {_WORKER} )?batch( size)?( per {_WORKER})?",
+    "global_batch_size": r"(global|effective) ?batch( ?size)?|gbs",
     "dataset_size": r"dataset size|samples",
     "gpu_model": r"gpu (model|type|name)|hardware",
     "epochs": r"epochs",
@@ -59,6 +108,8 @@ _MEANINGS = {
     "scaled_up": r"scaled up",
     "computation_fraction": r"computation fraction",
     "computation_vs_other": r"computation vs other",
+    "basis": r"basis",
+    "speedup": r"speedup",
     "baseline": r"baseline world size",
 }
 _PATTERNS = {meaning: re.compile(pattern) for meaning, pattern in _MEANINGS.items()}
@@ -73,7 +124,7 @@ class ColumnHeader:
     index: int
     text: str
     meaning: str | None = None
-    #: The factor from a bare number to seconds, Wh or a rate per second, if the header says.
+    #: The factor from a bare number to seconds, Wh, bytes, a count or a rate per second, if stated.
     factor: float | None = None
     per_worker: bool = False
     #: The seconds in the last part of a time such as 1:30, if the header says.
@@ -120,10 +171,12 @@ def read_header(index: int, text: str) -> ColumnHeader:
             factor = 1 / SECONDS[per] if per else known[unit_found] if unit_found else None
             if times := match.groupdict().get("times"):
                 factor = (factor or 1) * (1e3 if times == "k " else 1e6)
+            if scale := match.groupdict().get("scale"):
+                factor = {**MULTIPLES, **BYTES}[scale]
+            each = is_per_worker(text) or "local" in words or "tgs" in words
+            each = each or (meaning == "throughput" and words[-1] in WORKERS)
             clock_s = (1.0 if "s" in clock[0].lower() else 60.0) if clock else None
-            return ColumnHeader(
-                index, text, meaning, factor, is_per_worker(text) or "local" in words, clock_s
-            )
+            return ColumnHeader(index, text, meaning, factor, each, clock_s)
     return ColumnHeader(index, text)
 
 

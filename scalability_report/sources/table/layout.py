@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.sources.table.cells import decimal_mark
+from scalability_report.sources.table.columns import by_meaning, check_against_cells
 from scalability_report.sources.table.files import Cell, CellGrid, read_grids
 from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader, read_header
 
@@ -17,6 +18,7 @@ HEADER_WITHIN_ROWS = 50
 
 _UNIT = re.compile(r"[(\[]?([^\W\d]|[-/%:# ]){0,14}[)\]]?")
 _NUMERIC = (*SPEEDS, "energy", "step_energy", "utilization", "computation_fraction")
+_NUMERIC += ("mfu", "memory")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class TableLayout:
     decimal: str | None
     #: Nothing in the cells shows that a comma is decimal; only the separator suggests it.
     comma_assumed: bool
+
+    @property
+    def is_summary(self) -> bool:
+        """Whether it is a report's own summary.csv, in which nothing is left to infer."""
+        return "baseline" in self.columns
+
+    def having(self, *meanings: str) -> list[ColumnHeader]:
+        """Return every column that has one of these meanings."""
+        return [header for header in self.headers if header.meaning in meanings]
 
 
 def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayout:
@@ -78,13 +89,10 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
                 headers[i] = read_header(i, f"{header.text} ({unit})")
                 if headers[i].meaning is None:
                     raise InputError(f"{where}, column “{header.text}”: “{unit}” is no unit of it.")
-    for header in headers:
-        values = [str(cells[header.index]) for _, cells in rows if header.index < len(cells)]
-        if header.meaning == "gpus" and any(values) and all(v[:1].isalpha() for v in values if v):
-            headers[header.index] = replace(header, meaning="gpu_model")
+    headers = check_against_cells(headers, [cells for _, cells in rows])
     if lacking := _lacking(headers):
         raise InputError(f"{where} has no column of numbers for {lacking[0]}.")
-    columns = _by_meaning(where, headers)
+    columns = by_meaning(where, headers)
     _refuse_stacked_tables(where, grid, index, columns)
     if "gpus" in columns and "nodes" in columns and "world_size" not in columns:
         gpus, nodes = (
@@ -102,7 +110,7 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
         cells[named.index : named.index + 1] not in ([], [""]) for _, cells in rows
     ):
         del columns["strategy"]
-    places = [columns[meaning].index for meaning in _NUMERIC if meaning in columns]
+    places = [header.index for header in headers if header.meaning in _NUMERIC]
     numeric_cells = (cells[i] for _, cells in rows for i in places if i < len(cells))
     numbers = [  # Without the cells that hold prose.
         cell
@@ -123,7 +131,7 @@ def _lacking(headers: list[ColumnHeader]) -> list[str]:
     """Return a description of each required column, size or speed, that the headers lack."""
     meanings = {header.meaning for header in headers}
     needs = {
-        "the size (world_size, GPUs, workers or nodes)": SIZES,
+        "the size (world_size, GPUs, workers or nodes)": (*SIZES, "dp"),
         "the speed (epoch_time_s, step_time_s or throughput)": SPEEDS,
     }
     return [need for need, some in needs.items() if meanings.isdisjoint(some)]
@@ -139,24 +147,3 @@ def _refuse_stacked_tables(
                 f"{where}, row {number} starts another table with its own title. Join the tables, "
                 "with a column “strategy” that tells them apart."
             )
-
-
-def _by_meaning(where: str, headers: list[ColumnHeader]) -> dict[str, ColumnHeader]:
-    columns: dict[str, ColumnHeader] = {}
-    for header in headers:
-        if header.meaning is None:
-            continue
-        first = columns.setdefault(header.meaning, header)
-        decisive = (*SIZES, *SPEEDS, "strategy", "energy")
-        if first is not header and header.meaning in decisive:
-            raise InputError(
-                f"{where} has two columns for the same thing, “{first.text}” and "
-                f"“{header.text}”. Remove or rename one; repeats go into further rows."
-            )
-    if "other_strategy" in columns:
-        columns.setdefault("strategy", columns.pop("other_strategy"))
-    if "baseline" in columns:  # Our own summary, whose workload only repeats other columns.
-        columns.pop("workload", None)
-    else:
-        columns.pop("runs", None)
-    return columns

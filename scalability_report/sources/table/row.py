@@ -16,6 +16,8 @@ from scalability_report.sources.table.headers import ColumnHeader
 from scalability_report.sources.table.layout import TableLayout
 
 T = TypeVar("T")
+#: A column, by its meaning or, where several have one meaning, by its header.
+Column = str | ColumnHeader
 
 
 class Row:
@@ -48,28 +50,29 @@ class Row:
     def flag(self, meaning: str) -> bool:
         return self.text(meaning).casefold() not in ("", "false", "no", "0", "falsch", "faux")
 
-    def text(self, meaning: str | None) -> str:
-        cell = self.cell(meaning or "")
+    def text(self, meaning: Column) -> str:
+        cell = self.cell(meaning)
         text = f"{cell:g}" if isinstance(cell, float) else str(cell)
         return unguard_formula(unicodedata.normalize("NFC", text))
 
-    def has(self, meaning: str) -> bool:
+    def has(self, meaning: Column) -> bool:
         return not cells.is_missing(self.cell(meaning))
 
-    def is_bare(self, meaning: str) -> bool:
+    def is_bare(self, meaning: Column) -> bool:
         """Return whether the cell holds a number without a unit."""
         return bool(re.fullmatch(r"[-+\d.,eE ]+", str(self.cell(meaning))))
 
-    def cell(self, meaning: str) -> Cell:
-        header = self.columns.get(meaning)
+    def cell(self, meaning: Column) -> Cell:
+        header = self.columns.get(meaning) if isinstance(meaning, str) else meaning
         return self.values[header.index] if header and header.index < len(self.values) else ""
 
-    def read(self, meaning: str, parse: Callable[[Cell], T]) -> T | None:
+    def read(self, meaning: Column, parse: Callable[[Cell], T]) -> T | None:
         """Return the parsed cell, or None if its value is missing."""
         try:
             return parse(self.cell(meaning)) if self.has(meaning) else None
         except CellError as error:
-            raise self.error(self.columns[meaning], str(error)) from None
+            header = self.columns[meaning] if isinstance(meaning, str) else meaning
+            raise self.error(header, str(error)) from None
 
     def error(self, header: ColumnHeader, fault: str) -> InputError:
         """Return an error that names the cell. `fault` completes a sentence about that cell."""
