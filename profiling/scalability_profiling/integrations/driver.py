@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 from scalability_profiling.copies import is_starting_process
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import Listener, LoaderPass
-from scalability_profiling.integrations.loop_recording import VALIDATION, LoopRecording
+from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION, LoopRecording
 from scalability_profiling.recording import active, supervision
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.work import LoaderWork, batch_length
@@ -61,6 +61,8 @@ class Driver(Listener):
         self._exhausted = self._resumed = False
         #: When the device finished the latest step, if that was seen and nothing followed.
         self._idle_ns: int | None = None
+        #: When the running save began, if that was within another section.
+        self._inner_save_ns: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the settings, since trainers are pickled to start ranks.
@@ -80,6 +82,7 @@ class Driver(Listener):
         if self.is_inert:
             return
         hooks.watch_loaders()
+        hooks.watch_checkpoints()
         supervision.current.claim()
         if not hooks.is_listening():
             hooks.listen(Listener())
@@ -225,6 +228,21 @@ class Driver(Listener):
             self._exhausted = True
         elif recording.loader.batch_size is None:
             recording.loader.batch_size = batch_length(batch)
+
+    def begin_save(self) -> None:
+        if self._section and not self._section_over:
+            self._inner_save_ns = time.perf_counter_ns()
+        else:
+            self.begin_section(CHECKPOINT)
+
+    def end_save(self) -> None:
+        start_ns, self._inner_save_ns = self._inner_save_ns, None
+        if start_ns is None:
+            self.end_section()
+        elif self.recording:
+            self.recording.stopwatch.add_pause(
+                CHECKPOINT, schema.PAUSE_ASIDE, start_ns, time.perf_counter_ns()
+            )
 
     def _close_section(self, recording: LoopRecording) -> None:
         if self._section:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -10,8 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from scalability_profiling.integrations.checkpoints import watch_writers
 from scalability_profiling.integrations.imports import when_imported
 from scalability_profiling.recording import supervision
+from scalability_profiling.recording.session import record_early_failure
 from scalability_profiling.shared.announce import get_logger
 from scalability_profiling.shared.error_text import describe_error
 
@@ -56,7 +59,7 @@ class _State:
 
     listener: Listener | None = None
     thread = 0
-    busy = fetching = updating = switching = in_backward = False
+    busy = fetching = updating = switching = saving = in_backward = False
     #: The optimizer id to report once the running backward pass is over.
     deferred: int | None = None
 
@@ -86,9 +89,21 @@ def watch_loaders() -> None:
 
 
 @functools.cache
+def watch_checkpoints() -> None:
+    """Patch the writers of checkpoints to report their saves, once the script imports them."""
+    watch_writers(_saving)
+
+
 def watch_training() -> None:
-    """Patch torch to report every kind of event, once the script imports it."""
+    """Report every kind of event of the supervised script, and record its early lack of memory."""
     watch_loaders()
+    watch_checkpoints()
+    _watch_updates()
+    supervision.current.endings.append(record_early_failure)
+
+
+@functools.cache
+def _watch_updates() -> None:
     when_imported("torch", _patch_training)
 
 
@@ -126,6 +141,21 @@ def _dispatch(event: str, *arguments: Any) -> None:
 
 
 _notify: Callable[..., None] = _dispatch
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[None]:
+    """Report a block as one save, unless it is part of another or runs in another thread."""
+    if _State.saving or not _should_notify():
+        yield
+        return
+    _notify("begin_save")
+    _State.saving = True
+    try:
+        yield
+    finally:
+        _State.saving = False
+        _notify("end_save")
 
 
 class _Batches:
@@ -231,7 +261,7 @@ def _patch_iter(kind: Any) -> None:
 
 def _patch_training(torch: Any) -> None:
     make, backward = torch.optim.Optimizer.__init__, torch.autograd.backward
-    train, save = torch.nn.Module.train, torch.save
+    train = torch.nn.Module.train
 
     @functools.wraps(make)
     def watched_make(optimizer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -267,21 +297,8 @@ def _patch_training(torch: Any) -> None:
         finally:
             _State.switching = False
 
-    @functools.wraps(save)
-    def watched_save(*arguments: Any, **keywords: Any) -> Any:
-        target = arguments[1] if len(arguments) > 1 else keywords.get("f")
-        # Pickling a tensor saves it to a buffer, which is no checkpoint.
-        if not isinstance(target, str | os.PathLike) and not hasattr(target, "name"):
-            return save(*arguments, **keywords)
-        _notify("begin_save")
-        try:
-            return save(*arguments, **keywords)
-        finally:
-            _notify("end_save")
-
     torch.optim.Optimizer.__init__, torch.autograd.backward = watched_make, watched_backward
     torch.nn.Module.train = watched_train
-    torch.save = torch.serialization.save = watched_save
     _patch_step(torch.amp.GradScaler, position=1)  # A step that it skips took its time too.
 
 

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from scalability_profiling.integrations.driver import Driver
-from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION
+from scalability_profiling.integrations.loop_recording import VALIDATION
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.work import LoaderWork, inspect_loader
 
@@ -79,10 +79,6 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._driver.end_section(lingering=True)
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-        self._driver.begin_section(CHECKPOINT)
-        self._driver.end_section(lingering=True)  # No hook follows the writing.
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._driver.end_epoch()

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from scalability_profiling.integrations.driver import Driver
-from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION
+from scalability_profiling.integrations.loop_recording import VALIDATION
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.work import inspect_loader
 
@@ -65,19 +65,13 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
     def on_predict(self, args: Any, state: Any, control: Any, *_: Any, **__: Any) -> None:
         self._driver.end_section()
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._driver.end_section()
-
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._driver.end(None)
 
     def _begin_what_follows(self, control: Any) -> None:
-        """Begin the evaluation or save that the flags announce, since no hook comes before it."""
+        """Begin the evaluation that the flags announce, since no hook comes before it."""
         if control.should_evaluate:
             self._driver.begin_section(VALIDATION)
-        elif control.should_save:
-            self._driver.begin_section(CHECKPOINT)
-            self._driver.end_section(lingering=True)
 
 
 def attach(trainer: Any) -> None:

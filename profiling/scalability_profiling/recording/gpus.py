@@ -45,7 +45,7 @@ class Sampler:
     def attach(self, cuda_devices: list[int], local_rank: int) -> None:
         """Sample the GPUs that are now known to be this rank's, and no others."""
         with guarded(self._spool, "Finding the rank's GPUs"):
-            own = dict(map(_name_cuda_device, cuda_devices))
+            own = dict(map(name_cuda_device, cuda_devices))
             wanted = (
                 own_gpu_names(cuda_devices, local_rank) if self._chosen is None else self._chosen
             )
@@ -156,7 +156,7 @@ def own_gpu_names(cuda_devices: list[int], local_rank: int) -> list[str]:
     CUDA_VISIBLE_DEVICES.
     """
     if cuda_devices:
-        return [_name_cuda_device(index)[0] for index in cuda_devices]
+        return [name_cuda_device(index)[0] for index in cuda_devices]
     torch = sys.modules.get("torch")
     if torch is not None and (torch.version.cuda or torch.version.hip):
         return []
@@ -187,7 +187,7 @@ def _visible_devices() -> list[str]:
     return names
 
 
-def _name_cuda_device(index: int) -> tuple[str, str]:
+def name_cuda_device(index: int) -> tuple[str, str]:
     """Return a device's name for NVML, and its model.
 
     The name is a UUID, because NVML's indices are not CUDA's.

@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from scalability_profiling.collectives.hook import GLOO_EXIT_WAIT_S
@@ -24,13 +25,31 @@ from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
 from scalability_profiling.recording.hindsight import Hindsight
 from scalability_profiling.recording.identity import agree_on_job_id
+from scalability_profiling.recording.memory import MemoryWatch, is_out_of_memory
 from scalability_profiling.recording.settings import Settings
+from scalability_profiling.recording.stopwatch import Loop
 from scalability_profiling.recording.watchdog import Watchdog
 from scalability_profiling.shared import processes, schema
 from scalability_profiling.shared.error_text import describe_error, redact
 from scalability_profiling.shared.spool import default_spool, rank_file, spare_spool
 from scalability_profiling.shared.spool.writer import SpoolWriter
 from scalability_profiling.shared.store.settings import WORKSPACE
+
+
+class _MemoryStopwatch(Hindsight):
+    """A stopwatch that tells a `MemoryWatch` of its steps, and of the recorder's own work."""
+
+    memory: MemoryWatch
+
+    def end_step(self, loop: Loop, at_ns: int | None = None) -> None:
+        Hindsight.end_step(self, loop, at_ns)
+        if self.steps >= self.memory.next_step:
+            self.memory.after_step(self.steps)
+
+    @contextlib.contextmanager
+    def _own_pause(self) -> Iterator[None]:
+        with super()._own_pause(), self.memory.own_work():
+            yield
 
 
 class Session:
@@ -55,7 +74,10 @@ class Session:
         self._collectives: CollectiveLog | None = None
         self._watchdog: Watchdog | None = None
         self._sampler = Sampler(self.spool, settings.gpus)
-        self.stopwatch = Hindsight(self.spool, origin_ns, self._sampler, settings, self._join)
+        self.stopwatch = _MemoryStopwatch(
+            self.spool, origin_ns, self._sampler, settings, self._join
+        )
+        self._memory = self.stopwatch.memory = MemoryWatch(self.spool)
         self._joined = False
         self._rank = 0
         self._on_gloo = False
@@ -65,6 +87,7 @@ class Session:
         """Make this the active recording, and join the job if the rank is already known."""
         supervision.current.recorded = True
         active.spools.append(self.spool)
+        self._memory.begin()
         # Without a process group the rank is not certain yet: the script may still make one.
         if initialised_distributed():
             self._join()
@@ -111,6 +134,8 @@ class Session:
         with guarded(self.spool, "Stopping the measurements"):
             self.stopwatch.close()
             self._sampler.close()
+        with guarded(self.spool, "Reading the memory"):
+            self._memory.close(error if status == schema.FAILED else None)
         cause = None if error is None else f"{type(error).__name__}: {describe_error(error)}"
         self.spool.describe(status=status, error=None if status == schema.FINISHED else cause)
         with guarded(self.spool, "Finishing the run"):
@@ -239,6 +264,16 @@ class Session:
             publishing.await_publisher(folder, uri, status, announce=self._rank == 0 or apart)
         elif self._rank == 0 and not publishing.is_published_later():
             publishing.announce_sync(folder, uri, "SCALABILITY_PUBLISH is off")
+
+
+def record_early_failure(error: BaseException | None) -> None:
+    """Leave a run without steps if the script ran out of memory before anything recorded."""
+    failed = _status(error) == schema.FAILED
+    if failed and not supervision.current.recorded and is_out_of_memory(error):
+        with contextlib.suppress(Exception):  # The script's own error is the one to show.
+            session = Session(supervision.settings_for())
+            session.begin()
+            session.end(error)
 
 
 def _status(error: BaseException | None) -> str:

@@ -105,6 +105,14 @@ TABLES: Final[dict[str, dict[str, type]]] = {
     },
     "cpu_samples": {"uuid": str, "time_ns": int, "energy_j": float},
     "cpu_times": {"time_ns": int, "cpu_ns": int},  # of the process, since it began
+    # Between two steps, ever more rarely. The GPU is the first of the rank's `memory.gpus`.
+    "memory_samples": {
+        "time_ns": int,
+        "step": int,  # the steps that had ended
+        "host_bytes": float,  # resident, without mapped files and the profiler's memory
+        "allocated_bytes": float,
+        "reserved_bytes": float,
+    },
     "collectives": _CALL_COLUMNS,
     # For each row of `collectives` that was timed on a device, when the device began the call.
     "device_starts": {

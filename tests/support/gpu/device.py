@@ -10,10 +10,12 @@ from unittest import mock
 import torch
 
 from scalability_profiling.device import cupti, timeline, waiting
+from scalability_profiling.recording import memory
 
 LAUNCH_S = 10e-6
 #: What a stuck device's work takes: the timeout of a collective.
 STUCK_S = 600.0
+CAPACITY_BYTES = 80 * 2**30
 
 _REAL_EVENT, _REAL_STREAM = torch.cuda.Event, torch.cuda.Stream
 
@@ -104,6 +106,8 @@ class Node:
         self.current = 0
         self.contexts = set()
         self.reserved, self.allocations = Counter(), Counter()
+        #: The bytes in tensors that the script keeps, and the allocator's high-water mark.
+        self.kept, self.peaks = Counter(), Counter()
         self.capturing = False
         #: The host's further time for each launch, as under a profiler.
         self.launch_overhead_s = 0.0
@@ -123,7 +127,13 @@ class Node:
         gpu = self.own if gpu is None else gpu
         self.contexts.add(gpu)
         self.reserved[gpu] = max(self.reserved[gpu], size_bytes)
+        self.peaks[gpu] = max(self.peaks[gpu], self.reserved[gpu])
         self.allocations[gpu] += tensors
+
+    def keep(self, size_bytes):
+        """Allocate a tensor that outlives its step."""
+        self.kept[self.own] += size_bytes
+        self.allocate(self.reserved[self.own] + size_bytes)
 
     def tensor(self, size_bytes):
         self.allocate(size_bytes)
@@ -196,11 +206,27 @@ class Node:
         finally:
             self.current = before
 
+    def memory_stats(self, device=None):
+        index = self._index(device)
+        return {
+            "allocation.all.allocated": self.allocations[index],
+            "allocated_bytes.all.current": self.kept[index],
+            "reserved_bytes.all.current": self.reserved[index],
+            "reserved_bytes.all.peak": self.peaks[index],
+        }
+
+    def empty_cache(self):
+        self.reserved = self.kept.copy()
+
+    def reset_peak(self, index):
+        self.peaks[index] = self.reserved[index]
+
     def properties(self, device=None):
         @dataclass
         class Properties:
             uuid: str
             name: str
+            total_memory: int = CAPACITY_BYTES
 
         return Properties(f"{self.name}-{self._index(device)}", "Simulated GPU")
 
@@ -215,9 +241,8 @@ class Node:
             "is_initialized": lambda: bool(self.contexts),
             "device_count": lambda: self.gpus,
             "memory_reserved": lambda device=None: self.reserved[self._index(device)],
-            "memory_stats": lambda device=None: {
-                "allocation.all.allocated": self.allocations[self._index(device)]
-            },
+            "memory_stats": self.memory_stats,
+            "empty_cache": self.empty_cache,
             "get_device_properties": self.properties,
             "is_current_stream_capturing": lambda: self.capturing,
             "current_stream": self.current_stream,
@@ -228,6 +253,10 @@ class Node:
         }
         for name, stand_in in stand_ins.items():  # patch.object refuses a name that torch lacks.
             stack.enter_context(mock.patch.object(torch.cuda, name, stand_in))
+        # What `torch.cuda.reset_peak_memory_stats` calls. A build for CPUs lacks it.
+        reset = "_cuda_resetPeakMemoryStats"
+        stack.enter_context(mock.patch.object(torch._C, reset, self.reset_peak, create=True))
+        stack.enter_context(mock.patch.dict(memory._stale_marks, clear=True))
         stack.enter_context(mock.patch.object(torch.version, "cuda", "12.8"))
         stack.enter_context(mock.patch.object(cupti, "_torn_down_ns", None))
         stack.enter_context(mock.patch.dict(timeline.running, clear=True))
