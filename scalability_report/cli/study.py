@@ -37,6 +37,26 @@ class _StudyCommand(click.Command):
 @click.option("--experiment", metavar="NAME", help="The MLflow experiment.")
 @click.option("--workers", metavar="N,N", help="The sizes, such as 1,2,4.")
 @click.option("--repeats", metavar="N", type=int, help="Runs at each size.  [default: 1]")
+@click.option(
+    "--axis",
+    "axes",
+    metavar="NAME=V,V",
+    multiple=True,
+    help="Run every combination of such values, as in tp=1,2. The script gets them as {NAME}.",
+)
+@click.option(
+    "--skip", metavar="NAME=V,NAME=V", multiple=True, help="Leave out the combinations with these."
+)
+@click.option(
+    "--global-batch", metavar="N", type=int, help="Gives {accumulation} for each {micro_batch}."
+)
+@click.option(
+    "--budget",
+    metavar="SHARE",
+    type=float,
+    help="Search with this share of the jobs, such as 0.25.",
+)
+@click.option("--layout", metavar="tp=2,pp=2", help="How every job splits the model.")
 @click.option("--strategy", metavar="NAME", help="The series' name.  [default: distributed]")
 @click.option("--launcher", metavar="torchrun|mpirun|slurm", help="[default: torchrun]")
 @click.option(
@@ -57,6 +77,9 @@ class _StudyCommand(click.Command):
 @click.option("--max-epochs", metavar="N", help="End each job after so many epochs.")
 @click.option("--max-steps", metavar="N", help="End each job after so many steps.")
 @click.option("--samples-per-epoch", metavar="N", help="Where the loader does not show it.")
+@click.option("--samples-per-step", metavar="N", help="Of all ranks, such as {workers*32}.")
+@click.option("--tokens-per-step", metavar="N", help="Of all ranks.")
+@click.option("--flops-per-step", metavar="N", help="Of all ranks.  [default: counted]")
 @click.option("--param", "params", metavar="KEY=VALUE", multiple=True, help="An MLflow param.")
 @click.option("--profile/--no-profile", default=True, help="Profile a few steps of each job.")
 @click.option("--profile-steps", metavar="N", help="Profile so many steps.  [default: up to 8]")
@@ -130,16 +153,21 @@ def study(
         raise click.UsageError(f"There is no study in {spec.folder}. Name its folder with --out.")
     queued = "Jobs that are queued go on. " if on_slurm else ""
     with interruptible(f"{queued}Run it again to continue."):
-        if on_slurm and not report_only:
+        while on_slurm and not report_only:  # A search takes several rounds.
             with locked(spec.folder, tell) as lock:
                 runner.submit(lock, order)
             if runner.having("active"):
                 if no_wait:
                     _list_failures(runner)
                     result(f"Queued. The report will be {spec.folder / 'report.pdf'}")
+                    if spec.budget:
+                        tell("When these jobs have ended, run this again for the search to go on.")
                     return
-                tell("Waiting. You can press Ctrl-C or log out; the jobs go on.")
+                search = " The search goes on only while this command runs." if spec.budget else ""
+                tell(f"Waiting. You can press Ctrl-C or log out; the jobs go on.{search}")
             runner.wait()
+            if not (spec.budget and runner.waiting()):
+                break
         with locked(spec.folder, tell) as lock:
             if on_slurm or report_only:
                 runner.refresh()
@@ -189,8 +217,7 @@ def _read(
     if spec.launcher == "slurm":
         writing["gpus_per_node"] = writing["gpus_per_node"] or spec.slurm.gpus_per_node
     uri = redact(resolve_tracking_uri(spec.tracking_uri))
-    jobs = [job.name for job in spec.jobs()]
-    return spec, ReportOrder(spec.experiment, jobs, uri, reading, writing)
+    return spec, ReportOrder(spec.experiment, [], uri, reading, writing)
 
 
 def _list_failures(runner: Runner) -> None:
@@ -203,15 +230,16 @@ def _conclude(runner: Runner, order: ReportOrder) -> None:
     from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import gather, publish
 
-    spec = runner.spec
+    spec, order = runner.spec, runner.fill_in(order)
     _list_failures(runner)
     ended = [job.name for job in runner.jobs if runner.outcomes[job.name].state != "active"]
     tell(f"Publishing to {order.tracking_uri}")
     unpublished = publish(spec.folder, ended, spec.tracking_uri)
-    found = gather(order, runner.outcomes, resolve_tracking_uri(spec.tracking_uri))
+    outcomes = {job: runner.outcomes[job] for job in order.jobs}
+    found = gather(order, outcomes, resolve_tracking_uri(spec.tracking_uri))
     tell("Writing the report")
     present(found, spec.folder, **order.writing | ({"publish": False} if unpublished else {}))
-    faults = []
+    faults = [runner.selection.fault] if runner.selection.fault else []
     if lacking := [job.name for job in runner.having("new", "failed", "stuck")]:
         faults.append(
             f"The report lacks {counted(len(lacking), 'job')}: {listing(lacking)}. "

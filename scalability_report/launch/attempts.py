@@ -69,6 +69,16 @@ class Attempt:
         """The file with sbatch's error message, if it refused the job."""
         return self.folder / "refused"
 
+    @property
+    def out_of_memory_file(self) -> Path:
+        """A file that exists if SLURM ended the job for lack of memory."""
+        return self.folder / "out-of-memory"
+
+    @property
+    def oom_kill_file(self) -> Path:
+        """A file that exists if the kernel killed any process for memory while a local job ran."""
+        return self.folder / "oom-kill"
+
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What was stored about the job before its launch. Raises InputError if unreadable."""

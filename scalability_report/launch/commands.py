@@ -37,12 +37,14 @@ def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hi
     fills in `${local_rank}`, and mpirun and srun start another program after `:`.
     """
     strategy = job.strategy
+    layout = ",".join(f"{key}={value}" for key, value in job.combination.layout.items())
     options = [
         f"--experiment={spec.experiment}",
-        f"--strategy={strategy.name}",
+        f"--strategy={job.series}",
         f"--run-name={run_name}",
         f"--tracking-uri={redact(resolve_tracking_uri(spec.tracking_uri))}",
         *map(job.fill, strategy.recording),
+        *([f"--layout={layout}"] if layout else []),
         *([f"--hang-timeout={spec.hang_timeout_s:g}"] if spec.hang_timeout_s else []),
         *(f"--param={key}={job.fill(value)}" for key, value in strategy.params.items()),
     ]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,7 @@ from scalability_report.launch.attempts import (
     attempts_in,
     job_folder,
 )
+from scalability_report.launch.memory import ran_out_of_memory, was_killed
 from scalability_report.model import Exclusion, Run
 from scalability_report.sources.recorded import read_recorded_run
 
@@ -50,8 +52,9 @@ class RecordedAttempt:
 class JobOutcome:
     """The state of a job's latest attempt, and what it recorded."""
 
-    #: A stuck job is in the queue, so it is neither waited for nor submitted again.
-    state: Literal["new", "active", "stuck", "done", "failed"]
+    #: A stuck job is in the queue, so it is neither waited for nor submitted again. Running
+    #: out of memory is a result, which another attempt would only repeat.
+    state: Literal["new", "active", "stuck", "done", "out_of_memory", "failed"]
     #: The job's latest attempt.
     attempt: Attempt | None = None
     #: Completes "The job ...".
@@ -59,11 +62,6 @@ class JobOutcome:
     duration_s: float | None = None
     recordings: tuple[RecordedAttempt, ...] = ()
     queued: slurm.QueuedJob | None = None
-
-    @property
-    def is_missing(self) -> bool:
-        """Whether the job still has to be launched."""
-        return self.state in ("new", "failed")
 
     def explain(self) -> str:
         """Return the reason, followed by the end of the job's log with its secrets masked."""
@@ -124,7 +122,14 @@ class Survey:
         if attempt in self._judged:
             return self._judged[attempt]
         outcome = _judge(attempt, *ending) if ending else _without_ending(attempt, number, entry)
-        if outcome.state == "done":
+        if entry and entry.state == "OUT_OF_MEMORY" and outcome.state == "failed":
+            with contextlib.suppress(OSError):  # The queue forgets a job after a few minutes.
+                attempt.out_of_memory_file.touch()
+        status = ending[0] if ending else ""
+        was_stopped = status == INTERRUPTED or (entry and entry.state == "CANCELLED")
+        if outcome.state == "failed" and not was_stopped and ran_out_of_memory(attempt, status):
+            outcome = replace(outcome, state="out_of_memory", reason="ran out of memory")
+        if outcome.state in ("done", "out_of_memory"):
             self._judged[attempt] = outcome
         elif entry and entry.state == "COMPLETED" and _may_lag(attempt, entry):
             return JobOutcome("active", attempt, "has ended, but its files have not all appeared")
@@ -175,7 +180,10 @@ def _judge(attempt: Attempt, status: str, duration_s: float) -> JobOutcome:
     if status == INTERRUPTED:
         return failed("was interrupted")
     if status != "0":
-        return failed(f"exited with {status}")
+        killed = (
+            ", after SIGKILL from a user or a memory limit" if was_killed(attempt, status) else ""
+        )
+        return failed(f"exited with {status}{killed}")
     try:
         folders = find_jobs(attempt.spool)
     except InputError:

@@ -9,8 +9,10 @@ from fractions import Fraction
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.wording import suggest
 
+_NUMBER = r"\d+(?:(?:\.\d+)?[eE]\d\d?)?"
+_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 # Narrow, so that JSON, `{1..4}` and `${HOME}` pass through as they are.
-_BODY = r"\s*(?:\d+\s*[*/]\s*)*[A-Za-z_]\w*(?:\s*[-+*/]+\s*[\w.]+)*\s*"
+_BODY = rf"\s*(?:{_NUMBER}\s*[*/]\s*)*[A-Za-z_]\w*(?:\s*[-+*/]+\s*[\w.]+)*\s*"
 _PLACEHOLDER = re.compile(rf"\{{\{{({_BODY})\}}\}}|(?<!\$)\{{({_BODY})\}}", re.ASCII)
 
 
@@ -23,7 +25,7 @@ def fill(text: str, values: Mapping[str, int | str], *, strict: bool) -> str:
 
     def replace(match: re.Match[str]) -> str:
         body = (match[1] or match[2]).strip()
-        names = re.findall(r"[A-Za-z_]\w*", body)
+        names = _NAME.findall(body)
         if not strict and not any(name in values for name in names):
             return match[0]
         if match[1]:
@@ -42,7 +44,7 @@ def unescape_others(text: str, values: Mapping[str, int | str]) -> str:
     """Turn `{{epoch}}` into `{epoch}`, so that a lenient `fill` gives what a strict one would."""
 
     def replace(match: re.Match[str]) -> str:
-        if match[1] and not any(name in values for name in re.findall(r"[A-Za-z_]\w*", match[1])):
+        if match[1] and not any(name in values for name in _NAME.findall(match[1])):
             return match[0][1:-1]
         return match[0]
 
@@ -53,8 +55,8 @@ def _calculate(body: str, values: Mapping[str, int | str]) -> int:
     parts = re.split(r"\s*([*/])\s*", body)
     result = Fraction(1)
     for operator, term in zip(["*", *parts[1::2]], parts[::2], strict=True):
-        value = int(term) if term.isdecimal() else values.get(term)
-        if not isinstance(value, int) or value == 0:
+        value = Fraction(term) if re.fullmatch(_NUMBER, term) else values.get(term)
+        if not isinstance(value, int | Fraction) or value == 0:
             raise InputError(f"{{{body}}} can only use * and /, with whole numbers above 0.")
         result = result * value if operator == "*" else result / value
     if result.denominator != 1:

@@ -38,7 +38,7 @@ def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
     parts: dict[str, Any] = {
         "the experiment": spec.experiment,
         "the command": shlex.join(strategy.command),
-        "the recording options": shlex.join(strategy.recording),
+        "the recording options": shlex.join([*strategy.recording, *strategy.splitting]),
         "the variables": strategy.env,
         "the threads": spec.threads,
         "the launcher": shlex.join([spec.launcher, *spec.launcher_args]),
@@ -101,19 +101,24 @@ def check_unchanged(spec: Spec, kept: Iterable[Attempt]) -> None:
 
     Those are the attempts that are done or under way.
     """
-    recipes = {strategy.name: recipe(spec, strategy) for strategy in spec.strategies}
-    changes: dict[str, None] = {}
-    for attempt in kept:
-        before, now = _masked(attempt.facts["recipe"]), recipes[attempt.facts["strategy"]]
-        for key in (key for key in now if key in before and before[key] != now[key]):
-            changes[f"{key} (before: {before[key]!r:.200})"] = None
-        changes |= dict.fromkeys(inputs.changed_files(attempt.facts["files"], spec.directory))
-    if changes:
+    if changes := changes_since(spec, kept):
         raise InputError(
             f"{spec.folder} holds jobs that ran before a change to {listing(changes)}. For a new "
             "study, name another --experiment and --out. If the change cannot affect the times, "
             "add --accept-changes."
         )
+
+
+def changes_since(spec: Spec, attempts: Iterable[Attempt]) -> list[str]:
+    """Return the recipe keys and files that have changed since any of the attempts began."""
+    recipes = {strategy.name: recipe(spec, strategy) for strategy in spec.strategies}
+    changes: dict[str, None] = {}
+    for attempt in attempts:
+        before, now = _masked(attempt.facts["recipe"]), recipes[attempt.facts["strategy"]]
+        for key in (key for key in now if key in before and before[key] != now[key]):
+            changes[f"{key} (before: {before[key]!r:.200})"] = None
+        changes |= dict.fromkeys(inputs.changed_files(attempt.facts["files"], spec.directory))
+    return list(changes)
 
 
 def differences(attempts: Iterable[Attempt]) -> list[str]:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.outside.publisher.sync import sync_spool
 from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.layout import complete_layout
 from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.spool import RANK_FILES
 from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.results import AnalysisOptions
-from scalability_report.launch.attempts import attempts_in, job_folder, write_whole
+from scalability_report.analysis.series import group_by
+from scalability_report.launch.attempts import Attempt, attempts_in, job_folder, write_whole
 from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.recipes import differences
-from scalability_report.model import Exclusion, Run, assemble
+from scalability_report.model import Exclusion, ExclusionKind, Run, assemble
 from scalability_report.study import Study
 
 ORDER_FILE = "report-order.json"
@@ -36,6 +38,8 @@ class ReportOrder:
     #: The keywords of `AnalysisOptions` and of `Study.report`.
     reading: dict[str, Any]
     writing: dict[str, Any]
+    #: Sentences for the report on how the jobs were chosen.
+    notes: list[str] = field(default_factory=list)
 
     def save(self, study: Path) -> None:
         write_whole(study / ORDER_FILE, json.dumps(asdict(self), indent=1, default=str))
@@ -68,25 +72,38 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
     It uses the jobs' own recordings, since the experiment may hold other runs or be out of reach.
     """
     done = [(o.attempt, o.recordings) for o in outcomes.values() if o.attempt and o.recordings]
+    if not done and {outcome.state for outcome in outcomes.values()} == {"out_of_memory"}:
+        raise ScalabilityError(
+            "Every job ran out of memory, so there is nothing to report. Try a smaller "
+            "micro-batch, more workers, or a layout that splits the model."
+        )
     if not done:
         raise ScalabilityError("No job is done, so there is nothing to report.")
     found = [
-        ((attempt.facts["strategy"], one.experiment, one.run.strategy), attempt, one.run)
+        ((_series(attempt), one.experiment, one.run.strategy), attempt, one.run)
         for attempt, recordings in done
         for one in recordings
     ]
     names = _series_names({key for key, _, _ in found})
     # The study's launcher is used, since a rank that is given RANK and WORLD_SIZE reports torchrun.
-    runs: list[Run | Exclusion] = [
-        replace(
-            run, strategy=names[key], facts=replace(run.facts, launcher=attempt.facts["launcher"])
+    named = [
+        (
+            attempt,
+            replace(
+                run,
+                strategy=names[key],
+                facts=replace(run.facts, launcher=attempt.facts["launcher"]),
+            ),
         )
         for key, attempt, run in found
     ]
+    notes = list(order.notes)
+    runs: list[Run | Exclusion] = [*_keep_apart(named, notes)]
     runs += [
-        _left_out(job, outcome) for job, outcome in outcomes.items() if outcome.state != "done"
+        _left_out(job, outcome, named)
+        for job, outcome in outcomes.items()
+        if not outcome.recordings
     ]
-    notes = []
     if renamed := sorted({key[2] for key, name in names.items() if name != key[2]}):
         notes.append(
             f"The script calls different jobs {listing(renamed)}. This report keeps them apart, "
@@ -98,15 +115,51 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
     return Study(records, AnalysisOptions(**order.reading), order.experiment, tracking_uri)
 
 
-def _left_out(job: str, outcome: JobOutcome) -> Exclusion:
-    """Return an exclusion for a job that is not done.
+def _series(attempt: Attempt) -> str:
+    """Return the strategy that the study gave the job. Attempts without axes may not store it."""
+    return str(attempt.facts.get("series", attempt.facts["strategy"]))
 
-    A failed job's exclusion has its size, so that the report does not advise that size.
+
+def _keep_apart(found: list[tuple[Attempt, Run]], notes: list[str]) -> list[Run]:
+    """Return the runs, with their axes in their strategy where they would else be averaged.
+
+    That happens when jobs of different combinations record one layout. It adds to `notes`.
     """
-    facts = outcome.attempt.facts if outcome.attempt and outcome.state == "failed" else {}
-    return Exclusion(job, f"the job {outcome.reason}", kind="failed").at(
-        facts.get("strategy"), facts.get("workers")
-    )
+    alike = group_by(found, lambda one: (one[1].strategy, one[1].world_size, one[1].facts.layout))
+    runs = []
+    for same in alike.values():
+        axes = [attempt.facts.get("axes", {}) for attempt, _ in same]
+        differing = sorted({name for one in axes for name, _ in one.items() ^ axes[0].items()})
+        for own, (_, run) in zip(axes, same, strict=True):
+            words = ", ".join(f"{name}={own.get(name)}" for name in differing)
+            runs.append(replace(run, strategy=f"{run.strategy} ({words})") if words else run)
+        note = (
+            f"Jobs that differ in {listing(differing)} recorded the same layout, so the script may "
+            "ignore that. This report keeps them apart, but in MLflow they share a strategy."
+        )
+        if differing and note not in notes:
+            notes.append(note)
+    return runs
+
+
+def _left_out(job: str, outcome: JobOutcome, found: list[tuple[Attempt, Run]]) -> Exclusion:
+    """Return an exclusion for a job that is not done. `found` holds the runs of the others.
+
+    A failed job's exclusion has its size and layout, so that the report does not advise them.
+    """
+    kind: ExclusionKind = "out_of_memory" if outcome.state == "out_of_memory" else "failed"
+    exclusion = Exclusion(job, f"the job {outcome.reason}", kind=kind)
+    if not (outcome.attempt and outcome.state in ("failed", "out_of_memory")):
+        return exclusion
+    strategy, facts = _series(outcome.attempt), outcome.attempt.facts
+    size, stated = facts["workers"], facts.get("layout")
+    layout = complete_layout(stated, size) if stated else None
+    for attempt, run in found:
+        if _series(attempt) == strategy:
+            exclusion = replace(exclusion, strategy=run.strategy)  # The script may name its own.
+            if stated and (run.world_size, attempt.facts.get("layout")) == (size, stated):
+                layout = run.facts.layout or layout  # A repeat that ran knows the whole layout.
+    return replace(exclusion, layout=layout).at(exclusion.strategy or strategy, size)
 
 
 def _series_names(keys: set[tuple[str, str, str]]) -> dict[tuple[str, str, str], str]:

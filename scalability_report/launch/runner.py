@@ -9,7 +9,9 @@ import shlex
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.shared import processes
@@ -23,11 +25,14 @@ from scalability_report.launch.estimate import expected_times_s, span
 from scalability_report.launch.hiding import Hider
 from scalability_report.launch.outcomes import JobOutcome, Survey
 from scalability_report.launch.results import ORDER_FILE, ReportOrder
+from scalability_report.launch.selection import Selection, describe_search, select_jobs
 from scalability_report.launch.spec import PlannedJob, Spec
 from scalability_report.render.ownership import check_replaceable, is_ours
 
 #: The pause between two squeue calls grows by 1 s for each `_POLL_GROWTH_S`, up to a limit.
 _POLL_GROWTH_S, _MAX_POLL_S = 30.0, 30.0
+#: Later jobs must match the jobs in these states.
+_BINDING = ("done", "active", "stuck")
 _REPORT_SCRIPT, _REPORT_RECEIPT = "report.sbatch", "report.slurm-id"
 
 
@@ -41,14 +46,28 @@ class Runner:
         self, spec: Spec, tell: Callable[[str], None], *, accept_changes: bool = False
     ) -> None:
         self.spec = spec
-        self.jobs = spec.jobs()
+        self._planned = spec.jobs()
+        self.selection = Selection(self._planned)
+        #: Of every planned job, also those that a search passes over.
         self.outcomes: dict[str, JobOutcome] = {}
         self._tell = tell
         self._accept_changes = accept_changes
         self._survey = Survey(spec.folder)
-        self._files = recipes.watched_files(spec, self.jobs)
+        self._files = recipes.watched_files(spec, self._planned)
+        #: The jobs that this command has launched. It does not try them again.
+        self._launched: set[str] = set()
         place = hashlib.sha256(os.fsencode(spec.folder)).hexdigest()[:10]
         self._report_name = f"scalability-report-{place}"
+
+    @property
+    def jobs(self) -> list[PlannedJob]:
+        return self.selection.jobs
+
+    def fill_in(self, order: ReportOrder) -> ReportOrder:
+        """Return the order for a report of the jobs that the study consists of now."""
+        limit = self.selection.limit
+        notes = [describe_search(self._planned, limit)] if limit and self.spec.budget != 1 else []
+        return replace(order, jobs=[job.name for job in self.jobs], notes=notes)
 
     def check_launcher(self) -> None:
         if self.spec.launcher == "slurm":
@@ -58,7 +77,21 @@ class Runner:
 
     def refresh(self, queue: list[slurm.QueuedJob] | None = None) -> None:
         """Read every job's outcome again."""
-        self.outcomes = self._survey.look((job.name for job in self.jobs), queue)
+        self.outcomes = self._survey.look((job.name for job in self._planned), queue)
+        for job, outcome in self.outcomes.items():
+            # The change may be the user's remedy, such as a smaller batch.
+            attempt = outcome.attempt if outcome.state == "out_of_memory" else None
+            if (
+                attempt
+                and job not in self._launched
+                and recipes.changes_since(self.spec, [attempt])
+            ):
+                self.outcomes[job] = JobOutcome("new", attempt, "has not been run since a change")
+        self.selection = select_jobs(self.spec, self._planned, self.outcomes)
+
+    def waiting(self) -> list[PlannedJob]:
+        """Return the missing jobs that this command has yet to launch, as far as they are known."""
+        return [job for job in self.having("new", "failed") if job.name not in self._launched]
 
     def having(self, *states: str) -> list[PlannedJob]:
         """Return the jobs that were in one of these states when they were last looked at."""
@@ -71,12 +104,19 @@ class Runner:
             # Sizes that are not asked for this time count too: a later call may ask for all.
             names = {strategy.name for strategy in self.spec.strategies}
             known = [*self.outcomes.values(), *self._other_jobs()]
-            kept = [one.attempt for one in known if one.attempt and not one.is_missing]
+            kept = [one.attempt for one in known if one.attempt and one.state in _BINDING]
             recipes.check_unchanged(self.spec, (a for a in kept if a.facts["strategy"] in names))
-        missing = [job for job in self.jobs if self.outcomes[job.name].is_missing]
+        missing = self.waiting()
+        if not self._launched:
+            for remark in (remark for one in self.spec.strategies for remark in one.remarks):
+                self._tell(remark)
+            if limit := self.selection.limit:
+                self._tell(describe_search(self._planned, limit))
+                self._tell("Each result decides what it tries next. So far:")
         self._tell(
             f"{counted(len(self.jobs), 'job')}: {len(self.having('done'))} done, "
-            f"{len(self.having('active', 'stuck'))} under way, {len(missing)} to launch."
+            f"{self._too_large()}{len(self.having('active', 'stuck'))} under way, "
+            f"{len(missing)} to launch."
         )
         return missing
 
@@ -103,15 +143,20 @@ class Runner:
         if active := self.having("active"):  # Two jobs at once would slow each other.
             reason = self.outcomes[active[0].name].reason
             raise ScalabilityError(f"The job {active[0].name} {reason}. Let it end first.")
-        if missing and (caution := local.crowding(self.spec, max(job.workers for job in missing))):
+        coming = self._planned if self.spec.budget else missing
+        if missing and (caution := local.crowding(self.spec, max(job.workers for job in coming))):
             self._tell(f"Warning: {caution}")
-        for index, job in enumerate(missing):
-            left_s = expected_times_s(missing[index:], self.jobs, self.outcomes)
-            left = f" (about {span(sum(left_s))} left)" if left_s else ""
-            self._tell(f"[{index + 1}/{len(missing)}] {job.label} of {self.spec.repeats}{left}")
+        while missing := self.waiting():
+            job, launched = missing[0], len(self._launched)
+            count = len(missing) + self._tries_to_come()
+            left_s = expected_times_s(missing, self.jobs, self.outcomes)
+            left = f" (about {span(fmean(left_s) * count)} left)" if left_s else ""
+            place = f"[{launched + 1}/{launched + count}]"
+            self._tell(f"{place} {job.label} of {self.spec.repeats}{left}")
             attempt, secrets = self._claim(job)
             local.run_job(self.spec, job, attempt, lock, secrets)
             self.outcomes |= self._survey.look([job.name])
+            self.selection = select_jobs(self.spec, self._planned, self.outcomes)
             yield job, self.outcomes[job.name]
 
     def submit(self, lock: int, order: ReportOrder) -> None:
@@ -120,7 +165,7 @@ class Runner:
         missing = self.missing()
         if missing or self.having("active"):
             self._check_report_job_files()
-            order.save(self.spec.folder)
+            self.fill_in(order).save(self.spec.folder)
         if missing and self.spec.slurm.layout(1) is None:
             self._tell("Without --gpus-per-node, the study asks for no GPUs.")
         for index, job in enumerate(missing, start=1):
@@ -165,13 +210,21 @@ class Runner:
             # Quick at first, for short jobs, and then light on the controller.
             time.sleep(min(1 + (time.monotonic() - began) / _POLL_GROWTH_S, _MAX_POLL_S))
 
+    def _tries_to_come(self) -> int:
+        """Return how many more layouts a search will choose."""
+        return max((self.selection.limit or 0) - sum(job.repeat == 1 for job in self.jobs), 0)
+
+    def _too_large(self) -> str:
+        count = len(self.having("out_of_memory"))
+        return f"{count} out of memory, " if count else ""
+
     def _status(self) -> str:
         active = self.having("active")
         entries = [self.outcomes[job.name].queued for job in active]
         pending = [entry for entry in entries if entry and entry.state == "PENDING"]
         reasons = ", ".join(sorted({entry.reason for entry in pending} - {"None"}))
         status = (
-            f"{len(self.having('done'))} of {len(self.jobs)} done, "
+            f"{len(self.having('done'))} of {len(self.jobs)} done, {self._too_large()}"
             f"{len(self.having('failed', 'stuck'))} failed, {len(active) - len(pending)} running, "
             f"{len(pending)} queued{f' ({reasons})' if reasons else ''}."
         )
@@ -211,6 +264,7 @@ class Runner:
     def _claim(self, job: PlannedJob) -> tuple[Attempt, dict[str, str]]:
         attempt, files, secrets = self._draft(job)
         attempts.claim(attempt, files)
+        self._launched.add(job.name)
         return attempt, secrets
 
     def _draft(self, job: PlannedJob) -> tuple[Attempt, dict[Path, str], dict[str, str]]:
@@ -223,6 +277,9 @@ class Runner:
         facts = {
             "name": name,
             "strategy": job.strategy.name,
+            "series": job.series,
+            "axes": job.combination.axes,
+            "layout": job.combination.layout,
             "workers": job.workers,
             "per_node": layout and layout[1],
             "launcher": spec.launcher,

@@ -89,9 +89,8 @@ def job_options(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> lis
 def job_script(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> str:
     """Return a training job's sbatch script, from the user's template or the default one."""
     layout = spec.slurm.layout(job.workers)
-    values = dict(job.values)
     # A name in a script would be code; the numbers are safe anywhere.
-    del values["strategy"]
+    values = {"workers": job.workers, "repeat": job.repeat}
     values.update(zip(("nodes", "workers_per_node"), layout or (), strict=False))
     template = fill(spec.slurm.template or _TEMPLATE, values, strict=False)
     setup = "\n".join(fill(line, values, strict=False) for line in spec.slurm.setup)

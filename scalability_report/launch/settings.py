@@ -6,7 +6,7 @@ import datetime
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,26 @@ from scalability_profiling.recording.settings import COLLECTIVES_MODES
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.nesting import TooDeepError, load_toml
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
+from scalability_profiling.shared.wording import listing
 from scalability_report.decoding import decode_text, read_limited
 from scalability_report.launch import sbatch
+from scalability_report.launch.axes import AXIS_KEYS, read_grid
 from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, PlannedJob, Slurm, Spec, Strategy, slug
-from scalability_report.launch.table import Flag, SettingsTable
+from scalability_report.launch.table import Flag, SettingsTable, holder
 
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
 
 _LIMITS = ("max_epochs", "max_steps", "samples_per_epoch", "profile_steps")
-_STRATEGY_KEYS = ("script", "args", "workers", *_LIMITS, "profile", "collectives", "params", "env")
+_COUNTS = (*_LIMITS, "samples_per_step", "tokens_per_step")
+_STRATEGY_KEYS = (
+    *("script", "args", "workers", *_COUNTS, "flops_per_step", *AXIS_KEYS),
+    *("profile", "collectives", "params", "env"),
+)
 _TOP_KEYS = (
     *("experiment", "strategy", "repeats", "launcher", "launcher_args", "out", "threads"),
     *("timeout", "hang_timeout", "tracking_uri", *_STRATEGY_KEYS, "strategies", "slurm", "report"),
+    "budget",
 )
 _HOMES = {
     **dict.fromkeys(_TOP_KEYS, "at the top, before the first heading"),
@@ -36,6 +43,8 @@ _HOMES = {
 _SET_BY_US = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPOOL|PUBLISH)")
 _MAX_NAME_LENGTH = 200
 _MAX_WORKERS = 10**6
+#: More than the largest training runs take in all.
+_MAX_FLOPS = 1e30
 #: The most jobs that a study may have, and the most repeats of one size.
 _MAX_JOBS, _MAX_REPEATS = 10_000, 1000
 #: A study file has about 1 KiB.
@@ -86,12 +95,27 @@ def make_spec(
         top.seconds("hang_timeout"),
         _store(top),
         slurm,
+        _budget(top),
     )
-    if repeats * sum(len(one.workers) for one in spec.strategies) > _MAX_JOBS:
-        top.fail("workers", f"the study would have more than {_MAX_JOBS:,} jobs.")
+    layouts = [len(same) for one in spec.strategies for same in one.combinations.values()]
+    _check_job_count(top, repeats * sum(layouts))
+    if spec.budget and len(spec.strategies) == max(layouts) == 1:
+        top.fail("budget", "no size has layouts to choose from. Add axes, or leave the budget out.")
     if launcher == "slurm":
         sbatch.check_folders(spec)
     return spec
+
+
+def _check_job_count(top: SettingsTable, jobs: int) -> None:
+    if jobs > _MAX_JOBS:
+        top.fail("workers", f"the study would have more than {_MAX_JOBS:,} jobs.")
+
+
+def _budget(top: SettingsTable) -> float | None:
+    budget = top.get("budget")
+    if budget is not None and not (type(budget) in (int, float) and 0 < budget <= 1):
+        top.expected("budget", "a share of the layouts above 0 and up to 1, such as 0.25")
+    return None if budget is None else float(budget)
 
 
 def _own_threads() -> int:
@@ -129,7 +153,9 @@ def _strategies(top: SettingsTable, directory: Path, repeats: int) -> tuple[Stra
     for name in listed.values:
         if not (name.strip() and name.isprintable() and len(name) <= _MAX_NAME_LENGTH):
             listed.fail(name, f"a name is one line of 1 to {_MAX_NAME_LENGTH} characters.")
-        own = listed.table(name, {k: v for k, v in top.flags.items() if k != "params"})
+        own = listed.table(
+            name, {k: v for k, v in top.flags.items() if k not in ("params", "axes")}
+        )
         own.allow(_STRATEGY_KEYS, _HOMES)
         strategies.append(_strategy(name, [top, own], directory, repeats))
     return tuple(strategies)
@@ -140,16 +166,14 @@ def _strategy(
 ) -> Strategy:
     """Build a strategy from its tables of settings.
 
-    A later table adds to `args`, `env` and `params`, and replaces the other keys.
+    A later table adds to `args`, `env`, `params`, `axes` and `skip`, and replaces the other keys.
     """
-
-    def holder(key: str) -> SettingsTable:
-        return next((one for one in reversed(tables) if one.get(key) is not None), tables[0])
-
-    workers = _workers(holder("workers"))
-    bare = Strategy(name, (), workers)
-    jobs = [PlannedJob(bare, size, repeat) for size in workers for repeat in range(1, repeats + 1)]
-    command = [_script(holder("script"), directory)]
+    workers = _workers(holder(tables, "workers"))
+    grid = read_grid(tables, workers)
+    _check_job_count(tables[0], repeats * sum(map(len, grid.combinations.values())))
+    bare = Strategy(name, (), workers, combinations=grid.combinations, splitting=grid.settings)
+    jobs = [job for size in workers for run in range(repeats) for job in bare.jobs(size, run + 1)]
+    command = [_script(holder(tables, "script"), directory)]
     env: dict[str, str] = {}
     params: dict[str, str] = {}
     for table in tables:
@@ -164,18 +188,52 @@ def _strategy(
             tables[0].fail("params", f"give KEY=VALUE, not {pair!r}.")
         _filled(tables[0], "params", [value], jobs)
         params[key] = value
-    recording = ["--no-profile"] if holder("profile").switch("profile") is False else []
-    for key in _LIMITS:
-        table = holder(key)
+    strategy = replace(bare, command=tuple(command), params=params, env=env)
+    remarks = [f"Skipped for “{name}” {words}." for words in grid.skipped]
+    if unused := _unused_axes([*command[1:], *env.values()], jobs):
+        remarks.append(
+            f"Warning: no argument or variable of {name} changes with {listing(unused)}, so jobs "
+            f"that do the same would be reported as different. Pass the script {{{unused[0]}}}."
+        )
+    return replace(strategy, recording=_recording(tables, jobs), remarks=tuple(remarks))
+
+
+def _unused_axes(texts: Sequence[str], jobs: Sequence[PlannedJob]) -> list[str]:
+    """Return the axes in which jobs of one size differ although their `texts` come out the same."""
+    first: dict[tuple[object, ...], PlannedJob] = {}
+    unused: set[str] = set()
+    for job in jobs:
+        twin = first.setdefault((job.workers, job.repeat, *map(job.fill, texts)), job)
+        unused |= {name for name, _ in job.combination.axes.items() ^ twin.combination.axes.items()}
+    return sorted(unused)
+
+
+def _recording(tables: Sequence[SettingsTable], jobs: list[PlannedJob]) -> tuple[str, ...]:
+    """Return the options of `record`, checked for every job, with their placeholders still in."""
+    recording = ["--no-profile"] if holder(tables, "profile").switch("profile") is False else []
+    for key in _COUNTS:
+        table = holder(tables, key)
         if (value := table.get(key)) is not None:
             if not all(re.fullmatch(r"[1-9][0-9]*", n) for n in _filled(table, key, [value], jobs)):
                 table.expected(key, 'a whole number from 1 up, or one such as "{workers * 64}"')
             recording.append(f"--{key.replace('_', '-')}={value}")
+    table = holder(tables, "flops_per_step")
+    if (flops := table.get("flops_per_step")) is not None:
+        if not all(map(_is_flops, _filled(table, "flops_per_step", [flops], jobs))):
+            table.expected("flops_per_step", 'a number such as 3.2e15, or "{workers * 4e14}"')
+        recording.append(f"--flops-per-step={flops}")
     # The default is left out: these options are compared with those of the jobs that are done,
     # and stating the default changes nothing.
-    if (mode := _collectives_mode(holder("collectives"))) != "on":
+    if (mode := _collectives_mode(holder(tables, "collectives"))) != "on":
         recording.append(f"--collectives={mode}")
-    return Strategy(name, tuple(command), workers, tuple(recording), params, env)
+    return tuple(recording)
+
+
+def _is_flops(text: str) -> bool:
+    try:
+        return 1 <= float(text) < _MAX_FLOPS
+    except ValueError:
+        return False
 
 
 def _collectives_mode(table: SettingsTable) -> str:

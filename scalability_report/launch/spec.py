@@ -5,12 +5,34 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from scalability_profiling.shared.layout import LAYOUT_KEYS
 from scalability_profiling.shared.wording import counted
 from scalability_report.launch.placeholders import fill
 
 LAUNCHERS = ("torchrun", "mpirun", "slurm")
+#: An axis's value, or a placeholder's.
+Value = int | str
+#: Longer words for a combination are shortened, in the name of a job's folder and of its series.
+_MAX_COMBINATION_LENGTH = 80
+
+
+@dataclass(frozen=True)
+class Combination:
+    """One value of each axis, and what follows from them at one size. Empty without axes."""
+
+    axes: dict[str, Value] = field(default_factory=dict)
+    #: What the job is given as its `--layout`.
+    layout: dict[str, int] = field(default_factory=dict)
+    #: The placeholders that it adds: the axes, the layout, and derived ones such as dp.
+    values: dict[str, Value] = field(default_factory=dict)
+
+    def describe(self, *, with_layout: bool = True) -> str:
+        """Return the axes as `tp=2, compile=on`, or only those that are no part of a layout."""
+        names = [name for name in self.axes if with_layout or name not in LAYOUT_KEYS]
+        return ", ".join(f"{name}={self.axes[name]}" for name in names)
 
 
 @dataclass(frozen=True)
@@ -25,6 +47,16 @@ class Strategy:
     recording: tuple[str, ...] = ()
     params: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    #: What runs at each size. A size that is not listed has one job, without axes.
+    combinations: dict[int, tuple[Combination, ...]] = field(default_factory=dict)
+    #: The stated layout and global batch, as `--name=value`.
+    splitting: tuple[str, ...] = ()
+    #: What the user should know before the jobs start, such as what is skipped. Whole sentences.
+    remarks: tuple[str, ...] = ()
+
+    def jobs(self, workers: int, repeat: int) -> list[PlannedJob]:
+        combinations = self.combinations.get(workers, [Combination()])
+        return [PlannedJob(self, workers, repeat, one) for one in combinations]
 
 
 @dataclass(frozen=True)
@@ -58,23 +90,44 @@ class Slurm:
 
 @dataclass(frozen=True)
 class PlannedJob:
-    """One repeat of one strategy at one size."""
+    """One repeat of one strategy at one size, with one combination of its axes."""
 
     strategy: Strategy
     workers: int
     repeat: int
+    combination: Combination = field(default_factory=Combination)
+
+    @cached_property
+    def setting(self) -> str:
+        """The part of its name that its repeats share."""
+        pairs = sorted(self.combination.axes.items())
+        axes = ".".join(f"{slug(name)}-{slug(str(value))}" for name, value in pairs)
+        if len(axes) > _MAX_COMBINATION_LENGTH:
+            axes = slug(axes)
+        return "-".join(filter(None, [slug(self.strategy.name), str(self.workers), axes]))
+
+    @property
+    def series(self) -> str:
+        """The strategy that it is recorded under. Axes that no layout shows are named in it."""
+        others = self.combination.describe(with_layout=False)
+        name = f"{self.strategy.name} ({others})"
+        if len(name) > _MAX_COMBINATION_LENGTH:
+            name = f"{name[:_MAX_COMBINATION_LENGTH]}… {_digest(name)}"
+        return name if others else self.strategy.name
 
     @property
     def name(self) -> str:
-        return f"{slug(self.strategy.name)}-{self.workers}-run{self.repeat}"
+        return f"{self.setting}-run{self.repeat}"
 
     @property
     def label(self) -> str:
-        return f"{self.strategy.name}, {counted(self.workers, 'worker')}, run {self.repeat}"
+        parts = [self.strategy.name, counted(self.workers, "worker"), self.combination.describe()]
+        return f"{', '.join(filter(None, parts))}, run {self.repeat}"
 
     @property
-    def values(self) -> dict[str, int | str]:
-        return {"workers": self.workers, "repeat": self.repeat, "strategy": self.strategy.name}
+    def values(self) -> dict[str, Value]:
+        own = {"workers": self.workers, "repeat": self.repeat}
+        return {**own, "strategy": self.strategy.name, **self.combination.values}
 
     def fill(self, text: str) -> str:
         return fill(text, self.values, strict=False)
@@ -99,6 +152,8 @@ class Spec:
     #: None leaves the choice to MLFLOW_TRACKING_URI, the script and the default, in that order.
     tracking_uri: str | None = None
     slurm: Slurm = Slurm()
+    #: The share of the layouts that a search may try. None runs them all.
+    budget: float | None = None
 
     def jobs(self) -> list[PlannedJob]:
         """Return the jobs in launch order: every size once, then every size again for each repeat.
@@ -106,11 +161,12 @@ class Spec:
         That way a machine's slow hour does not fall on one size.
         """
         return [
-            PlannedJob(strategy, workers, repeat)
+            job
             for repeat in range(1, self.repeats + 1)
             for workers in sorted({size for one in self.strategies for size in one.workers})
             for strategy in self.strategies
             if workers in strategy.workers
+            for job in strategy.jobs(workers, repeat)
         ]
 
 
@@ -119,4 +175,8 @@ def slug(name: str) -> str:
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:40].strip("-")
     if plain == name:
         return plain
-    return f"{plain}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}".lstrip("-")
+    return f"{plain}-{_digest(name)}".lstrip("-")
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]

@@ -21,6 +21,7 @@ from scalability_report.launch.attempts import INTERRUPTED, TIMED_OUT, Attempt, 
 GRACE_S, _GIVE_UP_S = 5.0, 30.0
 _HEARTBEAT_S = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
+_VM_STATISTICS = Path("/proc/vmstat")
 
 
 def supervise(attempt: Attempt, command: list[str]) -> None:
@@ -31,6 +32,7 @@ def supervise(attempt: Attempt, command: list[str]) -> None:
     stops: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: stops.append(received))
+    oom_kills = _count_oom_kills()
     began = beat = time.monotonic()
     job = subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd=attempt.facts["directory"])
     try:
@@ -48,7 +50,16 @@ def supervise(attempt: Attempt, command: list[str]) -> None:
         seconds = time.monotonic() - began
     finally:
         _end_all(job)
+    if _count_oom_kills() > oom_kills:
+        attempt.oom_kill_file.touch()
     write_whole(attempt.ending_file, f"{ending or job.returncode} {seconds:.1f}\n")
+
+
+def _count_oom_kills() -> int:
+    """Return how many processes Linux has killed for memory, which their output never shows."""
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        return int(dict(map(str.split, _VM_STATISTICS.read_text().splitlines()))["oom_kill"])
+    return 0
 
 
 def _end_all(job: subprocess.Popen[bytes]) -> None:

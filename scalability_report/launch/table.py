@@ -110,6 +110,11 @@ class SettingsTable:
         return {name: str(value) for name, value in table.values.items()}
 
 
+def holder(tables: Sequence[SettingsTable], key: str) -> SettingsTable:
+    """Return the last of the tables that sets `key`, or else the first."""
+    return next((one for one in reversed(tables) if one.get(key) is not None), tables[0])
+
+
 def _is_word(value: object) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)

@@ -13,7 +13,14 @@ from scalability_report import Study
 from scalability_report.cli import main
 from tests.support.processes import wait_for
 from tests.support.slurm import slurm_cluster
-from tests.support.study import reported, sizes_started, starts, write_probe
+from tests.support.study import (
+    reported,
+    sizes_started,
+    starts,
+    tries,
+    write_layout_probe,
+    write_probe,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -154,3 +161,13 @@ def test_a_directive_reaches_slurm_as_it_was_written():
     comment = """a "b" c's \\ #d $HOME --hold"""
     invoke(HELD[0], f"--sbatch-option=--comment={comment}", *HELD[1:])
     assert queue("%k").count(comment) == 2
+
+
+def test_a_search_submits_round_after_round_until_its_budget_is_spent(store):
+    write_layout_probe()
+    flags = ["--workers=1", "--axis=micro_batch=1,2,4,8,16,32", "--budget=0.5"]
+    done = invoke(*COMMON, *flags, "--samples-per-step=32", "--", "train.py", "{micro_batch}")
+    assert done.exit_code == 0, done.output
+    assert len(set(tries())) == len(tries()) == 3
+    assert len(reported()["points"]) + len(reported()["excluded"]) == 3
+    assert queue() == []

@@ -44,7 +44,7 @@ def replay(search, cluster, seed, budget=0.25):
     found = search(candidates, measure, budget)
     best = {size: max(speed or 0 for _, speed in pairs) for size, pairs in cluster.items()}
     return tries, {
-        size: speeds[size, *layout.items()] / best[size] if layout else 0
+        size: speeds[(size, *layout.items())] / best[size] if layout else 0
         for size, layout in found.items()
         if best[size]
     }

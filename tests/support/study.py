@@ -46,3 +46,26 @@ def sizes_started():
 
 def reported(folder="out"):
     return json.loads(Path(folder, "report.json").read_text())
+
+
+def write_layout_probe():
+    """It takes a micro-batch and a mode. Larger is faster, until 8 runs out of memory."""
+    source = """
+        import sys, time
+        from scalability_profiling import Recorder
+
+        micro_batch = int(sys.argv[1])
+        with open("tries", "a") as file:
+            print(*sys.argv[1:], file=file)
+        if micro_batch >= 8:
+            bytearray(2**60)
+        with Recorder("x", profile=False) as recorder:
+            for _ in recorder.epochs(2):
+                for _ in recorder.steps(range(3)):
+                    time.sleep(0.2 / micro_batch**2)
+    """
+    return write_script(source)
+
+
+def tries():
+    return Path("tries").read_text().splitlines()
