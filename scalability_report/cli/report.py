@@ -179,10 +179,13 @@ def report(
 
 def present(study: Study, out: Path, **options: Any) -> None:
     """Write a study's report, and print its summary."""
+    from scalability_report.report.prose import exclusions_by_reason
+
     written = study.report(out, **options)
     result("\n\n".join(filter(None, [str(study), written.verdict])))
     tell_all("Warning", written.warnings, "see report.json")
-    tell_all("Excluded", [f"{one.run}: {one.reason}" for one in study.excluded], "see report.json")
+    excluded = [f"{runs}: {reason}" for runs, reason in exclusions_by_reason(study.excluded)]
+    tell_all("Excluded", excluded, "see report.json")
     result(f"\nReport: {written.pdf}")
     if written.run_id:
         result(f"Published in run {written.run_id}.")

@@ -21,10 +21,10 @@ from scalability_report.figures.style import GREY, Look, add_legend, look_for, n
 
 LAYOUTS = "layouts_plot"
 
-#: More clouds than this would hide one another.
+#: As many panels as fit on a page.
 _MAX_WORKLOADS = 4
-#: The width that the clouds at one size share, as a share of a doubling.
-_CLOUD_WIDTH = 0.36
+#: More layouts than this at a size are spread over this width, as a share of a doubling.
+_CROWD, _CLOUD_WIDTH = 10, 0.3
 #: The units of speed, by preference: the field of `Rates`, and how much of it one unit is.
 _SPEEDS = {
     "Tokens/s": ("tokens_per_s", 1),
@@ -73,33 +73,40 @@ def plan_layout_charts(results: Results) -> list[Chart]:
 
 
 def _draw(drawn: Sequence[tuple[Look, BestLayouts]]) -> tuple[Figure, Axes]:
-    contests = [contest for _, best in drawn for contest in best.contests]
-    everything = [point for contest in contests for point in contest.points]
-    unit, worker = speed_unit(everything), worker_name(everything)
-    figure, (axes,) = new_figure("Layouts")
-    entries: list[tuple[Artist, str]] = []
-    scatter, width = np.random.default_rng(0), _CLOUD_WIDTH / len(drawn)
-    for index, (look, best) in enumerate(drawn):
-        others = [point for contest in best.contests for point in contest.points[1:]]
-        shifts = (index + scatter.random(len(others))) * width - _CLOUD_WIDTH / 2
-        is_crowded = len(others) > 10 * len(best.contests)
-        axes.scatter(
-            np.array([point.world_size for point in others]) * 2 ** (shifts if is_crowded else 0),
-            [speed_per_worker(point, unit) for point in others],
-            s=5 if is_crowded else 16,
-            color=look.colour,
-            alpha=0.4,
-            lw=0,
-        )
-        sizes = [point.world_size for point in best.series.points]
-        speeds = [speed_per_worker(point, unit) for point in best.series.points]
-        (line,) = axes.plot(sizes, speeds, color=look.colour, marker=look.marker, ms=5, lw=1.4)
-        entries.append((line, look.label))
+    """Draw a panel for each workload, since their speeds can differ many times over."""
+    figure, panels = new_figure("Layouts", len(drawn), share_y=False)
+    sizes = sorted({contest.world_size for _, best in drawn for contest in best.contests})
+    for axes, (look, best) in zip(panels, drawn, strict=True):
+        _draw_panel(axes, look, best)
+        size_axis(axes, sizes)
+    worker = worker_name([point for _, best in drawn for point in best.series.points])
+    panels[-1].set_xlabel(f"{worker[0].upper()}{worker[1:]}s")
+    entries: list[tuple[Artist, str]] = [
+        (axes.lines[0], look.label) for axes, (look, _) in zip(panels, drawn, strict=True)
+    ]
     entries.append((Line2D([], [], color=GREY, ls="", marker="o", ms=3), "other layouts"))
-    size_axis(axes, sorted({contest.world_size for contest in contests}))
-    axes.set_ylim(0, 1.08 * max(speed_per_worker(point, unit) for point in everything))
-    axes.yaxis.set_major_formatter(FuncFormatter(plain_number))
-    axes.set(xlabel=f"{worker[0].upper()}{worker[1:]}s", ylabel=f"{unit} per {worker}")
-    axes.grid(visible=True)
     add_legend(figure, entries)
-    return figure, axes
+    return figure, panels[0]
+
+
+def _draw_panel(axes: Axes, look: Look, best: BestLayouts) -> None:
+    others = [point for contest in best.contests for point in contest.points[1:]]
+    winners = best.series.points
+    unit = speed_unit([*winners, *others])
+    speeds = [speed_per_worker(point, unit) for point in winners]
+    sizes = [point.world_size for point in winners]
+    axes.plot(sizes, speeds, color=look.colour, marker=look.marker, ms=5, lw=1.4)
+    is_crowded = len(others) > _CROWD * len(best.contests)
+    width = _CLOUD_WIDTH if is_crowded else 0
+    shifts = np.random.default_rng(0).uniform(-width / 2, width / 2, len(others))
+    axes.scatter(
+        np.array([point.world_size for point in others]) * 2**shifts,
+        [speed_per_worker(point, unit) for point in others],
+        s=5 if is_crowded else 16,
+        color=look.colour,
+        alpha=0.4,
+        lw=0,
+    )
+    axes.set(ylim=(0, 1.08 * max(speeds)), ylabel=f"{unit} per {worker_name(winners)}")
+    axes.yaxis.set_major_formatter(FuncFormatter(plain_number))
+    axes.grid(visible=True)

@@ -77,11 +77,11 @@ def styled(fonts: Fonts) -> Iterator[None]:
         yield
 
 
-def new_figure(title: str, rows: int = 1) -> tuple[Figure, list[Axes]]:
-    """Return a figure of the report's width, and `rows` axes that share their y axis."""
+def new_figure(title: str, rows: int = 1, *, share_y: bool = True) -> tuple[Figure, list[Axes]]:
+    """Return a figure of the report's width, and `rows` axes, one above the other."""
     height_in = PLOT_HEIGHT_IN if rows == 1 else 0.5 + 1.9 * rows
     figure = Figure(figsize=(WIDTH_IN, height_in), layout="constrained")
-    axes = list(figure.subplots(rows, squeeze=False, sharey=True)[:, 0])
+    axes = list(figure.subplots(rows, squeeze=False, sharey=share_y)[:, 0])
     axes[0].set_title(printable(title), parse_math=False)
     return figure, axes
 

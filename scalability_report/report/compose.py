@@ -63,10 +63,8 @@ def compose(
     doubts = [Item(warning) for warning in plan.forecast_warnings]
     traffic = traffic_table(results)
     notes = [Item(warning) for warning in results.warnings]
-    unlisted, in_their_place = models.failed_layouts(results)
-    excluded = [in_their_place] if in_their_place else []
-    excluded += [
-        Item(f"{e.reason}.", f"{e.run}:") for e in results.excluded if id(e) not in unlisted
+    excluded = [
+        Item(f"{why}.", f"{who}:") for who, why in prose.exclusions_by_reason(results.excluded)
     ]
     blocks: list[Block | None] = [
         Heading("What to ask for"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
+from scalability_profiling.shared.wording import NOT_MEASURED, listing, number, percent
 from scalability_report.analysis.layouts import BestLayouts, Contest
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
@@ -186,16 +186,6 @@ def _layout_name(point: Point, results: Results) -> str:
 
 def _outcome(failure: Exclusion) -> str:
     return "out of memory" if failure.kind == "out_of_memory" else "failed"
-
-
-def failed_layouts(results: Results) -> tuple[set[int], Item | None]:
-    """Return the ids of the excluded runs that are too many to list, and an item in their place."""
-    failed = [one for best in results.choices for c in best.contests for one in c.failures]
-    if len(failed) <= _MAX_LISTED:
-        return set(), None
-    jobs = [one for one in results.excluded if one.layout and one.kind != "unusable"]
-    text = f"{counted(len(jobs), 'run')} of layouts that failed; report.json lists them."
-    return set(map(id, jobs)), Item(text)
 
 
 def _table(caption: str, columns: Sequence[Column], groups: Sequence[RowGroup]) -> TextTable | None:

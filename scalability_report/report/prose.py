@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
-from scalability_report.model import RATES, UNITS, Measurement, speed, speed_unit_of
+from scalability_report.analysis.series import group_by
+from scalability_report.model import RATES, UNITS, Exclusion, Measurement, speed, speed_unit_of
 from scalability_report.render.document import Item, Items
 
+#: Up to this many runs that were excluded for one reason are listed one by one.
+_MAX_ALIKE = 10
 _TIMES = {
     "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "
     "that they cause on other ranks. Profiled steps never count.",
@@ -38,6 +43,17 @@ def scope(results: Results) -> str:
     if any(caveats):
         text += f" Its last part lists {listing(filter(None, caveats))}."
     return text
+
+
+def exclusions_by_reason(excluded: Sequence[Exclusion]) -> list[tuple[str, str]]:
+    """Return each excluded run's name and reason. Many runs with one reason share an entry."""
+    entries = []
+    for reason, same in group_by(excluded, lambda one: one.reason).items():
+        names = [one.run for one in same]
+        if len(names) > _MAX_ALIKE:
+            names = [f"each of {listing(names, 3)}"]
+        entries += [(name, reason) for name in names]
+    return entries
 
 
 def headlines(results: Results) -> Items:

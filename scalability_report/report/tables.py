@@ -80,10 +80,11 @@ def work_table(results: Results) -> TextTable | None:
 
         return cell
 
+    is_split = any(p.layout and p.layout.ranks_per_replica > 1 for _, p in results.points)
     columns: dict[Column, Cell] = {
         Column("Nodes"): fact("nodes"),
         Column("GPUs"): fact("gpus"),
-        Column("Batch", "per worker"): fact("batch_size"),
+        Column("Batch", "per replica" if is_split else "per worker"): fact("batch_size"),
         Column("Global batch"): fact("global_batch_size"),
         Column("Samples", "per epoch"): fact("samples_per_epoch"),
         Column("Step time", "ms"): lambda p: number(p.step_time_s and p.step_time_s * 1000),
