@@ -47,7 +47,7 @@ class Plan:
     """The advice, forecasts and allocations for a whole study, with their warnings."""
 
     request: Request
-    #: One for each series of the results and then for each that is advised too, in their order.
+    #: One for each series that is shown, advised too or not shown, in that order.
     parts: tuple[SeriesPlan, ...]
     #: What could make the advice or the allocation wrong. The first page shows these.
     caveats: tuple[str, ...]
@@ -79,7 +79,7 @@ def make_plan(results: Results, request: Request) -> Plan:
         raise InputError(f"These runs are {_timed_by(results.series[0], request)}.")
     lent = [series.baseline.runs for series in results.series if series.borrows_baseline]
     parts, caveats, doubts = [], [], []
-    for series in (*results.series, *results.advised_too):
+    for series in (*results.series, *results.advised_too, *results.unshown):
         only_lends = len(series.points) == 1 and any(series.points[0].runs is r for r in lent)
         forecasts, texts = forecast_series(series, () if only_lends else request.forecast)
         advice = advise(series, request.min_efficiency)
@@ -94,6 +94,8 @@ def make_plan(results: Results, request: Request) -> Plan:
             only_lends=only_lends,
         )
         parts.append(part)
+        if len(parts) > len(results.series) + len(results.advised_too):
+            continue  # No warning about a series that is not shown.
         caveats += [(series.label, text) for text in _caveats(part, request)]
         doubts += [(series.label, text) for text in (*texts, *_network_warning(part, request))]
     return Plan(request, tuple(parts), _merged(caveats), _merged(doubts))

@@ -29,6 +29,8 @@ _MAX_WATTS = 1e6
 _MAX_TFLOPS = 1e6
 #: How many excluded runs an error message names.
 _MAX_NAMED = 10
+#: With more series than the first, no figure can be read, so only the second many are shown.
+_MAX_SERIES, _SERIES_OF_MANY = 32, 8
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Results:
     best_layouts: tuple[BestLayouts, ...] = ()
     #: The best layouts of strategies that are each shown. Only the advice needs them as a series.
     advised_too: tuple[Series, ...] = ()
+    #: The series for which the document has no room. Its JSON and CSV files have them.
+    unshown: tuple[Series, ...] = ()
 
     @property
     def choices(self) -> list[BestLayouts]:
@@ -115,12 +119,23 @@ def analyse(records: Records, options: AnalysisOptions) -> Results:
     best = [BestLayouts(each, series) for each, series in zip(contests, won, strict=True)]
     of_layouts = [series for series, group in zip(measured, groups, strict=True) if group.layout]
     shown, advised_too = _choose_shown(measured, of_layouts, best)
+    notes, unshown = list(records.notes), []
+    if len(shown) > _MAX_SERIES:
+        longest = set(map(id, sorted(shown, key=lambda s: -len(s.points))[:_SERIES_OF_MANY]))
+        unshown = [series for series in shown if id(series) not in longest]
+        notes.insert(
+            0,
+            f"Of {len(shown):,} series, the {_SERIES_OF_MANY} with the most sizes are shown. "
+            "summary.csv and report.json have them all.",
+        )
+        shown = [series for series in shown if id(series) in longest]
     return Results(
         records,
         options,
         tuple(shown),
         excluded,
-        (*records.notes, *gather_cautions(shown, measured, best, options.assume_watts)),
+        (*notes, *gather_cautions(shown, measured, best, options.assume_watts)),
+        unshown=tuple(unshown),
         measured=tuple(measured),
         best_layouts=tuple(best),
         advised_too=tuple(advised_too),

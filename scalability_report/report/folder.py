@@ -46,6 +46,7 @@ def write_report(
     inputs = results.records.files
     ownership.check_replaceable(folder, ownership.DOCUMENTS, inputs)  # Before the slow drawing.
     results = replace(results, warnings=tuple(dict.fromkeys([*plan.warnings, *results.warnings])))
+    whole_plan, plan = plan, replace(plan, parts=plan.parts[: -len(results.unshown) or None])
     charts = [
         *plan_planning_charts(plan),
         *plan_charts(results),
@@ -72,7 +73,7 @@ def write_report(
         names = [*ownership.DOCUMENTS, *figures]
         others = (name for name in names if name != "report.json")
         digests = {name: ownership.digest((stage / name).read_bytes()) for name in others}
-        export.write_json(results, plan, figures, digests, stage / "report.json")
+        export.write_json(results, whole_plan, figures, digests, stage / "report.json")
         # An earlier figure that the new report lacks would pass for one of its own.
         swap_in(stage, folder, names, ownership.earlier_figures(folder), inputs)
     return Report(

@@ -178,8 +178,14 @@ def _model(series: Series) -> str:
 
 
 def _layout_name(point: Point, results: Results) -> str:
-    """Return the point's layout, after its strategy if the study's parallel jobs have several."""
-    strategies = {steady.run.strategy for steady in results.runs if steady.run.world_size > 1}
+    """Return the point's layout, after its strategy if parallel jobs of several competed."""
+    strategies = {
+        other.runs[0].run.strategy
+        for best in results.choices
+        for contest in best.contests
+        for other in contest.points
+        if other.world_size > 1
+    }
     named = len(strategies) > 1 and point.world_size > 1
     return f"{point.runs[0].run.strategy}: {point.layout}" if named else str(point.layout)
 

@@ -36,6 +36,8 @@ def scope(results: Results) -> str:
         f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with {span}"
         f"{counted(sizes[-1], 'worker')}{where}."
     )
+    if results.unshown:
+        text += f" It leaves out {len(results.unshown):,} series, which summary.csv has."
     caveats = [
         counted(len(results.warnings), "note") if results.warnings else "",
         counted(len(results.excluded), "excluded run") if results.excluded else "",

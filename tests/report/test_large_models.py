@@ -171,6 +171,15 @@ def test_the_winner_is_the_fastest_whatever_the_order(seed):
         assert (row.world_size, row.tp, row.micro_batch, row.tried) == (*fastest, 6)
 
 
+def test_of_very_many_series_the_longest_are_shown_and_all_are_exported():
+    runs = [run(2, 4, f"s{n}", workload=f"w{n}") for n in range(40)]
+    runs += [run(4, 2, f"s{n}", workload=f"w{n}") for n in range(20, 40)]
+    study = make_study(*runs)
+    assert str(study).count("baseline 2 workers") == 8 and "one size only" not in str(study)
+    assert "Of 40 series" in study.warnings[0]
+    assert (len(study.summary()), len(study.advice())) == (60, 20)
+
+
 def test_unknown_work_gives_no_efficiency_until_it_is_stated(tmp_path):
     runs = [run(size, 0.2, facts=JobFacts(), training=Training()) for size in (1, 2, 4)]
     study = make_study(*runs)
