@@ -14,6 +14,7 @@ from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.machines import Machines
 from scalability_profiling.shared.job.memory import Memory
+from scalability_profiling.shared.job.pipeline import Pipeline
 from scalability_profiling.shared.job.shares import RankTimes
 from scalability_profiling.shared.job.summary import Section
 from scalability_profiling.shared.job.traffic import Traffic
@@ -132,6 +133,7 @@ class Run:
     doubts: tuple[str, ...] = ()
     training: Training = field(default_factory=Training)
     memory: Memory = field(default_factory=Memory)
+    pipeline: Pipeline | None = None
 
 
 @dataclass(frozen=True)

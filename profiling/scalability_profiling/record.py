@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.recording.settings import COLLECTIVES_MODES
+from scalability_profiling.recording.settings import COLLECTIVES_MODES, check_layout_fits
 
 __all__ = ["main"]
 
@@ -37,6 +37,7 @@ def main(
         settings = supervision.settings_for(
             **{name: value for name, value in vars(options).items() if not name.startswith("max_")}
         )
+        check_layout_fits(settings)
         if options.tracking_uri:  # The script may change its working directory.
             options = replace(options, tracking_uri=settings.tracking_uri)
         run = record_script(options, [f for f in flags if f != "--"], _without_python(command))

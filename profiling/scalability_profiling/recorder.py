@@ -14,7 +14,12 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.loops import Timed, timed_epochs, timed_steps
 from scalability_profiling.recording.session import Session
-from scalability_profiling.recording.settings import Settings, check_count, check_name
+from scalability_profiling.recording.settings import (
+    Settings,
+    check_count,
+    check_layout_fits,
+    check_name,
+)
 from scalability_profiling.recording.stopwatch import Stopwatch
 from scalability_profiling.recording.trials import Trial, move_on
 
@@ -91,6 +96,7 @@ class Recorder:
             flops_per_step=flops_per_step,
             layout=layout,
         )
+        check_layout_fits(self._settings)
         self._trial: Trial | None = None
         _announce_recorder()
 

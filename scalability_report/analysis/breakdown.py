@@ -9,10 +9,12 @@ from statistics import fmean
 
 import numpy as np
 
+from scalability_report.analysis.pipelines import bubble_of
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import Measurement
 
 CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
+SHOWN_CATEGORIES = ("compute", "communication", "bubble", "waiting", "data_loading", "other")
 
 #: Seconds by category. A category that was not measured is None, and its time is in "other".
 Parts = dict[str, float | None]
@@ -78,6 +80,33 @@ def loss_of(series: Series, point: Point) -> Parts | None:
         now, then = own[name], base[name]
         loss[name] = None if now is None or then is None else now - then * scale
     return _with_remainder(loss, point.time_s - point.ideal_time_s)
+
+
+def shown_breakdown(point: Point) -> Parts | None:
+    """Return `breakdown_of` as documents show it, with a pipeline's bubble apart from waiting."""
+    return _with_bubble(breakdown_of(point), _bubble_s(point))
+
+
+def shown_loss(series: Series, point: Point) -> Parts | None:
+    """Return `loss_of` as documents show it, with a pipeline's bubble apart from waiting."""
+    own_s, base_s = _bubble_s(point), _bubble_s(series.baseline)
+    if own_s is None and base_s is None:
+        return loss_of(series, point)
+    ideal_s = (base_s or 0) * point.ideal_time_s / series.baseline.time_s
+    return _with_bubble(loss_of(series, point), (own_s or 0) - ideal_s)
+
+
+def _bubble_s(point: Point) -> float | None:
+    bubble = bubble_of(point)
+    waiting_s = (breakdown_of(point) or {}).get("waiting") if bubble else None
+    return None if bubble is None or waiting_s is None else min(bubble.measured_s, waiting_s)
+
+
+def _with_bubble(parts: Parts | None, bubble_s: float | None) -> Parts | None:
+    if parts is None or bubble_s is None or parts["waiting"] is None:
+        return parts
+    split = {**parts, "waiting": parts["waiting"] - bubble_s, "bubble": bubble_s}
+    return {name: split[name] for name in SHOWN_CATEGORIES}
 
 
 def factors_of(series: Series, point: Point) -> Factors:

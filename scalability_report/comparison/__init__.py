@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -133,7 +133,7 @@ def compare(
 
     Args:
         max_slowdown_pct: The limit that decides `passed`.
-        allow_differences: Also compare points that differ in workload or hardware.
+        allow_differences: Also compare points that differ in workload, layout or hardware.
 
     Raises:
         InputError: A side cannot be read, or no point can be compared.
@@ -142,14 +142,11 @@ def compare(
     if limit is not None and not (isinstance(limit, Real) and 0 <= float(limit) < math.inf):
         raise InputError(f"The slowdown must be a percentage from 0 up, such as 5, not {limit!r}.")
     first, second = _read(a, tracking_uri), _read(b, tracking_uri)
-    pairs, unmatched = match(first.points, second.points, allow_differences)
-    for index, one in enumerate(unmatched):
-        if one.side == "A" and (why := second.why_lost(one.strategy, one.world_size)):
-            unmatched[index] = replace(one, reason=f"B {why}", failed=True)
+    pairs, unmatched = match(first, second, allow_differences)
     if not pairs:
         lines = [f"Nothing in A ({first.name}) can be compared with B ({second.name}):"]
         lines += [f"  {line}" for line in text.by_place((u, u.reason) for u in unmatched)[:20]]
-        if match(first.points, second.points, True)[0]:
+        if match(first, second, True)[0]:
             lines.append("If the difference is what you want to measure, add --allow-differences.")
         else:
             lines.append("Run both with the same strategy name, sizes and workload.")
@@ -198,7 +195,7 @@ def _side_of(study: Study) -> Side:
     report = {
         "schema_version": export.SCHEMA_VERSION,
         "points": [
-            export.point_row(series, point) | point_fields(series, point)
+            export.point_row(series, point) | point_fields(series, point) | {"basis": series.basis}
             for series, point in results.measured_points
         ],
         "runs": export.run_rows(results),

@@ -47,6 +47,8 @@ class Change:
     #: How A and B differ in work or hardware. Empty unless differences were allowed.
     differences: tuple[str, ...]
     remarks: tuple[str, ...]
+    #: Words for the layout, if either side has several at this size.
+    layout: str = ""
 
     def exceeds(self, slowdown_pct: float) -> bool:
         """Return whether B is slower than A by more than this percentage."""
@@ -93,6 +95,7 @@ def measure_change(pair: Pair, noise: Noise, limit_pct: float | None) -> Change:
         changed_categories=tuple(sorted(moved, key=lambda name: -abs(known[name]))),
         differences=tuple(pair.differences),
         remarks=(*pair.remarks, *remarks),
+        layout=a.layout_words or b.layout_words,
     )
 
 

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.series import group_by
-from scalability_report.comparison.sides import ComparedPoint
+from scalability_report.comparison.sides import ComparedPoint, Side
 
 _NAMES = {
     "workload": "workload",
     "batch_size": "batch size",
     "global_batch_size": "global batch size",
     "dataset_size": "dataset size",
+    "parameters": "number of parameters",
+    "sequence_length": "sequence length",
+    "zero": "ZeRO stage",
+    "micro_batch": "micro-batch",
     "gpu_model": "GPU",
     "gpus": "number of GPUs",
     "nodes": "number of nodes",
@@ -24,6 +28,8 @@ _NAMES = {
 _WORK_AND_HARDWARE = (
     *("workload", "batch_size", "global_batch_size"),
     *("gpu_model", "gpus", "nodes"),
+    *("parameters", "precision", "sequence_length"),
+    *("layout", "zero", "micro_batch", "accumulation"),
 )
 
 
@@ -44,7 +50,10 @@ class Pair:
         """What else to know, such as another torch version, which may be the change under test."""
         remarks = [self._both(key) for key in self._differing() if key not in self._decisive()]
         for side, own, other in (("A", self.a, self.b), ("B", self.b, self.a)):
-            unknown = [_NAMES[k] for k in self._decisive() if k in other.facts.keys() - own.facts]
+            lacking = other.facts.keys() - own.facts.keys()
+            if own.layout is None:  # Naming the layout covers its parts.
+                lacking -= {"zero", "micro_batch", "accumulation"}
+            unknown = [_NAMES.get(k, k) for k in self._decisive() if k in lacking]
             if unknown:
                 remarks.append(f"{side} does not state its {listing(unknown, 10)}")
             if own.scaled_up:
@@ -83,20 +92,24 @@ class Unmatched:
     reason: str
     #: A has it, and B's run of it failed or was excluded.
     failed: bool = False
+    #: Words for its layout, if its strategy has several at this size.
+    layout: str = ""
 
 
-def match(
-    a: Sequence[ComparedPoint], b: Sequence[ComparedPoint], allow_differences: bool
-) -> tuple[list[Pair], list[Unmatched]]:
+def match(first: Side, second: Side, allow_differences: bool) -> tuple[list[Pair], list[Unmatched]]:
     """Return the pairs of points that can be compared, and the points that are left over."""
+    a, b = first.points, second.points
     sided = [*(("A", point) for point in a), *(("B", point) for point in b)]
     pairs, unmatched = [], []
     for group in group_by(sided, lambda one: (one[1].strategy, one[1].world_size)).values():
         left, right = ([point for side, point in group if side == name] for name in "AB")
         found = _alike(left, right)
+        has_several_layouts = any(point.layout_words for _, point in group)
         left = [point for point in left if not any(point is pair.a for pair in found)]
         right = [point for point in right if not any(point is pair.b for pair in found)]
-        if len(left) == len(right) == 1:
+        if len(left) == len(right) == 1 and (
+            not has_several_layouts or left[0].may_have(right[0].layout)
+        ):
             last = Pair(left[0], right[0])
             if _unit_mismatch(last) or not allow_differences:
                 reason = _unit_mismatch(last) or "; ".join(last.differences)
@@ -104,8 +117,11 @@ def match(
             else:
                 found.append(last)
         else:
-            for side, points, others in (("A", left, b), ("B", right, a)):
-                unmatched += [_unmatched(side, p, _why_alone(side, p, others)) for p in points]
+            for point in left:
+                lost = second.why_lost(point)
+                reason = f"B {lost}" if lost else _why_alone("A", point, b)
+                unmatched.append(_unmatched("A", point, reason, failed=bool(lost)))
+            unmatched += [_unmatched("B", point, _why_alone("B", point, a)) for point in right]
         pairs += found
     return pairs, unmatched
 
@@ -115,7 +131,7 @@ def _alike(left: list[ComparedPoint], right: list[ComparedPoint]) -> list[Pair]:
 
     A point that fits two of the other side's gets neither, since a guess could be the wrong one.
     """
-    fitting = [Pair(one, other) for one in left for other in right]
+    fitting = [Pair(one, other) for one in left for other in right if one.may_have(other.layout)]
     fitting = [pair for pair in fitting if not (_unit_mismatch(pair) or pair.differences)]
     exact = _unambiguous([pair for pair in fitting if pair.a.workload == pair.b.workload])
     return exact + _unambiguous(
@@ -142,16 +158,20 @@ def _unit_mismatch(pair: Pair) -> str | None:
 
 
 def _why_alone(side: str, point: ComparedPoint, others: Sequence[ComparedPoint]) -> str:
-    sizes = {other.world_size for other in others if other.strategy == point.strategy}
-    if point.world_size in sizes:
+    same = [other for other in others if other.strategy == point.strategy]
+    if rivals := [other for other in same if other.world_size == point.world_size]:
+        if not any(point.may_have(rival.layout) for rival in rivals):
+            return f"only {side} has this layout"
         other = "B" if side == "A" else "A"
         workload = f"{side}'s workload ({point.workload or 'unnamed'})"
         return f"{other} has no single point that matches {workload}"
-    return f"only {side} has this {'size' if sizes else 'strategy'}"
+    return f"only {side} has this {'size' if same else 'strategy'}"
 
 
-def _unmatched(side: str, point: ComparedPoint, reason: str) -> Unmatched:
-    return Unmatched(side, point.strategy, point.workload, point.world_size, reason)
+def _unmatched(side: str, point: ComparedPoint, reason: str, failed: bool = False) -> Unmatched:
+    return Unmatched(
+        side, point.strategy, point.workload, point.world_size, reason, failed, point.layout_words
+    )
 
 
 def _shown(value: str | int) -> str:

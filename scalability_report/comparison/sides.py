@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import stdev
 from typing import Any
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import describe_error
+from scalability_profiling.shared.layout import LAYOUT_KEYS, Layout
 from scalability_profiling.shared.nesting import load_json
-from scalability_report.model import Basis, Exclusion
+from scalability_report.analysis.series import group_by
+from scalability_report.model import RATES, Basis, Exclusion
 from scalability_report.report.export import SCHEMA_VERSION
+from scalability_report.sources.table.names import workload_name
 
 CATEGORIES = ("compute", "communication", "waiting", "data_loading", "other")
 
@@ -25,10 +30,18 @@ _FAILED_JOB = re.compile("its status is |the job |its “")
 _RUN_ID_LENGTH = 32
 #: Numbers beyond these, far from any real time or rate, mean that the report is damaged.
 _TINY, _HUGE = 1e-30, 1e30
-_COUNTS = ("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus")
-#: This reads the stored format: in a released version's report.json, `workload` is one text, and no
-#: field holds its name alone. Its words for batch and data depend on which other sizes were run.
-_SIZES_IN_WORDS = re.compile(r"(global )?batch [\d,]+|[\d,]+ samples( per worker)?")
+_COUNTS = (
+    *("batch_size", "global_batch_size", "dataset_size", "nodes", "gpus"),
+    *("parameters", "sequence_length"),
+)
+#: The key of each basis's speed. Where a report does not name its basis, the first with a value is.
+_SPEEDS: dict[Basis, str] = {
+    "epoch": "epoch_time_s",
+    "step": "step_time_s",
+    "token": "tokens_per_s",
+    "sample": "samples_per_s",
+    "flop": "flops_per_s",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,16 @@ class ComparedPoint:
     run_times_s: tuple[float, ...]
     #: What compute and communication were measured with.
     breakdown_from: Mapping[str, str]
+    layout: Layout | None = None
+    #: Words for the layout, if its strategy has several at this size.
+    layout_words: str = ""
+
+    def may_have(self, layout: Layout | None) -> bool:
+        """Return whether its layout agrees with another in all that both state."""
+        if self.layout is None or layout is None:
+            return True
+        values = zip(vars(self.layout).values(), vars(layout).values(), strict=True)
+        return all(own == other or None in (own, other) for own, other in values)
 
 
 @dataclass(frozen=True)
@@ -62,15 +85,20 @@ class Side:
     excluded: tuple[Exclusion, ...]
     run_ids: frozenset[str]
 
-    def why_lost(self, strategy: str, world_size: int) -> str | None:
-        """Return words for the excluded run that may be why a size has no point, or None."""
-        if any((p.strategy, p.world_size) == (strategy, world_size) for p in self.points):
+    def why_lost(self, point: ComparedPoint) -> str | None:
+        """Return words for the excluded run that may be why it lacks the other side's point."""
+        place, names = (point.strategy, point.world_size), {None, point.facts["workload"]}
+        here = [p for p in self.points if (p.strategy, p.world_size) == place]
+        if any(point.may_have(p.layout) and p.facts["workload"] in names for p in here):
             return None
         for one in self.excluded:
-            if one.world_size == world_size and one.strategy in (None, strategy):
+            is_there = one.world_size == point.world_size and one.strategy in (None, point.strategy)
+            # Beside other points of its size, only a run that says what it tried can be this one.
+            is_named = not here or (one.workload is not None and one.workload in names)
+            if is_there and point.may_have(one.layout) and is_named:
                 return f"excludes its run ({one.run}: {one.reason})"
         for one in self.excluded:
-            if one.world_size is None and one.kind != "unusable":
+            if not here and one.world_size is None and one.kind != "unusable":
                 return f"lacks it, and excludes a run of unknown size ({one.run}: {one.reason})"
         return None
 
@@ -110,17 +138,29 @@ def parse_side(report: Mapping[str, Any], name: str) -> Side:
     if not rows:
         raise InputError(f"{name} has no points. {_REMEDY}")
     runs, points = _objects(report.get("runs")), []
+    runs_by_place = group_by(runs, _place)
     for index, row in enumerate(rows):
         try:
-            points.append(_point(row, runs))
+            points.append(_point(row, runs_by_place))
         except ValueError as error:
             raise InputError(f"{name} is damaged at points[{index}]: {error}. {_REMEDY}") from None
     ids = {one for run in runs if len(one := str(run.get("run_id"))) >= _RUN_ID_LENGTH}
     excluded = tuple(map(_exclusion, _objects(report.get("excluded"))))
-    return Side(name, tuple(points), excluded, frozenset(ids))
+    return Side(name, _with_layout_words(points), excluded, frozenset(ids))
 
 
-def _point(row: object, runs: list[dict[str, Any]]) -> ComparedPoint:
+def _with_layout_words(points: list[ComparedPoint]) -> tuple[ComparedPoint, ...]:
+    places = group_by(points, lambda point: (point.strategy, point.world_size))
+    several = {place for place, some in places.items() if len({p.layout for p in some}) > 1}
+    return tuple(
+        replace(p, layout_words=str(p.layout))
+        if p.layout and (p.strategy, p.world_size) in several
+        else p
+        for p in points
+    )
+
+
+def _point(row: object, runs_by_place: Mapping[str, list[dict[str, Any]]]) -> ComparedPoint:
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
     strategy, size = _text(row, "strategy"), _count(row, "world_size")
@@ -135,9 +175,12 @@ def _point(row: object, runs: list[dict[str, Any]]) -> ComparedPoint:
     sources = row.get("breakdown_from") or {}
     if not isinstance(sources, dict):
         raise ValueError("breakdown_from is not an object")
-    keys = ("strategy", "workload", "world_size")
-    runs = [run for run in runs if all(run.get(key) == row.get(key) for key in keys)]
-    times_s = _run_times_s(runs, basis)
+    runs, layout = runs_by_place.get(_place(row), []), _layout(row)
+    times_s = _times_s(runs, basis)
+    times_s = times_s if len(times_s) == _count(row, "runs") else ()
+    time_std_s = _number(row, f"{basis}_time_std_s")
+    if basis in RATES and len(times_s) > 1:  # A report stores no spread of a throughput.
+        time_std_s = stdev(times_s)
     return ComparedPoint(
         strategy=strategy,
         workload=_text(row, "workload"),
@@ -146,46 +189,64 @@ def _point(row: object, runs: list[dict[str, Any]]) -> ComparedPoint:
         basis=basis,
         runs=_count(row, "runs") or 1,
         time_s=time_s,
-        time_std_s=_number(row, f"{basis}_time_std_s"),
+        time_std_s=time_std_s,
         # Rounding can leave a part that is found by subtraction just below 0.
         breakdown_s={c: _number(parts, c, -1e-6 * time_s) for c in CATEGORIES} if parts else None,
         scaled_up=row.get("scaled_up") is True,
-        facts=_facts(row, runs),
-        run_times_s=times_s if len(times_s) == _count(row, "runs") else (),
+        facts=_facts(row, runs, layout),
+        run_times_s=times_s,
         breakdown_from={key: _text(sources, key) for key in sources if sources[key]},
+        layout=layout,
     )
 
 
-def _run_times_s(runs: list[dict[str, Any]], basis: Basis) -> tuple[float, ...]:
-    key = "samples_per_s" if basis == "sample" else f"{basis}_time_s"
-    values = filter(None, (_number(run, key) for run in runs))
-    return tuple(1 / value if basis == "sample" else value for value in values)
+def _times_s(rows: Sequence[Mapping[str, Any]], basis: Basis) -> tuple[float, ...]:
+    """Return the seconds per unit of work of each row that gives its speed in this basis."""
+    values = filter(None, (_number(row, _SPEEDS[basis], _TINY) for row in rows))
+    return tuple(1 / value if basis in RATES else value for value in values)
 
 
 def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
-    """Return a row's basis, and its seconds per epoch, step or sample."""
+    """Return a row's basis, and its seconds per epoch, step, sample, token or FLOP."""
     by_epoch = any(row.get(key) is not None for key in ("epoch_time_std_s", "gpu_hours_per_epoch"))
     if row.get("epoch_time_s") is None and (by_epoch or "epoch_time_s" not in row):
         raise ValueError("it lacks epoch_time_s")
-    keys: dict[Basis, str] = {"epoch": "epoch_time_s", "step": "step_time_s"}
-    # A series that rests on throughput has no scaling law, though it may know its step time.
-    if row.get("scaling", "") is None and row.get("samples_per_s") is not None:
-        del keys["step"]
-    keys["sample"] = "samples_per_s"
-    for basis, key in keys.items():
-        if (value := _number(row, key, _TINY)) is not None:
-            return basis, 1 / value if basis == "sample" else value
-    raise ValueError("it has no epoch_time_s, step_time_s or samples_per_s")
+    # A series that rests on throughput has a speedup and no scaling law, and may know its step time.
+    by_rate = row.get("scaling", "") is None and row.get("speedup", "") is not None
+    order = sorted(_SPEEDS, key=lambda one: (one != row.get("basis"), by_rate and one == "step"))
+    for basis in order:
+        if times_s := _times_s([row], basis):
+            return basis, times_s[0]
+    raise ValueError(f"it has none of {', '.join(_SPEEDS.values())}")
 
 
-def _facts(row: Mapping[str, Any], runs: list[dict[str, Any]]) -> dict[str, str | int]:
+def _layout(row: Mapping[str, Any]) -> Layout | None:
+    """Return a row's layout. A released version's report has none."""
+    if (stored := row.get("layout")) is None:
+        return None
+    if not isinstance(stored, dict) or not _count(stored, "dp"):
+        raise ValueError("layout is not an object with a dp")
+    values = {"accumulation": row.get("accumulation"), **stored}
+    return Layout(**{key: n for key in LAYOUT_KEYS if (n := _count(values, key)) is not None})
+
+
+def _place(row: Mapping[str, Any]) -> str:
+    """Return a text that a point shares with its runs."""
+    return repr([row.get(key) for key in ("strategy", "workload", "world_size", "layout")])
+
+
+def _facts(
+    row: Mapping[str, Any], runs: list[dict[str, Any]], layout: Layout | None
+) -> dict[str, str | int]:
     """Return what is known of a point's work, hardware and software, by name."""
     facts: dict[str, str | int | None] = {key: _count(row, key) for key in _COUNTS}
-    facts["gpu_model"] = _text(row, "gpu_model") or None
+    facts |= {key: _text(row, key) or None for key in ("gpu_model", "precision")}
+    if layout:
+        facts["layout"] = str(replace(layout, zero=None, micro_batch=None))
+        facts |= {key: getattr(layout, key) for key in ("zero", "micro_batch", "accumulation")}
     name = _text(row, "workload")
     if "batch_size" in row:
-        words = name.removesuffix(_text(row, "gpu_model")).split(", ")
-        name = ", ".join(word for word in words if word and not _SIZES_IN_WORDS.fullmatch(word))
+        name = workload_name(name, _text(row, "gpu_model"), _text(row, "precision"))
     facts["workload"] = name
     found: dict[str, set[str]] = {}
     for run in runs:
@@ -242,4 +303,8 @@ def _exclusion(row: Mapping[str, Any]) -> Exclusion:
     run, reason = str(row.get("run")), str(row.get("reason"))
     failed = row["kind"] != "unusable" if "kind" in row else _FAILED_JOB.match(reason)
     exclusion = Exclusion(run, reason, kind="failed" if failed else "unusable")
+    with contextlib.suppress(ValueError):  # It is still an exclusion, of whichever layout.
+        exclusion = replace(exclusion, layout=_layout(row))
+    if isinstance(workload := row.get("workload"), str):
+        exclusion = replace(exclusion, workload=workload)
     return exclusion.at(row.get("strategy"), row.get("world_size"))

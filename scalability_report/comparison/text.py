@@ -25,9 +25,17 @@ def by_place(told: Iterable[tuple[Change | Unmatched, str]]) -> list[str]:
 def places(points: Iterable[Change | Unmatched]) -> str:
     """Return the points' strategies and sizes in words, such as `ddp at 2 and 4; fsdp at 8`."""
     return "; ".join(
-        f"{strategy} at {listing(sorted({point.world_size for point in some}), 20)}"
+        f"{strategy} at {listing(_sizes(some), 20)}"
         for strategy, some in group_by(points, lambda point: point.strategy).items()
     )
+
+
+def _sizes(points: Sequence[Change | Unmatched]) -> Iterable[str]:
+    """Yield each size in rising order, with its layout or the number of its layouts."""
+    for size, some in sorted(group_by(points, lambda point: point.world_size).items()):
+        layouts = {point.layout for point in some} - {""}
+        words = min(layouts) if len(layouts) == 1 else counted(len(layouts), "layout")
+        yield f"{size} ({words})" if layouts else str(size)
 
 
 def tables(changes: Sequence[Change]) -> list[str]:
@@ -62,8 +70,10 @@ def headline(changes: Sequence[Change]) -> str:
 
 def _table(basis: Basis, changes: Sequence[Change]) -> TextTable:
     scale, unit = UNITS[basis]
+    by_layout = any(change.layout for change in changes)
     columns = (
         Column("Workers"),
+        *([Column("Layout", numeric=False)] if by_layout else []),
         Column("Runs", "A, B"),
         Column("A", "s"),
         Column("B", "s"),
@@ -73,7 +83,7 @@ def _table(basis: Basis, changes: Sequence[Change]) -> TextTable:
         Column("Where", "s", numeric=False),
     )
     groups = tuple(
-        RowGroup(strategy, workload, tuple(_row(change, scale) for change in some))
+        RowGroup(strategy, workload, tuple(_row(change, scale, by_layout) for change in some))
         for (strategy, workload), some in group_by(
             changes, lambda change: (change.strategy, change.workload)
         ).items()
@@ -87,13 +97,14 @@ def _table(basis: Basis, changes: Sequence[Change]) -> TextTable:
     return TextTable(caption, columns, groups)
 
 
-def _row(change: Change, scale: int) -> tuple[str, ...]:
+def _row(change: Change, scale: int, by_layout: bool) -> tuple[str, ...]:
     parts = change.breakdown_change_s or {}
     moved = [(name, (parts[name] or 0) * scale) for name in change.changed_categories]
     where = [f"{n.replace('_', ' ')} {'+' if s > 0 else '-'}{number(abs(s))}" for n, s in moved]
     noise = f"{change.noise_fraction * 100:.1f}" if change.noise_fraction < 10 else ">1000"
     return (
         f"{change.world_size:,}",
+        *([change.layout] if by_layout else []),
         f"{change.runs_a}, {change.runs_b}",
         number(change.time_a_s * scale),
         number(change.time_b_s * scale),

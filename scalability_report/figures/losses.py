@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scalability_profiling.shared.wording import counted, number, printable
-from scalability_report.analysis.breakdown import Parts, breakdown_of, loss_of
+from scalability_report.analysis.breakdown import Parts, shown_breakdown, shown_loss
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.figures.charts import Chart
@@ -27,6 +27,7 @@ _NEGLIGIBLE_SHARE = 1e-3
 _COLOURS = {
     "compute": "#0072B2",
     "communication": "#D55E00",
+    "bubble": "#CC79A7",
     "waiting": "#F0C674",
     "data_loading": "#009E73",
     "other": "#B5B5B5",
@@ -45,17 +46,20 @@ def plan_loss_charts(results: Results) -> list[Chart]:
 
 
 def _breakdown(results: Results) -> Chart | None:
+    known = [(s, point, parts) for s, point in results.points if (parts := shown_breakdown(point))]
+    names = [name for name in _COLOURS if any(name in parts for _, _, parts in known)]
     stacks = [
         Stack(
-            series.label, point.world_size, [100 * (s or 0) / point.time_s for s in parts.values()]
+            series.label,
+            point.world_size,
+            [100 * (parts.get(name) or 0) / point.time_s for name in names],
         )
-        for series, point in results.points
-        if (parts := breakdown_of(point))
+        for series, point, parts in known
     ]
     draw = functools.partial(
         draw_stacks,
         stacks,
-        {label_of(name): colour for name, colour in _COLOURS.items()},
+        {label_of(name): _COLOURS[name] for name in names},
         title="Where the time went",
         x_label="Share of the time (%)",
     )
@@ -66,7 +70,7 @@ def _breakdown(results: Results) -> Chart | None:
 def _loss(results: Results) -> Chart | None:
     panels = []
     for series in results.series:
-        explained = [(p, loss) for p in series.curve[1:] if (loss := loss_of(series, p))]
+        explained = [(p, loss) for p in series.curve[1:] if (loss := shown_loss(series, p))]
         panels += [(series, *explained[-1])] if explained else []
     caption = (
         "From the ideal time to the measured one, at each series' largest size. A bar is a "

@@ -17,9 +17,11 @@ Indices = NDArray[np.intp]
 
 #: Layouts this many steps apart, such as three doublings of one key, are half correlated.
 _REACH_STEPS = 4.0
-#: Speeds are shares of their size's best. An untried layout is expected at about half of that,
-#: give or take a quarter, and two runs of one layout differ by a few per cent.
-_TYPICAL_SPEED, _SPEED_SPREAD, _SPEED_NOISE = 0.5, 0.25, 0.02
+#: Speeds are shares of their size's best. An untried layout is expected at about half of that, but
+#: may be anywhere from 0 to 1. Two runs of one layout differ by a few per cent. Half this spread
+#: explores too little: it came within 3 % of the best at 85 % of the sizes, against 90 %, on
+#: subsets of the Ultra-Scale Playbook's runs, though it did slightly better on made-up clusters.
+_TYPICAL_SPEED, _SPEED_SPREAD, _SPEED_NOISE = 0.5, 0.5, 0.02
 #: Running counts 1 and failing -1. The noise allows for jobs that crash by chance.
 _FAILURE_NOISE = 0.4
 #: Memory rises or falls steadily with each key, so beyond a failure lie more failures. This is the

@@ -8,16 +8,20 @@ from dataclasses import asdict
 from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
 from scalability_report.analysis.breakdown import (
     CATEGORIES,
+    SHOWN_CATEGORIES,
     Parts,
     breakdown_of,
     factors_of,
     loss_of,
+    shown_breakdown,
+    shown_loss,
     sources_of,
 )
 from scalability_report.analysis.cautions import by_message
 from scalability_report.analysis.findings import THRESHOLDS, Finding, find
 from scalability_report.analysis.findings.losses import largest_loss
 from scalability_report.analysis.findings.model import each_run
+from scalability_report.analysis.pipelines import bubble_of, describe_bubble, pipeline_of
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
@@ -46,6 +50,20 @@ def point_fields(series: Series, point: Point) -> Row:
         "loss_s": loss_of(series, point),
         "breakdown_from": sources_of(point),
         **asdict(factors_of(series, point)),
+        "pipeline": _pipeline_fields(point),
+    }
+
+
+def _pipeline_fields(point: Point) -> Row | None:
+    pipeline, bubble = pipeline_of(point), bubble_of(point)
+    if pipeline is None and bubble is None:
+        return None
+    return {
+        "schedule": (pipeline and pipeline.schedule) or None,
+        "depth": pipeline and pipeline.depth,
+        "micro_batches": pipeline and pipeline.micro_batches,
+        "bubble_s": bubble and bubble.measured_s,
+        "implied_bubble_s": bubble and bubble.implied_s,
     }
 
 
@@ -126,16 +144,17 @@ def explanation_blocks(results: Results, pictures: Sequence[Block]) -> list[Bloc
         *_findings(results),
         Heading("Where the time went"),
         losses,
+        _bubbles(results),
         *pictures,
         _provenance(results),
         _parts_table(
             results,
-            lambda _, point: breakdown_of(point),
+            lambda _, point: shown_breakdown(point),
             "Each size's time, as the mean over ranks. The parts add up to it.",
         ),
         _parts_table(
             results,
-            lambda series, point: None if point is series.baseline else loss_of(series, point),
+            lambda series, point: None if point is series.baseline else shown_loss(series, point),
             "The losses: each part less its ideal, scaled from the baseline. They add up to the "
             "time less the ideal time.",
         ),
@@ -222,6 +241,16 @@ def _findings(results: Results) -> Iterator[Block]:
         )
 
 
+def _bubbles(results: Results) -> Items | None:
+    """Return each pipeline's bubble, beside the one that its schedule implies."""
+    items = [
+        Item(describe_bubble(point, bubble), _lead("Bubble", series, point, results))
+        for series, point in results.points
+        if (bubble := bubble_of(point))
+    ]
+    return Items(tuple(items[:MAX_FINDINGS])) if items else None
+
+
 def _provenance(results: Results) -> Paragraph | None:
     """Return a paragraph on how the breakdown's categories were measured, if any were."""
     times = [m.ranks for steady in results.runs for m in steady.counted if m.ranks]
@@ -253,20 +282,23 @@ def _parts_table(
     results: Results, parts_of: Callable[[Series, Point], Parts | None], caption: str
 ) -> TextTable | None:
     groups = []
+    has_bubble = any("bubble" in (parts_of(*pair) or ()) for pair in results.points)
+    names = SHOWN_CATEGORIES if has_bubble else CATEGORIES
     for series in results.series:
         rows = []
         for point in series.points:
             if parts := parts_of(series, point):
                 # The same decimals in every cell, so that the row can be added up.
                 decimals = len(number(point.time_s, 4).partition(".")[2])
-                values = [*parts.values(), sum(value or 0 for value in parts.values())]
+                values = [parts.get(name, 0) for name in names]
+                values.append(sum(value or 0 for value in values))
                 cells = (
                     NOT_MEASURED if v is None else f"{round(v, decimals) + 0:,.{decimals}f}"
                     for v in values
                 )
                 rows.append((f"{point.world_size:,}", *(c.replace("-", "−") for c in cells)))
         groups += [RowGroup(series.label, f"per {series.basis}", tuple(rows))] if rows else []
-    titles = [*(label_of(name).capitalize() for name in CATEGORIES), "Sum"]
+    titles = [*(label_of(name).capitalize() for name in names), "Sum"]
     columns = (Column("Workers"), *(Column(title, "s") for title in titles))
     return TextTable(caption, columns, tuple(groups)) if groups else None
 

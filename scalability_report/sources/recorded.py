@@ -50,6 +50,7 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
         facts=summary.facts,
         training=summary.training,
         memory=summary.memory,
+        pipeline=summary.pipeline,
         params=job.info.params,
         sections=tuple(summary.sections),
         computation_fraction=profile.computation_fraction if profile else None,

@@ -269,3 +269,55 @@ def test_an_experiment_and_its_report_give_the_same_comparison(clock, store):
     Path("out").rename("after")
     assert compare("after/report.json", "experiment:after").points == direct.points
     assert "Did you mean “before”" in command("befor", "after").stderr
+
+
+def table(text):
+    Path("table.csv").write_text(text)
+    return Study.from_csv("table.csv")
+
+
+@pytest.mark.parametrize(("header", "basis"), [("tokens/s", "token"), ("Total TFLOP/s", "flop")])
+def test_tokens_and_flops_are_compared_as_themselves(header, basis):
+    a, b = (table(f"gpus,{header}\n2,{rate}\n2,{rate + 1}") for rate in (1000, 800))
+    (change,) = compare(a, b).points
+    assert (change.basis, change.verdict, change.assumed_spread) == (basis, "slower", None)
+    assert change.change_fraction == approx(0.25, abs=0.001)
+
+
+def test_steps_without_an_efficiency_are_compared_by_their_time():
+    fields = dict.fromkeys(["epoch_time_std_s", "scaling", "speedup", "efficiency"])
+    a, b = ([point(2, None, step_time_s=s, samples_per_s=8 / s, **fields)] for s in (1, 2))
+    assert [(one.basis, one.change_s) for one in compared(a, b).points] == [("step", 1)]
+
+
+def test_layouts_are_matched_and_one_that_no_longer_runs_fails():
+    a = table("gpus,tp,tokens/s\n4,1,1000\n4,2,800\n4,4,600")
+    b = table("gpus,tp,pp,tokens/s\n4,2,1,400\n4,1,1,1000\n4,4,1,OOM\n4,1,4,600")
+    found = compare(a, b, max_slowdown_pct=5, allow_differences=True)
+    changes = {one.layout: one.change_fraction for one in found.points}
+    assert changes == approx({"DP 4": 0, "DP 2 × TP 2": 1})
+    assert {one.layout: one.failed for one in found.not_compared} == {"TP 4": True, "PP 4": False}
+    assert "slower for training at 4 (DP 2 × TP 2)" in str(found)
+
+
+def test_a_released_point_matches_one_that_knows_its_layout_and_model():
+    new = point(2, 12, layout={"dp": 2, "zero": 0}, parameters=10**6, precision="bf16")
+    found = compared([point(2, 10)], [new])
+    assert found.points[0].verdict == "slower"
+    assert "A does not state its number of parameters, precision and layout" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "words"),
+    [
+        ("parameters", (1000, 2000), "number of parameters is 1,000 in A and 2,000 in B"),
+        ("precision", ("bf16", "fp8"), "precision is bf16 in A and fp8 in B"),
+        ("sequence_length", (512, 1024), "sequence length is 512 in A and 1,024 in B"),
+        ("layout", ({"dp": 2}, {"dp": 1, "tp": 2}), "layout is DP 2 in A and TP 2 in B"),
+    ],
+)
+def test_another_model_or_layout_is_compared_only_on_request(key, values, words):
+    a, b = ([point(2, 10, **{key: value})] for value in values)
+    with pytest.raises(InputError, match=words):
+        compared(a, b)
+    assert compared(a, b, allow_differences=True).points[0].differences == (f"the {words}",)

@@ -50,6 +50,8 @@ class Call:
     failed: bool = False
     #: Its end is only seen when its caller waits, which may be much later.
     until_wait: bool = False
+    #: When its caller began to wait for a send or receive on the host, on the same counter.
+    waited_from_ns: int | None = None
     when_ended: list[Callable[[Call], None]] = field(default_factory=list)
 
 

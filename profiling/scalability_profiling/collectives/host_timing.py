@@ -10,8 +10,10 @@ from typing import Any
 
 from scalability_profiling.collectives.calls import Call
 
+#: A pipeline computes between issuing one of these and waiting for it.
+_POINT_TO_POINT = frozenset({"send", "recv"})
 #: gloo gives these no future, so they end when the wait for them does.
-_WITHOUT_FUTURE = frozenset({"send", "recv", "reduce_scatter"})
+_WITHOUT_FUTURE = _POINT_TO_POINT | {"reduce_scatter"}
 #: Beyond so many outputs that nobody has waited on, the oldest call is left untimed.
 _MAX_OUTPUTS = 4096
 #: A sweep is due when the works kept exceed twice those left by the last sweep by this many.
@@ -86,6 +88,8 @@ class HostTiming:
         if call is None:
             return wait(*arguments, **keywords)
         call.failed = True
+        if call.operation in _POINT_TO_POINT:
+            call.waited_from_ns = perf_counter_ns()
         try:
             result = wait(*arguments, **keywords)
             call.failed = False

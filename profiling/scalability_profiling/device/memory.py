@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 _RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 
 #: Each is called just before the script resets the peak statistics, and must not raise.
-before_reset: list[Callable[[], None]] = []
+before_reset: list[Callable[[], object]] = []
 
 
 class Usage(NamedTuple):

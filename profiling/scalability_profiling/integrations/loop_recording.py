@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import sys
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.stopwatch import Loop
 from scalability_profiling.recording.work import LoaderWork
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.layout import DEGREES
 
 VALIDATION = "validation"
 CHECKPOINT = "checkpoint"
@@ -47,6 +49,8 @@ class LoopRecording:
         #: The batches so far in the running loop, and in the running step.
         self.batches = self.step_batches = 0
         self.saw_fetch = False
+        #: The backward passes of an early update, if they are seen and there is one optimizer.
+        self.backward_passes: int | None = None
         #: Whether the job's passes over its data cannot be taken for epochs.
         self.irregular = False
         self._step_sizes: Counter[int] = Counter()
@@ -164,7 +168,7 @@ class LoopRecording:
         stated, batch_size = self._settings.samples_per_epoch, self.loader.batch_size
         if self._has_length or not stated or not batch_size:
             return False
-        samples = self.batches * batch_size * (self.loader.replicas or rank_and_size()[1])
+        samples = self.batches * batch_size * self._replicas()
         return self._supervisor.out_of_epochs(samples / stated)
 
     def prepare_end(self, error: BaseException | None) -> None:
@@ -183,6 +187,12 @@ class LoopRecording:
     def discard(self) -> None:
         if self._unregister():
             self._session.discard()
+
+    def _replicas(self) -> int:
+        """Return how many different batches the ranks read at once, as far as this one knows."""
+        stated = {**(self._settings.layout or {}), **self._supervisor.seen_layout}
+        split = math.prod(stated.get(name, 1) for name in DEGREES if name != "dp")
+        return self.loader.replicas or stated.get("dp") or max(rank_and_size()[1] // split, 1)
 
     def _unregister(self) -> bool:
         """Mark the recording as ended. Return False if it had ended already."""
@@ -209,6 +219,8 @@ class LoopRecording:
             batch_size=loader.batch_size and loader.batch_size * size,
             drawn=None if loader.steps is None else loader.samples(loader.steps),
             shared_iterator=False,
+            batches=size,
+            backward_passes=self.backward_passes,
         )
 
     def _compare_datasets(self) -> None:

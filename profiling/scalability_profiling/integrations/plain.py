@@ -61,7 +61,7 @@ class PlainLoop(Listener):
         self._whole = self._owes_update = self._replaying = False
         #: When the first update came that the ended pass does not account for.
         self._stray_ns: int | None = None
-        self._step_ns = self._update_ns = self._save_ns = 0
+        self._step_ns = self._update_ns = self._save_ns = self._backward_passes = 0
         self._updates: Counter[int] = Counter()
         #: The optimizer whose updates mark the steps where fetches cannot.
         self._lead: int | None = None
@@ -136,6 +136,7 @@ class PlainLoop(Listener):
     def backward(self) -> None:
         self.before_update()
         self._saw_backward = True
+        self._backward_passes += 1
         self._detector.backward()
 
     def before_update(self) -> None:
@@ -151,6 +152,11 @@ class PlainLoop(Listener):
     def updated(self, optimizer: int) -> None:
         recording = self._recording or self._start()
         self._saw_backward = self._other_ran_out = False
+        if self._backward_passes and recording.steps <= 1:  # An epoch's last update may be short.
+            # Optimizers that take turns, as in a GAN, go over the same batch again.
+            is_alone = self._lead in (None, optimizer)
+            recording.backward_passes = self._backward_passes if is_alone else None
+        self._backward_passes = 0
         fed = self._main is not None and self._ended_ns is None and not self._replaying
         verdict = LoopVerdict([], [], [])
         if self._detector:
@@ -273,6 +279,7 @@ class PlainLoop(Listener):
         main = max(feeders, key=lambda use: works[use].steps or 0)
         work = works[main]
         work.batch_size = work.batch_size or main.batch_size
+        work.fingerprint = main.fingerprint
         if work.steps is None and not recording.epochs:
             self._warn_of_no_epochs("loader has no length. If it never runs out")
         start_ns = min(use.start_ns for use in feeders)
@@ -322,7 +329,7 @@ class PlainLoop(Listener):
             return
         if recording.loop is None:
             loader = inspect_loader(uses[0].source.loader) if uses else LoaderWork()
-            recording.begin_loop(LoaderWork(batch_size=loader.batch_size))
+            recording.begin_loop(LoaderWork(batch_size=loader.batch_size, replicas=loader.replicas))
             recording.begin_step(min([self._ready_ns, *(use.start_ns for use in uses)]))
         if recording.steps == TRIAL_STEPS and not self._replaying:
             self._warn_of_no_epochs("steps come from no pass over a DataLoader. If that stays so")

@@ -40,6 +40,14 @@ _TRAINERS = {
     "pytorch_lightning.trainer.trainer": ("lightning", "fit"),
     "transformers.trainer": ("transformers", "train"),
 }
+#: DeepSpeed's optimizers step a torch optimizer once for each group of parameters, or not at all
+#: after an overflow. Their own `step` is the update.
+_OUTER_OPTIMIZERS = {
+    "deepspeed.runtime.zero.stage_1_and_2": "DeepSpeedZeroOptimizer",
+    "deepspeed.runtime.zero.stage3": "DeepSpeedZeroOptimizer_Stage3",
+    "deepspeed.runtime.fp16.fused_optimizer": "FP16_Optimizer",
+    "deepspeed.runtime.fp16.unfused_optimizer": "FP16_UnfusedOptimizer",
+}
 
 _log = get_logger()
 
@@ -139,6 +147,13 @@ def _imports_recorder() -> bool:
 def _watch_trainers() -> None:
     for module, (integration, method) in _TRAINERS.items():
         when_imported(module, functools.partial(_attach_before, integration, method))
+    for module, name in _OUTER_OPTIMIZERS.items():
+        when_imported(module, functools.partial(_watch_optimizer, name))
+
+
+def _watch_optimizer(name: str, module: Any) -> None:
+    if hasattr(module, name):
+        hooks._patch_step(getattr(module, name), position=0)
 
 
 def _attach_before(integration: str, method: str, module: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import LoaderPass
-from scalability_profiling.recording.work import batch_length
+from scalability_profiling.recording.work import batch_length, fingerprint
 
 #: A start and an end, in nanoseconds of `time.perf_counter_ns`.
 Span = tuple[int, int]
@@ -34,6 +34,8 @@ class LoaderUse:
     fetch_ns: int = 0
     batches: int = 0
     batch_size: int | None = None
+    #: Of the pass's first batch.
+    fingerprint: int | None = None
     no_grad: bool = False
     #: A backward pass followed one of its fetches.
     saw_backward: bool = False
@@ -134,6 +136,8 @@ class ValidationDetector:
             use.batches += 1
             use.no_grad = not hooks.grad_enabled()
             use.batch_size = use.batch_size or batch_length(batch)
+            if source.batches == 1 and not use.no_grad:
+                use.fingerprint = fingerprint(batch)
 
     def dropped(self, source: LoaderPass) -> None:
         use = self._uses.get(source)

@@ -16,6 +16,8 @@ from scalability_profiling.shared.spool.writer import SpoolWriter
 #: Beyond so many kinds of call, totals are kept by the power of two that a size reaches.
 MAX_KINDS = 256
 TOTALS_INTERVAL_NS = 60 * 10**9
+#: A wait that begins this long after its call was issued had work before it, and gets a row.
+_LATE_WAIT_NS = 200_000
 
 _CODES = {name: code for code, name in enumerate(schema.OPERATIONS)}
 
@@ -99,6 +101,9 @@ class CollectiveLog:
                 if call.device_start_ns is not None:
                     start_ns = call.device_start_ns - self._origin_ns
                     self._spool.add(("device_starts", issued_ns, start_ns, int(call.in_background)))
+                elif call.waited_from_ns and call.waited_from_ns - call.start_ns > _LATE_WAIT_NS:
+                    start_ns = call.waited_from_ns - self._origin_ns
+                    self._spool.add(("device_starts", issued_ns, start_ns, 0))
             if call.failed and len(self._failed) < MAX_UNFINISHED:
                 self._failed.append(call)
             key = (group, operation, size_bytes)

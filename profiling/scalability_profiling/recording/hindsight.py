@@ -40,6 +40,8 @@ class Hindsight(Stopwatch):
     def step_aside(self) -> None:
         """Close the profiler window, since what follows may be long and not training."""
         self._window.before_section("")
+        if sample := self._training.sample:
+            sample.evaluating = True
 
     def progress(self) -> None:
         """Show the watchdog that the script is moving, although nothing is timed."""
@@ -89,6 +91,7 @@ class Hindsight(Stopwatch):
     def forget_step(self) -> None:
         """Drop the running step without a row."""
         self._open_loop = None
+        self._training.abandon()
 
     def begin_fetch(self) -> None:
         if self._marks:

@@ -11,8 +11,9 @@ from typing import Any
 
 from scalability_profiling.copies import is_starting_process
 from scalability_profiling.errors import InputError
+from scalability_profiling.launcher import detect_placement, initialised_distributed
 from scalability_profiling.shared.error_text import redact, text_of
-from scalability_profiling.shared.layout import parse_layout
+from scalability_profiling.shared.layout import complete_layout, parse_layout
 from scalability_profiling.shared.masking import known_secrets, mask_param, remember_secrets
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 
@@ -114,6 +115,20 @@ def check_settings(
         flops_per_step=None if flops_per_step is None else _check_flops(flops_per_step),
         layout=None if layout is None else parse_layout(layout),
     )
+
+
+def check_layout_fits(settings: Settings) -> None:
+    """Raise InputError if the job's size is known, and the layout does not multiply to it."""
+    if not settings.layout:
+        return
+    try:
+        placement = detect_placement()
+    except InputError:  # The recording warns of the launcher's variables.
+        return
+    # A process that is alone on its node may yet start ranks of its own.
+    may_spawn = placement.launcher != "torchrun" and placement.local_size == 1
+    if placement.world_size and (initialised_distributed() or not may_spawn):
+        complete_layout(settings.layout, placement.world_size)
 
 
 def check_name(what: str, name: object) -> str:

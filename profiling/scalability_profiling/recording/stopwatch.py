@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -14,18 +15,17 @@ from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
-from scalability_profiling.recording.model import describe_model
-from scalability_profiling.recording.pipelines import describe_pipeline
-from scalability_profiling.recording.replicas import describe_layout
 from scalability_profiling.recording.settings import Settings
-from scalability_profiling.recording.survey import LiveObjects
-from scalability_profiling.recording.window import ProfilerWindow
+from scalability_profiling.recording.training import TrainingWatch
+from scalability_profiling.recording.window import EARLIEST_STEP, SETTLING_STEPS, ProfilerWindow
 from scalability_profiling.recording.work import BatchSizes, Loaders, LoaderWork
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
 #: Without epochs, the device is synchronised once both this time and these steps have passed.
 SYNC_INTERVAL_NS, SYNC_INTERVAL_STEPS = 5 * 10**9, 10
+#: A bit of the running step's flags, which is never stored.
+_STEP_WATCHED = 1 << 16
 
 
 @dataclass(eq=False)
@@ -74,6 +74,7 @@ class Stopwatch:
         self._window = ProfilerWindow(
             spool, settings.profile, settings.keep_traces, self._own_pause, self._device
         )
+        self._training = TrainingWatch(spool, settings)
         self.local_rank = 0
         #: Whether a `Recorder`'s latest loop came to its end, with no `break` or exception.
         self.loop_ran_out = False
@@ -100,7 +101,7 @@ class Stopwatch:
         self._marks: list[Any] = []
         self._unread_steps = 0  # that the device has yet to finish
         self._synced_at = (0, 0)  # the time and step of the last synchronisation
-        self._has_worked = self._surveyed = False
+        self._has_worked = False
         self._next_look = 1  # the step at which devices are next looked for
 
     def follow_collectives(self, log: CollectiveLog) -> None:
@@ -177,7 +178,8 @@ class Stopwatch:
         else:
             write(at_ns)
         self._sampler.mark_edge()
-        self._survey()
+        if not cut:  # An exception may be on its way out.
+            self._survey()
 
     def begin_step(self, loop: Loop, *, may_profile: bool = True) -> bool:
         """Start timing a step, before its batch is fetched. Returns whether it is timed.
@@ -199,6 +201,8 @@ class Stopwatch:
             # Steps show which devices are in use. Looking is slow, so it is done ever more rarely.
             self._next_look = 2 * self.steps
             self.find_devices()
+        watch = self.steps >= self._training.next_step
+        if watch:
             self._survey()
         if self._device.timeline:
             self._device.rule.carry_on()
@@ -207,6 +211,8 @@ class Stopwatch:
         due = may_profile and self.steps >= self._window.next_step
         if due and self._window.begin_step(self.steps, loop.steps, loop.work):
             self._flags |= schema.STEP_PROFILED
+        if watch and may_profile:
+            self._watch_step(loop)
         self._open_loop = loop
         self._paused_ns = 0
         self._fetched_ns = -1
@@ -229,6 +235,8 @@ class Stopwatch:
         if self._open_loop is not loop:
             return
         self._open_loop = None
+        if self._flags >= _STEP_WATCHED:
+            self._end_watch(whole=at_ns is None)
         start_ns, flags = self._start_ns, self._flags
         fetch_ns = self._fetched_ns - start_ns
         loop.steps += 1
@@ -251,6 +259,7 @@ class Stopwatch:
             self.end_step(loop)
         elif self._open_loop is loop:
             self._open_loop = None
+            self._training.abandon()
             loop.work.ran_out_after(loop.steps)
         if loop.timed and loop.steps > 1 and (note := self._loaders.add(loop.work)):
             self._spool.note(note)
@@ -302,6 +311,7 @@ class Stopwatch:
 
     def close(self) -> None:
         self._leave_loops()
+        self._training.abandon()
         self._window.close()
         self._device.close()
         self._closed = True
@@ -326,18 +336,28 @@ class Stopwatch:
 
     def _survey(self) -> None:
         """Describe what the script trains, once. By now it has built all that a step needs."""
-        if self._surveyed:
+        if not self._training.surveyed:
+            start_ns = self.now_ns()
+            self._training.survey()
+            self._spool.add(("pauses", "survey", schema.PAUSE_RECORDER, start_ns, self.now_ns()))
+
+    def _watch_step(self, loop: Loop) -> None:
+        """Have the step watched for its tokens and FLOPs, unless it is profiled or untypical."""
+        is_short = loop.steps + 1 == loop.work.steps and loop.work.ends_with_short_batch
+        if self._flags & schema.STEP_PROFILED or is_short:
             return
-        self._surveyed, start_ns = True, self.now_ns()
-        objects = LiveObjects()
-        for what, describe in (
-            ("layout", describe_layout),
-            ("pipeline", describe_pipeline),
-            ("model", describe_model),
-        ):
-            with guarded(self._spool, f"Describing the {what}"):
-                describe(self._spool, objects)
-        self._spool.add(("pauses", "survey", schema.PAUSE_RECORDER, start_ns, self.now_ns()))
+        # A counted step is lost to the times, so the few steps of a tiny job are spared.
+        may_count = loop.steps > 0 or self.steps >= EARLIEST_STEP - 1
+        has_room = self.steps + SETTLING_STEPS < self._window.next_step < sys.maxsize
+        if self._training.begin_step(self.steps, may_count=may_count, has_room=has_room):
+            self._flags |= _STEP_WATCHED
+
+    def _end_watch(self, *, whole: bool) -> None:
+        """End a watched step. If counting slowed it, it is left out like a profiled one."""
+        self._flags &= ~_STEP_WATCHED
+        whole = whole and not self._flags & (schema.STEP_CUT | schema.STEP_SHORT)
+        if self._training.end_step(whole=whole):
+            self._flags |= schema.STEP_PROFILED
 
     def _enter_loop(self, loop: Loop) -> None:
         self._known_loop = loop
@@ -369,6 +389,8 @@ class Stopwatch:
         self._device.when_idle(starts_ns.append)
         host_start_ns = perf_counter_ns()
         self._pause_depth += 1
+        if sample := self._training.sample:
+            sample.suspended = True
         self._other_edges += 1
         self._sampler.mark_edge()
 
@@ -382,6 +404,8 @@ class Stopwatch:
             yield
         finally:
             self._pause_depth -= 1
+            if sample:
+                sample.suspended = bool(self._pause_depth)
             self._other_edges += 1
             self._device.when_idle(write)
             self._sampler.mark_edge()

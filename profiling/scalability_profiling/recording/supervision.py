@@ -67,6 +67,10 @@ class Supervisor:
     epochs: int = 0
     updates: int = 0
     stops: int = 0
+    #: What the script's objects state of its layout, once they have been looked at.
+    seen_layout: dict[str, int] = field(default_factory=dict)
+    #: `autograd_nodes` when the latest recording was set up.
+    nodes_at_start: int = 0
 
     def claim(self) -> None:
         """Tell the automatic recording, once, that the script records itself."""
@@ -111,7 +115,7 @@ def exit_at_once() -> NoReturn:
 
 def settings_for(experiment: str | None = None, **given: Any) -> Settings:
     """Check a `Recorder`'s arguments. Those that it leaves out come from the command."""
-    options = current.options
+    options, current.nodes_at_start = current.options, autograd_nodes()
     for name, own in (("experiment", experiment), ("strategy", given.get("strategy"))):
         if own is not None and getattr(options, name) not in (None, own):
             _log.warning(
@@ -138,6 +142,12 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
         given["params"] = {**options.params, **settings.params}
         settings = check_settings(experiment=experiment, **{**defaults, **given})
     return settings
+
+
+def autograd_nodes() -> int:
+    """Return how many autograd nodes this thread has made. That grows only if torch trains."""
+    count = getattr(sys.modules.get("torch.autograd"), "_get_sequence_nr", None)
+    return int(count()) if count else 0
 
 
 def _choose_collectives(own: bool | str, asked: bool | str) -> bool | str:

@@ -36,7 +36,7 @@ STEPS_WATCHED_AFTER, _LEAST_STEPS_AFTER = 50, 5
 IDLE_RUN_STEPS = 4
 #: Step time has settled when, of the last so many steps, the median and the latest are within
 #: these factors of the fastest.
-_LAST_STEPS, _SETTLED_MEDIAN, _SETTLED_LATEST = 3, 1.2, 1.5
+SETTLING_STEPS, _SETTLED_MEDIAN, _SETTLED_LATEST = 3, 1.2, 1.5
 #: Steps that vary by nature have settled when the median of so many, over that of as many before
 #: them, is between these ratios.
 _TREND_STEPS, _LEAST_TREND, _MOST_TREND = 8, 0.8, 1.25
@@ -52,9 +52,9 @@ _TOO_SHORT = "the job ended before step time had settled and a window of steps w
 
 def has_settled(durations_ns: list[int]) -> bool:
     """Return whether step time has stopped falling, and the last step was no spike."""
-    if len(durations_ns) < _LAST_STEPS:
+    if len(durations_ns) < SETTLING_STEPS:
         return False
-    last = durations_ns[-_LAST_STEPS:]
+    last = durations_ns[-SETTLING_STEPS:]
     fastest = min(last) + _STEP_JITTER_NS
     if median(last) <= _SETTLED_MEDIAN * fastest and last[-1] <= _SETTLED_LATEST * fastest:
         return True
@@ -170,7 +170,8 @@ class ProfilerWindow:
 
     def observe(self, duration_ns: int, fetch_ns: int, flags: int) -> None:
         """Note a finished step's time, to judge the warm-up and any slowdown after the window."""
-        if flags & (schema.STEP_PROFILED | schema.STEP_CUT):
+        # Before any window, a flagged step is one whose FLOPs were counted. A short loop needs it.
+        if flags & schema.STEP_CUT or (flags & schema.STEP_PROFILED and self._attempts):
             return
         if duration_ns - fetch_ns < schema.IDLE_STEP_NS:
             self._idle_steps += 1
@@ -268,7 +269,7 @@ class ProfilerWindow:
             if capture.timeline and not capture.timeline.may_wait:
                 self.unreduced = capture  # That takes seconds, and an exception may be unwinding.
             if capture.steps > 0:
-                self._before_ns = median(list(self._recent)[-_LAST_STEPS:])
+                self._before_ns = median(list(self._recent)[-SETTLING_STEPS:])
                 if self.unreduced is None:
                     capture.reduce(self._spool, window=self._attempts)
             elif self._attempts < MAX_ATTEMPTS:

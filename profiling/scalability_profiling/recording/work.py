@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 #: How deep a batch is searched for a tensor, and how many items of each list or tuple.
 _MAX_DEPTH, _MAX_ITEMS = 3, 8
+#: A fingerprint reads about twice this many values of each tensor. A prime, so that its stride
+#: seldom falls on one column, such as that of a start token.
+_SAMPLED_VALUES = 127
 
 
 @dataclass
@@ -24,10 +30,16 @@ class LoaderWork:
     replicas: int | None = None
     #: The script holds the iterator, and may take further batches from it within a step.
     shared_iterator: bool = False
+    #: Where updates are seen: the loader's batches in one, and its backward passes.
+    batches: int | None = None
+    backward_passes: int | None = None
+    #: A checksum of the pass's first batch.
+    fingerprint: int | None = None
 
     def see_first(self, batch: Any) -> None:
         """Take from the pass's first batch what the loader did not show."""
         self.batch_size = self.batch_size or batch_length(batch)
+        self.fingerprint = fingerprint(batch)
 
     def ran_out_after(self, steps: int) -> None:
         """Correct the length: a dataset that shards itself often claims that of all shards."""
@@ -105,30 +117,63 @@ def inspect_loader(source: Any) -> LoaderWork:
     sampler = _attribute(batcher, "sampler")
     if sampler is None:
         sampler = _attribute(loader, "sampler")
+    if sampler is None:  # DeepSpeed's loader.
+        sampler = _attribute(loader, "data_sampler")
     batch_size = _count(loader, "batch_size") or _count(batcher, "batch_size")
     # Accelerate can split each batch among the ranks, and only a batch then shows its size.
     if any(_attribute(part, "split_batches") is True for part in (loader, batcher)):
         batch_size = None
+    sharders = (batcher, _attribute(loader, "dataset"))
+    shards = next(
+        (_count(part, "num_processes") for part in sharders if _is_accelerates(part)), None
+    )
     return LoaderWork(
         steps=_length(source),
         batch_size=batch_size,
         dataset_size=_length(_attribute(loader, "dataset")),
         drawn=_length(sampler) if batcher is not None else None,
-        replicas=_count(sampler, "num_replicas") or _count(batcher, "num_replicas"),
+        replicas=_count(sampler, "num_replicas") or _count(batcher, "num_replicas") or shards,
         shared_iterator=isinstance(loader, Iterator),
     )
 
 
-def batch_length(batch: Any, depth: int = 0) -> int | None:
+def batch_length(batch: Any) -> int | None:
     """Return the first dimension of the first tensor or array in a batch, or None."""
-    shape = _attribute(batch, "shape")
-    if isinstance(shape, tuple):
-        return int(shape[0]) if shape and shape[0] > 0 else None
-    if depth < _MAX_DEPTH and isinstance(batch, Mapping | tuple | list):
-        parts = list(batch.values()) if isinstance(batch, Mapping) else batch[:_MAX_ITEMS]
-        lengths = [n for part in parts if (n := batch_length(part, depth + 1)) is not None]
-        return lengths[0] if lengths else None
+    shapes = (array.shape for array in _arrays(batch))
+    return next((int(shape[0]) for shape in shapes if shape and shape[0] > 0), None)
+
+
+def fingerprint(batch: Any) -> int | None:
+    """Return a checksum of a few hundred values of each array in a batch, or None.
+
+    A batch with a part on a device has none: reading it would wait for the device.
+    """
+    values = []
+    with contextlib.suppress(Exception):  # Such as from a sparse tensor.
+        for array in itertools.islice(_arrays(batch), _MAX_ITEMS):
+            kind = type(array)
+            is_plain_tensor = kind is getattr(sys.modules.get("torch"), "Tensor", None)
+            if not (array.is_cpu if is_plain_tensor else kind.__module__ == "numpy"):
+                return None
+            flat = (array.detach() if is_plain_tensor else array).reshape(-1)
+            size = flat.shape[0]
+            spread, middle = flat[:: size // _SAMPLED_VALUES + 1], flat[size // 2 :]
+            values += [spread.tolist(), middle[:_SAMPLED_VALUES].tolist()]
+        return zlib.crc32(repr(values).encode()) if values else None
     return None
+
+
+def _arrays(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the tensors and arrays in a batch."""
+    if isinstance(_attribute(batch, "shape"), tuple):
+        yield batch
+    elif depth < _MAX_DEPTH and isinstance(batch, Mapping | tuple | list):
+        for part in batch.values() if isinstance(batch, Mapping) else batch[:_MAX_ITEMS]:
+            yield from _arrays(part, depth + 1)
+
+
+def _is_accelerates(value: Any) -> bool:
+    return type(value).__module__.startswith("accelerate.")
 
 
 def _attribute(value: Any, name: str) -> Any:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from scalability_profiling.shared.job.pipeline import LEAST_IMBALANCE, LEAST_IMBALANCE_ON_CPUS
 from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.cautions import describe_range, is_noisy
-from scalability_report.analysis.findings import hardware, memory, ranks
+from scalability_report.analysis.findings import hardware, memory, ranks, stages
 from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
 from scalability_report.analysis.scaling import Point, Series
 
@@ -23,9 +24,10 @@ THRESHOLDS = {
     "communication": 0.15,
     "oversubscribed": 0.20,
     "changing": 0.10,
+    "unbalanced_stage": LEAST_IMBALANCE,
 }
-#: Ranks on CPUs share their cores with everything else on the host, so healthy ones jitter more.
-_LEAST_JITTER_ON_CPUS = 0.20
+#: Ranks on CPUs share their cores with everything else on the host, so healthy ones differ more.
+_THRESHOLDS_ON_CPUS = {"changing": 0.20, "unbalanced_stage": LEAST_IMBALANCE_ON_CPUS}
 #: A cause's full time is stated too if it exceeds the time lost by this share of the point's time.
 _NOTICEABLE_SHARE = 0.01
 #: Ranks contend for a host if they keep more than the first share of the cores that they can use
@@ -48,9 +50,8 @@ def find(all_series: Sequence[Series]) -> list[Finding]:
 
 
 def _matters(cause: Cause, point: Point, share_of_threshold: float = 1) -> bool:
-    least = THRESHOLDS.get(cause.detail or "") or THRESHOLDS.get(cause.kind, 0)
-    if cause.detail == "changing" and not point.runs[0].run.facts.gpus:
-        least = _LEAST_JITTER_ON_CPUS
+    shares = THRESHOLDS if point.runs[0].run.facts.gpus else THRESHOLDS | _THRESHOLDS_ON_CPUS
+    least = shares.get(cause.detail or "") or shares.get(cause.kind, 0)
     return (cause.cost_s or 0) >= share_of_threshold * least * point.time_s
 
 
@@ -86,6 +87,7 @@ def _causes(series: Series, point: Point) -> Iterator[Cause]:
         causes += [
             ranks.data_loading(point),
             hardware.communication(point),
+            stages.unbalanced(point),
             ranks.serial(series, point, by_growth=by_growth),
             None if is_crowded else ranks.jitter(point, straggler),
         ]

@@ -17,6 +17,7 @@ from scalability_report.analysis.findings.model import (
     who,
 )
 from scalability_report.analysis.findings.ranks import excess_work_s
+from scalability_report.analysis.findings.remedies import fewer_transfers, larger_messages
 from scalability_report.analysis.scaling import Point, Series
 
 #: Below these sizes, a collective's time is mostly latency.
@@ -45,8 +46,7 @@ def communication(point: Point) -> Cause:
         one for one in traffic_of(point) if one.operation != "barrier" or one.calls > _FEW_BARRIERS
     ]
     if not traffic:
-        remedy = "Raise the batch per rank, or accumulate gradients under no_sync()."
-        return Cause("communication", cost_s, what, remedy)
+        return Cause("communication", cost_s, what, fewer_transfers(point))
     limit = SMALL_BYTES_ON_GPUS if point.runs[0].run.facts.gpus else SMALL_BYTES_ON_CPUS
     # Where calls were not timed, each counts as a latency plus its bytes.
     timed = all(one.transfer_s for one in traffic)
@@ -65,10 +65,7 @@ def communication(point: Point) -> Cause:
         f"{top.operation} of {byte_size(top.size_bytes)}, called {top.calls:,.0f} times in a run"
     )
     if is_small:
-        remedy = (
-            "Put small tensors together into one call, raise DDP's bucket_cap_mb, and reduce "
-            "metrics less often."
-        )
+        remedy = larger_messages(point)
         run = point.runs[0].run
         if not run.facts.gpus and any(
             0 < (h.cores or 0) <= len(h.ranks) for h in run.machines.hosts
@@ -87,8 +84,7 @@ def communication(point: Point) -> Cause:
         "communication",
         cost_s,
         what,
-        "Accumulate gradients under no_sync(), raise the batch per rank or send 16-bit gradients. "
-        "--nccl-tests shows whether the fabric gives what it should.",
+        f"{fewer_transfers(point)} --nccl-tests shows whether the fabric gives what it should.",
         evidence=(
             f"Most of it is in large messages, which need bandwidth: above all {calls}{rate}.",
         ),

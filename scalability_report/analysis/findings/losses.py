@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from scalability_profiling.shared.wording import number
 from scalability_report.analysis.breakdown import loss_of
-from scalability_report.analysis.findings.model import Finding, has_pipeline
+from scalability_report.analysis.findings.model import Finding
+from scalability_report.analysis.findings.remedies import fewer_transfers
+from scalability_report.analysis.pipelines import bubble_of
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS
 
@@ -25,7 +27,7 @@ _NAMES = {
 _EXPLAINED_BY = {
     "compute": ("oversubscribed", "throttling", "serial", "straggler"),
     "communication": ("communication", "oversubscribed"),
-    "waiting": ("straggler", "serial", "throttling", "oversubscribed"),
+    "waiting": ("straggler", "unbalanced_stage", "serial", "throttling", "oversubscribed"),
     "data_loading": ("data_loading", "straggler"),
     "other": ("serial", "oversubscribed", "straggler"),
 }
@@ -33,16 +35,11 @@ _COMPARE_TRACES = "Record both sizes with keep_traces=True, and `scalability tra
 _WITHOUT_FINDING = {
     "compute": "We cannot tell why. Smaller batches use a device less well, and ranks on one host "
     f"share its memory, caches and power. {_COMPARE_TRACES} which kernels grew.",
-    "communication": "A larger batch per rank, or gradient accumulation, spreads them thinner.",
     "waiting": "Small differences between ranks add up, since each step waits for its slowest.",
     "data_loading": "More loader workers or faster storage would shorten that.",
     "other": "That is Python, copies, idle gaps and work between steps, and we cannot tell which. "
     f"{_COMPARE_TRACES} the copies and the gaps.",
 }
-_BUBBLE = (
-    "In a pipeline, stages wait while it fills and drains. More micro-batches in a step, or an "
-    "interleaved schedule, shorten that."
-)
 
 
 @dataclass(frozen=True)
@@ -82,6 +79,9 @@ def largest_loss(series: Series, point: Point, findings: Sequence[Finding]) -> L
 
 def _why(point: Point, part: str, loss_s: float, findings: Sequence[Finding]) -> str:
     causes = [f.cause for f in findings if f.point is point and f.cause.kind in _EXPLAINED_BY[part]]
+    bubble = bubble_of(point) if part == "waiting" else None
+    if bubble and bubble.measured_s >= loss_s / 2:
+        return "Most of that is the pipeline's bubble."
     if causes and sum(cause.cost_s or 0 for cause in causes) >= loss_s / 2:
         return f"The finding “{causes[0].title}” accounts for it."
-    return _BUBBLE if part == "waiting" and has_pipeline(point) else _WITHOUT_FINDING[part]
+    return fewer_transfers(point) if part == "communication" else _WITHOUT_FINDING[part]

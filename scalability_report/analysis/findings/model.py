@@ -9,8 +9,8 @@ from typing import Literal
 
 from scalability_profiling.shared.attribution.delays import Delays
 from scalability_profiling.shared.job.shares import RankTimes
-from scalability_profiling.shared.job.traffic import is_pipeline
 from scalability_profiling.shared.wording import format_numbers, listing
+from scalability_report.analysis.pipelines import has_pipeline
 from scalability_report.analysis.scaling import Point, Series
 
 Kind = Literal[
@@ -22,6 +22,7 @@ Kind = Literal[
     "oversubscribed",
     "noisy",
     "memory_growth",
+    "unbalanced_stage",
 ]
 
 
@@ -80,15 +81,10 @@ def mean_s(point: Point, value: Callable[[RankTimes, Delays], float]) -> float:
     return fmean([fmean(value(*epoch) for epoch in run) for run in each_run(point)] or [0])
 
 
-def has_pipeline(point: Point) -> bool:
-    """Return whether the collectives of any of the point's runs show pipeline parallelism."""
-    return any(is_pipeline(steady.run.traffic) for steady in point.runs)
-
-
 def unexplained_waiting_s(point: Point, *, as_jitter: bool) -> float:
     """Return the part of `RankTimes.unexplained_waiting_s` that is jitter, or else communication.
 
-    In a pipeline it is the schedule's, and neither.
+    In a pipeline it is the bubble, and neither.
     """
     on_gpus = bool(point.runs[0].run.facts.gpus)
 

@@ -12,12 +12,12 @@ from scalability_profiling.shared.wording import listing, number, percent
 from scalability_report.analysis.findings.model import (
     Cause,
     each_run,
-    has_pipeline,
     hosts_of,
     mean_s,
     unexplained_waiting_s,
     who,
 )
+from scalability_report.analysis.pipelines import has_pipeline
 from scalability_report.analysis.scaling import Point, Series
 
 #: The shares from which a part is mentioned: waiting for batches within a straggler's extra time,
@@ -76,7 +76,8 @@ def straggler(point: Point) -> Cause | None:
     if any(times.exposed_from == "profile" for run in each_run(point) for times, _ in run):
         evidence += " The profiled steps show this, and are taken to stand for the others."
     remedy = {"input": _SLOW_INPUT, "host": _SLOW_HOST, "compute": _SLOW_COMPUTE}[slow_part]
-    if slow_part == "compute" and has_pipeline(point):
+    knows_stages = any(delays.stage_work_s for run in each_run(point) for _, delays in run)
+    if slow_part == "compute" and has_pipeline(point) and not knows_stages:
         remedy += " In a pipeline, a stage may simply have more layers than the others."
     return Cause(
         "straggler", blame.cost_s, what, remedy, ranks, hosts, detail, evidence=(evidence,)

@@ -12,6 +12,7 @@ from scalability_profiling.shared.attribution.arrays import Floats, Integers, lo
 from scalability_profiling.shared.attribution.arrivals import SlowRank, Windows
 from scalability_profiling.shared.job.calls import groups_on_device
 from scalability_profiling.shared.job.pace import Pace, StepWindows
+from scalability_profiling.shared.job.pipeline import LEAST_IMBALANCE, LEAST_IMBALANCE_ON_CPUS
 from scalability_profiling.shared.job.timeline import Timeline
 from scalability_profiling.shared.wording import named, number
 from scalability_report.diagnosis.layout.topology import Topology
@@ -147,6 +148,15 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
         yield (
             f"{lost} slowest in it. Give ranks equal work in each step, and collect garbage at "
             "the same step on all."
+        )
+    imbalance_s, pipeline = sum(one.imbalance_s for one in found), pace.measured.pipeline
+    least = LEAST_IMBALANCE if ranks[0].info.cuda_gpus else LEAST_IMBALANCE_ON_CPUS
+    if pipeline and imbalance_s > least * judged.length_s.sum():
+        busiest = int(np.sum([one.stage_work_s for one in found], axis=0).argmax())
+        yield (
+            f"{pipeline.describe_place(busiest)} has the most work, and sharing it out evenly would "
+            f"save {number(imbalance_s)} s. Move layers to the other stages. If they do hold equal "
+            "work, then that stage's devices are slow."
         )
     if pace.rests_on_profile:
         yield (

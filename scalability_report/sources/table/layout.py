@@ -17,8 +17,15 @@ from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader
 HEADER_WITHIN_ROWS = 50
 
 _UNIT = re.compile(r"[(\[]?([^\W\d]|[-/%:# ]){0,14}[)\]]?")
-_NUMERIC = (*SPEEDS, "energy", "step_energy", "utilization", "computation_fraction")
-_NUMERIC += ("mfu", "memory")
+_NUMERIC = (
+    *SPEEDS,
+    "energy",
+    "step_energy",
+    "utilization",
+    "computation_fraction",
+    "mfu",
+    "memory",
+)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ _OF_MODEL = ("parameters", "precision", "sequence_length", "hidden_size", "layer
 _RESULT = re.compile(
     r"loss|acc|speed|effic|std|err|dev|ideal|mem|power|energy|cost|hours|time|hfu", re.I
 )
-_ON, _OFF = {"true", "yes", "y", "on", "✓", "✔"}, {"false", "no", "n", "off", "0", "✗"}
-#: What a report adds to the name of a workload, from columns that its summary has too.
+_ON = {"true", "yes", "y", "on", "✓", "✔"}
+_OFF = {"false", "no", "n", "off", "0", "✗", "default"}
+#: What a report adds to the name of a workload, from facts that it also stores on their own.
 _DESCRIPTION = re.compile(
     r"(global batch|batch|sequence) [\d,]+|[\d,.]+( [MBT])? (samples( per worker)?|parameters)"
 )
@@ -71,13 +72,21 @@ class Names:
         return strategy
 
     def workload(self, row: Row) -> str:
-        parts = [row.text("workload"), *(_words(row, header) for header in self._labels)]
         if row.layout.is_summary:
-            stated = {*row.text("gpu_model").split(", "), row.text("precision")}
-            parts = parts[0].split(", ")
-            while parts and (parts[-1] in stated or _DESCRIPTION.fullmatch(parts[-1])):
-                parts.pop()
+            return workload_name(*map(row.text, ("workload", "gpu_model", "precision")))
+        parts = [row.text("workload"), *(_words(row, header) for header in self._labels)]
         return ", ".join(filter(None, parts))
+
+
+def workload_name(described: str, gpu_model: str, precision: str) -> str:
+    """Return the name at the start of a report's `workload`, which no stored field holds alone.
+
+    The words after it depend on which other sizes and workloads were run.
+    """
+    parts, stated = described.split(", "), {*gpu_model.split(", "), precision}
+    while parts and (parts[-1] in stated or _DESCRIPTION.fullmatch(parts[-1])):
+        parts.pop()
+    return ", ".join(parts)
 
 
 def unknown_settings(row: Row) -> dict[str, str]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, fields
+from statistics import fmean
 
 from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.job.replicas import is_settled
 from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
+from scalability_profiling.shared.layout import LAYOUT_KEYS
 from scalability_profiling.shared.store.writing import MetricValue
 
 _GPU_METRICS = (
@@ -23,21 +26,28 @@ _GPU_METRICS = (
 _LONGEST_KEY, _MOST_SECTIONS = 250, 100
 #: The params that we set. A user's param with such a name is logged as `user.NAME`.
 _RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
+_RESERVED -= {"layout", "replicas_unknown"}
+_RESERVED |= {f"layout.{key}" for key in LAYOUT_KEYS}
+#: The facts that depend on which ranks share a batch.
+_WORK = ("batch_size", "global_batch_size", "dataset_size", "samples_per_epoch", "layout")
+#: What was trained. Many scripts have params of these names, which then keep them.
+_TRAINING = ("parameters", "precision", "sequence_length")
 
 
 def is_revisable(point: MetricValue) -> bool:
     """Return whether a later, different value should supersede this one.
 
-    A later profile changes the fractions. The steady figures change when another node publishes
-    its ranks, or when a job that looked dead goes on.
+    A later profile changes the fractions. The steady figures and the peak change when another node
+    publishes its ranks, or when a job that looked dead goes on.
     """
-    return point.key.startswith(("computation_", "steady_"))
+    return point.key.startswith(("computation_", "steady_", "peak_"))
 
 
 def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
     """Return the job's MLflow params.
 
-    A param cannot change, so facts are held back until the first period has fixed them.
+    A param cannot change, so facts are held back until the first period has fixed them. Those
+    that rest on evidence from all steps wait for the job's end.
     """
     params: dict[str, object] = {"strategy": job.info.strategy, "world_size": job.world_size}
     for key, value in job.info.params.items():
@@ -50,6 +60,16 @@ def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
         if job.absent_ranks:  # The count is an estimate, and other nodes may yet publish.
             del facts["gpus"]
         params.update({f"version.{name}": text for name, text in facts.pop("versions").items()})
+        del facts["replicas_unknown"]
+        facts["independent"] = facts["independent"] or None
+        if not is_settled(job):
+            facts.update(dict.fromkeys(_WORK))
+        facts.update({f"layout.{key}": n for key, n in (facts.pop("layout") or {}).items()})
+        if job.has_ended:
+            for name in _TRAINING:
+                facts[f"training.{name}" if name in params else name] = getattr(
+                    summary.training, name
+                )
         params.update({key: value for key, value in facts.items() if value is not None})
     return {key: str(value) for key, value in params.items()}
 
@@ -93,6 +113,7 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
         once["computation_vs_other"] = summary.profile.computation_vs_other
     if job.has_ended:
         once.update(_steady_metrics(summary))
+        once["peak_memory_gib"] = summary.memory.peak_bytes and summary.memory.peak_bytes / 2**30
         once.update(
             {_key(f"section_s/{s.name}"): s.total_s for s in summary.sections[:_MOST_SECTIONS]}
         )
@@ -111,7 +132,16 @@ def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:
     steady = steady_figures(summary)
     if steady is None:
         return {}
+    training, batch = summary.training, summary.facts.global_batch_size
+    # As in the report, a short last batch counts as a part of a step.
+    if steady.samples_per_s and batch:
+        steps_per_s = steady.samples_per_s / batch
+    else:
+        steps = fmean(period.full_steps for period in steady.counted) if summary.has_epochs else 1
+        steps_per_s = steps / steady.time_s
     return {
+        "steady_tokens_per_s": training.tokens_per_step and training.tokens_per_step * steps_per_s,
+        "steady_flops_per_s": training.flops_per_step and training.flops_per_step * steps_per_s,
         "steady_epoch_time_s": steady.time_s if summary.has_epochs else None,
         "steady_step_time_s": steady.step_time_s,
         "steady_samples_per_s": steady.samples_per_s,

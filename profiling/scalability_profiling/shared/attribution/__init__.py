@@ -10,6 +10,7 @@ unless they say otherwise. A rank is a row's position, and its caller knows its 
     stragglers  which ranks have more work than the rest, throughout or for a while
     episodes    whether standing out in some steps is more than chance
     delays      what the steps would gain without each cause
+    stages      what a pipeline's stage has more than the others, which is no rank's fault
     replay      how much of a slow stage's extra work a pipeline feels
     arrivals    the same questions for logs, which show only when hosts issued their calls
     repeats     whom to name for a cost that recurs over epochs and runs

@@ -7,7 +7,7 @@ that critical path loses without it: less than its own length, where another hid
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from scalability_profiling.shared.attribution.arrays import (
     lower_median,
     row_blocks,
 )
+from scalability_profiling.shared.attribution.stages import Stages, beyond_stage, usual_by_stage
 
 #: Work that a rank does alone counts from this share of the period.
 _LEAST_ALONE_SHARE = 0.025
@@ -42,6 +43,16 @@ class Work:
     alone_s: Floats
     #: For each column, the work that all ranks do once in the period, as between epochs.
     once_s: Floats
+    #: In a pipeline: its stages, and what each has more than the mean one, as stages × columns.
+    stages: Stages | None = None
+    stage_extra_s: Floats | None = None
+
+    @property
+    def comparable_s(self) -> Floats:
+        """`shared_s` without the differences between a pipeline's stages."""
+        if self.stages is None or self.stage_extra_s is None:
+            return self.shared_s
+        return np.asarray(self.shared_s - self.stage_extra_s[self.stages.of_rank])
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,9 @@ class Delays:
     uneven_s: float
     #: The middle rank's work, without its batches and what is done alone or once.
     usual_work_s: float
+    #: In a pipeline: the same for each stage, and what sharing it out evenly would recover.
+    stage_work_s: tuple[float, ...] = ()
+    imbalance_s: float = 0.0
 
 
 def separate_work(
@@ -115,8 +129,9 @@ def extra_work_s(work: Work, slow: Mapping[int, Slowness]) -> Floats:
     """Return what each straggler did beyond a usual rank while it was slow, a row for each."""
     if not slow:
         return np.zeros((0, len(work.weight)))
-    usual_s = np.median(np.delete(work.shared_s, list(slow), axis=0), axis=0)
-    extra_s = np.maximum(work.shared_s[list(slow)] - usual_s, 0)
+    work_s = work.comparable_s
+    usual_s = np.median(np.delete(work_s, list(slow), axis=0), axis=0)
+    extra_s = np.maximum(work_s[list(slow)] - usual_s, 0)
     for own_s, slowness in zip(extra_s, slow.values(), strict=True):
         own_s *= slowness.columns
         most_s = slowness.most_per_step_s * max(int(slowness.columns.sum()), 1)
@@ -129,9 +144,16 @@ def cost_of_stragglers_s(work: Work, slow: Mapping[int, Slowness]) -> float:
     """Return what the critical path would lose if they all worked like a usual rank."""
     mended_s = work.shared_s.copy()
     felt = np.array([slowness.felt_share for slowness in slow.values()])
-    mended_s[list(slow)] -= extra_work_s(work, slow) * felt[:, None]
+    extra_s = extra_work_s(work, slow)
+    mended_s[list(slow)] -= extra_s * felt[:, None]
     with_s, without_s = (_path_s(m, work.weight, work.meetings) for m in (work.shared_s, mended_s))
-    return with_s - without_s
+    if work.stages is None or not slow:
+        return with_s - without_s
+    # Extra work that the busiest stage hides still lengthens the filling and draining.
+    fill_share = work.stages.fill_share
+    return (1 - fill_share) * (with_s - without_s) + fill_share * float(
+        (extra_s @ work.weight).max()
+    )
 
 
 def find_delays(work: Work, stall_s: Floats, slow: Mapping[int, Slowness]) -> Delays:
@@ -151,17 +173,22 @@ def find_delays(work: Work, stall_s: Floats, slow: Mapping[int, Slowness]) -> De
     if extra_totals_s.any():
         worst = int(extra_totals_s.argmax())
         then = weight * (extra_s[worst] > 0)
-        extra_stall_s = stall_s[rows[worst]] @ then - np.median(np.delete(stall_s @ then, rows))
+        stalled_s = beyond_stage(stall_s @ then, work.stages.of_rank if work.stages else None)
+        extra_stall_s = stalled_s[rows[worst]] - np.median(np.delete(stalled_s, rows))
         from_input = float(np.clip(extra_stall_s / extra_totals_s[worst], 0, 1))
-        usual_s = work.shared_s[rows[worst]] @ weight - extra_totals_s[worst]
-        excess = float(extra_totals_s[worst] / max(usual_s, 1e-9))
+        needed_s = work.shared_s[rows[worst]] @ weight - extra_totals_s[worst]
+        excess = float(extra_totals_s[worst] / max(needed_s, 1e-9))
         on_host = slow[rows[worst]].on_host
     busy_s = work.shared_s - stall_s
     if rows:  # Once mended, a straggler would have a usual rank's batches too.
-        busy_s[rows] = np.median(np.delete(busy_s, rows, axis=0), axis=0)
+        share = (work.stages.weight if work.stages else np.ones(len(busy_s)))[:, None]
+        usual_s = np.median(
+            np.delete(busy_s, rows, axis=0) / np.delete(share, rows, axis=0), axis=0
+        )
+        busy_s[rows] = usual_s * share[rows]
     busy_path_s, totals_s = _path_s(busy_s, weight, work.meetings), busy_s @ weight
     loading_s = shared_path_s - straggler_s - busy_path_s
-    return Delays(
+    found = Delays(
         critical_s=critical_s,
         serial_ranks=work.serial_ranks,
         serial_s=critical_s - shared_path_s,
@@ -174,6 +201,26 @@ def find_delays(work: Work, stall_s: Floats, slow: Mapping[int, Slowness]) -> De
         loading_s=min(max(loading_s, 0), _path_s(stall_s, weight, work.meetings)),
         uneven_s=busy_path_s - float(totals_s.mean()),
         usual_work_s=max(float(lower_median(totals_s)) - once_s, 0),
+    )
+    return _in_pipeline(found, work.stages, totals_s - once_s, stall_s @ weight)
+
+
+def _in_pipeline(found: Delays, stages: Stages | None, busy_s: Floats, stall_s: Floats) -> Delays:
+    """Tell the stages' imbalance from jitter, given each rank's totals for the period."""
+    if stages is None:
+        return found
+    stage_s = np.maximum(usual_by_stage(busy_s, stages.of_rank), 0)
+    heavier_s = float(stage_s.max() - stage_s.mean())
+    # Nothing runs until the first stage has its batch, so no busier stage hides that wait.
+    unhidden_s = max(float(usual_by_stage(stall_s, stages.of_rank)[0]) - found.loading_s, 0)
+    return replace(
+        found,
+        critical_s=found.critical_s + unhidden_s,
+        loading_s=found.loading_s + unhidden_s,
+        uneven_s=max(found.uneven_s - heavier_s, 0),
+        usual_work_s=float(stage_s.mean()),
+        stage_work_s=tuple(stage_s.tolist()),
+        imbalance_s=heavier_s * (1 - stages.fill_share),
     )
 
 

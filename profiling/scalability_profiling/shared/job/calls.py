@@ -66,9 +66,12 @@ def calls_as_run(rank: Rank) -> Table:
 
     A host can issue a call many steps before its GPU gets there. Where the GPU's start was not
     recorded, all that is known is that it ran the calls one after another.
+    A send or receive on the host counts from when the rank began to wait for it.
     """
     table, starts = rank.tables["collectives"], rank.tables["device_starts"]
     on_device = np.append(groups_on_device(rank), False).take(table["group"], mode="clip")
+    if len(starts["issued_ns"]) and not on_device.all():
+        table = _from_their_waits(table, starts, ~on_device)
     timed = np.flatnonzero(on_device & np.isfinite(table["duration_ns"]))
     if not len(timed):
         return table
@@ -81,6 +84,16 @@ def calls_as_run(rank: Rank) -> Table:
     else:
         start_ns[timed] = one_after_another(issued_ns[timed], table["duration_ns"][timed])
     return {**table, "start_ns": start_ns}
+
+
+def _from_their_waits(table: Table, starts: Table, on_host: Mask) -> Table:
+    """Cut the calls on the host down to the wait for them, where its start was recorded."""
+    order = np.argsort(starts["issued_ns"])
+    at = order.take(starts["issued_ns"].searchsorted(table["start_ns"], sorter=order), mode="clip")
+    found = on_host & (starts["issued_ns"][at] == table["start_ns"])
+    later_ns = np.where(found, starts["start_ns"][at] - table["start_ns"], 0)
+    duration_ns = np.maximum(table["duration_ns"] - later_ns, 0)
+    return {**table, "start_ns": table["start_ns"] + later_ns, "duration_ns": duration_ns}
 
 
 def match_calls(ranks: Sequence[Rank], name: str = "collectives") -> Iterator[Calls]:

@@ -15,20 +15,25 @@ from scalability_profiling.shared.attribution import delays, stragglers
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, row_blocks
 from scalability_profiling.shared.attribution.delays import Slowness, Work
 from scalability_profiling.shared.attribution.replay import felt_share
+from scalability_profiling.shared.attribution.stages import Stages, beyond_stage
 from scalability_profiling.shared.attribution.stragglers import LEAST_LEAD, Straggler
 from scalability_profiling.shared.attribution.window import felt_beside_transfers, stragglers_in
 from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.facts import gather_facts
+from scalability_profiling.shared.job.lent_epochs import lend_epochs
 from scalability_profiling.shared.job.periods import (
     Period,
     epoch_periods,
     first_settled,
     steps_period,
 )
+from scalability_profiling.shared.job.pipeline import find_pipeline
 from scalability_profiling.shared.job.profiled import profiled_parts_s, profiled_programs
+from scalability_profiling.shared.job.readings import take_inventory
 from scalability_profiling.shared.job.shares import Measured, RankTimes, Split, measure_ranks
+from scalability_profiling.shared.job.staging import weigh_stages, with_stages
 from scalability_profiling.shared.job.stand_ins import UNUSABLE
 from scalability_profiling.shared.job.timeline import Timeline, build_timeline
-from scalability_profiling.shared.job.traffic import is_pipeline
 from scalability_profiling.shared.wording import format_numbers
 
 TIMED = '--collectives timed or Recorder(collectives="timed")'
@@ -95,6 +100,7 @@ class Pace:
     blind_spots: list[str]
     #: It is a pipeline with a slow stage, and its steps could not be replayed.
     unreplayed: bool = False
+    stages: Stages | None = None
 
     @property
     def limits(self) -> list[str]:
@@ -122,7 +128,7 @@ class Pace:
             times, stall_s = split.times, self.measured.stall_s(split.columns)
             found = delays.find_delays(split.work, stall_s, self.slowness_in(split))
             lost_s, all_s = lost_s + found.uneven_s, all_s + float(times.own_s.max())
-            if times.waits_for_jitter(on_gpus=on_gpus) and not is_pipeline(self.measured.traffic):
+            if times.waits_for_jitter(on_gpus=on_gpus) and not self.measured.has_pipeline:
                 lost_s += max(times.unexplained_waiting_s(found), 0)
         return lost_s / max(all_s, 1e-9)
 
@@ -136,7 +142,9 @@ class Pace:
     def times_in(self, period: Period) -> RankTimes | None:
         """Return the ranks' times in a period, with the cost of each delay where that is known."""
         key = (period.columns.start, period.columns.stop)
-        split = self.splits[key] if key in self.splits else self.measured.split(period)
+        split = self.splits.get(key) or with_stages(
+            self.measured, self.measured.split(period), self.stages
+        )
         if split is None or split.work is None:
             return split.times if split else None
         stall_s = self.measured.stall_s(split.columns)
@@ -153,10 +161,13 @@ class Pace:
 
 def pace_of(job: Job) -> Pace:
     """Judge a job with all its steps, even those of an epoch that never ended."""
+    job = lend_epochs(job)
     has_steps = any(len(rank.tables["steps"]["epoch"]) for rank in job.ranks.values())
     timeline = build_timeline(job, by_epoch=job.status == schema.FINISHED or not has_steps)
-    measured = measure_ranks(timeline, profiled_parts_s(timeline))
-    return find_pace(measured, epoch_periods(timeline) if timeline.epochs else None)
+    epochs = epoch_periods(timeline) if timeline.epochs else None
+    layout = gather_facts(job, timeline, epochs or [], take_inventory(job)).layout
+    pipeline = find_pipeline(timeline.ranks, layout)
+    return find_pace(measure_ranks(timeline, profiled_parts_s(timeline), pipeline), epochs)
 
 
 def find_pace(measured: Measured, epochs: Sequence[Period] | None) -> Pace:
@@ -166,20 +177,31 @@ def find_pace(measured: Measured, epochs: Sequence[Period] | None) -> Pace:
         usable = np.flatnonzero(timeline.lacks(UNUSABLE))
         epochs = [steps_period(timeline, usable)] if len(usable) else []
     splits = {(p.columns.start, p.columns.stop): measured.split(p) for p in epochs}
+    stages = weigh_stages(measured, splits)
+    splits = {key: with_stages(measured, split, stages) for key, split in splits.items()}
     known = [split for split in splits.values() if split and split.work]
     windows = _windows(measured, known) if len(timeline.ranks) > 1 else None
     if windows is None:
         several = timeline.ranks[0].info.world_size > 1
         return Pace(measured, splits, None, [], {}, [_why_unknown(measured)] if several else [])
     found = stragglers.find_stragglers(windows.work_s, windows.length_s, windows.steps)
+    if stages:
+        found = _without_whole_stages(found, stages, len(windows.firsts))
     if untimed := [split for split in known if split.assumed_s is not None]:
         # Only the profiled steps are evidence for a lead that was laid over all steps.
         evidence = {one.rank: one for one in measured.window_stragglers}
         found = [replace(evidence.get(one.rank, one), during=one.during) for one in found]
     unseen = list(_blind_spots(measured, windows, untimed, found))
-    felt = _felt_share(measured) if found else 1.0
+    felt = _felt_share(measured) if found and not stages else 1.0
     slowness = _slowness(measured, windows, found, felt)
-    return Pace(measured, splits, windows, found, slowness, unseen, unreplayed=felt is None)
+    return Pace(measured, splits, windows, found, slowness, unseen, felt is None, stages)
+
+
+def _without_whole_stages(found: list[Straggler], stages: Stages, windows: int) -> list[Straggler]:
+    """Leave out the ranks of a stage that leads as a whole and throughout: it has more to do."""
+    is_cleared = np.ones(len(stages.of_rank), dtype=bool)
+    is_cleared[[one.rank for one in found if one.windows == windows]] = False
+    return [one for one in found if is_cleared[stages.of_rank == stages.of_rank[one.rank]].any()]
 
 
 def _judged_columns(timeline: Timeline, splits: Sequence[Split]) -> Integers:
@@ -211,14 +233,16 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
         if split.work is None or not len(chosen := np.flatnonzero(own >= 0)):
             continue
         at, starts, counts = np.unique(own[chosen], return_index=True, return_counts=True)
-        for rows in row_blocks(split.work.shared_s):
-            work_s[rows, at] += np.add.reduceat(split.work.shared_s[rows, chosen], starts, axis=1)
+        own_s = split.work.comparable_s
+        for rows in row_blocks(own_s):
+            work_s[rows, at] += np.add.reduceat(own_s[rows, chosen], starts, axis=1)
         if split.assumed_s is not None:
             # Differences that the profiled steps do not bear out would seem to recur in every step.
             # A straggler's are borne out, and serial work has been set aside already.
             rest = np.setdiff1d(np.arange(len(work_s)), [*named, *split.work.serial_ranks])
             if len(rest):
-                chance_s = split.assumed_s[rest] - np.median(split.assumed_s[rest])
+                assumed_s = -beyond_stage(-split.assumed_s, measured.places)[rest]
+                chance_s = assumed_s - np.median(assumed_s)
                 work_s[np.ix_(rest, at)] += np.outer(chance_s, counts)
     length_s = np.add.reduceat(timeline.net_ns.max(axis=0)[columns], firsts) / 1e9
     return StepWindows(columns, firsts, np.maximum(length_s, 1e-9), work_s)
@@ -256,14 +280,15 @@ def _idles(measured: Measured, rank: int) -> bool:
     window, named = measured.window, [one.rank for one in measured.window_stragglers]
     if not (window and rank in named and measured.timeline.ranks[rank].info.cuda_gpus):
         return False
-    lead_s = window.rest_s - window.compute_s
+    lead_s = beyond_stage(window.rest_s, measured.places)
+    lead_s = lead_s - beyond_stage(window.compute_s, measured.places)
     return bool(lead_s[rank] > np.median(np.delete(lead_s, named)))
 
 
 def _felt_share(measured: Measured) -> float | None:
     """Return the share of a straggler's extra work that lengthens a step. None if it is unknown."""
     window, named = measured.window, [one.rank for one in measured.window_stragglers]
-    has_stages = is_pipeline(measured.traffic)
+    has_stages = measured.has_pipeline
     if not (window and named):
         return None if has_stages else 1.0
     overlaps = window.overlap_s.sum() > _MOST_OVERLAP * window.exposed_s.sum()
@@ -297,7 +322,7 @@ def _blind_spots(
     measured: Measured, windows: StepWindows, untimed: Sequence[Split], found: Sequence[Straggler]
 ) -> Iterator[str]:
     """Yield the reasons why judging by the profile alone may have missed a slow rank."""
-    timeline, window = measured.timeline, measured.window
+    timeline, window = measured.timeline, measured.comparable_window
     if not untimed or window is None or not len(window.lengths_s):
         return
     remedy = f"To judge every step, record with {TIMED}."

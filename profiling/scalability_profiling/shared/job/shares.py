@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -13,14 +13,17 @@ from scalability_profiling.shared.attribution import work as works
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, row_blocks
 from scalability_profiling.shared.attribution.calls import spread_evenly
 from scalability_profiling.shared.attribution.delays import Delays, Work, separate_work
+from scalability_profiling.shared.attribution.stages import usual_by_stage
 from scalability_profiling.shared.attribution.stragglers import Straggler
 from scalability_profiling.shared.attribution.window import Window
+from scalability_profiling.shared.job.calls import groups_on_device
 from scalability_profiling.shared.job.holding import Holding, Lateness, find_holding
 from scalability_profiling.shared.job.periods import Period
+from scalability_profiling.shared.job.pipeline import Pipeline
 from scalability_profiling.shared.job.profiled import make_window, profiled_span
 from scalability_profiling.shared.job.stand_ins import UNUSABLE
 from scalability_profiling.shared.job.timeline import Timeline
-from scalability_profiling.shared.job.traffic import Traffic, list_traffic
+from scalability_profiling.shared.job.traffic import Traffic, is_pipeline, list_traffic
 from scalability_profiling.shared.schema import STEP_FIRST
 
 #: Steps that are longer than the profiled ones by more than this hold other work.
@@ -65,7 +68,8 @@ class RankTimes:
         """Return the time that neither the steps' longest work nor their transfers account for.
 
         Ranks spend it waiting for each other at several places within a step or, where only the
-        profile shows their work, for a different rank in each step.
+        profile shows their work, for a different rank in each step. In a pipeline it is the
+        bubble: even the busiest stage idles while the others fill and drain it.
         """
         if self.exposed_transfer_s is None:
             return 0.0
@@ -110,7 +114,9 @@ class _Exposure(NamedTuple):
     assumed_s: Floats | None = None
 
 
-def measure_ranks(timeline: Timeline, profiled_parts_s: Floats | None) -> Measured:
+def measure_ranks(
+    timeline: Timeline, profiled_parts_s: Floats | None, pipeline: Pipeline | None
+) -> Measured:
     """Match the job's collectives and profiles, once for all its periods."""
     holding, span = find_holding(timeline), profiled_span(timeline)
     profiled = find_holding(timeline, span) if span else None
@@ -120,6 +126,7 @@ def measure_ranks(timeline: Timeline, profiled_parts_s: Floats | None) -> Measur
         None if profiled_parts_s is None else make_window(timeline, profiled_parts_s, profiled),
         list_traffic(timeline, holding.transfers + (profiled.transfers if profiled else [])),
         holding.lateness or (profiled.lateness if profiled else None),
+        pipeline,
     )
 
 
@@ -132,6 +139,32 @@ class Measured:
     window: Window | None
     traffic: list[Traffic]
     lateness: Lateness | None
+    pipeline: Pipeline | None
+
+    @property
+    def has_pipeline(self) -> bool:
+        """Whether the job states a pipeline, or passes data on from rank to rank like one."""
+        return self.pipeline is not None or is_pipeline(self.traffic)
+
+    @cached_property
+    def places(self) -> Integers | None:
+        """Each rank's place in the pipeline, if there is one and that is known."""
+        places = self.pipeline.places_of(self.timeline.ranks) if self.pipeline else None
+        return None if places is None else np.array(places)
+
+    @cached_property
+    def comparable_window(self) -> Window | None:
+        """The window without the differences in waiting between a pipeline's stages."""
+        if self.window is None or self.places is None:
+            return self.window
+        exposed_s = self.window.step_exposed_s
+        less_s = usual_by_stage(-exposed_s.mean(axis=1), self.places)[self.places]
+        return replace(self.window, step_exposed_s=exposed_s + less_s[:, None])
+
+    @cached_property
+    def _sends_on_host(self) -> bool:
+        """Whether it is a pipeline on CPUs, whose calls count only while a rank waits for them."""
+        return self.has_pipeline and not groups_on_device(self.timeline.ranks[0]).any()
 
     @cached_property
     def in_background(self) -> bool:
@@ -155,10 +188,10 @@ class Measured:
 
     @cached_property
     def window_stragglers(self) -> list[Straggler]:
-        if self.window is None:
+        if self.comparable_window is None:
             return []
         scatter_s = windows.scatter_s(self._ordinary_steps_s)
-        return windows.stragglers_in(self.window, self.inflation_s, scatter_s)
+        return windows.stragglers_in(self.comparable_window, self.inflation_s, scatter_s)
 
     def split(self, period: Period) -> Split | None:
         """Split each rank's time in a period into work, batches and communication.
@@ -229,7 +262,7 @@ class Measured:
         assert holding.held_ns is not None and holding.waiting_ns is not None
         held = holding.held_ns[:, columns] / 1e9
         held_s, waiting_s = held @ weight, holding.waiting_ns[:, columns] @ weight / 1e9
-        hidden = works.hidden_share(window, held_s, cells.steps)
+        hidden = works.hidden_share(None if self._sends_on_host else window, held_s, cells.steps)
         exposed_s = np.minimum(held_s * (1 - hidden), (net_s - stall_s) @ weight)
         # The rank that comes last waits for no one, so all that it hides is transfer.
         transfer_s = np.clip((held_s - waiting_s) * (1 - hidden[held_s.argmin()]), 0, exposed_s)

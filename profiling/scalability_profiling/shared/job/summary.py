@@ -11,9 +11,10 @@ import numpy as np
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.cards import find_cards
 from scalability_profiling.shared.job.data import Job
-from scalability_profiling.shared.job.facts import JobFacts, gather_facts
+from scalability_profiling.shared.job.facts import JobFacts, gather_facts, work_cautions
 from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.info import RankInfo
+from scalability_profiling.shared.job.lent_epochs import lend_epochs
 from scalability_profiling.shared.job.machines import Machines, describe_machines
 from scalability_profiling.shared.job.memory import Memory, gather_memory
 from scalability_profiling.shared.job.pace import TIMED, find_pace
@@ -23,6 +24,7 @@ from scalability_profiling.shared.job.periods import (
     epoch_periods,
     settled_period,
 )
+from scalability_profiling.shared.job.pipeline import Pipeline, find_pipeline
 from scalability_profiling.shared.job.profiled import profiled_parts_s
 from scalability_profiling.shared.job.readings import average_readings, take_inventory
 from scalability_profiling.shared.job.shares import RankTimes, measure_ranks
@@ -105,6 +107,7 @@ class JobSummary:
     rank_times: dict[tuple[int, int], RankTimes | None] = field(compare=False)
     #: Why a cause of lost time may have been missed, and what would show it. Whole sentences.
     doubts: list[str] = field(default_factory=list)
+    pipeline: Pipeline | None = None
 
     def times_in(self, period: Period) -> RankTimes | None:
         return self.rank_times.get((period.columns.start, period.columns.stop))
@@ -115,6 +118,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
 
     `brief` leaves out machines, delays and, unless calls were timed, each rank's part.
     """
+    job = lend_epochs(job)
     timeline = build_timeline(job)
     inventory = take_inventory(job)
     has_epochs = bool(timeline.epochs)
@@ -136,7 +140,8 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
     profile = None if parts_s is None else Profile(*parts_s.mean(axis=0).tolist())
     started_ms = timeline.ranks[0].info.started_ms
     has_energy = any("power_w" in period.readings for period in periods)
-    measured = measure_ranks(timeline, parts_s)
+    facts = gather_facts(job, timeline, periods, inventory)
+    measured = measure_ranks(timeline, parts_s, find_pipeline(timeline.ranks, facts.layout))
     counted = [settled] if settled else periods[1:]
     steady = slice((counted or periods)[0].columns.start if periods else 0, timeline.columns)
     shown = [*periods, *([settled] if settled else [])]
@@ -146,7 +151,6 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
     else:
         pace = find_pace(measured, periods if has_epochs else None)
         times, doubts = [pace.times_in(period) for period in shown], pace.blind_spots + pace.limits
-    facts = gather_facts(job, timeline, periods, inventory)
     return JobSummary(
         facts=facts,
         training=gather_training(job, facts),
@@ -162,7 +166,11 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
         profile=profile,
         profile_reason=None if profile else _commonest(job, lambda info: info.profile_reason),
         energy_reason=None if has_energy else _commonest(job, lambda info: info.energy_reason),
-        warnings=[*_warnings(job, timeline, profile), *_cautions(counted, timeline)],
+        warnings=[
+            *_warnings(job, timeline, profile),
+            *_cautions(counted, timeline),
+            *work_cautions(job, facts),
+        ],
         traffic=measured.traffic,
         lateness=measured.lateness,
         collectives_reason=_why_no_timing(job, measured.traffic),
@@ -172,6 +180,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
             for period, own in zip(shown, times, strict=False)
         },
         doubts=doubts,
+        pipeline=measured.pipeline,
     )
 
 

@@ -1,0 +1,1 @@
+"""Count the FLOPs of a real step, without changing what it computes."""
