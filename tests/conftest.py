@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import re
@@ -36,7 +37,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SCALABILITY_CACHE", str(tmp_path / "cache"))
     before = dict(os.environ)
+    gc.freeze()  # A recording looks through the process's objects, of which pytest has millions.
     yield
+    gc.unfreeze()
     os.environ.clear()
     os.environ.update(before)
 

@@ -47,5 +47,7 @@ def measure_rates(runs: Replicates, time_s: float, gpus: float, given_peak: floa
     memory = max((steady.run.memory for steady in runs), key=lambda one: one.peak_bytes or 0)
     headroom = None
     if memory.peak_bytes and memory.capacity_bytes:
-        headroom = max(memory.capacity_bytes - memory.peak_bytes, 0)
+        headroom = max(
+            memory.capacity_bytes - max(memory.peak_bytes, memory.device_peak_bytes or 0), 0
+        )
     return Rates(samples_per_s, tokens_per_s, flops_per_s, mfu, peak, memory.peak_bytes, headroom)

@@ -211,7 +211,7 @@ def _time(row: Mapping[str, Any]) -> tuple[Basis, float]:
     by_epoch = any(row.get(key) is not None for key in ("epoch_time_std_s", "gpu_hours_per_epoch"))
     if row.get("epoch_time_s") is None and (by_epoch or "epoch_time_s" not in row):
         raise ValueError("it lacks epoch_time_s")
-    # A series that rests on throughput has a speedup and no scaling law, and may know its step time.
+    # A series that rests on throughput has a speedup and no scaling law. It may know its steps.
     by_rate = row.get("scaling", "") is None and row.get("speedup", "") is not None
     order = sorted(_SPEEDS, key=lambda one: (one != row.get("basis"), by_rate and one == "step"))
     for basis in order:

@@ -157,7 +157,7 @@ def deepspeed_engine(stage):
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
     }
     engine, _, batches, _ = deepspeed.initialize(
-        model=model, optimizer=torch.optim.AdamW(groups), training_data=data(), config=config
+        model=model, optimizer=torch.optim.AdamW(groups), training_data=list(data()), config=config
     )
     batches.num_local_io_workers = 0
     return engine, batches
@@ -169,6 +169,7 @@ def deepspeed_zero2():
         for x in batches:
             engine.backward(engine(x).sum())
             engine.step()
+    engine.destroy()
 
 
 def deepspeed_zero3_no_loader():
@@ -179,8 +180,6 @@ def deepspeed_zero3_no_loader():
 
 
 if __name__ == "__main__":
-    import gc
-
     from scalability_profiling.integrations.script import supervised
     from scalability_profiling.recording.supervision import RecordOptions
 
@@ -189,5 +188,4 @@ if __name__ == "__main__":
         name, _, layout = case.partition(":")
         with supervised(RecordOptions(run_name=case, layout=layout or None, profile=False)):
             globals()[name]()
-        gc.collect()  # Or the next case would find this one's model.
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ The sizes that tests work their expected values out from are the constants below
 
 import copy
 import functools
+import gc
 import json
 import os
 import runpy
@@ -63,6 +64,14 @@ def plain():
     stray = [copy.deepcopy(model), nn.Linear(9, 9)]
     model.ema = stray[0].requires_grad_(False)
     train("plain", model)
+
+
+def frozen():
+    model = gpt()
+    gc.freeze()
+    train("frozen", model)
+    assert gc.get_freeze_count()
+    gc.unfreeze()
 
 
 def uncounted():

@@ -41,8 +41,9 @@ TWO_RANKS = {
 }
 FOUR_RANKS = {
     "hsdp": (Layout(4, zero=3, **WHOLE), 32, 64, None),
-    "dp_pp": (Layout(2, pp=2, zero=3, **QUARTERS), 16, 64, None),
     "dp_tp": (Layout(2, tp=2, zero=3, **WHOLE), 16, 128, None),
+    # Last, since torch keeps a sharded stage alive for good.
+    "dp_pp": (Layout(2, pp=2, zero=3, **QUARTERS), 16, 64, None),
 }
 
 

@@ -20,7 +20,7 @@ WORK_S = 4 * 4 * 0.03
 
 
 def reported(name):
-    Study.from_spool(SPOOL, name).report(name)
+    Study.from_spool(SPOOL, experiment=name).report(name)
     report = json.loads(Path(name, "report.json").read_text())
     # Four ranks on a small machine share cores, which is no matter of the pipeline's.
     findings = [one for one in report["findings"] if one["kind"] != "oversubscribed"]
@@ -54,4 +54,4 @@ def test_bubbles_stages_and_slow_ranks_are_told_apart(monkeypatch):
     assert "Slow: rank 2" in scalability("diagnose", folders["slow"]).stdout
     verdict = scalability("diagnose", folders["unbalanced"]).stdout
     assert "Slow:" not in verdict
-    assert "Stage 1 (ranks 1, 3) has the most work" in verdict
+    assert "Stage 1 (ranks 1 and 3) has the most work" in verdict

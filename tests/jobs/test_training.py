@@ -39,7 +39,7 @@ def losses(done):
 
 
 def test_a_step_is_counted_without_recomputation_and_without_changing_the_losses():
-    names = ("plain", "uncounted", "stated", "recomputed", "reentrant", "gpt2")
+    names = ("plain", "uncounted", "frozen", "stated", "recomputed", "reentrant", "gpt2")
     done = run(CASES, *names, "--token=hf_abcdefghijklmnopqrstuvwxyz0123456789")
     found = trained()
     for name in names:

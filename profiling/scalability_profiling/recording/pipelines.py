@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from scalability_profiling.launcher import initialised_distributed
 from scalability_profiling.recording.survey import LiveObjects
 from scalability_profiling.shared.job.info.pipeline import SeenPipeline
 from scalability_profiling.shared.spool.writer import SpoolWriter
@@ -13,6 +14,8 @@ from scalability_profiling.shared.spool.writer import SpoolWriter
 
 def describe_pipeline(spool: SpoolWriter, objects: LiveObjects) -> None:
     """Record the rank's pipeline schedule, if it has one."""
+    if not initialised_distributed():
+        return
     found = list(_torch_schedules(objects)) or list(_deepspeed_engines(objects))
     if not found:
         return

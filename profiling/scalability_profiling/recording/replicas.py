@@ -41,10 +41,9 @@ _OTHER_CHANNELS = (
 def describe_layout(spool: SpoolWriter, objects: LiveObjects) -> None:
     """Record what this rank's meshes, groups and frameworks say of the layout."""
     supervisor, has_group = supervision.current, bool(initialised_distributed())
-    uses_torch = supervisor.attaches or supervision.autograd_nodes() != supervisor.nodes_at_start
     seen: dict[str, Any] = {
         "has_process_group": has_group,
-        "has_other_channel": not uses_torch or _imports_other_channel(),
+        "has_other_channel": not supervision.has_used_torch() or _imports_other_channel(),
     }
     stated: dict[str, int] = {}
     if has_group:

@@ -69,7 +69,7 @@ class Supervisor:
     stops: int = 0
     #: What the script's objects state of its layout, once they have been looked at.
     seen_layout: dict[str, int] = field(default_factory=dict)
-    #: `autograd_nodes` when the latest recording was set up.
+    #: `_autograd_nodes` when the latest recording was set up.
     nodes_at_start: int = 0
 
     def claim(self) -> None:
@@ -115,7 +115,7 @@ def exit_at_once() -> NoReturn:
 
 def settings_for(experiment: str | None = None, **given: Any) -> Settings:
     """Check a `Recorder`'s arguments. Those that it leaves out come from the command."""
-    options, current.nodes_at_start = current.options, autograd_nodes()
+    options, current.nodes_at_start = current.options, _autograd_nodes()
     for name, own in (("experiment", experiment), ("strategy", given.get("strategy"))):
         if own is not None and getattr(options, name) not in (None, own):
             _log.warning(
@@ -144,7 +144,12 @@ def settings_for(experiment: str | None = None, **given: Any) -> Settings:
     return settings
 
 
-def autograd_nodes() -> int:
+def has_used_torch() -> bool:
+    """Return whether the latest recording's script is known to train with torch."""
+    return current.attaches or _autograd_nodes() != current.nodes_at_start
+
+
+def _autograd_nodes() -> int:
     """Return how many autograd nodes this thread has made. That grows only if torch trains."""
     count = getattr(sys.modules.get("torch.autograd"), "_get_sequence_nr", None)
     return int(count()) if count else 0

@@ -5,21 +5,19 @@ from __future__ import annotations
 import gc
 import operator
 import sys
-from itertools import chain, compress, repeat, starmap, tee
+import types
+import weakref
+from collections import defaultdict
+from functools import cached_property
+from itertools import chain, compress, starmap, tee
 from typing import Any
+
+#: Nearly all of a process's objects are of these types, and none of them is wanted.
+_PLAIN = frozenset((tuple, dict, list, set, type, weakref.ref, types.FunctionType, types.CellType))
 
 
 class LiveObjects:
-    """The objects of this process at one moment. Let go of it soon: it keeps them all alive."""
-
-    def __init__(self) -> None:
-        # A thread that is filling a tuple fails if anyone else refers to it. So tuples are listed
-        # and dropped within one call into C, during which no other thread runs.
-        items, probes = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-        wanted = map(operator.is_not, map(type, probes), repeat(tuple))
-        self._objects = list(compress(items, wanted))
-        del items, probes, wanted
-        self._types = set(map(type, self._objects))
+    """The objects of this process, listed when first asked for. It keeps them all alive."""
 
     def of(self, module: str, name: str) -> list[Any]:
         """Return the instances of a class and of its subclasses. Nothing is imported for it."""
@@ -27,5 +25,27 @@ class LiveObjects:
         if base is None:
             return []
         # Not isinstance, which asks each object for its class and so wakes lazy proxies.
-        kinds = {kind for kind in self._types if base in kind.__mro__}
-        return [item for item in self._objects if type(item) in kinds] if kinds else []
+        return [one for kind, own in self._by_type.items() if base in kind.__mro__ for one in own]
+
+    @cached_property
+    def _by_type(self) -> dict[type, list[Any]]:
+        found = _list_objects()
+        module = getattr(sys.modules.get("torch.nn"), "Module", None)
+        if gc.get_freeze_count() and not any(module in kind.__mro__ for kind in found):
+            gc.collect()  # Or today's garbage would be frozen too.
+            gc.unfreeze()  # The script built its model before it called gc.freeze().
+            found = _list_objects()
+            gc.freeze()
+        return found
+
+
+def _list_objects() -> dict[type, list[Any]]:
+    # A thread that is filling a tuple fails if anyone else refers to it. So tuples are listed and
+    # dropped within one call into C, during which no other thread runs.
+    items, probes = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    wanted = map(operator.not_, map(_PLAIN.__contains__, map(type, probes)))
+    objects = list(compress(items, wanted))
+    by_type = defaultdict(list)
+    for one in objects:
+        by_type[type(one)].append(one)
+    return by_type

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import gc
 import importlib
+import itertools
 import math
 import sys
 from collections import Counter
 from typing import Any
 
+from scalability_profiling.recording import supervision
 from scalability_profiling.recording.flops import compiled
 from scalability_profiling.recording.flops.operators import precision_of
 from scalability_profiling.recording.flops.tally import Tally, is_training_pass
@@ -36,6 +38,7 @@ ESTIMATED_TOKENS = (
     "an estimate: the mean of a sample of steps."
 )
 _MODE = "scalability_profiling.recording.flops.mode"
+_surveys = itertools.count()
 
 
 class TrainingWatch:
@@ -63,17 +66,18 @@ class TrainingWatch:
 
     def survey(self) -> None:
         """Describe the script's objects. Call it after a step, when all of them have been built."""
-        self.surveyed = True
+        self.surveyed, uses_torch = True, supervision.has_used_torch()
         with guarded(self._spool, "Finding the model"):
             objects = LiveObjects()
-            if len(objects.of("torch.optim.optimizer", "Optimizer")) > 1:
-                del objects  # One may be an earlier trial's, which awaits the collector.
-                gc.collect()
+            if uses_torch and _may_hold_earlier_trial(objects):
+                del objects
+                if gc.collect():
+                    gc.collect()  # FSDP's state goes only once its module has gone.
                 objects = LiveObjects()
             for what, describe in (("layout", describe_layout), ("pipeline", describe_pipeline)):
                 with guarded(self._spool, f"Describing the {what}"):
                     describe(self._spool, objects)
-            if model := find_model(objects):
+            if uses_torch and (model := find_model(objects)):
                 self._adopt(model, graphed=bool(objects.of("torch.cuda.graphs", "CUDAGraph")))
         if self._model is None:
             self.next_step = NEVER
@@ -198,6 +202,11 @@ class TrainingWatch:
     def _update(self, **facts: Any) -> None:
         self._seen = self._seen | facts
         self._spool.describe(model=self._seen)
+
+
+def _may_hold_earlier_trial(objects: LiveObjects) -> bool:
+    """Return whether another training's objects may still await the garbage collector."""
+    return next(_surveys) > 0 or len(objects.of("torch.optim.optimizer", "Optimizer")) > 1
 
 
 def _arguments() -> list[str]:

@@ -154,7 +154,7 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
     if pipeline and imbalance_s > least * judged.length_s.sum():
         busiest = int(np.sum([one.stage_work_s for one in found], axis=0).argmax())
         yield (
-            f"{pipeline.describe_place(busiest)} has the most work, and sharing it out evenly would "
+            f"{pipeline.describe_place(busiest)} has the most work, and even stages would "
             f"save {number(imbalance_s)} s. Move layers to the other stages. If they do hold equal "
             "work, then that stage's devices are slow."
         )

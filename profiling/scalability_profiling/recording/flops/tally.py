@@ -58,6 +58,11 @@ class Tally:
         """Count a call. It never raises: a call that cannot be counted is a hole."""
         self.calls += 1
         try:
+            # Compiled code calls a recomputed operator that may draw random numbers through these.
+            if operator.name() == "run_and_save_rng_state":
+                operator, arguments, result = arguments[0], arguments[1:], result[1]
+            elif operator.name() == "run_with_rng_state":
+                operator, arguments = arguments[1], arguments[2:]
             if not self._sample.suspended:
                 self._see(*_identify(operator), arguments, result)
         except Exception:
