@@ -67,8 +67,8 @@ def test_a_leak_is_a_finding_that_says_when_the_gpu_is_full(node, tmp_path):
     assert memory == only_summary().memory
     (finding,) = Study.from_spool(SPOOL).findings().to_dict("records")
     # 79 GiB were free, which is 1,264 steps of 0.2 s, and 100 of them have run.
-    assert "64.0 MiB more GPU memory with each step" in finding["what"]
-    assert "about 1,164 steps (233 s)" in finding["what"]
+    assert "64 MiB more GPU memory with each step" in finding["message"]
+    assert "about 1,164 steps (233 s)" in finding["message"]
 
 
 def test_a_cache_that_grows_without_tensors_is_no_leak(node):

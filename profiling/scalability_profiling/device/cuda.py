@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 #: A `torch.cuda.Event`. This package never imports torch itself.
 Event: TypeAlias = Any
+#: The module and the name of the class of CUDA graphs.
+GRAPH_CLASS = ("torch.cuda.graphs", "CUDAGraph")
 
 
 def _cuda() -> Any:
@@ -84,3 +86,12 @@ def graph_class() -> type:
 
 def nccl_version() -> str:
     return ".".join(map(str, _cuda().nccl.version()))
+
+
+def allows_tf32(*, convolution: bool) -> bool:
+    """Return whether FP32 convolutions, or else FP32 matrix products, may run in TF32."""
+    backends = sys.modules["torch"].backends
+    flags = backends.cudnn if convolution else backends.cuda.matmul
+    # Reading the old flag raises once a script has set the new one.
+    stated = getattr(getattr(flags, "conv", None) if convolution else flags, "fp32_precision", None)
+    return bool(flags.allow_tf32 if stated is None else stated == "tf32")

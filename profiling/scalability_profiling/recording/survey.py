@@ -9,7 +9,7 @@ import types
 import weakref
 from collections import defaultdict
 from functools import cached_property
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 #: Nearly all of a process's objects are of these types, and none of them is wanted.
@@ -17,7 +17,11 @@ _PLAIN = frozenset((tuple, dict, list, set, type, weakref.ref, types.FunctionTyp
 
 
 class LiveObjects:
-    """The objects of this process, listed when first asked for. It keeps them all alive."""
+    """The objects of this process, listed when first asked for."""
+
+    def forget(self) -> None:
+        """Let go of the objects. They include this one, so dropping it would not free them."""
+        vars(self).pop("_by_type", {}).clear()
 
     def of(self, module: str, name: str) -> list[Any]:
         """Return the instances of a class and of its subclasses. Nothing is imported for it."""
@@ -42,9 +46,13 @@ class LiveObjects:
 def _list_objects() -> dict[type, list[Any]]:
     # A thread that is filling a tuple fails if anyone else refers to it. So tuples are listed and
     # dropped within one call into C, during which no other thread runs.
-    items, probes = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    wanted = map(operator.not_, map(_PLAIN.__contains__, map(type, probes)))
-    objects = list(compress(items, wanted))
+    listed: list[Any] = []
+    fill = map(listed.extend, starmap(gc.get_objects, [()]))
+    wanted = compress(listed, map(operator.not_, map(_PLAIN.__contains__, map(type, listed))))
+    try:
+        objects = list(chain(fill, wanted, starmap(listed.clear, [()])))
+    finally:
+        listed.clear()
     by_type = defaultdict(list)
     for one in objects:
         by_type[type(one)].append(one)

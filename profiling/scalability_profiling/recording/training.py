@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from typing import Any
 
+from scalability_profiling.device import cuda
 from scalability_profiling.recording import supervision
 from scalability_profiling.recording.flops import compiled
 from scalability_profiling.recording.flops.operators import precision_of
@@ -67,18 +68,18 @@ class TrainingWatch:
     def survey(self) -> None:
         """Describe the script's objects. Call it after a step, when all of them have been built."""
         self.surveyed, uses_torch = True, supervision.has_used_torch()
+        objects = LiveObjects()
         with guarded(self._spool, "Finding the model"):
-            objects = LiveObjects()
             if uses_torch and _may_hold_earlier_trial(objects):
-                del objects
+                objects.forget()
                 if gc.collect():
                     gc.collect()  # FSDP's state goes only once its module has gone.
-                objects = LiveObjects()
             for what, describe in (("layout", describe_layout), ("pipeline", describe_pipeline)):
                 with guarded(self._spool, f"Describing the {what}"):
                     describe(self._spool, objects)
             if uses_torch and (model := find_model(objects)):
-                self._adopt(model, graphed=bool(objects.of("torch.cuda.graphs", "CUDAGraph")))
+                self._adopt(model, graphed=bool(objects.of(*cuda.GRAPH_CLASS)))
+        objects.forget()
         if self._model is None:
             self.next_step = NEVER
             self._update(flops_reason="no model was found that an optimizer trains")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from scalability_profiling.device import cuda
 
 #: Matrix products, each with the position of its left operand.
 _PRODUCTS = {
@@ -93,9 +94,4 @@ def precision_of(dtype: object, device_type: str, *, convolution: bool = False) 
     precision = _PRECISIONS.get(str(dtype).removeprefix("torch.").partition("_")[0])
     if precision != "fp32" or device_type != "cuda":
         return precision
-    backends = sys.modules["torch"].backends
-    flags = backends.cudnn if convolution else backends.cuda.matmul
-    # Reading the old flag raises once a script has set the new one.
-    stated = getattr(getattr(flags, "conv", None) if convolution else flags, "fp32_precision", None)
-    allowed = flags.allow_tf32 if stated is None else stated == "tf32"
-    return "tf32" if allowed else "fp32"
+    return "tf32" if cuda.allows_tf32(convolution=convolution) else "fp32"
