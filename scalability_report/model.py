@@ -15,18 +15,20 @@ from scalability_profiling.shared.job.holding import Lateness
 from scalability_profiling.shared.job.machines import Machines
 from scalability_profiling.shared.job.memory import Memory
 from scalability_profiling.shared.job.pipeline import Pipeline
+from scalability_profiling.shared.job.quality import Quality
 from scalability_profiling.shared.job.shares import RankTimes
 from scalability_profiling.shared.job.summary import Section
 from scalability_profiling.shared.job.traffic import Traffic
 from scalability_profiling.shared.job.training import Training
+from scalability_profiling.shared.job.wall import WallTime
 from scalability_profiling.shared.layout import Layout
 from scalability_profiling.shared.schema import FINISHED
 
 #: The work that a time refers to. A run that gives only its throughput has a time per sample,
-#: token or FLOP.
-Basis = Literal["epoch", "step", "sample", "token", "flop"]
+#: token or FLOP. One that gives only the time that it took to reach its target has a time per run.
+Basis = Literal["epoch", "step", "sample", "token", "flop", "run"]
 Scaling = Literal["strong", "weak"]
-Source = Literal["recorder", "traces", "itwinai", "metrics", "table"]
+Source = Literal["recorder", "traces", "itwinai", "metrics", "table", "log"]
 
 #: Cost and energy are shown for this many epochs, steps or samples, under this name.
 UNITS: dict[Basis, tuple[int, str]] = {
@@ -35,6 +37,7 @@ UNITS: dict[Basis, tuple[int, str]] = {
     "sample": (10**6, "million samples"),
     "token": (10**9, "billion tokens"),
     "flop": (10**18, "exaFLOP"),
+    "run": (1, "run"),
 }
 #: The bases that come from a throughput: how much work its unit stands for, and the unit.
 RATES: dict[Basis, tuple[int, str]] = {
@@ -134,6 +137,8 @@ class Run:
     training: Training = field(default_factory=Training)
     memory: Memory = field(default_factory=Memory)
     pipeline: Pipeline | None = None
+    wall: WallTime | None = None
+    quality: Quality = field(default_factory=Quality)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ def names():
 
 
 def _members(kind):
-    ours = (base for base in kind.__mro__ if base.__module__.startswith("scalability_"))
+    # A callback's hooks count whether it overrides them or inherits them from its framework.
+    inherits = kind.__name__.endswith("Callback")
+    ours = (base for base in kind.__mro__[:-1] if inherits or "scalability_" in base.__module__)
     protocol = ("__init__", "__call__", "__enter__", "__exit__")
     members = {name for base in ours for name in vars(base)}
     return sorted(name for name in members if not name.startswith("_") or name in protocol)

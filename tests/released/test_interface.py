@@ -1,6 +1,7 @@
 """Programs written against a release keep working. `interface.json` only ever grows."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 
 def accepts_the_same_calls(before, now):
     """Whether parameters were only added, each with a default and after those given by position."""
+    # No caller can use the name of *args or **kwargs.
+    before, now = ([re.sub(r"^\w+ VAR_", " VAR_", one) for one in side] for side in (before, now))
     by_position = [one for one in before if " POSITIONAL" in one]
     is_optional = ["=" in one or " VAR_" in one for one in now if one not in before]
     return set(before) <= set(now) and now[: len(by_position)] == by_position and all(is_optional)
