@@ -14,6 +14,7 @@ from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
 from scalability_report.analysis.results import AnalysisOptions, analyse
+from scalability_report.decoding import read_limited
 from scalability_report.model import Exclusion, Records, Scaling
 from scalability_report.render.terminal import format_table
 from scalability_report.report import export, plan_rows
@@ -21,8 +22,10 @@ from scalability_report.report.tables import summary_table
 from scalability_report.sources.metrics import MetricKeys
 from scalability_report.sources.mlflow import Progress, read_mlflow
 from scalability_report.sources.nccl_tests import read_nccl_tests
+from scalability_report.sources.options import ReadOptions
 from scalability_report.sources.selection import RunNames
 from scalability_report.sources.spool import read_spool
+from scalability_report.sources.table.files import MAX_FILE_BYTES
 from scalability_report.sources.table.runs import read_table
 
 if TYPE_CHECKING:
@@ -136,9 +139,12 @@ class Study:
         options = AnalysisOptions(
             warmup_epochs, scaling, assume_watts=assume_watts, peak_tflops=peak_tflops
         )
-        return cls(
-            read_table(Path(path).expanduser(), experiment, sheet, decimal), options, experiment
+        file = Path(path).expanduser()
+        data = read_limited(
+            file, MAX_FILE_BYTES, "Name a CSV or .xlsx file with a row for each run."
         )
+        records = read_table(file, data, ReadOptions(sheet=sheet, decimal=decimal))
+        return cls(records, options, experiment)
 
     @property
     def excluded(self) -> list[Exclusion]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.error_text import describe_error
-from scalability_report.decoding import decode_table, read_limited
+from scalability_report.decoding import decode_table
 
 MAX_FILE_BYTES = 20 * 2**20
 MAX_UNPACKED_BYTES = 100 * 2**20
@@ -31,6 +31,10 @@ _MARKDOWN_RULE = re.compile(r"[\s:=-]*|```\w*")
 Cell = str | float | datetime.timedelta
 
 
+class NoTableError(InputError):
+    """A file holds nothing that looks like a table of results."""
+
+
 @dataclass(frozen=True)
 class CellGrid:
     """One way to read the file: a sheet, or the text split at one separator."""
@@ -41,9 +45,10 @@ class CellGrid:
     sheet: str | None = None
 
 
-def read_grids(path: Path) -> list[CellGrid]:
+def read_grids(path: Path, data: bytes) -> list[CellGrid]:
     """Return a grid for each sheet of an .xlsx file, or for each separator that a text file has."""
-    data = read_limited(path, MAX_FILE_BYTES, "Name a CSV or .xlsx file with a row for each run.")
+    if len(data) > MAX_FILE_BYTES:
+        raise _too_large(path, f"{MAX_FILE_BYTES // 2**20} MiB")
     if data.startswith(b"PK\x03\x04"):
         return _sheets(path, data)
     text = decode_table(data)

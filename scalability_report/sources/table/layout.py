@@ -11,7 +11,7 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.sources.table.cells import decimal_mark
 from scalability_report.sources.table.columns import by_meaning, check_against_cells
-from scalability_report.sources.table.files import Cell, CellGrid, read_grids
+from scalability_report.sources.table.files import Cell, CellGrid, NoTableError, read_grids
 from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader, read_header
 
 HEADER_WITHIN_ROWS = 50
@@ -52,11 +52,11 @@ class TableLayout:
         return [header for header in self.headers if header.meaning in meanings]
 
 
-def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayout:
+def find_layout(path: Path, data: bytes, sheet: str | None, decimal: str | None) -> TableLayout:
     """Read a file and return its table. Raises InputError if there is none, or it is ambiguous."""
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
-    grids = read_grids(path)
+    grids = read_grids(path, data)
     if sheet is not None:
         names = [grid.sheet for grid in grids if grid.sheet]
         if sheet not in names:
@@ -68,7 +68,7 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
         for index, (_, cells) in enumerate(grid.rows[:HEADER_WITHIN_ROWS])
     ]
     if not candidates:
-        raise InputError(f"{path} is empty. It needs a header, such as world_size,epoch_time_s.")
+        raise NoTableError(f"{path} is empty. It needs a header, such as world_size,epoch_time_s.")
     whole = [found for found in candidates if not _lacking(found[2])]
     if len(sheets := dict.fromkeys(grid.sheet for grid, _, _ in whole)) > 1:
         raise InputError(
@@ -82,7 +82,7 @@ def find_layout(path: Path, sheet: str | None, decimal: str | None) -> TableLayo
     if lacking := _lacking(headers):
         found = listing((f"“{header.text:.40}”" for header in headers if header.text), 12)
         may_be_wide = len(lacking) == 1 and len(headers) > 2
-        raise InputError(
+        raise (NoTableError if len(lacking) > 1 else InputError)(
             f"{where} has no column for {' or for '.join(lacking)}. Row {grid.rows[index][0]} "
             f"has {found}."
             + (" With a column per strategy, move them into rows." if may_be_wide else "")

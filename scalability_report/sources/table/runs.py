@@ -6,6 +6,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.wording import listing
@@ -19,6 +21,7 @@ from scalability_report.model import (
     Scaling,
     assemble,
 )
+from scalability_report.sources.options import ReadOptions
 from scalability_report.sources.table import cells, jobs, readings
 from scalability_report.sources.table.headers import SIZES, SPEEDS
 from scalability_report.sources.table.layout import TableLayout, find_layout
@@ -34,9 +37,9 @@ _TOTALS = re.compile(r"(grand |sub)?totals?|sum|mean|average|avg|median", re.IGN
 _SCALINGS: dict[str, Scaling] = {"strong": "strong", "weak": "weak"}
 
 
-def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | None) -> Records:
+def read_table(path: Path, data: bytes, options: ReadOptions) -> Records:
     """Read a CSV or .xlsx table, and return its runs with notes on how it was understood."""
-    layout = find_layout(path, sheet, decimal)
+    layout = find_layout(path, data, options.sheet, options.decimal)
     notes: dict[str, None] = {}
     found = read_rows(layout, notes)
     unused = [header.text for header in layout.headers if header.text and header.meaning is None]
@@ -44,8 +47,14 @@ def read_table(path: Path, title: str | None, sheet: str | None, decimal: str | 
         notes[f"These columns are not used: {listing(unused, 12)}."] = None
     if layout.comma_assumed:
         notes["Commas are read as decimal marks; --decimal . reads them as thousands."] = None
-    records = assemble(title or path.stem, path.name, found)
+    records = assemble(path.stem, path.name, found)
     return replace(records, notes=tuple(notes), files=(path.resolve(),))
+
+
+def read_frame(frame: pd.DataFrame, options: ReadOptions) -> Records:
+    """Read a DataFrame as a table. A named index counts as columns."""
+    data = frame.to_csv(index=any(frame.index.names)).encode()
+    return replace(read_table(Path("DataFrame"), data, options), files=())
 
 
 def read_rows(layout: TableLayout, notes: dict[str, None]) -> list[Run | Exclusion]:
