@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -16,6 +17,7 @@ MAX_BYTES = 64 * 2**20
 
 #: Only so much of each line is searched.
 _MAX_LINE_LENGTH = 1000
+_MAX_HOST_LENGTH = 64
 #: The share by which the measured bus factor may differ from that of the operation in the file's
 #: name: where the group's size is known, and where the size in `_ASSUMED_SIZE` has to stand in.
 _HINT_TOLERANCE, _LOOSE_HINT_TOLERANCE, _ASSUMED_SIZE = 0.05, 0.5, 8
@@ -36,6 +38,12 @@ _IN_FILE_NAME = re.compile(
 )
 _NAMED = re.compile(r"Collective test starting: (\w+)|\b(\w+)_perf\b")
 _RULER = re.compile(r"#\s+size\s+count\s")
+_HOST = re.compile(r"#\s*Rank\s+\d+\b.*?\bon\s+([\w-]+)")
+_DEBUG = re.compile(r":\d+:\d+ \[\d+\] NCCL (?:INFO|WARN|TRACE)")
+#: Where the hosts are not listed, a host's name is taken to start at a letter.
+_ANY_HOST = re.compile(r"(?<!N/)[A-Za-z][\w.-]{0,63}$")
+#: What mpirun's --tag-output and srun's --label put before each line.
+_LINE_LABEL = re.compile(r"^(?:\[\d+,\d+\]<std\w+>:| *\d+:(?= ))")
 
 
 @dataclass
@@ -49,8 +57,7 @@ class _Table:
 def read_nccl_tests(path: Path) -> list[Ceiling]:
     """Return a ceiling for each test in the file: the best out-of-place result at each size."""
     tables = [_Table()]
-    for line in _text(path).splitlines():
-        line = line[:_MAX_LINE_LENGTH]
+    for line in _without_debug_output(_text(path).splitlines()):
         rank, named = _RANK.search(line), _NAMED.search(line)
         if (rank or named or _RULER.search(line)) and tables[-1].rows and "concluded" not in line:
             tables.append(_Table())
@@ -75,6 +82,29 @@ def read_nccl_tests(path: Path) -> list[Ceiling]:
             "`all_reduce_perf -b 8 -e 1G -f 2 -g 8 > FILE`."
         )
     return ceilings
+
+
+def _without_debug_output(lines: Iterable[str]) -> Iterator[str]:
+    """Yield the lines without NCCL's own messages, joining each row that they have cut apart.
+
+    nccl-tests prints a row in three pieces, so with NCCL_DEBUG=INFO a message can follow each.
+    """
+    hosts: set[str] = set()
+    pending = ""
+    for line in lines:
+        line = _LINE_LABEL.sub("", line[:_MAX_LINE_LENGTH])
+        if debug := _DEBUG.search(line):
+            before = line[: debug.start()]
+            word = before.rpartition(" ")[2][-_MAX_HOST_LENGTH:]
+            host = next((word[i:] for i in range(len(word)) if word[i:] in hosts), None)
+            piece = before.removesuffix(host) if host else _ANY_HOST.sub("", before)
+            pending = (pending + piece)[-_MAX_LINE_LENGTH:]
+            continue
+        if named := _HOST.search(line):
+            hosts.add(named[1])
+        yield pending + line
+        pending = ""
+    yield pending
 
 
 def _text(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping
 
@@ -54,6 +55,16 @@ def unit_in_name(name: str, units: Mapping[str, float]) -> float | None:
     return next((units[word] for word in [*(w for w in words if w != "min"), *minutes]), None)
 
 
+def rate_in_name(name: str) -> float:
+    """Return the factor to a rate per second from the one in a name, such as `k img/min`."""
+    words = words_of(name)
+    pairs = itertools.pairwise(words)
+    period_s = next((SECONDS[unit] for per, unit in pairs if per == "per" and unit in SECONDS), 1)
+    counted = words[: words.index("per")] if "per" in words else words
+    multiples = (MULTIPLES[word] for word in counted if word in MULTIPLES and word != "t")
+    return next(multiples, 1) / period_s
+
+
 def counts_steps(rate: str) -> bool:
     """Return whether a rate such as `it/s` counts steps, whose work may grow with the workers."""
     return bool(
@@ -62,7 +73,9 @@ def counts_steps(rate: str) -> bool:
 
 
 def counts_tokens(rate: str) -> bool:
-    return bool(re.search(r"\b([km]?tok(en)?s?|tps|wps|tgs)\b", " ".join(words_of(rate))))
+    return bool(
+        re.search(r"\b([km]?tok(en)?s?|tps|wps|tgs|t per (s|sec|gpu))\b", " ".join(words_of(rate)))
+    )
 
 
 def flops_in(rate: str) -> float | None:

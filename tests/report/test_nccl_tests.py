@@ -63,3 +63,12 @@ def test_a_split_run_has_the_size_of_one_group():
     more = "#  Rank  2 Group  1 Pid 3\n#  Rank  3 Group  1 Pid 4\n#       size"
     Path("out.txt").write_text(NEW_LAYOUT.replace("#       size", more))
     assert read_nccl_tests(Path("out.txt"))[0].group_size == 2
+
+
+@pytest.mark.parametrize("lists_hosts", [True, False])
+def test_rows_that_debug_output_has_cut_apart_are_joined(shared_data, tmp_path, lists_hosts):
+    text = (shared_data.parent / "cases" / "tables" / "nccl-tests-spliced.txt").read_text()
+    path = tmp_path / "out.txt"
+    path.write_text(text if lists_hosts else text.replace(" on ", " "))
+    (ceiling,) = read_nccl_tests(path)
+    assert [rate for _, rate in ceiling.points] == pytest.approx([26.21, 41.94, 65.54], abs=0.005)

@@ -93,7 +93,6 @@ def test_utf_16_that_cannot_be_told_is_refused_for_its_encoding(first, encoding)
         ("gpus,time\n1,4,5", "row 2 has more cells"),
         ("gpus,time (s),time (min)\n1,60,2", "two columns"),
         ("nodes,devices,time\n1,8,100\n2,8,52", "“GPUs per node”"),
-        ("# ddp\ngpus,time\n1,9\n# fsdp\ngpus,time\n1,8", "row 5 starts another table"),
         ("gpus,time (mm:ss)\n1,25:30:00", "has hours"),
         ("gpus,samples/s/node\n4,1000", "needs a column “nodes”"),
         ("gpus,loss\n1,4", "no column for the speed"),
@@ -157,8 +156,8 @@ def test_a_rate_of_steps_is_a_step_time(text):
 
 def test_settings_are_filled_down_and_those_that_we_do_not_know_are_named():
     study = read("model,gpus,bucket,time_s\na,1,512,9\n,2,512,5\nb,1,512,7\n,2,512,4\n,2,64,4")
-    assert study.summary().epoch_time_s.tolist() == [9, 5, 7, 4]
-    assert any("differ in bucket" in warning for warning in study.warnings)
+    assert study.summary().epoch_time_s.tolist() == [9, 5, 7, 4, 4]
+    assert any("“bucket” (“512” and “64”) are kept apart" in warning for warning in study.warnings)
 
 
 def test_a_summary_of_throughput_on_nodes_reads_back():

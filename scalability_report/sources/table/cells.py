@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from scalability_report.sources.table.files import Cell
 from scalability_report.sources.table.headers import ColumnHeader
+from scalability_report.sources.table.stated import column_flag
 from scalability_report.sources.units import MULTIPLES, SECONDS
 
 MISSING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "?", "tbd"}
@@ -23,12 +24,24 @@ _LONG_CELL, _MAX_PARSED = 60, 200
 _DIGITS = r"[.,]?\d(?:[\d.,]|[ '\u2019_](?=\d{3}(?!\d)))*"
 _NUMBER = rf"[-+]?{_DIGITS}(?:e[-+]?\d{{1,3}})?"
 _WITH_UNIT = re.compile(rf"(?P<number>{_NUMBER})\s*(?P<unit>[^\W\d][^\d]*|%|/\w+)?")
+_SUPERSCRIPT = "[⁰¹²³⁴-⁹]"
+_POWER = rf"(?:(?<=\b10)|(?<=\b2))(?={_SUPERSCRIPT})"
+#: A footnote's mark, or a speedup or share after a value, as in `380 (3.8x)`.
+_REMARK = re.compile(rf"(?<=\S) ?(?:{_SUPERSCRIPT}+|[*†‡]+|\([-+]?[\d.,]+ ?[x×%]\))$")
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]?\d)(?::([0-5]?\d))?([.,]\d+)?")
 
 
 class CellError(ValueError):
     """A cell cannot be read. The message completes a sentence whose subject is the cell."""
+
+
+class DoubtError(CellError):
+    """A cell has two readings, and so has its whole column. Only the user can settle that."""
+
+
+def starts_with_number(cell: Cell) -> bool:
+    return not isinstance(cell, str) or bool(re.match(r"[-+.~≈]?\d", cell))
 
 
 def is_missing(cell: Cell) -> bool:
@@ -73,7 +86,7 @@ def seconds(cell: Cell, mark: str | None, header: ColumnHeader) -> float:
     """Return a duration such as `90`, `1.5 min`, `1m 30s` or `0:01:30` in seconds."""
     text = _plain(cell)
     if header.has_no_hours and re.fullmatch(r"(\d+ days?, )?[1-9]\d*:\d\d:00", text):
-        raise CellError("has hours, though the header has none; a spreadsheet may have added :00")
+        raise DoubtError("has hours, though the header has none; a spreadsheet may have added :00")
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
     text = re.sub(r"(?<=\dm)(?= ?\d\d?$)( ?\d\d?)", r"\1s", text)
@@ -121,8 +134,9 @@ def rounding(cell: Cell, mark: str | None) -> float:
 
 
 def _plain(cell: Cell) -> str:
-    """Return a cell's text in lower case, without a spread (± 0.1) or a spreadsheet's quoting."""
-    text = unicodedata.normalize("NFKC", str(cell)[:_MAX_PARSED]).casefold().replace("−", "-")
+    """Return a cell's text in lower case, without a spread, a remark or a spreadsheet's quoting."""
+    text = re.sub(_POWER, "^", str(cell)[:_MAX_PARSED])
+    text = unicodedata.normalize("NFKC", _REMARK.sub("", text)).casefold().replace("−", "-")
     text = re.sub(r"\s*(±|\+/-)\s*[\d.,]+", "", text)  # The spread is not read.
     return re.sub(r'^="(.*)"$|^[\'~≈]\s*', r"\1", text.replace("\u200b", "").strip())
 
@@ -133,8 +147,11 @@ def _number(text: str, mark: str | None) -> float:
     if _EITHER.fullmatch(unsigned) and not exponent:
         if mark is None:
             small, large = (re.sub("[.,]", to, unsigned) for to in (".", ""))
-            raise CellError(
-                f"may mean {small} or {large}. Say which mark is decimal with --decimal"
+            mark_in_it = re.sub(r"\d", "", unsigned)
+            other = "." if mark_in_it == "," else ","
+            raise DoubtError(
+                f"may mean {small} or {large}. Add --decimal {mark_in_it} for the first, or "
+                f"--decimal {other} for the second"
             )
     else:
         mark = (decimal_mark([unsigned]) or set(re.findall("[.,]", unsigned)) or {"."}).pop()
@@ -159,8 +176,8 @@ def _clock_s(clock: re.Match[str], header: ColumnHeader) -> float:
     by_unit = {1.0: 1.0, 60.0: 1.0, 3600.0: 60.0}.get(header.factor or 0)
     last_s = 60.0 if days else 1.0 if fraction else header.clock_s or by_unit
     if last_s is None:
-        raise CellError(
-            "may be minutes and seconds, or hours and minutes. Write h:mm:ss, or put (mm:ss) or "
-            "(h:mm) in the header"
+        flag = column_flag(f"{header.meaning} (mm:ss)", header.text)
+        raise DoubtError(
+            f"may be minutes and seconds, or hours and minutes. Add {flag}, or the same with (h:mm)"
         )
     return days_s + (int(first) * 60 + int(second) + rest) * last_s

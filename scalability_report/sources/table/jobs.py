@@ -6,11 +6,13 @@ import math
 import re
 from dataclasses import replace
 
+from scalability_profiling.errors import InputError
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.layout import DEGREES, Layout
 from scalability_report.model import MAX_WORLD_SIZE
 from scalability_report.sources.table.headers import SIZES
 from scalability_report.sources.table.row import Row
+from scalability_report.sources.table.stated import column_flag
 
 _SPLITS = (*DEGREES, "ep", "dp_shard", "dp_replicate", "zero")
 #: DeepSpeed's stages and FSDP's strategies, in lower case and without punctuation.
@@ -37,11 +39,13 @@ def read_size(row: Row) -> tuple[int, bool]:
     if size is None:
         raise row.error(row.columns[meaning], "gives no size. Enter the number of workers")
     nodes, each = row.count("nodes"), row.count("gpus_per_node")
-    if meaning == "gpus" and nodes and size % nodes:
-        raise row.error(
+    if meaning == "gpus" and nodes and size % nodes:  # The column's meaning is in doubt.
+        error = row.error(
             row.columns[meaning],
-            f"does not divide among {nodes} nodes. If it is per node, name it “GPUs per node”",
+            f"does not divide among {nodes} nodes. If it is the “GPUs per node”, add "
+            + column_flag("gpus_per_node", row.columns[meaning].text),
         )
+        raise InputError(str(error))
     size *= (each or 1) if meaning == "nodes" else 1
     if size > MAX_WORLD_SIZE:
         raise row.error(row.columns[meaning], f"is over the limit of {MAX_WORLD_SIZE:,}")
@@ -49,7 +53,7 @@ def read_size(row: Row) -> tuple[int, bool]:
         if len(given) > 1 or "gpus_per_node" in row.columns:
             raise row.error(row.columns[meaning], "is the row's only size. Add its GPUs")
         row.note(
-            "The table counts nodes, so a worker is a node. Add a column “GPUs per node” to "
+            "The table counts nodes, so a worker is a node. Add --set gpus_per_node=N to "
             "get GPU-hours; without it, --assume-watts is a node's power."
         )
     if meaning == "gpus" and row.has("workers") and row.count("workers") != size:

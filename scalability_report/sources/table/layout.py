@@ -1,156 +1,247 @@
-"""Find the table in a file: its sheet or separator, its header and its decimal mark."""
+"""Settle how one table is read: its columns' meanings, its units and its decimal mark."""
 
 from __future__ import annotations
 
-import itertools
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.wording import listing, suggest
-from scalability_report.sources.table.cells import decimal_mark
+from scalability_profiling.shared.wording import listing
+from scalability_report.sources.table import captions
+from scalability_report.sources.table.cells import decimal_mark, starts_with_number
 from scalability_report.sources.table.columns import by_meaning, check_against_cells
-from scalability_report.sources.table.files import Cell, CellGrid, NoTableError, read_grids
+from scalability_report.sources.table.files import Cell, NoTableError
+from scalability_report.sources.table.finding import FoundTable
 from scalability_report.sources.table.headers import SIZES, SPEEDS, ColumnHeader, read_header
-
-HEADER_WITHIN_ROWS = 50
+from scalability_report.sources.table.stated import add_constants, column_flag, named_as
+from scalability_report.sources.table.wide import Part, bare_columns, split_wide
 
 _UNIT = re.compile(r"[(\[]?([^\W\d]|[-/%:# ]){0,14}[)\]]?")
 _NUMERIC = (
     *SPEEDS,
-    "energy",
-    "step_energy",
-    "utilization",
-    "computation_fraction",
-    "mfu",
-    "memory",
+    *(
+        "energy",
+        "step_energy",
+        "run_energy",
+        "utilization",
+        "computation_fraction",
+        "mfu",
+        "memory",
+    ),
+    *("startup_time", "eval_time"),
 )
+_BANDWIDTH = re.compile(r"(?i)(?<![a-z])[gm]i?b(ps|[/_ ]s)|busbw|algbw|bandwidth")
+_SIZE = "the size (world_size, GPUs, workers or nodes)"
+_SPEED = "the speed (epoch_time_s, step_time_s or throughput)"
+
+
+class NoSpeedError(InputError):
+    """A table has sizes and no speed, as one of accuracies or of bandwidths has."""
 
 
 @dataclass(frozen=True)
 class TableLayout:
-    """The table that was found in a file: its columns, its data rows and its decimal mark."""
+    """A table, or one part of a wide table: its columns, its data rows and its decimal mark."""
 
-    #: The file and its sheet, as error messages name them.
+    #: The file and its sheet or table, as error messages name them.
     where: str
+    table: FoundTable
+    #: The strategy or size that this part of a wide table holds.
+    part: str
     headers: list[ColumnHeader]
     #: The recognised columns, by their meaning.
     columns: dict[str, ColumnHeader]
     rows: list[tuple[int, list[Cell]]]
     decimal: str | None
-    #: Nothing in the cells shows that a comma is decimal; only the separator suggests it.
-    comma_assumed: bool
+    #: Remarks on how it is read.
+    notes: tuple[str, ...]
 
     @property
     def is_summary(self) -> bool:
         """Whether it is a report's own summary.csv, in which nothing is left to infer."""
         return "baseline" in self.columns
 
-    def having(self, *meanings: str) -> list[ColumnHeader]:
+    def having(self, *meanings: str | None) -> list[ColumnHeader]:
         """Return every column that has one of these meanings."""
         return [header for header in self.headers if header.meaning in meanings]
 
 
-def find_layout(path: Path, data: bytes, sheet: str | None, decimal: str | None) -> TableLayout:
-    """Read a file and return its table. Raises InputError if there is none, or it is ambiguous."""
-    if decimal not in (None, ".", ","):
-        raise InputError(f"decimal must be '.' or ',', not {decimal!r}.")
-    grids = read_grids(path, data)
-    if sheet is not None:
-        names = [grid.sheet for grid in grids if grid.sheet]
-        if sheet not in names:
-            raise InputError(f"{path} has no sheet “{sheet}”. {suggest(sheet, names, 'sheets')}")
-        grids = [grid for grid in grids if grid.sheet == sheet]
-    candidates = [
-        (grid, index, [read_header(i, str(cell)) for i, cell in enumerate(cells)])
-        for grid in grids
-        for index, (_, cells) in enumerate(grid.rows[:HEADER_WITHIN_ROWS])
-    ]
-    if not candidates:
-        raise NoTableError(f"{path} is empty. It needs a header, such as world_size,epoch_time_s.")
-    whole = [found for found in candidates if not _lacking(found[2])]
-    if len(sheets := dict.fromkeys(grid.sheet for grid, _, _ in whole)) > 1:
+def lay_out(
+    where: str,
+    table: FoundTable,
+    stated: Mapping[str, str],
+    decimal: str | None,
+    pick: str,
+    is_alone: bool,
+) -> list[TableLayout]:
+    """Return a layout for each part of a table. Raises InputError if it leaves something open.
+
+    `stated` holds the values of `--set`. `pick` is the option that selects this table, if needed,
+    and `is_alone` says that no other table is read with it.
+    """
+    headers, rows = _with_units(where, table)
+    values = [cells for _, cells in rows]
+    caption, notes = captions.caption_of(table), []
+    cells = next((v for key, v in stated.items() if read_header(0, key).meaning == "cells"), None)
+    if cells and read_header(0, cells).meaning not in SPEEDS:
         raise InputError(
-            f"{path} has tables in the sheets {listing(sheets)}. Name one with --sheet."
+            f"--set cells needs a speed, such as samples/s or epoch_time_s, not “{cells:.40}”."
         )
-    grid, index, headers = max(
-        whole or candidates,
-        key=lambda found: (len({h.meaning for h in found[2]} - {None}), len(found[2])),
-    )
-    where = f"{path}, sheet {grid.sheet}" if grid.sheet else str(path)
-    if lacking := _lacking(headers):
-        found = listing((f"“{header.text:.40}”" for header in headers if header.text), 12)
-        may_be_wide = len(lacking) == 1 and len(headers) > 2
-        raise (NoTableError if len(lacking) > 1 else InputError)(
-            f"{where} has no column for {' or for '.join(lacking)}. Row {grid.rows[index][0]} "
-            f"has {found}."
-            + (" With a column per strategy, move them into rows." if may_be_wide else "")
-        )
-    rows = [row for row in grid.rows[index + 1 :] if row[1] != grid.rows[index][1]]
-    if rows and all(_UNIT.fullmatch(str(cell)) for cell in rows[0][1]):
-        units = {i: str(cell).strip("()[]") for i, cell in enumerate(rows.pop(0)[1])}
-        for i, header in enumerate(headers):
-            unit = units.get(i, "").strip("-")
-            if unit and not header.factor and header.meaning in _NUMERIC:
-                headers[i] = read_header(i, f"{header.text} ({unit})")
-                if headers[i].meaning is None:
-                    raise InputError(f"{where}, column “{header.text}”: “{unit}” is no unit of it.")
-    headers = check_against_cells(headers, [cells for _, cells in rows])
-    if lacking := _lacking(headers):
-        raise InputError(f"{where} has no column of numbers for {lacking[0]}.")
-    columns = by_meaning(where, headers)
-    _refuse_stacked_tables(where, grid, index, columns)
-    if "gpus" in columns and "nodes" in columns and "world_size" not in columns:
-        gpus, nodes = (
-            {cells[columns[name].index] for _, cells in rows if columns[name].index < len(cells)}
-            - {""}
-            for name in ("gpus", "nodes")
-        )
-        if len(gpus) == 1 < len(nodes):
-            raise InputError(
-                f"{where}, column “{columns['gpus'].text}” stays the same while the nodes vary. "
-                "Name it “GPUs per node” if it is that, or “world_size” if it is the total."
+    parts = split_wide(headers, values, cells)
+    if _SPEED in _lacking(parts[0].headers) and len(bare_columns(headers, values)) > 1:
+        cells = captions.speed_in(headers[0].text) or captions.speed_in(caption)
+        parts = split_wide(headers, values, cells)
+        notes.append(f"The cells of {table.described} are read as “{cells}”, as it is headed.")
+    if len(parts) > 1:
+        names = listing((f"“{part.name}”" for part in parts), 12)
+        notes.append(f"The columns for {names} are each read as rows of their own.")
+    layouts = []
+    for part in parts:
+        columns = _with_rate_unit(check_against_cells(part.headers, values), values, table, notes)
+        facts = captions.facts_in(caption) if _lacking(columns) == [_SIZE] else {}
+        # A --set that is given for several tables does not overrule the caption of one.
+        columns = add_constants(columns, stated if is_alone else {})
+        known, columns = len(columns), add_constants(columns, facts)
+        if taken := [f"{header.text} = {header.constant}" for header in columns[known:]]:
+            notes.append(
+                f"The caption of table {table.number} (line {table.line}) is read as "
+                f"{listing(taken)}. To correct that, add {pick}--set KEY=VALUE."
             )
-    named = columns.get("strategy")
-    if named and not any(
-        cells[named.index : named.index + 1] not in ([], [""]) for _, cells in rows
-    ):
+        columns = add_constants(columns, stated)
+        if lacking := _lacking(columns):
+            raise _lack_error(where, table, lacking, values, pick)
+        layouts.append(_layout(where, table, Part(part.name, columns), rows, decimal, notes))
+    return layouts
+
+
+def _with_rate_unit(
+    headers: list[ColumnHeader], rows: list[list[Cell]], table: FoundTable, notes: list[str]
+) -> list[ColumnHeader]:
+    """Give a bare “Throughput” the unit that a column “Unit” or the caption names."""
+    bare = [h for h in headers if h.meaning == "throughput" and not (h.factor or h.is_stated)]
+    bare = [h for h in bare if re.fullmatch(r"(?i)throughput|speed", h.says.strip())]
+    if not bare:
+        return headers
+    unit_columns = (h for h in headers if re.fullmatch(r"(?i)(throughput )?units?", h.text))
+    named = {str(header.cell_in(cells)) for header in unit_columns for cells in rows} - {""}
+    unit = min(named) if len(named) == 1 else None if named else captions.rate_above(table)
+    if unit is None or read_header(0, unit).meaning not in ("throughput", "step_rate"):
+        return headers
+    notes.append(f"The column “{bare[0].text}” is read as “{unit}”.")
+    return [named_as(unit, h.index, h.text) if h is bare[0] else h for h in headers]
+
+
+def _with_units(
+    where: str, table: FoundTable
+) -> tuple[list[ColumnHeader], list[tuple[int, list[Cell]]]]:
+    """Return a table's headers and data rows. A row of units joins the headers above it."""
+    headers, rows = list(table.headers), table.rows
+    if not (rows and all(_UNIT.fullmatch(str(cell)) for cell in rows[0][1])):
+        return headers, rows
+    units = [str(cell).strip("()[]").strip("-") for cell in rows[0][1]]
+    if units[0] and not any(units[1:]) and headers[0].meaning not in _NUMERIC:
+        return headers, rows  # It is the title of a section.
+    for header, unit in zip(table.headers, units, strict=False):
+        if unit and not header.factor and header.meaning in _NUMERIC:
+            headers[header.index] = read_header(header.index, f"{header.says} ({unit})")
+            if headers[header.index].meaning is None:
+                raise InputError(f"{where}, column “{header.text}”: “{unit}” is no unit of it.")
+        elif unit and header.meaning is None:
+            headers[header.index] = read_header(header.index, f"{header.text} ({unit})")
+    return headers, rows[1:]
+
+
+def _layout(
+    where: str,
+    table: FoundTable,
+    part: Part,
+    rows: list[tuple[int, list[Cell]]],
+    decimal: str | None,
+    notes: list[str],
+) -> TableLayout:
+    columns = by_meaning(where, part.headers)
+
+    def distinct(meaning: str) -> set[Cell]:
+        return {columns[meaning].cell_in(cells) for _, cells in rows} - {""}
+
+    has_both = "gpus" in columns and "nodes" in columns and "world_size" not in columns
+    if has_both and len(distinct("gpus")) == 1 < len(distinct("nodes")):
+        gpus = columns["gpus"]
+        each = column_flag("gpus_per_node", gpus.text)
+        each = f"--set gpus_per_node={gpus.constant}" if gpus.constant else each
+        total = column_flag("world_size", gpus.text)
+        raise InputError(
+            f"{where}, column “{gpus.text}” stays the same while the nodes vary. If it is the "
+            f"“GPUs per node”, add {each}; if it is the total, {total}."
+        )
+    if "strategy" in columns and not distinct("strategy"):
         del columns["strategy"]
-    places = [header.index for header in headers if header.meaning in _NUMERIC]
-    numeric_cells = (cells[i] for _, cells in rows for i in places if i < len(cells))
+    layout = TableLayout(where, table, part.name, part.headers, columns, rows, decimal, (*notes,))
+    return layout if decimal else _with_decimal_mark(layout)
+
+
+def _with_decimal_mark(layout: TableLayout) -> TableLayout:
+    """Return the layout with the decimal mark that its cells prove or its separator suggests."""
+    numeric, grid = layout.having(*_NUMERIC), layout.table.grid
     numbers = [  # Without the cells that hold prose.
         cell
-        for cell in numeric_cells
+        for cell in (header.cell_in(cells) for _, cells in layout.rows for header in numeric)
         if isinstance(cell, str) and cell and not re.search(r"[^\W\d]{12}|\w \w+ \w", cell)
     ]
     marks = decimal_mark(numbers)
+    if not marks and grid.is_markdown:  # One person typed it all, so a speedup of 1.9 is evidence.
+        everything = (str(cell) for _, cells in layout.rows for cell in cells)
+        marks = decimal_mark(c for c in everything if re.fullmatch(r"[\d.,]+ ?[x×%]?", c)) - {","}
     # Where a comma is decimal, a spreadsheet separates with semicolons, and else with commas.
-    usual = {";": ",", ",": "."}.get(grid.separator or "", ".")
-    has_other = any(("." if usual == "," else ",") in text for text in numbers)
-    assumed = not decimal and not marks and not has_other
-    decimal = decimal or (marks.pop() if len(marks) == 1 else usual if assumed else None)
-    has_comma = any("," in text for text in numbers)
-    return TableLayout(where, headers, columns, rows, decimal, assumed and has_comma)
+    usual, other = (",", ".") if grid.separator == ";" else (".", ",")
+    if marks or any(other in text for text in numbers):
+        return replace(layout, decimal=marks.pop() if len(marks) == 1 else None)
+    if any("," in text for text in numbers):
+        note = "Commas are read as decimal marks; --decimal . reads them as thousands."
+        layout = replace(layout, notes=(*layout.notes, note))
+    return replace(layout, decimal=usual)
 
 
 def _lacking(headers: list[ColumnHeader]) -> list[str]:
     """Return a description of each required column, size or speed, that the headers lack."""
     meanings = {header.meaning for header in headers}
-    needs = {
-        "the size (world_size, GPUs, workers or nodes)": (*SIZES, "dp"),
-        "the speed (epoch_time_s, step_time_s or throughput)": SPEEDS,
-    }
+    needs = {_SIZE: (*SIZES, "dp"), _SPEED: SPEEDS}
     return [need for need, some in needs.items() if meanings.isdisjoint(some)]
 
 
-def _refuse_stacked_tables(
-    where: str, grid: CellGrid, index: int, columns: dict[str, ColumnHeader]
-) -> None:
-    for (_, above), (number, cells) in itertools.pairwise(grid.rows[index + 1 :]):
-        titled = cells == grid.rows[index][1] and sum(cell != "" for cell in above) == 1
-        if titled and "strategy" not in columns:
-            raise InputError(
-                f"{where}, row {number} starts another table with its own title. Join the tables, "
-                "with a column “strategy” that tells them apart."
-            )
+def _lack_error(
+    where: str, table: FoundTable, lacking: list[str], rows: list[list[Cell]], pick: str
+) -> InputError:
+    """Return the error for a table without a size or a speed, with the options that give one."""
+    found = listing((f"“{header.text:.40}”" for header in table.headers if header.text), 12)
+    message = f"{where} has no column for {' or for '.join(lacking)}. Row {table.line} has {found}."
+    unknown = [h for h in table.headers if h.meaning is None and h.text]
+    numeric = (h.text for h in unknown if any(starts_with_number(h.cell_in(r)) for r in rows))
+    bare = bare_columns(table.headers, rows)
+    example = next(numeric, "HEADER")[:60]
+    if lacking == [_SPEED] and unknown and all(_BANDWIDTH.search(h.text) for h in unknown):
+        return NoSpeedError(
+            f"{message} Those are bandwidths, which do not say how fast training runs. To compare "
+            "a study with its network, give --nccl-tests what that program printed."
+        )
+    if len(bare) > 1 and _SPEED in lacking:
+        return InputError(
+            f"{message} If each of {listing(f'“{h.text:.40}”' for h in bare)} holds a speed, say "
+            f"which, as in {pick}--set cells=samples/s or --set cells=epoch_time_s. If one does, "
+            f"name it, as in {column_flag('samples/s', example)}."
+        )
+    if lacking == [_SIZE]:
+        return InputError(
+            f"{message} If all rows ran on one size, give it, as in {pick}--set gpus=8. If a "
+            f"column holds it, add {column_flag('gpus', example)}."
+        )
+    if lacking == [_SPEED]:
+        return NoSpeedError(
+            f"{message} If one of them is a speed, say which, as in {pick}"
+            f"{column_flag('samples/s', example)} or {column_flag('epoch_time_s', example)}."
+        )
+    return NoTableError(
+        f"{message} If it holds results, name its columns, as in {pick}--column gpus=HEADER "
+        "--column samples/s=HEADER."
+    )

@@ -7,26 +7,37 @@ import re
 from scalability_profiling.shared.job.memory import Memory
 from scalability_report.model import RATES, UNITS, Basis
 from scalability_report.sources.table import cells
-from scalability_report.sources.table.cells import CellError
+from scalability_report.sources.table.cells import CellError, DoubtError
 from scalability_report.sources.table.files import Cell
 from scalability_report.sources.table.row import Row
+from scalability_report.sources.table.stated import column_flag
 from scalability_report.sources.units import BYTES, WATT_HOURS
 
 
 def read_energy_wh(row: Row, basis: Basis) -> float | None:
-    """Return the energy of all GPUs in one epoch, step, sample, token or FLOP."""
+    """Return the energy of all GPUs in one epoch, step, sample, token, FLOP or run."""
     if basis in RATES and row.has(f"{basis}_energy"):
         return (row.read(f"{basis}_energy", row.plain) or 0) / UNITS[basis][0]
-    meaning = "step_energy" if basis == "step" and row.has("step_energy") else "energy"
+    meaning = f"{basis}_energy" if row.has(f"{basis}_energy") else "energy"
     if not row.has(meaning):
         return None
     header = row.columns[meaning]
-    per_epoch = "epoch" in header.text.casefold()
-    if basis in RATES or (basis == "step" and per_epoch and meaning == "energy"):
+    per_epoch = "epoch" in header.says.casefold()
+    if (
+        basis != "run"
+        and meaning == "energy"
+        and row.has("time_to_target")
+        and not per_epoch
+        and not row.layout.is_summary
+    ):
+        row.note(f"The column “{header.text}” is left out, since it may be a whole run's energy.")
+        return None
+    if basis in RATES or (basis != "epoch" and per_epoch and meaning == "energy"):
         row.note(f"The column “{header.text}” is left out where there is no epoch time.")
         return None
     if meaning == "energy" and not per_epoch and header.text != "energy_wh":
-        row.note(f"The column “{header.text}” is read as all GPUs' energy in one {basis}.")
+        whose = "the nodes'" if re.search("(?i)node|system", header.says) else "GPUs'"
+        row.note(f"The column “{header.text}” is read as all {whose} energy in one {basis}.")
 
     def parse(cell: Cell) -> float:
         if header.factor is None and row.is_bare(meaning):
@@ -42,9 +53,13 @@ def read_energy_wh(row: Row, basis: Basis) -> float | None:
 def read_utilization_pct(row: Row) -> float | None:
     def parse(cell: Cell) -> float:
         value = cells.measure(cell, row.mark, {"%": 1}, 1)
-        in_percent = re.search("%|pct|percent", f"{row.columns['utilization'].text}{cell}")
+        in_percent = re.search("%|pct|percent", f"{row.columns['utilization'].says}{cell}")
+        text = row.columns["utilization"].text
         if 0 < value <= 1 and not in_percent:
-            raise CellError("may be a fraction or a percentage. Give it in %, and say so")
+            raise DoubtError(
+                "may be a fraction or a percentage. If it is in %, add "
+                f"{column_flag('utilization_pct', text)}; otherwise {column_flag('ignore', text)}"
+            )
         if not 0 <= value <= 100:
             raise CellError("must be from 0 to 100 %")
         return value

@@ -24,7 +24,7 @@ def join_epochs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
         if isinstance(row, Exclusion) or row.basis != "epoch" or row.settled is None:
             joined.append(row)
             continue
-        setting = _job(row) + row.run_id
+        setting = job_of(row) + row.run_id
         index, run = latest.get(setting, (0, None))
         if run is None or row.settled.number in {epoch.number for epoch in run.epochs}:
             index, run = len(joined), replace(row, name=f"the run from {row.name}", settled=None)
@@ -43,7 +43,7 @@ def exclude_disturbed(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
     repeats: dict[str, list[tuple[int, Run, float]]] = {}
     for index, run in enumerate(found):
         if isinstance(run, Run) and run.facts.layout and run.settled:
-            repeats.setdefault(_job(run), []).append((index, run, run.settled.time_s))
+            repeats.setdefault(job_of(run), []).append((index, run, run.settled.time_s))
     kept = list(found)
     for same in repeats.values():
         typical_s = median_low(time_s for _, _, time_s in same)
@@ -55,7 +55,12 @@ def exclude_disturbed(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
     return kept
 
 
-def _job(run: Run) -> str:
-    """Return a text that is the same for rows of one job."""
+def series_of(run: Run) -> str:
+    """Return a text that is the same for rows that may lie on one curve."""
     model = (run.training.parameters, run.training.precision, run.training.sequence_length)
-    return repr((run.strategy, run.world_size, run.workload, run.basis, run.facts, model))
+    return repr((run.strategy, run.workload, run.basis, run.facts.gpu_model, model))
+
+
+def job_of(run: Run) -> str:
+    """Return a text that is the same for rows of one job."""
+    return series_of(run) + repr((run.world_size, run.facts))

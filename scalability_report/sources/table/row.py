@@ -10,14 +10,24 @@ from typing import TypeVar
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.wording import unguard_formula
 from scalability_report.sources.table import cells
-from scalability_report.sources.table.cells import CellError
+from scalability_report.sources.table.cells import CellError, DoubtError
 from scalability_report.sources.table.files import Cell
-from scalability_report.sources.table.headers import ColumnHeader
+from scalability_report.sources.table.headers import ColumnHeader, is_no_setting
 from scalability_report.sources.table.layout import TableLayout
+from scalability_report.sources.table.stated import column_flag
 
 T = TypeVar("T")
 #: A column, by its meaning or, where several have one meaning, by its header.
 Column = str | ColumnHeader
+
+
+class RowError(InputError):
+    """A fault in one row, which is left out for it while the others are read."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        #: The fault as the reason of an exclusion.
+        self.reason = reason
 
 
 class Row:
@@ -31,7 +41,9 @@ class Row:
         self.mark = layout.decimal
         self.values = values
         self._notes = notes
-        self.name = f"row {number}"
+        self.name = f"row {number}, {layout.part}" if layout.part else f"row {number}"
+        #: The title of the rows that this one stands among, in a table with sections.
+        self.section = ""
         self.first_text = next(str(value) for value in values if value != "")
 
     def fraction(self, cell: Cell) -> float:
@@ -52,7 +64,7 @@ class Row:
 
     def text(self, meaning: Column) -> str:
         cell = self.cell(meaning)
-        text = f"{cell:g}" if isinstance(cell, float) else str(cell)
+        text = f"{cell:.12g}" if isinstance(cell, float) else str(cell)
         return unguard_formula(unicodedata.normalize("NFC", text))
 
     def has(self, meaning: Column) -> bool:
@@ -64,7 +76,13 @@ class Row:
 
     def cell(self, meaning: Column) -> Cell:
         header = self.columns.get(meaning) if isinstance(meaning, str) else meaning
-        return self.values[header.index] if header and header.index < len(self.values) else ""
+        return header.cell_in(self.values) if header else ""
+
+    def unknown_columns(self) -> list[ColumnHeader]:
+        """Return the columns that are not understood, and may be settings."""
+        unknown = self.layout.having(None, "other_strategy")
+        strategy = self.columns.get("strategy")
+        return [h for h in unknown if h is not strategy and not is_no_setting(h.text)]
 
     def read(self, meaning: Column, parse: Callable[[Cell], T]) -> T | None:
         """Return the parsed cell, or None if its value is missing."""
@@ -72,11 +90,14 @@ class Row:
             return parse(self.cell(meaning)) if self.has(meaning) else None
         except CellError as error:
             header = self.columns[meaning] if isinstance(meaning, str) else meaning
-            raise self.error(header, str(error)) from None
+            fault = self.error(header, str(error))
+            if isinstance(error, DoubtError) or header.constant is not None:
+                raise InputError(str(fault)) from None
+            raise fault from None
 
-    def error(self, header: ColumnHeader, fault: str) -> InputError:
+    def error(self, header: ColumnHeader, fault: str) -> RowError:
         """Return an error that names the cell. `fault` completes a sentence about that cell."""
-        cell = self.values[header.index] if header.index < len(self.values) else ""
+        cell = self.cell(header)
         shown = (
             "the cell"
             if cell == ""
@@ -84,8 +105,14 @@ class Row:
             if isinstance(cell, float)
             else f"“{cell!s:.40}”"
         )
-        return InputError(
-            f"{self.layout.where}, {self.name}, column “{header.text}”: {shown} {fault}."
+        reason = f"column “{header.text}”: {shown} {fault}"
+        return RowError(f"{self.layout.where}, {self.name}, {reason}.", f"in {reason}")
+
+    def note_seconds(self, header: ColumnHeader) -> None:
+        """Say that a column of times has no unit, and how to give it one."""
+        self.note(
+            f"The column “{header.text}” names no unit, and is read as seconds. For minutes, add "
+            f"{column_flag(f'{header.meaning}_min', header.text)}."
         )
 
     def note(self, text: str) -> None:

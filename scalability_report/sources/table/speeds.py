@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -13,14 +14,20 @@ from scalability_profiling.shared.job.training import Training
 from scalability_report.model import RATES, Basis
 from scalability_report.sources import units
 from scalability_report.sources.table import cells
-from scalability_report.sources.table.cells import CellError
+from scalability_report.sources.table.cells import CellError, DoubtError
 from scalability_report.sources.table.files import Cell
 from scalability_report.sources.table.headers import SPEEDS, ColumnHeader
 from scalability_report.sources.table.jobs import read_size
 from scalability_report.sources.table.layout import TableLayout
-from scalability_report.sources.table.row import Row
+from scalability_report.sources.table.row import Row, RowError
+from scalability_report.sources.table.stated import column_flag
 
-_TIMES: dict[str | None, Basis] = {"epoch_time": "epoch", "time": "epoch", "step_time": "step"}
+_TIMES: dict[str | None, Basis] = {
+    "epoch_time": "epoch",
+    "time": "epoch",
+    "step_time": "step",
+    "time_to_target": "run",
+}
 _RATE_UNIT = re.compile(
     r"(?:([km])\b\s*)?(?:[a-z]*\s*(?:/|per )\s*(\w+)(?:\s*(?:/|per )\s*\w+)?|fps|[gtp]flops)?"
 )
@@ -29,7 +36,7 @@ _MAX_GPU_FLOPS_PER_S = 5e15
 #: A whole job's FLOP/s grow with about the first power of its size, and one GPU's do not grow.
 _GROWTH_OF_A_TOTAL = 0.25
 #: Columns of one figure may differ by this share beyond their rounding, as a mean and a median do.
-_AGREEMENT = 0.05
+AGREEMENT = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class SpeedReader:
         """Return a speed for each of the row's speed columns that has a value."""
         filled = [header for header in self._columns if row.has(header)]
         # Beside a better column, a slow rate may be rounded to 0, and a bare “time” may be a date.
+        filled = [h for h in filled if h.meaning != "time_to_target"] or filled
         telling = [h for h in filled if h.meaning != "time" and re.search("[1-9]", row.text(h))]
         return [_speed(row, header) for header in telling or filled[:1]]
 
@@ -67,7 +75,7 @@ def most_precise(speeds: Sequence[Speed], basis: Basis) -> Speed | None:
 
 def choose_speed(row: Row, speeds: Sequence[Speed], facts: JobFacts, training: Training) -> Speed:
     """Return the speed to measure a run by: one whose work is known, with the most digits."""
-    order: list[Basis] = ["epoch", "token", "sample", "flop", "step"]
+    order: list[Basis] = ["epoch", "token", "sample", "flop", "step", "run"]
     if row.layout.is_summary:
         if row.has("scaling") or not row.has("speedup"):  # A throughput has no kind of scaling.
             order.insert(1, "step")
@@ -92,10 +100,11 @@ def choose_speed(row: Row, speeds: Sequence[Speed], facts: JobFacts, training: T
             continue
         time_s = other.time_s * theirs / own
         gap, rounding = abs(time_s / chosen.time_s - 1), chosen.rounding + other.rounding
-        if gap > rounding + _AGREEMENT:
+        if gap > rounding + AGREEMENT:
             row.note(
                 f"In some rows, “{other.header.text}” does not agree with “{chosen.header.text}”, "
-                "which is used. Check their units, the batch and the sequence length."
+                "which is used. Check their units, the batch and the sequence length. To use the "
+                f"other, add {column_flag('ignore', chosen.header.text)}."
             )
         elif gap <= rounding / 2 and other.rounding < best.rounding:
             best = replace(chosen, time_s=time_s, rounding=other.rounding)
@@ -104,16 +113,19 @@ def choose_speed(row: Row, speeds: Sequence[Speed], facts: JobFacts, training: T
 
 def _with_scope(header: ColumnHeader, rows: Sequence[Row]) -> ColumnHeader:
     """Return the header, settling whether FLOP/s are one GPU's: tables rarely say."""
-    says = header.per_worker or re.search("(?i)total|aggregate|node", header.text)
+    says = header.per_worker or re.search("(?i)total|aggregate|node", header.says)
     filled = [row for row in rows if row.has(header)]
     if says or not filled or filled[0].layout.is_summary:
         return header
-    units_given = (f"{header.text} {row.text(header)}" for row in filled)
+    units_given = (f"{header.says} {row.text(header)}" for row in filled)
     if not all(units.flops_in(text) and not units.is_per_worker(text) for text in units_given):
         return header
-    usable = [row for row in filled if re.search("[1-9]", row.text(header))]
-    rates = [1 / _speed(row, header).time_s for row in usable]
-    log_sizes = [math.log(read_size(row)[0]) for row in usable]
+    rates, log_sizes = [], []
+    for row in filled:
+        with contextlib.suppress(RowError):  # The row is excluded when it is read.
+            rate, size = 1 / _speed(row, header).time_s, read_size(row)[0]
+            rates.append(rate)
+            log_sizes.append(math.log(size))
     is_total = max(rates, default=0) > _MAX_GPU_FLOPS_PER_S or (
         len(set(log_sizes)) > 1
         and linear_regression(log_sizes, [*map(math.log, rates)]).slope > _GROWTH_OF_A_TOTAL
@@ -121,7 +133,7 @@ def _with_scope(header: ColumnHeader, rows: Sequence[Row]) -> ColumnHeader:
     whose, word = ("the whole job's", "per GPU") if is_total else ("one GPU's", "total")
     filled[0].note(
         f"“{header.text}” is read as {whose}, judging by its values. If that is wrong, add "
-        f"“{word}” to its name."
+        f"{column_flag(f'{header.says} {word}', header.text)}."
     )
     return replace(header, per_worker=not is_total)
 
@@ -130,7 +142,7 @@ def _speed(row: Row, header: ColumnHeader) -> Speed:
     meaning, text = header.meaning, row.text(header)
     per_step = re.search(r"s ?/ ?(it|step)", text)
     is_time = meaning in _TIMES or meaning == "sample_time" or per_step
-    unit = f"{header.text} {re.sub(r'^[^a-zA-Z]*', '', text)}"
+    unit = f"{header.says} {re.sub(r'^[^a-zA-Z]*', '', text)}"
     basis = _TIMES.get(meaning, "token" if units.counts_tokens(unit) else "sample")
     if meaning == "step_rate" or units.counts_steps(text) or (per_step and meaning != "epoch_time"):
         basis = "step"
@@ -149,9 +161,12 @@ def _speed(row: Row, header: ColumnHeader) -> Speed:
         row.note(f"“{header.text}” is divided by the number of epochs.")
         time_s /= epochs
     elif meaning == "time":
-        row.note(f"The column “{header.text}” is read as the time of an epoch.")
+        row.note(
+            f"The column “{header.text}” is read as the time of an epoch. If it is that of a step, "
+            f"add {column_flag('step_time', header.text)}."
+        )
     if meaning in _TIMES and header.factor is None and row.is_bare(header):
-        row.note(f"The column “{header.text}” names no unit, and is read as seconds.")
+        row.note_seconds(header)
     return Speed(header, basis, time_s, cells.rounding(row.cell(header), row.mark))
 
 
@@ -166,9 +181,9 @@ def _rate(row: Row, header: ColumnHeader, cell: Cell) -> float:
         factor = (units.flops_in(unit) or 1) / units.SECONDS[match[2]]
     size, in_nodes = read_size(row)
     workers = size if header.per_worker or units.is_per_worker(unit) else 1
-    if units.is_per_node(header.text) or units.is_per_node(unit):
+    if units.is_per_node(header.says) or units.is_per_node(unit):
         nodes = size if in_nodes else row.count("nodes")
         if nodes is None:
-            raise CellError("is per node, so the table needs a column “nodes”")
+            raise DoubtError("is per node, so the table needs a column “nodes”, or --set nodes=N")
         workers = nodes
     return value * units.MULTIPLES.get(match[1], 1) * factor * workers
