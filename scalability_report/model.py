@@ -189,6 +189,16 @@ class Exclusion:
 
 
 @dataclass(frozen=True)
+class FileResult:
+    """What was made of one file or folder."""
+
+    name: str
+    #: What it is and how many runs it gave, or why it was skipped.
+    what: str
+    skipped: bool = False
+
+
+@dataclass(frozen=True)
 class Records:
     """A study as it was read: valid runs, and the reasons for leaving out the others."""
 
@@ -198,8 +208,11 @@ class Records:
     excluded: tuple[Exclusion, ...]
     #: Remarks on how the source was read, where there was more than one way.
     notes: tuple[str, ...] = ()
-    #: The tables that it was read from, as absolute paths. A report must not replace them.
+    #: The files that it was read from, as absolute paths. A report must not replace them.
     files: tuple[Path, ...] = ()
+    #: Where files were told apart by their content: each one's outcome, and the folder of them all.
+    results: tuple[FileResult, ...] = ()
+    root: Path | None = None
 
 
 def assemble(title: str, origin: str, found: Iterable[Run | Exclusion]) -> Records:

@@ -14,19 +14,18 @@ from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
 from scalability_report.analysis.results import AnalysisOptions, analyse
-from scalability_report.decoding import read_limited
-from scalability_report.model import Exclusion, Records, Scaling
+from scalability_report.model import Exclusion, FileResult, Records, Scaling
 from scalability_report.render.terminal import format_table
 from scalability_report.report import export, plan_rows
 from scalability_report.report.tables import summary_table
 from scalability_report.sources.metrics import MetricKeys
 from scalability_report.sources.mlflow import Progress, read_mlflow
 from scalability_report.sources.nccl_tests import read_nccl_tests
-from scalability_report.sources.options import ReadOptions
-from scalability_report.sources.selection import RunNames
+from scalability_report.sources.options import Pairs, read_options
+from scalability_report.sources.paths import read_one_file, read_paths
+from scalability_report.sources.selection import RunNames, select_runs
 from scalability_report.sources.spool import read_spool
-from scalability_report.sources.table.files import MAX_FILE_BYTES
-from scalability_report.sources.table.runs import read_table
+from scalability_report.sources.table.runs import read_frame
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -120,11 +119,75 @@ class Study:
         return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options, experiment)
 
     @classmethod
+    def from_files(
+        cls,
+        paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        *,
+        experiment: str | None = None,
+        run_names: RunNames = None,
+        columns: Pairs = None,
+        settings: Pairs = None,
+        name_pattern: str | None = None,
+        table: int | None = None,
+        sheet: str | None = None,
+        decimal: str | None = None,
+        warmup_epochs: int | None = None,
+        scaling: Scaling | None = None,
+        include_unfinished: bool = False,
+        assume_watts: float | None = None,
+        peak_tflops: float | None = None,
+        time_metric: str | None = None,
+        step_time_metric: str | None = None,
+        throughput_metric: str | None = None,
+        size_key: str | None = None,
+        strategy_key: str | None = None,
+    ) -> Study:
+        """Read files and folders of any results: job output, tables, TensorBoard's files, spools.
+
+        `files` then says what was made of each. `experiment` is the report's title. The keywords
+        from `columns` to `decimal` settle what a file leaves open, as `--column`, `--set` and the
+        other flags do, and the metrics and keys are for TensorBoard's files.
+        """
+        options = AnalysisOptions(
+            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops
+        )
+        reading = read_options(columns, settings, name_pattern, table, sheet, decimal)
+        keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
+        records = read_paths(_paths(paths), experiment, reading, keys)
+        chosen = select_runs(records.runs, run_names, lambda run: (run.name, run.run_id))
+        return cls(replace(records, runs=tuple(chosen)), options, experiment)
+
+    @classmethod
+    def from_dataframe(
+        cls,
+        frame: pd.DataFrame,
+        *,
+        experiment: str | None = None,
+        columns: Pairs = None,
+        settings: Pairs = None,
+        warmup_epochs: int | None = None,
+        scaling: Scaling | None = None,
+        assume_watts: float | None = None,
+        peak_tflops: float | None = None,
+    ) -> Study:
+        """Read a DataFrame with a row per run, whose columns are named as a table's are."""
+        options = AnalysisOptions(
+            warmup_epochs, scaling, assume_watts=assume_watts, peak_tflops=peak_tflops
+        )
+        records = read_frame(frame, read_options(columns, settings))
+        title = experiment or records.title
+        return cls(replace(records, title=title, root=Path(title)), options, experiment)
+
+    @classmethod
     def from_csv(
         cls,
         path: str | os.PathLike[str],
         *,
         experiment: str | None = None,
+        columns: Pairs = None,
+        settings: Pairs = None,
+        name_pattern: str | None = None,
+        table: int | None = None,
         sheet: str | None = None,
         decimal: str | None = None,
         warmup_epochs: int | None = None,
@@ -132,19 +195,17 @@ class Study:
         assume_watts: float | None = None,
         peak_tflops: float | None = None,
     ) -> Study:
-        """Read a CSV or .xlsx table with a row per run. `experiment` is the report's title.
-
-        `sheet` and `decimal` ("." or ",") are needed only where the file is ambiguous.
-        """
+        """Read one file, as `from_files` does. Publishing it stores the report and no runs."""
         options = AnalysisOptions(
             warmup_epochs, scaling, assume_watts=assume_watts, peak_tflops=peak_tflops
         )
-        file = Path(path).expanduser()
-        data = read_limited(
-            file, MAX_FILE_BYTES, "Name a CSV or .xlsx file with a row for each run."
-        )
-        records = read_table(file, data, ReadOptions(sheet=sheet, decimal=decimal))
-        return cls(records, options, experiment)
+        reading = read_options(columns, settings, name_pattern, table, sheet, decimal)
+        return cls(read_one_file(Path(path).expanduser(), experiment, reading), options, experiment)
+
+    @property
+    def files(self) -> list[FileResult]:
+        """For `from_files`: each file's `name`, `what` was made of it, and if it was `skipped`."""
+        return list(self._results.records.results)
 
     @property
     def excluded(self) -> list[Exclusion]:
@@ -271,7 +332,7 @@ class Study:
         `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling. The
         keywords from `forecast` on are those of `forecast`, `advice` and `allocation`. `publish`
         also stores the files in a run of the study's experiment, in `tracking_uri` or else the
-        store that it was read from.
+        store that it was read from. Results of `from_files` and `from_dataframe` then become runs.
         """
         from scalability_report.render.staging import check_formats
         from scalability_report.report.folder import write_report
@@ -292,8 +353,7 @@ class Study:
             currency=currency,
             grid_intensity=grid_intensity,
         )
-        files = [nccl_tests] if isinstance(nccl_tests, str | os.PathLike) else nccl_tests
-        ceilings = tuple(c for file in files for c in read_nccl_tests(Path(file).expanduser()))
+        ceilings = tuple(c for file in _paths(nccl_tests) for c in read_nccl_tests(file))
         results = replace(self._results, ceilings=ceilings)
         names = authors if isinstance(authors, str) else ", ".join(authors or ())
         written = write_report(
@@ -309,7 +369,8 @@ class Study:
         from scalability_report.report.publishing import publish_report
 
         uri = resolve_tracking_uri(tracking_uri or self._tracking_uri)
-        return replace(written, run_id=publish_report(written.files, experiment, uri))
+        read = results if results.records.root else None
+        return replace(written, run_id=publish_report(written.files, experiment, uri, read))
 
     def __str__(self) -> str:
         results = self._results
@@ -321,6 +382,11 @@ class Study:
 
         plan = make_plan(self._results, make_request(forecast=()))
         return as_html(overview(self._results, plan), None, whole_page=False)
+
+
+def _paths(given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
+    listed = [given] if isinstance(given, str | os.PathLike) else given
+    return [Path(path).expanduser() for path in listed]
 
 
 def _warn(texts: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from scalability_profiling.shared.schema import FINISHED, NON_DISTRIBUTED
+from scalability_profiling.shared.schema import FINISHED, KILLED, NON_DISTRIBUTED
 from scalability_profiling.shared.wording import counted, listing, number
 from scalability_report.analysis.layouts import BEST, BestLayouts
 from scalability_report.analysis.scaling import NoSpeedup, Point, Series, infer_law
@@ -75,8 +75,10 @@ def gather_cautions(
         )
         cautions.append(f"Where none was measured, energy is an estimate: {how}.")
     has_single = any(series.strategy == NON_DISTRIBUTED for series in all_series)
-    lone = next((s.label for s in all_series if s.points[-1].world_size == 1), None)
+    singles = {s.points[0].runs[0].workload: s for s in all_series if s.points[-1].world_size == 1}
     for series in all_series:
+        single = singles.get(series.points[0].runs[0].workload)
+        lone = single.label if single and single.strategy != series.strategy else None
         cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single, lone)]
         for point in series.points:
             where = f"{series.label} at {counted(point.world_size, 'worker')}"
@@ -156,7 +158,7 @@ def _about_run(steady: SteadyRun) -> Iterator[str]:
     yield from steady.run.doubts
     run, measurements = steady.run, steady.counted
     yield from run.warnings
-    if run.status != FINISHED:
+    if run.status != FINISHED and not (run.source == "log" and run.status == KILLED):
         yield f"The status is {run.status}; what was completed is counted, as asked."
     if len(run.epochs) == 1 and run.settled is None and run.source != "metrics":
         yield "There is one epoch and no step times, so the time includes the warm-up."
@@ -196,7 +198,7 @@ def _about_series(series: Series, has_single: bool, lone: str | None) -> Iterato
     """Yield the warnings about one series.
 
     `has_single` says whether the study has non-distributed runs. `lone` is the label of a series
-    that ran only on one worker, if there is one.
+    of the same workload that ran only on one worker, if there is one.
     """
     if series.no_speedup:
         yield NO_SPEEDUP[series.no_speedup]

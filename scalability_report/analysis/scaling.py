@@ -128,6 +128,8 @@ class Series:
 def infer_law(sizes: Sequence[Replicates]) -> Law:
     """Tell strong from weak scaling by the work that the runs recorded, or else assume strong."""
     runs = [replicates[0] for replicates in sizes]
+    if runs[0].run.basis == "run":  # Every size has the same target to reach.
+        return Law("strong", "recorded")
     work = comparable_work(runs)
     if work is None or len(runs) < 2:
         return Law("strong", "assumed")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from scalability_profiling.shared.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
-from scalability_profiling.shared.schema import FINISHED
+from scalability_profiling.shared.schema import FINISHED, KILLED
 from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.workloads import Workload
 from scalability_report.model import Exclusion, Measurement, Run
@@ -101,7 +101,9 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
     """
     if run.memory.ran_out and not (unfinished and (run.epochs or run.settled)):
         return Exclusion.of(run, "it ran out of memory", "out_of_memory")
-    if run.status != FINISHED and not unfinished:
+    # A logged job is often cancelled once it has shown its speed.
+    is_cancelled_log = run.source == "log" and run.status == KILLED
+    if run.status != FINISHED and not (unfinished or is_cancelled_log):
         return Exclusion.of(run, f"its status is {run.status}", "unfinished")
     warmup = WARMUP_EPOCHS if warmup_epochs is None else warmup_epochs
     if warmup > WARMUP_EPOCHS and 0 < len(run.epochs) <= warmup:

@@ -12,11 +12,13 @@ from scalability_report.cli.console import progress, result, tell_all
 if TYPE_CHECKING:
     from scalability_report.study import Study
 
+_METRICS = ("time_metric", "step_time_metric", "throughput_metric", "size_key", "strategy_key")
+_READING = ("columns", "settings", "name_pattern", "table", "sheet", "decimal")
 _ONLY_WITH = {
-    **dict.fromkeys(["tracking_uri", "size_key", "strategy_key"], ("MLflow",)),
-    **dict.fromkeys(["time_metric", "step_time_metric", "throughput_metric"], ("MLflow",)),
-    **dict.fromkeys(["run_names", "include_unfinished"], ("MLflow", "--spool")),
-    **dict.fromkeys(["sheet", "decimal"], ("--csv",)),
+    "tracking_uri": ("MLflow",),
+    **dict.fromkeys(_METRICS, ("MLflow", "PATH")),
+    **dict.fromkeys(["run_names", "include_unfinished"], ("MLflow", "--spool", "PATH")),
+    **dict.fromkeys(_READING, ("--csv", "PATH")),
 }
 REQUEST_OPTIONS = (
     *("forecast", "min_efficiency", "epochs", "steps", "samples", "tokens", "runs"),
@@ -26,6 +28,7 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 
 
 @click.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--experiment", metavar="NAME", help="The MLflow experiment.")
 @click.option(
     "--tracking-uri",
@@ -121,23 +124,50 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 )
 @click.option("--title", metavar="TEXT", help="The report's title.  [default: the experiment]")
 @click.option("--authors", metavar="TEXT", multiple=True, help="Shown below the title.")
-@click.option("--publish", is_flag=True, help="Also store the report in a run of --experiment.")
-@click.option("--time-metric", metavar="KEY", help="Other MLflow runs: the time of an epoch.")
-@click.option("--step-time-metric", metavar="KEY", help="Other MLflow runs: the time of a step.")
-@click.option("--throughput-metric", metavar="KEY", help="Other MLflow runs: samples per second.")
+@click.option(
+    "--publish",
+    is_flag=True,
+    help="Also store the report, and results from a PATH, in --experiment.",
+)
+@click.option("--time-metric", metavar="KEY", help="Other runs, TensorBoard: the time of an epoch.")
+@click.option(
+    "--step-time-metric", metavar="KEY", help="Other runs, TensorBoard: the time of a step."
+)
+@click.option(
+    "--throughput-metric", metavar="KEY", help="Other runs, TensorBoard: samples per second."
+)
 @click.option(
     "--size-key",
     metavar="KEY",
-    help="Other MLflow runs: the param or tag with the number of workers; a*b multiplies.",
+    help="Other runs, TensorBoard: the param or tag with the number of workers; a*b multiplies.",
 )
 @click.option(
-    "--strategy-key", metavar="KEY", help="Other MLflow runs: the param or tag with the strategy."
+    "--strategy-key",
+    metavar="KEY",
+    help="Other runs, TensorBoard: the param or tag with the strategy.",
 )
-@click.option("--sheet", metavar="NAME", help="With --csv: the sheet, if several hold a table.")
 @click.option(
-    "--decimal", type=click.Choice([".", ","]), help="With --csv: the decimal mark, if in doubt."
+    "--column",
+    "columns",
+    metavar="MEANING=HEADER",
+    multiple=True,
+    help="Tables: what a column holds, as in throughput=Speed.",
+)
+@click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="What the files do not state, as in gpus_per_node=8.",
+)
+@click.option("--name-pattern", metavar="PATTERN", help="What their paths state, as in 'n{nodes}'.")
+@click.option("--table", metavar="N", type=int, help="Tables: read only a file's N-th, from 1.")
+@click.option("--sheet", metavar="NAME", help="Tables: the sheet, if several hold a table.")
+@click.option(
+    "--decimal", type=click.Choice([".", ","]), help="Tables: the decimal mark, if in doubt."
 )
 def report(
+    paths: tuple[Path, ...],
     experiment: str | None,
     spool: Path | None,
     csv: Path | None,
@@ -146,27 +176,40 @@ def report(
     publish: bool,
     **options: Any,
 ) -> None:
-    """Summarise an experiment, say what size to ask for, and write the report."""
-    if spool and csv:
-        raise click.UsageError("Give --spool or --csv, not both.")
-    if not (spool or csv) and experiment is None:
-        raise click.UsageError("Name what to report with --experiment, --spool or --csv.")
+    """Summarise results, say what size to ask for, and write the report.
+
+    A PATH is a file or folder of job output, tables, TensorBoard's files or spools. Without one,
+    --experiment is read from MLflow.
+    """
+    named = [
+        name for name, given in {"PATH": paths, "--spool": spool, "--csv": csv}.items() if given
+    ]
+    if len(named) > 1:
+        raise click.UsageError(f"Give {named[0]} or {named[1]}, not both.")
+    if not named and experiment is None:
+        raise click.UsageError("Name what to report: a PATH, or --experiment, --spool or --csv.")
     if publish and not (experiment or "").strip():
         raise click.UsageError("--publish needs --experiment, the experiment to publish in.")
     request = {name: options.pop(name) for name in REQUEST_OPTIONS}
     output = {name: options.pop(name) for name in OUTPUT_OPTIONS}
-    if publish and (spool or csv):
+    if publish and named:
         output["tracking_uri"], options["tracking_uri"] = options["tracking_uri"], None
-    source = "--spool" if spool else "--csv" if csv else "MLflow"
+    source = named[0] if named else "MLflow"
+    flags = {option.name: option.opts[0] for option in report.params}
     for name, sources in _ONLY_WITH.items():
         if source not in sources and options.pop(name):
-            raise click.UsageError(f"--{name.replace('_', '-')} does not go with {source}.")
+            raise click.UsageError(f"{flags[name]} does not go with {source}.")
     from scalability_report.analysis.request import make_request
     from scalability_report.study import Study
 
     make_request(**request)  # A mistake shows before a long read.
     options["scaling"] = None if scaling == "auto" else scaling
-    if spool is not None:
+    if paths:
+        study = Study.from_files(paths, experiment=experiment, **options)
+        for prefix, skipped in (("Read", False), ("Skipped", True)):
+            lines = [f"{one.name}: {one.what}." for one in study.files if one.skipped == skipped]
+            tell_all(prefix, lines, "see report.json")
+    elif spool is not None:
         study = Study.from_spool(spool, experiment=experiment, **options)
     elif csv is not None:
         study = Study.from_csv(csv, experiment=experiment, **options)

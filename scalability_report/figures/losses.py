@@ -101,6 +101,8 @@ def _draw(panels: Sequence[tuple[Series, Point, Parts]]) -> tuple[Figure, Axes]:
             if place < len(bars) - 1:
                 axes.plot([place - 0.35, place + 1.35], [end, end], color=GREY, lw=0.6)
         axes.set_xticks(range(len(bars)), [bar[0] for bar in bars])
+        if "bubble" in loss:  # Its bar leaves less room for each label.
+            axes.tick_params("x", labelsize="small")
         ends = [bar[2] for bar in bars]
         axes.set(ylabel=f"Time per {series.basis} (s)", ylim=(min(0, *ends), 1.15 * max(ends)))
         title = (

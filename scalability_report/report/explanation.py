@@ -211,8 +211,8 @@ def _findings(results: Results) -> Iterator[Block]:
     for one, others in merged[:MAX_FINDINGS]:
         amount = UNITS[one.series.basis][0]
         sizes = listing(
-            f"{counted(o.point.world_size, 'worker')} "
-            f"({number(o.cause.cost_s and o.cause.cost_s * amount)} s)"
+            counted(o.point.world_size, "worker")
+            + ("" if o.cause.cost_s is None else f" ({number(o.cause.cost_s * amount)} s)")
             for o in sorted(others, key=lambda other: other.point.world_size)
         )
         text = " ".join([one.cause.what, *one.cause.evidence, _cost(one)]) + (

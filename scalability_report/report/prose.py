@@ -18,8 +18,10 @@ _TIMES = {
     "that they cause on other ranks. Profiled steps never count.",
     "traces": "From profiler traces, the time is the slowest rank's median step.",
     "itwinai": "itwinai's times are those that its trainer logged for each epoch.",
-    "metrics": "Times of other MLflow runs come from the metric that was named.",
+    "metrics": "Other MLflow runs, and TensorBoard's, are timed by the metric that was named.",
     "table": "Times are as the table gives them.",
+    "log": "From a log, the time is the mean of its logged steps once the global batch has stopped "
+    "growing, without the intervals that follow a validation or a checkpoint.",
 }
 
 
@@ -66,7 +68,8 @@ def headlines(results: Results) -> Items:
 def _headline(series: Series) -> str:
     base, last = series.baseline, series.points[-1]
     by_rate = series.basis in RATES
-    lead = {"epoch": "an epoch takes", "step": "a step takes"}.get(series.basis, "throughput is")
+    leads = {"epoch": "an epoch takes", "step": "a step takes", "run": "a run takes"}
+    lead = leads.get(series.basis, "throughput is")
 
     def at(point: Point) -> str:
         shown = f"{number(speed(series.basis, point.time_s))} {speed_unit_of(series.basis)}"

@@ -17,12 +17,18 @@ from scalability_profiling.shared.store.base import REPORT_TAG
 from scalability_profiling.shared.store.reading import open_store
 from scalability_profiling.shared.store.uri import exact_uri, local_path, resolve_tracking_uri
 from scalability_profiling.shared.store.writing import Writer
+from scalability_report.analysis.results import Results
+from scalability_report.report.importing import import_runs
 
 RUN_NAME = "Scalability report"
 
 
-def publish_report(files: Sequence[Path], experiment: str, tracking_uri: str | None) -> str:
+def publish_report(
+    files: Sequence[Path], experiment: str, tracking_uri: str | None, read: Results | None = None
+) -> str:
     """Upload the files to an MLflow run, and return its id. An unchanged report keeps its run.
+
+    Results that were `read` from files become runs of the experiment too.
 
     Raises:
         ScalabilityError: The store could not be written. The files are as they were.
@@ -33,7 +39,10 @@ def publish_report(files: Sequence[Path], experiment: str, tracking_uri: str | N
     try:
         digest = _digest(files)
         _check_folder(uri)
-        return _store(Writer(uri), experiment, files, digest)
+        writer = Writer(uri)
+        if read:
+            import_runs(writer, experiment, read)
+        return _store(writer, experiment, files, digest)
     except Exception as error:  # MLflow passes on the errors of each driver and artifact store.
         if isinstance(error, ScalabilityError):
             kind, cause = type(error), str(error).rstrip(".")

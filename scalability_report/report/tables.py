@@ -51,6 +51,8 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
         Column("Compute", "%"): lambda p: percent(p.computation_fraction),
     }
     caption = f"Time, cost and energy per steady {basis}."
+    if basis == "run":
+        caption = "Time, cost and energy of a run, until it reaches its target."
     if basis in RATES:
         caption = f"Cost and energy per {unit}."
     if any(point.computation_fraction is not None for point in points):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,6 @@ from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.periods import first_settled
 from scalability_profiling.shared.store.base import (
     History,
-    Store,
     StoredRun,
     ancestors_of,
     last_per_step,
@@ -24,6 +23,8 @@ from scalability_report.model import UNNAMED, Basis, Exclusion, Measurement, Run
 from scalability_report.sources.units import (
     SECONDS,
     counts_steps,
+    counts_tokens,
+    flops_in,
     is_per_node,
     is_per_worker,
     unit_in_name,
@@ -36,6 +37,11 @@ _TIME = re.compile(r"time|duration|elapsed|latency|sec(ond)?s?$|_m?s$", re.IGNOR
 _RATE = re.compile(r"per[_ ]s|/s|throughput|speed|[fi]ps\b", re.IGNORECASE)
 _SIZE = re.compile(r"world|gpu|device|node|rank|proc|worker|replica|tasks", re.IGNORECASE)
 _STRATEGY = re.compile(r"strateg|backend|parallel|fsdp|deepspeed|ddp|zero|framework", re.IGNORECASE)
+#: torchtitan's rates are one device's.
+_UNITS = {
+    **dict.fromkeys(("throughput(tps)", "wps"), "tokens/s per GPU"),
+    "tflops": "TFLOP/s per GPU",
+}
 _LENGTHS = ("num_train_epochs", "max_epochs", "epochs", "max_steps")
 #: A value from here up is treated like infinity, and left out.
 _MAX_VALUE = 1e300
@@ -67,8 +73,16 @@ class MetricKeys:
 
     @property
     def basis(self) -> Basis:
-        by_step = self.step_time_metric or counts_steps(self.throughput_metric or "")
-        return "epoch" if self.time_metric else "step" if by_step else "sample"
+        if self.time_metric:
+            return "epoch"
+        if self.step_time_metric or counts_steps(self.rate):
+            return "step"
+        return "flop" if flops_in(self.rate) else "token" if counts_tokens(self.rate) else "sample"
+
+    @property
+    def rate(self) -> str:
+        """The name of the throughput metric, with any unit that it is known to leave out."""
+        return _UNITS.get(self.throughput_metric or "", self.throughput_metric or "")
 
 
 def describe_candidates(runs: Sequence[StoredRun]) -> str:
@@ -126,17 +140,12 @@ def check_keys(keys: MetricKeys, runs: Sequence[StoredRun]) -> None:
 
 
 def read_metric_runs(
-    store: Store,
     runs: Sequence[StoredRun],
+    histories: Mapping[str, History],
     by_id: Mapping[str, StoredRun],
     keys: MetricKeys,
-    advance: Callable[[float], None],
 ) -> list[Run | Exclusion]:
-    """Return a run or an exclusion for each of `runs`, all of which must have the metric."""
-    histories = {}
-    for run_id, history in store.histories(runs, keys.metric or ""):
-        histories[run_id] = history
-        advance(1)
+    """Return a run or an exclusion for each of `runs`, given the metric's values by run id."""
     rising = [
         _rises(points["value"]) for points in map(_points, histories.values()) if len(points) > 2
     ]
@@ -195,7 +204,8 @@ def _times_s(
     if keys.throughput_metric:
         if is_per_node(metric):
             raise DamagedRunError(f"{metric} is per node, and only the whole job's can be used")
-        return np.asarray(1 / (values * (size if is_per_worker(metric) else 1)))
+        amount = (flops_in(keys.rate) or 1) * (size if is_per_worker(keys.rate) else 1)
+        return np.asarray(1 / (values * amount))
     if (unit_s := unit_in_name(metric, SECONDS) or 1) != 1:
         warnings.append(f"By its name, 1 of {metric} is read as {unit_s:g} s.")
     if is_total and keys.basis == "epoch":
@@ -217,6 +227,10 @@ def _to_run(
     size, metric = _size(run, known, keys.size_key or ""), keys.metric
     if keys.strategy_key and keys.strategy_key not in known:
         raise DamagedRunError(f"it lacks the param or tag {keys.strategy_key}")
+    if metric == "throughput" and "iteration-time" in run.metric_keys:
+        raise DamagedRunError(
+            "Megatron's throughput is one GPU's TFLOP/s; use --step-time-metric iteration-time"
+        )
     warnings: list[str] = []
     times_s = _times_s(history, keys, size, is_total, warnings)
     if any(whole_number(known.get(key)) for key in ("rank", "global_rank")):

@@ -17,6 +17,7 @@ from scalability_profiling.shared.store.reading import open_store
 from scalability_profiling.shared.store.settings import workspace
 from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.model import Exclusion, NoRunsError, Records, Run, assemble
+from scalability_report.sources.imported import IMPORT_TAG, read_imported
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
 from scalability_report.sources.itwinai.runs import to_runs
@@ -36,6 +37,7 @@ class ChosenRuns:
     by_id: dict[str, StoredRun]
     recorded: list[StoredRun]
     itwinai: list[Family]
+    imported: list[StoredRun]
     others: list[StoredRun]
 
 
@@ -57,7 +59,7 @@ def read_mlflow(
         store, others = experiment.store, experiment.others
         if keys != MetricKeys():
             check_keys(keys, list(experiment.by_id.values()))
-        elif not (experiment.recorded or experiment.itwinai):
+        elif not (experiment.recorded or experiment.itwinai or experiment.imported):
             try:
                 check_keys(keys, list(experiment.by_id.values()))
             except InputError as error:
@@ -67,7 +69,12 @@ def read_mlflow(
         advance = _counter(len(experiment.recorded) + workers + len(usable), progress)
         found = read_recorded(store, experiment.recorded, advance, brief=brief)
         found += to_runs(fetch_jobs(store, experiment.itwinai, advance))
-        found += read_metric_runs(store, usable, experiment.by_id, keys, advance) if usable else []
+        found += [read_imported(store, run) for run in experiment.imported]
+        histories = {}
+        for run_id, history in store.histories(usable, keys.metric or "") if usable else ():
+            histories[run_id] = history
+            advance(1)
+        found += read_metric_runs(usable, histories, experiment.by_id, keys)
     reason = (
         f"it lacks the metric {keys.metric}"
         if keys.metric
@@ -117,7 +124,8 @@ def open_experiment(
             by_id,
             recorded=[run for run in singles if schema.TAG_JOB_ID in run.tags],
             itwinai=[job for job in chosen if isinstance(job, Family)],
-            others=[run for run in singles if schema.TAG_JOB_ID not in run.tags],
+            imported=[run for run in singles if IMPORT_TAG in run.tags],
+            others=[run for run in singles if not {schema.TAG_JOB_ID, IMPORT_TAG} & {*run.tags}],
         )
 
 

@@ -54,7 +54,26 @@ class ReadOptions:
         return dict(zip(keys, matches[-1].groups(), strict=True)) if matches else None
 
 
-def parse_pairs(given: Pairs, flag: str, example: str) -> list[tuple[str, str]]:
+def read_options(
+    columns: Pairs,
+    settings: Pairs,
+    name_pattern: str | None = None,
+    table: int | None = None,
+    sheet: str | None = None,
+    decimal: str | None = None,
+) -> ReadOptions:
+    """Check the user's options, and return them. Raises InputError for a bad one."""
+    return ReadOptions(
+        tuple(_pairs(columns, "--column", "throughput=Speed")),
+        dict(_pairs(settings, "--set", "gpus=8")),
+        name_pattern,
+        table,
+        sheet,
+        decimal,
+    )
+
+
+def _pairs(given: Pairs, flag: str, example: str) -> list[tuple[str, str]]:
     """Return the pairs of an option such as `--set`. Raises InputError if one is malformed."""
     if isinstance(given, Mapping):
         pairs = [(str(key), str(value)) for key, value in given.items()]
@@ -74,8 +93,8 @@ def _compile(text: str) -> tuple[list[str], re.Pattern[str]]:
     is_sound = 0 < len(keys) == len(set(keys)) <= _MAX_PLACEHOLDERS and all(keys + literals[1:-1])
     if not is_sound or re.search("[{}]", "".join(literals)):
         raise InputError(
-            f"--name-pattern “{text:.80}” must hold from 1 to {_MAX_PLACEHOLDERS} different names in "
-            "braces, with text between them, as in 'n{nodes}' or '{strategy}-{gpus}gpu'."
+            f"--name-pattern “{text:.80}” must hold from 1 to {_MAX_PLACEHOLDERS} different names "
+            "in braces, with text between them, as in 'n{nodes}' or '{strategy}-{gpus}gpu'."
         )
     expression = "(?<![A-Za-z0-9])" if literals[0][:1].isalnum() or not literals[0] else ""
     for literal, key, following in zip(literals, keys, literals[1:], strict=False):

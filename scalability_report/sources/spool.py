@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
 from scalability_profiling.errors import DamagedRunError, InputError
@@ -42,6 +43,15 @@ def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Reco
         )
     ]
     return assemble(title, "a spool", found + ([] if run_names else damaged))
+
+
+def experiments_in(spool: Path) -> set[str]:
+    """Return the experiments of a spool's jobs, but for those whose header cannot be read."""
+    names = set()
+    for folder in find_jobs(spool):
+        with contextlib.suppress(DamagedRunError, OSError):
+            names.add(read_header(folder).experiment)
+    return names
 
 
 def _read_job(folder: Path, header: RankInfo) -> Run | Exclusion:

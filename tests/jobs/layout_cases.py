@@ -111,7 +111,15 @@ def hand_tp():
 
 
 def silent():
-    train(mlp(), loader())
+    import torch.distributed.checkpoint as checkpoints
+
+    model = mlp()
+
+    def step(x):
+        model(x).sum().backward()
+        checkpoints.save(model.state_dict(), checkpoint_id="saved")
+
+    train(model, loader(), step)
     dist.barrier()
 
 

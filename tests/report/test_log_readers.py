@@ -7,8 +7,9 @@ import random
 import pytest
 
 from scalability_profiling.errors import InputError
+from scalability_report import files
 from scalability_report.diagnosis.evidence import MEGATRACE, NCCL_LOG, WATCHDOG
-from scalability_report.diagnosis.readers import files, read_evidence, scanning
+from scalability_report.diagnosis.readers import read_evidence, scanning
 from tests.support.log_lines import column, megatrace_run, nccl_run
 
 TIMEOUT = (

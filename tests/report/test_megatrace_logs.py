@@ -7,7 +7,8 @@ import pytest
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.schema import OPERATIONS
-from scalability_report.diagnosis.readers import files, read_evidence, scanning
+from scalability_report import files
+from scalability_report.diagnosis.readers import read_evidence, scanning
 from tests.support.log_lines import EPOCH_NS, column
 from tests.support.log_lines import megatrace_line as line
 from tests.support.log_lines import megatrace_run as run

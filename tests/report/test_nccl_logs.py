@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 from scalability_profiling.errors import InputError
+from scalability_report import files
 from scalability_report.diagnosis.evidence import UNKNOWN
-from scalability_report.diagnosis.readers import files, read_evidence
+from scalability_report.diagnosis.readers import read_evidence
 from tests.support.log_lines import Process, column
 from tests.support.log_lines import nccl_run as run
 

@@ -27,8 +27,8 @@ from scalability_profiling.shared.masking.records import mask_words
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
 NEVER = sys.maxsize
-#: Steps are watched ever more rarely: each so many times later than the last, up to this step.
-_SPACING, _LAST_STEP = 1.25, 10_000
+#: Steps are watched ever more rarely: each so many times later than the last.
+_SPACING = 1.25
 #: A count is tried in so many steps. Compiled code shows its tokens only while it is counted, so
 #: there up to so many counts tell whether lengths vary.
 _MAX_ATTEMPTS, _COMPILED_COUNTS = 6, 3
@@ -53,7 +53,11 @@ class TrainingWatch:
         #: What the running step has shown, if it is watched.
         self.sample: StepSample | None = None
         #: The fields of `SeenModel`, as they are stored.
-        self._seen: dict[str, Any] = {"counts": [], "tokens": [], "lengths": [], "precision": None}
+        self._seen: dict[str, Any] = {
+            name: [] for name in ("counts", "tokens", "lengths", "weights")
+        }
+        self._seen["precision"] = None
+        self._step = 0
         self._model: Model | None = None
         self._tally: Tally | None = None
         self._hook: Any = None
@@ -92,7 +96,7 @@ class TrainingWatch:
         self.abandon()
         if self._model is None:
             return False
-        self.next_step = math.floor(step * _SPACING) + 1 if step < _LAST_STEP else NEVER
+        self._step, self.next_step = step, math.floor(step * _SPACING) + 1
         with guarded(self._spool, "Watching a step"):
             is_compiled = compiled.has_compiled()
             self.sample = sample = StepSample(self._model)
@@ -165,9 +169,11 @@ class TrainingWatch:
     def _keep(self, sample: StepSample, tally: Tally | None) -> None:
         tokens, lengths = sample.tokens()
         if tokens:
+            weights = self._seen["weights"]
             self._update(
                 tokens=[*self._seen["tokens"], tokens],
                 lengths=sorted({*self._seen["lengths"], *lengths}),
+                weights=[*weights, self._step - sum(weights)],
             )
             if len(set(self._seen["tokens"])) > 1:
                 self._spool.note(ESTIMATED_TOKENS, log=False)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import counted
 
 #: The degrees whose product is the number of ranks. Experts are spread over the same ranks.
 DEGREES = ("dp", "tp", "pp", "cp")
@@ -106,8 +107,8 @@ def complete_layout(stated: Mapping[str, int], world_size: int) -> Layout:
         words = " × ".join(f"{name}={value}" for name, value in degrees.items())
         relation = "is not" if "dp" in stated else "does not divide"
         raise InputError(
-            f"The layout {words} takes {product:,} ranks, which {relation} the job's size of "
-            f"{world_size:,}. Change the layout or the size."
+            f"The layout {words} takes {counted(product, 'rank')}, which {relation} the job's "
+            f"size of {world_size:,}. Change the layout or the size."
         )
     if world_size % stated.get("ep", 1):
         raise InputError(

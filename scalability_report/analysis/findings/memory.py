@@ -20,7 +20,7 @@ def growth(point: Point) -> Cause | None:
     what = (
         f"{who([worst.rank], [worst.host] if worst.host else [])} takes "
         f"{byte_size(worst.bytes_per_step)} more {'GPU' if worst.on_gpu else 'host'} memory with "
-        f"each step ({byte_size(worst.bytes_per_s * _HOUR_S)} an hour)"
+        f"each step"
     )
     if (left := worst.steps_until_full) is not None:
         left_s = left * worst.bytes_per_step / worst.bytes_per_s

@@ -12,21 +12,23 @@ from typing import Final
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.wording import listing, printable
+from scalability_report import files
 from scalability_report.decoding import as_utf8
 from scalability_report.diagnosis.evidence import NCCL_LOG, Evidence
 from scalability_report.diagnosis.readers import (
-    files,
     flight_recorder,
     megatrace,
     nccl,
     recorded,
     watchdog,
 )
-from scalability_report.diagnosis.readers.files import FileError
 from scalability_report.diagnosis.readers.scanning import UnusableError, holds
+from scalability_report.files import FileError
 
 __all__ = ["read_evidence"]
 
+_BEGUN = re.compile(rb"\[save_count|\] \[Rank \d|:\d+:\d+ \[\d+\]|^\[[a-z_\d.]*$|^[\w.-]+[:\d]*$")
+_ENDED = re.compile(rb"stream \S+\s+\[?opCount \d|opCount .* stream \S")
 MAX_DUMP_BYTES = 2**30
 MAX_MESSAGE_BYTES = 2**30
 #: A text file with no line of ours this far in is a data set, not a job's output.
@@ -182,7 +184,7 @@ class _Sorter:
                 break
             if not ours and passed > MAX_FOREIGN_BYTES:
                 raise FileError(f"its first {passed // 2**20:,} MiB hold no line of a known format")
-        return not files.ends_torn(block)
+        return not _ends_torn(block)
 
     def _keep_messages(self, path: Path, block: bytes) -> bool:
         """Keep a block's watchdog lines, and return whether it had any."""
@@ -214,3 +216,11 @@ def _joined(pieces: Iterable[bytes]) -> bytes:
         if len(data) > MAX_DUMP_BYTES:
             raise FileError(f"it is larger than a dump's limit of {MAX_DUMP_BYTES // 2**30} GiB")
     return bytes(data)
+
+
+def _ends_torn(block: bytes) -> bool:
+    """Whether a block breaks off within a log line. One that only lacks its line feed is whole."""
+    if not block.endswith(files.TORN + b"\n"):
+        return False
+    last = block[:-2].rpartition(b"\n")[2]
+    return not last or (bool(_BEGUN.search(last)) and not _ENDED.search(last))

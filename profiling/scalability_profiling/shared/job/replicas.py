@@ -10,6 +10,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job, Rank, count_rows
@@ -202,10 +204,6 @@ def _batches(count: int) -> str:
     return "one batch" if count == 1 else f"{count:,} different batches"
 
 
-def _above_one(degrees: dict[str, int]) -> dict[str, int]:
-    return {name: value for name, value in degrees.items() if value > 1}
-
-
 def _different_batches(job: Job) -> int | None:
     """Return how many different first batches the ranks read, or None unless all were seen."""
     prints = Counter(rank.info.work.fingerprint for rank in job.ranks.values())
@@ -227,10 +225,23 @@ def _never_communicate(job: Job, seen: SeenLayout) -> bool:
         rank.status == schema.FINISHED
         and rank.info.time_devices is not None
         and _steps(rank) > _UNSEEN_STEPS
-        and not _in_every_step(rank, schema.OPERATIONS, scalars=True)
-        and not _calls(rank, schema.OPERATIONS)
+        and _trains_in_silence(rank)
         for rank in job.ranks.values()
     )
+
+
+def _trains_in_silence(rank: Rank) -> bool:
+    """Return whether a rank's calls are only set-up, sections, and a few single numbers."""
+    calls, pauses = rank.tables["collectives"], rank.tables["pauses"]
+    kept = count_rows(calls)
+    if kept < sum(count for _, count, _ in _calls(rank, schema.OPERATIONS, scalars=True)):
+        return False  # Only a job that calls all the time has its calls thinned out.
+    begun, ended = (
+        np.sort(pauses[edge]).searchsorted(calls["start_ns"]) for edge in ("start_ns", "end_ns")
+    )
+    in_training = (begun == ended) & (calls["start_ns"] >= rank.tables["steps"]["start_ns"][0])
+    sizes = calls["size_bytes"][in_training]
+    return bool((sizes <= _SCALAR_BYTES).all()) and len(sizes) < _steps(rank) - _UNSEEN_STEPS
 
 
 def _calls(rank: Rank, operations: tuple[str, ...], *, scalars: bool = False) -> list[list[int]]:
@@ -242,8 +253,8 @@ def _calls(rank: Rank, operations: tuple[str, ...], *, scalars: bool = False) ->
     ]
 
 
-def _in_every_step(rank: Rank, operations: tuple[str, ...], *, scalars: bool = False) -> bool:
-    calls = sum(count for _, count, _ in _calls(rank, operations, scalars=scalars))
+def _in_every_step(rank: Rank, operations: tuple[str, ...]) -> bool:
+    calls = sum(count for _, count, _ in _calls(rank, operations))
     return calls >= max(_steps(rank) - _UNSEEN_STEPS, 1)
 
 

@@ -167,7 +167,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
         profile_reason=None if profile else _commonest(job, lambda info: info.profile_reason),
         energy_reason=None if has_energy else _commonest(job, lambda info: info.energy_reason),
         warnings=[
-            *_warnings(job, timeline, profile),
+            *_warnings(job, timeline, None if facts.independent else profile),
             *_cautions(counted, timeline),
             *work_cautions(job, facts),
         ],

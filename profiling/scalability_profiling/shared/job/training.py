@@ -121,7 +121,7 @@ def _tokens(
     embedding = [model for model in seen if model.tokens]
     if not embedding:
         return None, None
-    tokens = fmean(fmean(model.tokens) for model in embedding) * layout.dp * layout.cp
+    tokens = fmean(model.mean_tokens for model in embedding) * layout.dp * layout.cp
     lengths = {length * layout.cp for model in embedding for length in model.lengths}
     is_even = len({count for model in embedding for count in model.tokens}) == 1
     if not lengths and is_even and global_batch_size and tokens % global_batch_size == 0:
@@ -154,7 +154,7 @@ def _flops(seen: list[SeenModel], layout: Layout) -> tuple[float, str]:
     embedding = [model for model in seen if model.tokens]
     counted_tokens = sum(fmean(count.tokens for count in model.counts) for model in embedding)
     if varies and counted_tokens:
-        flops *= sum(fmean(model.tokens) for model in embedding) / counted_tokens
+        flops *= sum(model.mean_tokens for model in embedding) / counted_tokens
     if varies:
         return (
             flops,

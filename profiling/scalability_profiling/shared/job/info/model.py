@@ -36,6 +36,16 @@ class SeenModel(msgspec.Struct, frozen=True):
     #: The tokens of each step that was watched, and the lengths of their sequences.
     tokens: list[int] = []
     lengths: list[int] = []
+    #: For each of `tokens`, the steps that it stands for: those since the one watched before.
+    weights: list[int] = []
     counts: list[CountedStep] = []
     #: Completes "FLOPs were not counted: ...".
     flops_reason: str | None = None
+
+    @property
+    def mean_tokens(self) -> float:
+        """The tokens of an average step. Later steps are watched more rarely, and so weigh more."""
+        weights = self.weights or [1] * len(self.tokens)
+        return sum(n * weight for n, weight in zip(self.tokens, weights, strict=True)) / sum(
+            weights
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Final
 
@@ -28,8 +28,6 @@ TORN: Final = b"\x1a"
 _GZIP: Final = b"\x1f\x8b"
 _UNPACKING_ERROR: Any = isal_zlib.error
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\([A-Z])")
-_BEGUN = re.compile(rb"\[save_count|\] \[Rank \d|:\d+:\d+ \[\d+\]|^\[[a-z_\d.]*$|^[\w.-]+[:\d]*$")
-_ENDED = re.compile(rb"stream \S+\s+\[?opCount \d|opCount .* stream \S")
 _NULS = re.compile(rb"\x00+")
 _NOT_CONTROLS: Final = bytes([0, 8, 9, 10, 12, 13, 27, *TORN, *range(32, 256)])
 _ARCHIVES: Final = (b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
@@ -46,7 +44,7 @@ def find_files(paths: Sequence[Path], warnings: list[str]) -> dict[Path, int]:
     seen: set[tuple[int, int]] = set()
     for path in paths:
         if not os.path.lexists(path):
-            raise InputError(f"{path} does not exist. Give a log file, or a folder of them.")
+            raise InputError(f"{path} does not exist. Give a file, or a folder of them.")
     waiting = [(path, True) for path in reversed(paths)]
     while waiting:
         path, named = waiting.pop()
@@ -69,7 +67,7 @@ def find_files(paths: Sequence[Path], warnings: list[str]) -> dict[Path, int]:
     return found
 
 
-def contents(path: Path) -> Iterator[bytes]:
+def contents(path: Path) -> Generator[bytes, None, None]:
     """Yield a file's content in pieces, unpacked if it is gzipped.
 
     The first piece holds at least HEAD_BYTES, if the file does. What precedes any damage is yielded
@@ -164,14 +162,6 @@ def blocks_of_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
         yield _plain(rest + TORN + b"\n")
     if problem:
         raise problem
-
-
-def ends_torn(block: bytes) -> bool:
-    """Whether a block breaks off within a log line. One that only lacks its line feed is whole."""
-    if not block.endswith(TORN + b"\n"):
-        return False
-    last = block[:-2].rpartition(b"\n")[2]
-    return not last or (bool(_BEGUN.search(last)) and not _ENDED.search(last))
 
 
 def _plain(text: bytes) -> bytes:

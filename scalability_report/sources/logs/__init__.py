@@ -1,0 +1,1 @@
+"""Read the output of training programs. A format is a description over the shared scanner."""
