@@ -145,6 +145,7 @@ def test_rows_that_differ_in_what_matters_are_never_averaged(column, one, other)
         "model,gpus,tp,mbs,gbs,seq_len,params,tokens/s,mfu,memory_gb\na,2,1,1,8,512,1B,90,0.4,7\n"
         "a,2,2,1,8,512,1B,80,0.3,5\nb,2,2,1,8,512,2B,40,0.2,9\nb,4,2,1,8,512,2B,70,0.1,8",
         "gpus,gpu,precision,TFLOP/s/GPU\n1,A100,bf16,150\n2,A100,bf16,140",
+        "gpus,time to train (min),energy_kwh\n1,20,1.5\n2,12,1.75",
         "gpus,step_time_s,tokens per step\n1,2,4096\n2,2.5,8192",
     ],
 )

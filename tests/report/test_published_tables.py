@@ -236,6 +236,12 @@ def test_an_unknown_setting_separates_series_and_results_do_not():
     assert {run.workload for run in read(text, columns=(("ignore", "Fabric"),)).runs} == {""}
 
 
+def test_words_under_a_results_name_are_a_setting_and_spellings_are_joined():
+    records = read("model,gpus,kernel,img/s\nGPT,1,flash,9\ngpt,1,eager,5\nGPT,2,flash,17")
+    names = [run.workload for run in records.runs]
+    assert names == ["GPT, kernel flash", "GPT, kernel eager", "GPT, kernel flash"]
+
+
 def test_a_column_that_may_be_a_result_stops_and_its_flags_settle_it():
     text = "gpus,my figure,img/s\n1,0.31,100\n1,0.32,102\n2,0.33,190"
     with pytest.raises(InputError) as raised:

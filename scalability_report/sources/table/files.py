@@ -91,7 +91,7 @@ def read_grids(path: Path, data: bytes) -> list[CellGrid]:
         except csv.Error as error:
             faults.append(error)
     if not grids:
-        raise InputError(f"{path} is not a table ({faults[0]}). Check its quotation marks.")
+        raise NoTableError(f"{path} is not a table ({faults[0]}). Check its quotation marks.")
     for separator, gap in _GAPS.items() if " " in text else ():
         with contextlib.suppress(InputError):  # A long cell is over no limit for its many words.
             grids.append(CellGrid(_kept(path, _split_at_spaces(text, gap)), separator))

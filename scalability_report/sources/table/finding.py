@@ -133,7 +133,7 @@ def _split(
         for index in starts
         if index == best or (all(_kinds(read[index])) and _has_numbers_below(grid, index))
     )
-    if not all(_kinds(read[first])) and not _has_numbers_below(grid, first):
+    if len(rows) > 1 and not (all(_kinds(read[first])) or _has_numbers_below(grid, first)):
         read[first] = [ColumnHeader(header.index, header.text) for header in read[first]]  # Prose.
     title = grid.heading if grid.is_markdown else _title_above(grid, first)
     if re.match(r"(?i)tab(le|\.) ?\d", grid.paragraph) or not title:

@@ -154,17 +154,21 @@ _DERIVED = re.compile(
     r"|backward|fwd|bwd|optimizer|init|start|end|queue|setup"
     r"|warm ?up|save|cpu|kernel|[gm]i?b|bytes|bandwidth)\b"
 )
-#: Further words of a result, and the words of what only names or describes a run.
-_RESULT_OR_ID = re.compile(
+#: Further words of a result.
+_RESULT = re.compile(
     r"\b(loss|acc(uracy)?|top ?\d|f1|em|m?ap|auc|bleu|wer|dice|m?iou|psnr|ppl|perplexity|score"
     r"|reward|mem(ory)?|power|watts?|energy|cost|price|hours|days|time|latency|duration|[hm]fu|ms"
-    r"|throughput|per (s|sec|second)|\w*flops?|util\w*|temp(erature)?|norm|to target|s$|%"
-    r"|ids?|jobid|uuid|^runs?|seeds?|trial|repeat|attempt|index|^unnamed|^name$|^job$|files?|filename"
+    r"|throughput|per (s|sec|second)|\w*flops?|util\w*|temp(erature)?|norm|to target|s$)\b|%"
+)
+#: Words of what only names or describes a run.
+_ID = re.compile(
+    r"\b(ids?|jobid|uuid|^runs?|seeds?|trial|repeat|attempt|index|^unnamed|^job( name)?$"
+    r"|files?|filename"
     r"|path|logs?|links?|url|date|timestamp|started|host(name)?s?|nodelist|notes?|comments?|remarks?)"
-    r"(?!\w)|%"
+    r"\b"
 )
 _SURELY_A_SETTING = re.compile(
-    r"\b(max (seq|len|tok|pred)|optimizer$|loss (scal|f)|cpus? per)"
+    r"\b(max (seq|len|tok|pred|batch)|loss scal|cpus?( per|$)|^scale$)"
     r"|\b(comm|all ?reduce) (backend|algo)"
     r"|\b(bucket|cap|limit|threads|cores|workers|version|mode|type|overlap)\b"
 )
@@ -271,12 +275,16 @@ def is_derived(text: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def is_no_setting(text: str) -> bool:
-    """Return whether a header names a result, such as a loss, or only a run, such as its seed."""
+def is_no_setting(text: str, holds_words: bool = False) -> bool:
+    """Return whether a header names a result, such as a loss, or only a run, such as its seed.
+
+    A result is a number, so “Kernel” or “Loss” over a cell that `holds_words` is a setting.
+    """
     words = " ".join(words_of(text[:_MAX_HEADER_LENGTH]))
     if _SURELY_A_SETTING.search(words):
         return False
-    return not words or bool(_DERIVED.search(words) or _RESULT_OR_ID.search(words))
+    is_result = not holds_words and bool(_DERIVED.search(words) or _RESULT.search(words))
+    return not words or is_result or bool(_ID.search(words))
 
 
 def _has_unit(meaning: str) -> bool:

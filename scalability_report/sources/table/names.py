@@ -72,25 +72,29 @@ class Names:
         if _differ_alone(rows, "hidden_size") or _differ_alone(rows, "layers"):
             self._labels |= varying("hidden_size", "layers")
         self._by_caption = _captions_part(rows)
-        self._spellings: dict[str, str] = {}
+        self._spellings: dict[tuple[str, str], str] = {}
 
     def strategy(self, row: Row) -> str:
         if "strategy" in row.columns and not row.text("strategy"):
             raise row.error(row.columns["strategy"], "is empty. Name the row's strategy")
         parts = [row.text("strategy") or UNNAMED, *_words_in(row, self._settings)]
         typed = " + ".join(filter(None, parts))
-        folded = " ".join(unicodedata.normalize("NFKC", typed).casefold().rstrip(".").split())
-        strategy = self._spellings.setdefault(folded, typed)
-        if strategy != typed:
-            row.note(f"“{typed}” is read as the strategy “{strategy}”.")
-        return strategy
+        return self._first_spelling(row, "strategy", typed)
 
     def workload(self, row: Row) -> str:
         if row.layout.is_summary:
             return workload_name(*map(row.text, ("workload", "gpu_model", "precision")))
         caption = _caption(row) if self._by_caption else ""
         parts = [row.text("workload"), *_words_in(row, self._labels), caption, row.section]
-        return ", ".join(filter(None, parts))
+        return self._first_spelling(row, "workload", ", ".join(filter(None, parts)))
+
+    def _first_spelling(self, row: Row, kind: str, typed: str) -> str:
+        """Return a name as it was first written, if only its case, width or spacing differ."""
+        folded = " ".join(unicodedata.normalize("NFKC", typed).casefold().rstrip(".").split())
+        name = self._spellings.setdefault((kind, folded), typed)
+        if name != typed:
+            row.note(f"“{typed}” is read as the {kind} “{name}”.")
+        return name
 
 
 def workload_name(described: str, gpu_model: str, precision: str) -> str:

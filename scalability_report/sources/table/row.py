@@ -82,7 +82,14 @@ class Row:
         """Return the columns that are not understood, and may be settings."""
         unknown = self.layout.having(None, "other_strategy")
         strategy = self.columns.get("strategy")
-        return [h for h in unknown if h is not strategy and not is_no_setting(h.text)]
+        return [
+            header
+            for header in unknown
+            if header is not strategy and not is_no_setting(header.text, self._is_word(header))
+        ]
+
+    def _is_word(self, header: ColumnHeader) -> bool:
+        return self.has(header) and self.text(header)[:1].isalpha()
 
     def read(self, meaning: Column, parse: Callable[[Cell], T]) -> T | None:
         """Return the parsed cell, or None if its value is missing."""

@@ -70,10 +70,6 @@ def _read_grids(
     for layout in layouts:
         notes.update(dict.fromkeys(layout.notes))
     found = _read_layouts(layouts, notes)
-    unused = (h.text for layout in layouts if not layout.is_summary for h in layout.having(None))
-    parting = {key for run in found if isinstance(run, Run) for key in run.params}
-    if names := [text for text in dict.fromkeys(unused) if text and text not in parting]:
-        notes[f"These columns are not used: {listing(names, 12)}."] = None
     return replace(assemble(path.stem, path.name, found), notes=tuple(notes))
 
 
@@ -109,7 +105,10 @@ def _read_layouts(layouts: Sequence[TableLayout], notes: dict[str, None]) -> lis
             f"In {listing(odd_batches)}, dp × micro-batch × accumulation is not the global batch. "
             "Such rows are not averaged with the others; check their batch."
         ] = None
-    read = separate_unknown(read)
+    read, parting = separate_unknown(read)
+    unknown = (h.text for layout in layouts if not layout.is_summary for h in layout.having(None))
+    if unused := [text for text in dict.fromkeys(unknown) if text and text not in parting]:
+        notes[f"These columns are not used: {listing(unused, 12)}."] = None
     note_disagreements((row, run, speeds[row]) for row, run in read.items() if isinstance(run, Run))
     found: list[Run | Exclusion] = []
     for layout, rows in zip(layouts, tables, strict=True):

@@ -144,7 +144,11 @@ def _speed(row: Row, header: ColumnHeader) -> Speed:
     is_time = meaning in _TIMES or meaning == "sample_time" or per_step
     unit = f"{header.says} {re.sub(r'^[^a-zA-Z]*', '', text)}"
     basis = _TIMES.get(meaning, "token" if units.counts_tokens(unit) else "sample")
-    if meaning == "step_rate" or units.counts_steps(text) or (per_step and meaning != "epoch_time"):
+    if meaning == "time" and row.layout.is_summary:  # It is the summary's run_time_s.
+        meaning, basis = "time_to_target", "run"
+    elif (
+        meaning == "step_rate" or units.counts_steps(text) or (per_step and meaning != "epoch_time")
+    ):
         basis = "step"
     elif flops := units.flops_in(unit):
         basis, header = "flop", replace(header, factor=flops * (header.factor or 1))

@@ -32,8 +32,10 @@ def settings_of(row: Row) -> dict[str, str]:
     return {header.text: row.text(header) for header in columns if row.has(header)}
 
 
-def separate_unknown(found: Mapping[Row, Run | Exclusion]) -> dict[Row, Run | Exclusion]:
-    """Add to each workload the unknown columns that tell its rows apart.
+def separate_unknown(
+    found: Mapping[Row, Run | Exclusion],
+) -> tuple[dict[Row, Run | Exclusion], set[str]]:
+    """Add to each workload the unknown columns that tell its rows apart, and return their headers.
 
     Raises InputError for a column that may as well be a measurement or an id as a setting.
     """
@@ -47,19 +49,22 @@ def separate_unknown(found: Mapping[Row, Run | Exclusion]) -> dict[Row, Run | Ex
     jobs = _numbered({row: _point(run) for row, run in runs.items()})
     series = _numbered({row: series_of(run) for row, run in runs.items()})
     labels: dict[Row, list[str]] = {row: [] for row in found}
+    parting: set[str] = set()
     for headers in cells.values():
         values = {row: row.text(header) for row, header in headers.items() if row in runs}
         if values and _is_label(headers, values, runs, jobs, series):
             for row, header in headers.items():
                 labels[row].append(words_for(row, header))
+                parting.add(header.text)
             jobs = _numbered({row: (job, values.get(row)) for row, job in jobs.items()})
             series = _numbered({row: (one, values.get(row)) for row, one in series.items()})
-    return {
+    labelled = {
         row: replace(item, workload=", ".join(filter(None, [item.workload, *labels[row]])))
         if any(labels[row])
         else item
         for row, item in found.items()
     }
+    return labelled, parting
 
 
 def _point(run: Run) -> Hashable:
