@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from scalability_profiling.shared.wording import counted, listing, percent
-from scalability_report.analysis.extrapolation import backtest, extrapolate, interpolate
+from scalability_report.analysis.extrapolation import MANY_GPUS, Method, extrapolate, interpolate
 from scalability_report.analysis.scaling import Series
+from scalability_report.analysis.step_model import find_step_model
 
 #: Multiples of the largest measured size. A forecast beyond the first gets a warning, and one
 #: beyond the second is refused.
@@ -34,6 +35,11 @@ class Forecast:
     #: The mean relative error with which smaller sizes predicted the largest measured ones.
     backtest_error: float | None
     backtested_sizes: tuple[int, ...]
+    method: Method = "curves"
+    #: The measured sizes that were left out, since they were far too slow beside their neighbours.
+    discounted_sizes: tuple[int, ...] = ()
+    #: Whether the largest measured size was far slower than the smaller ones foretold.
+    ends_abruptly: bool = False
 
     @property
     def efficiency(self) -> float:
@@ -61,7 +67,7 @@ def forecast_series(
         for reason, some in refused.items()
         if wanted is not None
     ]
-    return tuple(forecasts), warnings + _forecast_warnings(measured, forecasts)
+    return tuple(forecasts), [*warnings, *_forecast_warnings(series, forecasts)]
 
 
 def _refusal(series: Series, measured: list[int], size: int) -> str | None:
@@ -88,10 +94,17 @@ def _forecast(series: Series, size: int) -> Forecast:
     near = [p for p in points if p.world_size < size][-(1 if inside else 2) :]
     near += [p for p in points if p.world_size > size][:1]
     noise = max((point.time_std_s or 0) / point.time_s for point in near)
-    estimate = (interpolate if inside else extrapolate)(costs, size, min(noise, 1))
+    noise = min(noise, 1)
+    if inside:
+        estimate = interpolate(costs, size, noise)
+    else:
+        model = find_step_model(points)
+        estimate = extrapolate(
+            costs, size, noise, model=model, gpus_per_worker=_gpus_per_worker(series)
+        )
     more_workers = size / base.world_size
     ideal_s = base.time_s if series.law.scaling == "weak" else base.time_s / more_workers
-    trials = [] if inside else backtest(costs)
+    trials = estimate.trials
     return Forecast(
         world_size=size,
         time_s=ideal_s * estimate.cost,
@@ -102,27 +115,68 @@ def _forecast(series: Series, size: int) -> Forecast:
         interpolated=inside,
         backtest_error=fmean(abs(trial.error) for trial in trials) if trials else None,
         backtested_sizes=tuple(trial.size for trial in trials),
+        method=estimate.method,
+        discounted_sizes=estimate.discounted,
+        ends_abruptly=estimate.ends_abruptly,
     )
 
 
-def _forecast_warnings(measured: list[int], forecasts: list[Forecast]) -> list[str]:
-    beyond = [forecast for forecast in forecasts if not forecast.interpolated]
-    if not beyond:
-        return []
-    doubts = []
-    if len(measured) <= 2:
-        doubts.append("the forecast rests on only two sizes, too few for a back-test. Add a third.")
-    if far := [f.world_size for f in beyond if f.world_size > FAR * measured[-1]]:
-        doubts.append(
-            f"the forecast for {_workers(far)} is far beyond the {measured[-1]:,} measured (over "
+def _gpus_per_worker(series: Series) -> float:
+    """Return the GPUs of one worker. A worker whose GPUs are not known counts as one."""
+    last = series.points[-1]
+    return (last.gpu_hours or last.worker_hours) / last.worker_hours
+
+
+def _forecast_warnings(series: Series, forecasts: list[Forecast]) -> Iterator[str]:
+    if lone := sorted({size for forecast in forecasts for size in forecast.discounted_sizes}):
+        yield (
+            f"the forecast leaves out the time on {_workers(lone)}, which is far too slow beside "
+            "the neighbouring sizes. Repeat that measurement."
+        )
+    if beyond := [forecast for forecast in forecasts if not forecast.interpolated]:
+        yield from _evidence_warnings(series, beyond)
+        yield from _size_warnings(series, beyond)
+
+
+def _evidence_warnings(series: Series, beyond: list[Forecast]) -> Iterator[str]:
+    """Yield warnings about the measured sizes, which all forecasts beyond them share."""
+    first = beyond[0]
+    if first.backtest_error is None:
+        yield "the forecast rests on only two sizes, too few for a back-test. Add a third."
+    elif first.backtest_error > POOR_BACKTEST:
+        yield (
+            f"the curve is irregular: its back-test missed by {percent(first.backtest_error, 0)} "
+            "%, so the forecast is uncertain."
+        )
+    if first.ends_abruptly:
+        yield (
+            f"the time on {_workers([series.points[-1].world_size])} is far worse than the smaller "
+            "sizes foretold. The forecast takes that for a real limit, and its interval allows for "
+            "bad luck. Repeat that measurement to tell which it is."
+        )
+
+
+def _size_warnings(series: Series, beyond: list[Forecast]) -> Iterator[str]:
+    """Yield warnings about the sizes that are forecast."""
+    largest, sizes = series.points[-1].world_size, [forecast.world_size for forecast in beyond]
+    if far := [size for size in sizes if size > FAR * largest]:
+        yield (
+            f"the forecast for {_workers(far)} is far beyond the {largest:,} measured (over "
             f"{FAR} times), and even its interval is a guess. Measure a size nearer to it."
         )
-    if (error := beyond[0].backtest_error or 0) > POOR_BACKTEST:
-        doubts.append(
-            f"the curve is irregular: its back-test missed by {percent(error, 0)} %, so the "
-            "forecast is uncertain."
+    model = find_step_model(series.curve)
+    if model and (starved := [size for size in sizes if not model.can_run(size)]):
+        yield (
+            f"on {_workers(starved)} this layout has more replicas than its global batch has "
+            "samples. That takes a larger batch or another layout, which the forecast does not "
+            "allow for."
         )
-    return doubts
+    if max(sizes) * _gpus_per_worker(series) > MANY_GPUS:
+        yield (
+            f"beyond {MANY_GPUS} GPUs, a larger run is sometimes slower than a smaller one, even "
+            "many times slower. Nothing foretells that, and the interval does not cover it. Try a "
+            "short job at the larger size first."
+        )
 
 
 def _workers(sizes: list[int]) -> str:

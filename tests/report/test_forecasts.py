@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
+from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.layout import Layout
 from scalability_report import InputError
+from scalability_report.analysis.forecast import forecast_series
 from scalability_report.model import Measurement
 from tests.support.studies import make_run, make_study
 
@@ -127,3 +130,142 @@ def test_repeats_that_disagree_widen_the_interval():
         return row["high_s"] / row["epoch_time_s"]
 
     assert reach(0.1) > 1.1 * reach(0)
+
+
+def laid_out(size, time_s, *, pp=1, tp=1, global_batch=256, per_node=8, **facts):
+    """A run timed by the step, with micro-batches of one sample."""
+    dp = size // (pp * tp)
+    layout = Layout(dp=dp, pp=pp, tp=tp, micro_batch=1, accumulation=global_batch // dp)
+    known = {"nodes": -(-size // per_node), "gpus": size, "layout": layout, **facts}
+    run = make_run(size, 1, basis="step", facts=JobFacts(global_batch_size=global_batch, **known))
+    return replace(run, epochs=(), settled=Measurement(time_s))
+
+
+def forecast_of(runs, size):
+    (series,) = make_study(*runs)._results.series
+    (forecast,), warnings = forecast_series(series, [size])
+    return forecast, " ".join(warnings)
+
+
+def pipelined_step_s(size, pp=4):
+    """A step of 256 samples takes a slot for each micro-batch and each further stage."""
+    return 0.1 * (256 / (size / pp) + pp - 1) + 0.2
+
+
+def steady_runs(sizes, **options):
+    return [laid_out(size, 64 / size, **options) for size in sizes]
+
+
+def reach(forecast):
+    return forecast.high_s / forecast.time_s
+
+
+def test_a_pipelines_bubble_is_foreseen_from_two_sizes():
+    runs = [laid_out(size, pipelined_step_s(size), pp=4) for size in (32, 64)]
+    forecast, _ = forecast_of(runs, 128)
+    assert forecast.method == "step_model"
+    assert forecast.time_s == approx(1.3, rel=0.03)
+    assert forecast.low_s < 1.3 < forecast.high_s
+
+
+def test_an_overhead_grows_faster_where_the_replicas_share_a_batch():
+    costs = {16: 1.1, 32: 1.2}
+    shared = [laid_out(size, cost * 16 / size) for size, cost in costs.items()]
+    own = [laid_out(size, cost, global_batch=16 * size) for size, cost in costs.items()]
+    assert forecast_of(shared, 64)[0].efficiency < 0.95 * forecast_of(own, 64)[0].efficiency
+
+
+def test_leaving_the_node_explains_a_rise_that_will_not_recur():
+    def efficiency(per_node):
+        times_s = {8: 1.0, 16: 1.15}
+        runs = [laid_out(p, t, global_batch=p, per_node=per_node) for p, t in times_s.items()]
+        return forecast_of(runs, 32)[0].efficiency
+
+    assert efficiency(per_node=8) > 1.02 * efficiency(per_node=4)
+
+
+@pytest.mark.parametrize(
+    "runs",
+    [
+        pytest.param(steady_runs([8, 16], layout=None), id="no layout"),
+        pytest.param(steady_runs([8, 16], gpus=0), id="no GPUs"),
+        pytest.param([laid_out(8, 8), laid_out(16, 4, tp=2)], id="the layout changes"),
+    ],
+)
+def test_curves_stand_in_where_the_step_is_not_known(runs):
+    forecast, _ = forecast_of(runs, 32)
+    assert (forecast.method, forecast.time_s) == ("curves", approx(2))
+
+
+@pytest.mark.parametrize("known", [{}, {"layout": None}])
+@pytest.mark.parametrize("slow", [8, 16, 32])
+def test_a_lone_slow_run_is_left_out_and_named(slow, known):
+    def run(size, factor=1):
+        return laid_out(size, factor * pipelined_step_s(size), pp=4, **known)
+
+    sizes = (8, 16, 32, 64)
+    forecast, warnings = forecast_of([run(p, 20 if p == slow else 1) for p in sizes], 128)
+    clean, _ = forecast_of([run(size) for size in sizes if size != slow], 128)
+    assert (forecast.time_s, forecast.high_s) == approx((clean.time_s, clean.high_s))
+    assert forecast.discounted_sizes == (slow,)
+    assert f"leaves out the time on {slow} workers" in warnings
+
+
+def test_a_lone_slow_run_is_not_interpolated_from():
+    runs = [*steady_runs([8, 32]), laid_out(16, 80)]
+    forecast, _ = forecast_of(runs, 24)
+    assert (forecast.time_s, forecast.discounted_sizes) == (approx(64 / 24), (16,))
+
+
+@pytest.mark.parametrize("sizes", [[16], [8, 16]])
+def test_a_slow_last_run_may_be_a_limit_or_bad_luck(sizes):
+    forecast, warnings = forecast_of([*steady_runs(sizes), laid_out(32, 20)], 64)
+    assert forecast.method == "curves"
+    assert forecast.time_s >= 9
+    assert forecast.low_s < 1
+    assert "32 workers is far worse" in warnings
+
+
+@pytest.mark.parametrize("known", [{}, {"layout": None}])
+def test_beyond_128_gpus_the_interval_is_wider_and_a_slower_run_is_warned_of(known):
+    few, quiet = forecast_of(steady_runs([16, 32, 64], **known), 128)
+    many, warnings = forecast_of(steady_runs([32, 64, 128], **known), 256)
+    assert reach(many) > 1.05 * reach(few)
+    assert not quiet
+    assert "sometimes slower than a smaller one" in warnings
+
+
+def test_a_pipeline_or_a_single_node_widens_the_interval():
+    def reach_with(**options):
+        return reach(forecast_of(steady_runs([16, 32, 64], **options), 128)[0])
+
+    assert min(reach_with(pp=2), reach_with(per_node=64)) > 1.05 * reach_with()
+
+
+def test_more_replicas_than_samples_are_warned_of():
+    runs = steady_runs([8, 16, 32], global_batch=64)
+    assert not forecast_of(runs, 64)[1]
+    assert "more replicas than its global batch has samples" in forecast_of(runs, 128)[1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_layout_gives_ordered_times_and_no_gain_beyond_the_ideal(seed):
+    chance = random.Random(seed)
+    pp, is_weak = chance.choice([1, 2, 8]), chance.random() < 0.5
+    sizes = sorted(chance.sample([pp * 2**n for n in range(8)], chance.randint(2, 6)))
+    times_s = {size: chance.lognormvariate(0, chance.choice([0.05, 3])) for size in sizes}
+    wanted = sizes[-1] * chance.choice([2, 3, 32])
+
+    def forecast_in(unit):
+        runs = [
+            laid_out(size, unit * time_s, pp=pp, global_batch=4 * size if is_weak else 256)
+            for size, time_s in times_s.items()
+        ]
+        return forecast_of(runs, wanted)[0]
+
+    forecast = forecast_in(1)
+    assert 0 < forecast.low_s < forecast.time_s < forecast.high_s < math.inf
+    if not forecast.ends_abruptly:
+        assert forecast.method == "step_model"
+        assert forecast.time_s >= times_s[sizes[-1]] * (1 if is_weak else sizes[-1] / wanted)
+    assert forecast_in(60).high_s == approx(60 * forecast.high_s)
