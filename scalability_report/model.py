@@ -94,6 +94,8 @@ class Measurement:
     ranks: RankTimes | None = None
     #: Dies that the energy includes because they share a card's meter, but are not the job's.
     foreign_dies: int = 0
+    #: In a run that joins attempts: how many epochs of its own attempt came before this one.
+    index_in_attempt: int | None = None
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ class Run:
     pipeline: Pipeline | None = None
     wall: WallTime | None = None
     quality: Quality = field(default_factory=Quality)
+    #: The recorded attempts that it joins, each of which continued the one before.
+    attempts: int = 1
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from scalability_profiling.shared.wording import listing
 from scalability_report.cli.console import progress, result, tell_all
 
 if TYPE_CHECKING:
@@ -200,6 +201,7 @@ def report(
         if source not in sources and options.pop(name):
             raise click.UsageError(f"{flags[name]} does not go with {source}.")
     from scalability_report.analysis.request import make_request
+    from scalability_report.analysis.series import group_by
     from scalability_report.study import Study
 
     make_request(**request)  # A mistake shows before a long read.
@@ -207,7 +209,10 @@ def report(
     if paths:
         study = Study.from_files(paths, experiment=experiment, **options)
         for prefix, skipped in (("Read", False), ("Skipped", True)):
-            lines = [f"{one.name}: {one.what}." for one in study.files if one.skipped == skipped]
+            alike = group_by((f for f in study.files if f.skipped == skipped), lambda f: f.what)
+            lines = [
+                f"{listing((f.name for f in same), 3)}: {what}." for what, same in alike.items()
+            ]
             tell_all(prefix, lines, "see report.json")
     elif spool is not None:
         study = Study.from_spool(spool, experiment=experiment, **options)

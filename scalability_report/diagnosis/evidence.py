@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from scalability_profiling.shared.job.pace import Pace
 from scalability_profiling.shared.schema import OPERATIONS
+from scalability_report import shapes
 
 MEGATRACE: Final = "Megatrace log"
 NCCL_LOG: Final = "NCCL debug log"
@@ -24,7 +25,7 @@ SEND: Final = CODES["send"]
 RECV: Final = CODES["recv"]
 
 #: Stands in any integer column for a value that the source does not give.
-UNKNOWN: Final = -1
+UNKNOWN: Final = shapes.UNKNOWN
 PENDING: Final = 0
 COMPLETED: Final = 1
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -16,7 +16,7 @@ from scalability_profiling.shared import processes
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.masking import known_secrets, mask
 from scalability_profiling.shared.schema import FINISHED
-from scalability_profiling.shared.spool.reader import JobReader, find_jobs
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs, read_header
 from scalability_profiling.shared.wording import counted
 from scalability_report.launch import slurm
 from scalability_report.launch.attempts import (
@@ -28,7 +28,8 @@ from scalability_report.launch.attempts import (
 )
 from scalability_report.launch.memory import ran_out_of_memory, was_killed
 from scalability_report.model import Exclusion, Run
-from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.sources.attempts import JobAttempt, join_attempts
+from scalability_report.sources.recorded import read_attempt
 
 #: A launch from another machine counts as dead when it has shown no life for this long.
 SILENCE_LIMIT_S = 300.0
@@ -188,18 +189,47 @@ def _judge(attempt: Attempt, status: str, duration_s: float) -> JobOutcome:
         folders = find_jobs(attempt.spool)
     except InputError:
         return failed("left no recording; the script must take optimizer steps")
-    recordings, workers = [], attempt.facts["workers"]
+    found, workers = [], attempt.facts["workers"]
+    ranks: dict[str, int] = {}
     for reader in map(JobReader, folders):
         try:
             job = reader.read()
         except (DamagedRunError, OSError) as error:
             return failed(f"left a damaged recording ({describe_error(error)})")
-        if job.status != FINISHED:
+        one = read_attempt(reader.read, job.info.run_name, job.info.job_id)
+        if isinstance(one, Exclusion) and job.status != FINISHED:
             return failed(f"left a recording whose status is {job.status}")
-        if job.world_size != workers or job.absent_ranks:
-            return failed(f"left a recording of {counted(len(job.ranks), 'rank')}, not {workers}")
-        run = read_recorded_run(reader.read, job.info.run_name, job.info.job_id)
-        if isinstance(run, Exclusion):
-            return failed(f"left a recording that cannot be used: {run.reason}")
-        recordings.append(RecordedAttempt(job.info.experiment, run))
+        if isinstance(one, Exclusion):
+            return failed(f"left a recording that cannot be used: {one.reason}")
+        found.append(one)
+        ranks[job.info.job_id] = len(job.ranks)
+    experiments = {one.run.run_id: one.info.experiment for one in found}
+    recordings = []
+    for run in join_attempts([*_recorded_before(attempt, experiments), *found]):
+        if isinstance(run, Exclusion) or run.run_id not in experiments:
+            continue
+        if run.status != FINISHED:
+            return failed(f"left a recording whose status is {run.status}")
+        if run.world_size != workers or ranks[run.run_id] != workers:
+            left = counted(ranks[run.run_id], "rank")
+            return failed(f"left a recording of {left}, not {workers}")
+        recordings.append(RecordedAttempt(experiments[run.run_id], run))
     return JobOutcome("done", attempt, "is done", duration_s, tuple(recordings))
+
+
+def _recorded_before(attempt: Attempt, own: Collection[str]) -> list[JobAttempt | Exclusion]:
+    """Return what the job's other attempts recorded, since this one may have resumed from there.
+
+    `own` holds the job ids of this attempt's recordings.
+    """
+    found = []
+    for other in attempts_in(attempt.folder.parent):
+        if other.folder == attempt.folder:
+            continue
+        with contextlib.suppress(InputError, DamagedRunError, OSError):
+            for folder in find_jobs(other.spool):
+                header = read_header(folder)
+                if header.job_id not in own:
+                    read = JobReader(folder).read
+                    found.append(read_attempt(read, header.run_name, header.job_id))
+    return found

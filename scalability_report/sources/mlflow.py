@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared import schema
@@ -17,12 +17,13 @@ from scalability_profiling.shared.store.reading import open_store
 from scalability_profiling.shared.store.settings import workspace
 from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.model import Exclusion, NoRunsError, Records, Run, assemble
+from scalability_report.sources.attempts import JobAttempt, join_attempts
 from scalability_report.sources.imported import IMPORT_TAG, read_imported
 from scalability_report.sources.itwinai.layout import Family, find_families, is_worker
 from scalability_report.sources.itwinai.logged import fetch_jobs
 from scalability_report.sources.itwinai.runs import to_runs
 from scalability_report.sources.metrics import MetricKeys, check_keys, read_metric_runs
-from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.sources.recorded import read_attempt
 from scalability_report.sources.selection import RunNames, select_runs
 
 #: A callback that takes the number of runs read so far, and the number of all runs.
@@ -67,7 +68,7 @@ def read_mlflow(
         usable = [run for run in others if keys.metric in run.metric_keys]
         workers = sum(len(family.workers) for family in experiment.itwinai)
         advance = _counter(len(experiment.recorded) + workers + len(usable), progress)
-        found = read_recorded(store, experiment.recorded, advance, brief=brief)
+        found = join_attempts(_read_attempts(store, experiment.recorded, advance, brief=brief))
         found += to_runs(fetch_jobs(store, experiment.itwinai, advance))
         found += [read_imported(store, run) for run in experiment.imported]
         histories = {}
@@ -152,22 +153,30 @@ def find_experiment(store: Store, name: str, tracking_uri: str) -> str:
 
 
 def read_recorded(
-    store: Store, runs: list[StoredRun], advance: Callable[[float], None], *, brief: bool = False
+    store: Store, runs: list[StoredRun], advance: Callable[[float], None]
 ) -> list[Run | Exclusion]:
-    """Read runs that `Recorder` wrote, in parallel, and return a run or an exclusion for each."""
+    """Return a run or an exclusion for each run that `Recorder` wrote, without joining any."""
+    found = _read_attempts(store, runs, advance, brief=False)
+    return [one.run if isinstance(one, JobAttempt) else one for one in found]
+
+
+def _read_attempts(
+    store: Store, runs: list[StoredRun], advance: Callable[[float], None], *, brief: bool
+) -> list[JobAttempt | Exclusion]:
+    """Read runs that `Recorder` wrote, in parallel."""
     # Publishers on two nodes can each create a run for one job. It is still one job.
     originals: dict[str, StoredRun] = {}
     for run in sorted(runs, key=lambda run: (run.status != schema.FINISHED, run.run_id)):
         originals.setdefault(run.tags[schema.TAG_JOB_ID], run)
     skip = DETAIL_TABLES if brief else UNUSED_TABLES
 
-    def read(run: StoredRun) -> Run | Exclusion:
+    def read(run: StoredRun) -> JobAttempt | Exclusion:
         if originals[run.tags[schema.TAG_JOB_ID]] is not run:
             return Exclusion(run.name, "it is a second copy of another run's job", run.run_id)
-        result = read_recorded_run(
+        result = read_attempt(
             lambda: load_job(store, run, skip), run.name, run.run_id, run.status, brief=brief
         )
-        if isinstance(result, Run):
+        if isinstance(result, JobAttempt):
             return result
         store.forget(run)
         if run.status != schema.FINISHED:
@@ -195,7 +204,9 @@ def load_job(store: Store, run: StoredRun, skip: Collection[str] = ()) -> Job:
 
     check_version(run.tags.get(schema.TAG_FORMAT, schema.FORMAT_VERSION))
     folder = tables_folder(run.tags)
-    return read_artifacts(lambda name: store.artifact(run, f"{folder}/{name}"), skip)
+    job = read_artifacts(lambda name: store.artifact(run, f"{folder}/{name}"), skip)
+    exit_ns = run.tags.get(schema.TAG_EXIT, "")
+    return replace(job, exit_ns=int(exit_ns)) if exit_ns.isdecimal() else job
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[float], None]:

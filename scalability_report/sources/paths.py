@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from scalability_report.files import FileError
 from scalability_report.model import Exclusion, FileResult, NoRunsError, Records, Run, assemble
 from scalability_report.sources.logs.description import Logged
 from scalability_report.sources.logs.runs import FORMATS, read_job
-from scalability_report.sources.logs.scanner import ScannedJob, Scanner
+from scalability_report.sources.logs.scanner import LogScanner, ScannedJob
 from scalability_report.sources.logs.trainer import TRAINER
 from scalability_report.sources.metrics import MetricKeys
 from scalability_report.sources.options import ReadOptions
@@ -30,6 +31,7 @@ from scalability_report.sources.tensorboard import is_event_file, read_event_fil
 
 #: A file with one of these names may quote a log, so it is tried as a table first.
 _TABLE_SUFFIXES = {".csv", ".tsv", ".md", ".markdown", ".xlsx"}
+_OF_A_REPORT = re.compile(r"(report|tables)\.\w+|summary\.csv|\w+\.(png|svg|pdf)")
 #: No program prints so much without a line break.
 _MAX_UNBROKEN_BYTES = 16 * 2**20
 #: How many files an error message lists.
@@ -190,7 +192,7 @@ class _Reader:
         if path.suffix == ".gz" and path.with_suffix("") in self.found:
             raise _SkippedError("it is a packed copy of the file beside it")
         is_beside_report = path.with_name("report.json") in self.found
-        if is_beside_report and path.name in ("summary.csv", "tables.md", "tables.tex"):
+        if is_beside_report and _OF_A_REPORT.fullmatch(path.name):
             raise _SkippedError("it is part of a report")
         if path.name == "output.log" and path.with_name("spool").is_dir():
             raise _SkippedError("its job's spool is read instead")
@@ -209,7 +211,7 @@ class _Reader:
             if path.suffix.lower() in _TABLE_SUFFIXES:
                 with contextlib.suppress(_SkippedError, NoTableError):
                     return self._read_table(path, kept.whole())
-            scanner, damage = Scanner(FORMATS), None
+            scanner, damage = LogScanner(FORMATS), None
             try:
                 for block in files.blocks_of_lines(as_utf8(_with_line_breaks(kept))):
                     scanner.feed(block)
@@ -240,7 +242,7 @@ class _Reader:
         self._add(path, "a table", found)
         self.notes += [f"{prefix[:-2]}: {note}" if prefix else note for note in records.notes]
 
-    def _read_log(self, path: Path, scanner: Scanner) -> bool:
+    def _read_log(self, path: Path, scanner: LogScanner) -> bool:
         """Add a log's jobs. Returns False if it has none that trained or that failed."""
         jobs = [job for job in scanner.jobs if job.trained or (job.by_format and job.endings)]
         name, stated = self._name(path), self._options.stated_for(path)

@@ -11,7 +11,8 @@ from scalability_profiling.shared.job.info import RankInfo
 from scalability_profiling.shared.spool.reader import JobReader, find_jobs, read_header
 from scalability_profiling.shared.wording import suggest
 from scalability_report.model import Exclusion, Records, Run, assemble
-from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.sources.attempts import JobAttempt, join_attempts
+from scalability_report.sources.recorded import read_attempt
 from scalability_report.sources.selection import RunNames, select_runs
 
 
@@ -42,7 +43,7 @@ def read_spool(spool: Path, experiment: str | None, run_names: RunNames) -> Reco
             jobs, run_names, lambda job: (job[1].run_name, job[1].job_id)
         )
     ]
-    return assemble(title, "a spool", found + ([] if run_names else damaged))
+    return assemble(title, "a spool", join_attempts(found) + ([] if run_names else damaged))
 
 
 def experiments_in(spool: Path) -> set[str]:
@@ -54,6 +55,6 @@ def experiments_in(spool: Path) -> set[str]:
     return names
 
 
-def _read_job(folder: Path, header: RankInfo) -> Run | Exclusion:
-    run = read_recorded_run(JobReader(folder).read, header.run_name, header.job_id)
-    return run if isinstance(run, Run) else run.at(header.strategy, header.world_size)
+def _read_job(folder: Path, header: RankInfo) -> JobAttempt | Exclusion:
+    found = read_attempt(JobReader(folder).read, header.run_name, header.job_id)
+    return found if isinstance(found, JobAttempt) else found.at(header.strategy, header.world_size)

@@ -7,8 +7,8 @@ import pytest
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared.schema import OPERATIONS
-from scalability_report import files
-from scalability_report.diagnosis.readers import read_evidence, scanning
+from scalability_report import files, shapes
+from scalability_report.diagnosis.readers import read_evidence
 from tests.support.log_lines import EPOCH_NS, column
 from tests.support.log_lines import megatrace_line as line
 from tests.support.log_lines import megatrace_run as run
@@ -35,7 +35,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_it_agrees_with_a_line_by_line_reading(read, seed, monkeypatch):
     monkeypatch.setattr(files, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(scanning, "_MAX_SHAPES", 300)
+    monkeypatch.setattr(shapes, "_MAX_SHAPES", 300)
     rng = random.Random(seed)
     counts, lines = {}, []
     for index in range(1500):

@@ -27,13 +27,12 @@ from scalability_report.diagnosis.readers.scanning import (
     LAST_SECOND,
     ColumnArrays,
     Columns,
-    Layouts,
-    Scanner,
     UnusableError,
     check_streams,
     operation_code,
     rows_by_value,
 )
+from scalability_report.shapes import Layouts, Scanner
 
 MARKERS: Final = (b"[save_count ", b"] Fun ")
 

@@ -15,12 +15,10 @@ from scalability_report.diagnosis.readers.scanning import (
     LAST_SECOND,
     Columns,
     Integers,
-    Layouts,
-    ScannedLines,
-    Scanner,
     check_streams,
     operation_code,
 )
+from scalability_report.shapes import Layouts, ScannedLines, Scanner
 
 MARKERS: Final = (b" NCCL INFO ",)
 

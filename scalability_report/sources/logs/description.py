@@ -41,11 +41,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Field:
-    """A figure in a step line. Its pattern begins with plain text, and has one group."""
+    """A figure in a step line. Its pattern has one group."""
 
     column: str
     pattern: str
-    factor: float = 1.0
 
     @cached_property
     def expression(self) -> re.Pattern[bytes]:
@@ -63,7 +62,7 @@ class Logged:
     )
     table: StepTable = field(default_factory=StepTable)
     #: The table, once it is whole. One of "seconds", "samples_per_s" and "tokens_per_gpu_s" gives
-    #: the speed. Others are "batch", "loss", "tflops", "mfu", "joules" and "memory_gib".
+    #: the speed. Others are "batch", "loss", "tflops", "mfu_pct", "joules" and "memory_gib".
     steps: Columns = field(default_factory=dict)
     trained: bool = False
     #: The rest is for `finish` to fill in. Words that tell this model from others.

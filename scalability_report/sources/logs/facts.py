@@ -29,6 +29,7 @@ _COUNTS = (
     ),
 )
 _SYNONYMS = {"gpus": "world_size", "workers": "world_size", "other_strategy": "strategy"}
+_SYNONYMS |= {"batch_size": "micro_batch"}
 _NO_SIZE = (
     "it does not state its size. Add --set gpus=N or, if the size is in the files' or folders' "
     "names, a pattern such as --name-pattern '{gpus}gpu'"
@@ -58,7 +59,7 @@ def common_keys(stated: Mapping[str, str]) -> dict[str, str]:
                 facts[meaning] = str(cells.amount(value, ".", None))
             except cells.CellError as error:
                 raise InputError(f"The value “{value:.40}” for {key} {error}.") from None
-        else:
+        elif key != "cells":  # That is for the tables among the files.
             offer = suggest(key, ["gpus", *_COUNTS[1:], *_TEXTS], "keys")
             raise InputError(f"A log has no “{key:.40}” to set. {offer}")
     return facts

@@ -80,6 +80,8 @@ def _finish(logged: Logged) -> None:
     elif "use_distributed_optimizer" in facts:
         facts["zero"] = str(int(facts["use_distributed_optimizer"] == "True"))
     steps = logged.steps
+    if "ms" in steps:
+        steps["seconds"] = steps.pop("ms") / 1e3
     if "tflops" not in steps and "hardware_tflops" in steps and "checkpoint_activations" in facts:
         recomputes = facts["checkpoint_activations"] == "True"
         steps["tflops"] = steps["hardware_tflops"] * (_WITHOUT_RECOMPUTATION if recomputes else 1)
@@ -106,7 +108,7 @@ MEGATRON = Format(
             + "".join(
                 f"(?={_SIZE.format(words, name)})"
                 for name, words in {
-                    "tp": "(?:tensor-|and )model-parallel",
+                    "tp": "[ ,](?:tensor-|and )model-parallel",
                     "pp": "[ ,]pipeline-model-parallel",
                     "cp": ", context-parallel",
                     "dp": "data-parallel",
@@ -137,7 +139,7 @@ MEGATRON = Format(
     ),
     fields=(
         Field("step", r"iteration +(\d{1,12})/ *\d+ \| (?!lr:)"),
-        Field("seconds", rf"elapsed time per iteration \(ms\): {NUMBER}", 1e-3),
+        Field("ms", rf"elapsed time per iteration \(ms\): {NUMBER}"),
         Field("seconds", rf"elapsed time per iteration \(s\): {NUMBER}"),
         Field("batch", r"global batch size: +(\d{1,12}) "),
         Field("loss", rf"lm.loss: {NUMBER}"),

@@ -122,7 +122,7 @@ def _with_steps(run: Run, main: Format, speed: Speed, facts: Facts) -> Run:
     if work := {"sample": batch, "token": training.tokens_per_step}.get(speed.basis):
         speed = speed.per_step(work)
     gpus = None if run.in_nodes else size
-    tflops, joules = speed.mean("tflops"), speed.mean("joules")
+    tflops, joules, mfu_pct = map(speed.mean, ("tflops", "joules", "mfu_pct"))
     if tflops and gpus:
         training = replace(
             training,
@@ -138,7 +138,7 @@ def _with_steps(run: Run, main: Format, speed: Speed, facts: Facts) -> Run:
         settled=Measurement(speed.time_s, energy_wh=joules and gpus and joules * gpus / 3600),
         warmup_steps=speed.warmup_steps if has_numbers else None,
         facts=of_job,
-        training=replace(training, stated_mfu=speed.mean("mfu")),
+        training=replace(training, stated_mfu=mfu_pct and mfu_pct / 100),
         wall=speed.wall(logged_wall.startup if logged_wall else None) if has_numbers else None,
         quality=speed.quality(batch) if has_numbers else Quality(),
     )

@@ -9,16 +9,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from scalability_profiling.shared.attribution.arrays import Floats
 from scalability_report.files import FileError
-from scalability_report.sources.logs.description import Field, Format, Line, Logged
+from scalability_report.shapes import Layouts, Scanner
+from scalability_report.sources.logs.description import Format, Line, Logged
 from scalability_report.sources.logs.steps import Columns
 
 Ending = Literal["out_of_memory", "time_limit", "cancelled", "failed", "traceback"]
 
 #: The most jobs in one file, and the most lines of one kind that are kept for a job.
-MAX_JOBS, _MAX_LISTED = 10_000, 200_000
+MAX_JOBS, MAX_LISTED = 10_000, 200_000
+_MAX_STEPS_IN_LINE = 64
 #: A text to look for, and the ending that it shows if no step follows it.
 _ENDINGS: dict[bytes, Ending] = {
     b"out of memory": "out_of_memory",
@@ -50,25 +52,32 @@ class ScannedJob:
         return self.trained or bool(self.by_format and set(self.endings) - {"traceback"})
 
 
-class Scanner:
+class LogScanner:
     """Is fed a file's blocks of lines. `jobs` holds what has been found so far."""
 
     def __init__(self, formats: Sequence[Format]) -> None:
         self._unseen = list(formats)
         self._formats: list[Format] = []
+        self._columns = list(dict.fromkeys(f.column for one in formats for f in one.fields))
+        self._shapes = Scanner(self._columns, self._describe)
         self.jobs = [ScannedJob()]
 
     def feed(self, block: bytes) -> None:
-        for one in list(self._unseen):
-            if any(sign.encode() in block for sign in one.signs):
-                self._unseen.remove(one)
-                self._formats.append(one)
+        scanned, examples = self._shapes.scan(block), self._shapes.examples()
+        if new := [one for one in self._unseen if any(s.encode() in examples for s in one.signs)]:
+            self._unseen = [one for one in self._unseen if one not in new]
+            self._formats += new
+            self._shapes = Scanner(self._columns, self._describe)  # Known lines may now be steps.
+            scanned = self._shapes.scan(block)
+        if not self._formats:
+            return
         lines = [
-            (one, line)
-            for one in self._formats
-            for line in one.lines
-            if line.needle.encode() in block
+            (one, x) for one in self._formats for x in one.lines if x.needle.encode() in examples
         ]
+        endings = [needle for needle in _ENDINGS if needle in examples]
+        columns = {
+            name: scanned.decimal(name) for name in self._columns if scanned.length(name).any()
+        }
         cuts = {
             block.rfind(b"\n", 0, match.start()) + 1
             for _, line in lines
@@ -80,32 +89,53 @@ class Scanner:
                 if len(self.jobs) >= MAX_JOBS:
                     raise FileError(f"it holds more than the limit of {MAX_JOBS:,} jobs")
                 self.jobs.append(ScannedJob())
-            if self._formats:
-                self._read(block[start:end], lines)
+            text, rows = block[start:end], slice(*scanned.line_starts.searchsorted([start, end]))
+            last_step = self._note_lines(text, lines)
+            if rows.stop > rows.start:
+                self._add_steps(scanned.code[rows], {n: v[rows] for n, v in columns.items()})
+                last_step = max(last_step, int(scanned.line_starts[rows][-1]) - start)
+            self._note_endings(text, last_step, endings)
 
-    def _read(self, text: bytes, lines: Iterable[tuple[Format, Line]]) -> None:
-        """Read text that belongs to one job."""
+    def _describe(self, line: bytes) -> Layouts:
+        """Yield the format and the places of the figures, for each step that a line tells of."""
+        line += b"\n"
+        for code, one in enumerate(self._formats):
+            leads = list(one.fields[0].expression.finditer(line)) if one.fields else []
+            # Several ranks' lines may have run together.
+            for lead in leads[:_MAX_STEPS_IN_LINE]:
+                spans = {one.fields[0].column: lead.span(1)}
+                for other in one.fields[1:]:
+                    search = other.expression.search
+                    match = search(line, lead.start()) or search(line, 0, lead.end())
+                    if match and other.column not in spans:
+                        spans[other.column] = match.span(1)
+                yield code, [spans.get(name, (0, 0)) for name in self._columns]
+
+    def _add_steps(self, codes: NDArray[np.int32], columns: Columns) -> None:
+        for code in np.unique(codes).tolist():
+            one, own = self._formats[code], codes == code
+            logged = self.jobs[-1].by_format.setdefault(one, Logged())
+            figures = {f.column: columns[f.column][own] for f in one.fields if f.column in columns}
+            logged.table.add({n: v for n, v in figures.items() if np.isfinite(v).any()}, own.sum())
+            logged.trained = True
+
+    def _note_lines(self, text: bytes, lines: Iterable[tuple[Format, Line]]) -> int:
+        """Keep the facts in text of one job. Returns where it last shows training, or -1."""
         job, last_step = self.jobs[-1], -1
         for one, line in lines:
-            first = line.expression.search(text) if line.needle.encode() in text else None
-            if first:
+            if first := line.needle.encode() in text and line.expression.search(text):
                 logged = job.by_format.setdefault(one, Logged())
                 _note(logged, line, first, is_late=job.trained)
                 if line.trains:
-                    logged.trained, last_step = (
-                        True,
-                        max(last_step, text.rfind(line.needle.encode())),
-                    )
-        for one in self._formats:
-            if one.fields and (found := _step_columns(text, one.fields)):
-                logged = job.by_format.setdefault(one, Logged())
-                logged.table.add(found[0])
-                logged.trained, last_step = True, max(last_step, found[1])
-        if last_step >= 0:
-            job.endings.clear()
-        places = {text.find(needle, last_step + 1): kind for needle, kind in _ENDINGS.items()}
+                    logged.trained = True
+                    last_step = max(last_step, text.rfind(line.needle.encode()))
+        return last_step
+
+    def _note_endings(self, text: bytes, last_step: int, needles: Iterable[bytes]) -> None:
+        job = self.jobs[-1]
+        places = {text.find(needle, last_step + 1): _ENDINGS[needle] for needle in needles}
         seen = [places[place] for place in sorted(places) if place >= 0]
-        job.endings = list(dict.fromkeys([*job.endings, *seen]))
+        job.endings = list(dict.fromkeys([*(job.endings if last_step < 0 else ()), *seen]))
 
 
 def _note(logged: Logged, line: Line, first: re.Match[bytes], *, is_late: bool) -> None:
@@ -113,7 +143,7 @@ def _note(logged: Logged, line: Line, first: re.Match[bytes], *, is_late: bool) 
     matches = line.expression.finditer(first.string, first.start())
     if line.listed:
         kept = logged.lists[line.listed]
-        room = itertools.islice(matches, _MAX_LISTED - len(kept))
+        room = itertools.islice(matches, MAX_LISTED - len(kept))
         kept += (tuple(_text(group) for group in match.groups(b"")) for match in room)
         return
     if "key" in line.expression.groupindex:
@@ -125,42 +155,3 @@ def _note(logged: Logged, line: Line, first: re.Match[bytes], *, is_late: bool) 
 
 def _text(value: bytes) -> str:
     return value.decode(errors="replace").strip()
-
-
-def _step_columns(text: bytes, fields: Sequence[Field]) -> tuple[Columns, int] | None:
-    """Return the figures of the step lines, and where the last one is. None if there is none."""
-    finder, *others = fields
-    leads = finder.expression.findall(text)
-    if not leads:
-        return None
-    columns = {finder.column: _numbers(leads) * finder.factor}
-    for one in others:
-        if one.column not in columns and (values := one.expression.findall(text)):
-            is_aligned = len(values) == len(leads)
-            numbers = _numbers(values) if is_aligned else _by_line(text, finder, one)
-            columns[one.column] = numbers * one.factor
-    return columns, _last_match(text, finder)
-
-
-def _numbers(texts: list[bytes]) -> Floats:
-    return np.array(b" ".join(texts).replace(b",", b"").split(), dtype=float)
-
-
-def _by_line(text: bytes, finder: Field, other: Field) -> Floats:
-    """Return a figure of each step line, where some lack it or other lines have it too."""
-    values = []
-    for lead in finder.expression.finditer(text):
-        start, end = text.rfind(b"\n", 0, lead.start()) + 1, text.find(b"\n", lead.end())
-        # Where two ranks' lines ran together, the figure after the step's number is its own.
-        search = other.expression.search
-        match = search(text, lead.start(), end + 1) or search(text, start, lead.end())
-        values.append(match[1] if match else b"nan")
-    return _numbers(values)
-
-
-def _last_match(text: bytes, finder: Field) -> int:
-    """Return where the last step line is, looking back from the end ever further."""
-    reach = 1024
-    while not (found := list(finder.expression.finditer(text, max(len(text) - reach, 0)))):
-        reach *= 4
-    return found[-1].start()

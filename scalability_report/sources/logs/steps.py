@@ -11,10 +11,10 @@ Columns = dict[str, Floats]
 
 #: Past the first number of rows, neighbours are averaged in pairs. The second many at the start are
 #: spared, since they hold the warm-up.
-_MAX_ROWS, _SPARED_ROWS = 200_000, 2_000
+_MAX_ROWS, _SPARED_ROWS = 50_000, 2_000
 #: Lines of one step disagree if a figure of theirs differs by more than this share.
 _DISAGREEMENT = 0.25
-_SPEEDS = ("seconds", "samples_per_s", "tokens_per_gpu_s")
+_SPEEDS = ("ms", "seconds", "samples_per_s", "tokens_per_gpu_s")
 
 
 class StepTable:
@@ -27,9 +27,8 @@ class StepTable:
         #: The lines whose speed is far from that of another line of the same step.
         self.disagreeing = 0
 
-    def add(self, columns: Columns) -> None:
-        """Add lines. Without a column "step", they are numbered in their order."""
-        count = len(next(iter(columns.values())))
+    def add(self, columns: Columns, count: int) -> None:
+        """Add so many lines. Without a column "step", they are numbered in their order."""
         self._parts.append(
             {"step": np.arange(self.lines + 1, self.lines + count + 1, dtype=float), **columns}
         )
@@ -52,7 +51,8 @@ class StepTable:
             )
             for name in names
         }
-        order = np.argsort(table["step"], kind="stable")
+        # A line that has lost its step's number sorts last, and is dropped.
+        order = np.argsort(table["step"], kind="stable")[: np.isfinite(table["step"]).sum()]
         table = {name: values[order] for name, values in table.items()}
         repeats = np.diff(table["step"]) == 0
         if repeats.any():

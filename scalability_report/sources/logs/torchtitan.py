@@ -28,7 +28,7 @@ def _finish(logged: Logged) -> None:
     logged.model += [facts["model"]] if "model" in facts else []
     facts["precision"] = "fp8" if "float8" in facts else ""
     if "unknown_peak" in facts:  # Its MFU then rests on the A100's peak.
-        logged.steps.pop("mfu", None)
+        logged.steps.pop("mfu_pct", None)
     logged.val_loss = {int(step): float(loss) for step, loss in logged.lists["validation"]}
     logged.paused_after = set(logged.val_loss)
     logged.completed = "done" in facts
@@ -75,7 +75,7 @@ TORCHTITAN = Format(
         Field("loss", rf" loss: +{NUMBER}"),
         Field("memory_gib", rf"memory: +{NUMBER}"),
         Field("tflops", r"tflops: (\d[\d,]{0,20}\.\d{1,9}) "),
-        Field("mfu", rf"mfu: {NUMBER}", 0.01),
+        Field("mfu_pct", rf"mfu: {NUMBER}"),
     ),
     finish=_finish,
     flops_source="as torchtitan logs them: 6N + 12·L·h·s a token, without an untied embedding",

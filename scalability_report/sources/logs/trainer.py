@@ -7,6 +7,7 @@ import re
 from scalability_profiling.shared.job.quality import Quality, Score
 from scalability_report.model import Measurement
 from scalability_report.sources.logs.description import NUMBER, Format, Line, Logged
+from scalability_report.sources.logs.scanner import MAX_LISTED
 
 _HEADER = {
     "Instantaneous batch size per device": "micro_batch",
@@ -77,6 +78,8 @@ def _time_by_progress_bar(logged: Logged, steps: float | None) -> None:
 
 def _quality(logged: Logged, runtime_s: float, rate: float) -> Quality:
     """Return the logged figures. They have no times, so each gets its epoch's share of the run."""
+    if len(logged.lists["entries"]) >= MAX_LISTED:  # The last are missing, and so is the scale.
+        return Quality()
     entries = [dict(_FIGURE.findall(f"{text}}}")) for (text,) in logged.lists["entries"]]
     entries = [entry for entry in entries if "epoch" in entry]
     last = max((float(entry["epoch"]) for entry in entries), default=0)

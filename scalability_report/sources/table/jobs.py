@@ -113,6 +113,8 @@ def read_facts(row: Row, size: int, in_nodes: bool, layout: Layout | None) -> Jo
             total = micro_batch * accumulation * replicas
         elif is_one_pass:
             total = batch_size * (accumulation or 1) * replicas
+    if micro_batch and total and layout and total % replicas == 0 and not row.has("batch_size"):
+        batch_size = total // replicas  # As in a recording, it includes the accumulation.
     no_gpus = row.has("world_size") and row.cell("gpus") in ("0", 0.0)
     return JobFacts(
         nodes=row.count("nodes"),
