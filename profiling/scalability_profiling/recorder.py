@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, SupportsFloat, TypeVar, overload
 
 from scalability_profiling.copies import Original
 from scalability_profiling.errors import InputError
@@ -149,6 +149,17 @@ class Recorder:
         """Time a block apart from epochs and steps. It need not run on every rank."""
         name, trial = check_name("A section's name", name), self._started()
         return trial.session.stopwatch.section(name) if trial else contextlib.nullcontext()
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Record a quality figure, such as a validation loss. It need not run on every rank.
+
+        `value` is a number, or a NumPy or torch value that holds one. A tensor on the GPU that the
+        rank trains on is read later, without waiting for it. One on another device is read at once,
+        as by `.item()`. A value that cannot be read gives a warning.
+        """
+        name, trial = check_name("A figure's name", name), self._started()
+        if trial:
+            trial.session.stopwatch.log(name, value)
 
     def close(self) -> None:
         """End the run, and wait a few seconds for it to be published.

@@ -9,23 +9,25 @@ from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.periods import Period
 from scalability_profiling.shared.job.summary import JobSummary, summarise_job
 from scalability_report.model import Exclusion, Measurement, Run
+from scalability_report.sources.attempts import JobAttempt
 
 
-def read_recorded_run(
+def read_attempt(
     load: Callable[[], Job],
     name: str,
     run_id: str,
     status: str | None = None,
     *,
     brief: bool = False,
-) -> Run | Exclusion:
-    """Load a job and return it as a run, or as an exclusion if its data cannot be used.
+) -> JobAttempt | Exclusion:
+    """Load a job and return it for `join_attempts`, or as an exclusion if its data cannot be used.
 
     `status` overrides the job's own.
     """
     try:
         job = load()
-        return _to_run(job, summarise_job(job, brief=brief), name, run_id, status)
+        summary = summarise_job(job, brief=brief)
+        return JobAttempt(_to_run(job, summary, name, run_id, status), job.info, summary.account)
     except DamagedRunError as error:
         return Exclusion(name, str(error), run_id)
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError) as error:
@@ -63,6 +65,8 @@ def _to_run(job: Job, summary: JobSummary, name: str, run_id: str, status: str |
         collectives_reason=summary.collectives_reason,
         machines=summary.machines,
         doubts=tuple(summary.doubts),
+        wall=summary.account.wall,
+        quality=summary.account.quality,
     )
 
 

@@ -14,7 +14,7 @@ from scalability_report.itwinai.data import _gpu_frames
 from scalability_report.itwinai.utils import _mean_of_jobs
 from scalability_report.report.tables import summary_table
 from scalability_report.sources.itwinai.layout import POWER
-from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.sources.recorded import read_attempt
 from tests.support.recording import only_job, record_job
 from tests.support.studies import energy_method, make_study
 
@@ -54,7 +54,7 @@ def job_on(clock, places, model=MI250X, second_w=0.0):
 
 def report_on(job):
     """The study, the job's power, and all warnings as one text."""
-    study = make_study(read_recorded_run(lambda: job, "job", "id"))
+    study = make_study(read_attempt(lambda: job, "job", "id").run)
     point = study.summary().iloc[0]
     return study, point.energy_wh_per_epoch * 3600 / point.epoch_time_s, " ".join(study.warnings)
 
@@ -142,7 +142,7 @@ def test_torchs_name_for_the_card_serves_where_amdsmi_gave_none(clock):
 @pytest.mark.parametrize(("places", "watts"), [("a0 a1", 500), ("a0 a1 a2", 1000)])
 def test_itwinais_interface_counts_each_card_once(clock, places, watts, second_w):
     job = job_on(clock, places, second_w=second_w)
-    frame = pd.concat(_gpu_frames(read_recorded_run(lambda: job, "job", "id"), job))
+    frame = pd.concat(_gpu_frames(read_attempt(lambda: job, "job", "id").run, job))
     assert _mean_of_jobs(frame, POWER) == approx(watts * 32 / 3600)
 
 

@@ -93,10 +93,12 @@ def lightning(clock, within=False, package="lightning.pytorch", resume=None, **o
             self.model = Model(clock)
 
         def training_step(self, batch):
-            return self.model(**batch)["loss"]
+            loss = self.model(**batch)["loss"]
+            self.log("train_loss", loss)
+            return loss
 
         def validation_step(self, batch):
-            self.model(**batch)
+            self.log("val_loss", self.model(**batch)["loss"])
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)

@@ -4,7 +4,7 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job, Rank, concatenate, make_table
-from scalability_report.sources.recorded import read_recorded_run
+from scalability_report.sources.recorded import read_attempt
 
 EPOCHS = 3
 
@@ -96,4 +96,4 @@ def lockstep_job(size, work_s=1.0, fetch_s=0.0, transfer_s=0.01, after_s=0.0, **
 
 
 def as_run(job):
-    return read_recorded_run(lambda: job, f"synthetic-{job.world_size}", str(id(job)))
+    return read_attempt(lambda: job, f"synthetic-{job.world_size}", str(id(job))).run

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec
 
 from scalability_profiling.copies import is_starting_process
+from scalability_profiling.errors import InputError
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import Listener, LoaderPass
 from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION, LoopRecording
 from scalability_profiling.recording import active, supervision
-from scalability_profiling.recording.settings import Settings
+from scalability_profiling.recording.settings import Settings, check_name
 from scalability_profiling.recording.work import LoaderWork, batch_length
 from scalability_profiling.shared import schema
 
@@ -106,6 +107,18 @@ class Driver(Listener):
             return
         supervision.current.endings.append(self._end_early)
         self._previous = hooks.listen(self)
+
+    @_guarded
+    def number_steps_from(self, recording: LoopRecording, global_step: int) -> None:
+        """Note the framework's step count as training begins. A checkpoint may have restored it."""
+        recording.stopwatch.number_steps_from(int(global_step), is_resumed=global_step > 0)
+
+    @_guarded
+    def log(self, recording: LoopRecording, figures: Mapping[str, object]) -> None:
+        """Record quality figures that the framework has logged."""
+        for name, value in figures.items():
+            with contextlib.suppress(InputError):
+                recording.stopwatch.log_between_steps(check_name("A figure's name", name), value)
 
     @_guarded
     def begin_epoch(

@@ -39,11 +39,14 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._global_step = 0
         self._stepped = False
         self._handles: list[Any] = []
+        #: The latest object that Lightning held for each figure, and the step of the latest look.
+        self._seen: dict[str, object] = {}
+        self._looked_at = 0
 
     def __getstate__(self) -> dict[str, Any]:
         # The handles lead to all of an optimizer's hooks, and Lightning's `log` to the whole model.
         own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-        return {**own, "_handles": []}
+        return {**own, "_handles": [], "_seen": {}}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -51,6 +54,8 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._driver.begin()
+        self._driver.number_steps_from(_updates(trainer))
+        self._seen, self._looked_at = dict(_figures(trainer)), trainer.global_step
         if not pl_module.automatic_optimization:  # `global_step` misses bare optimizers.
             self._handles = [
                 optimizer.register_step_post_hook(self._after_step)
@@ -59,6 +64,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
             ]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._log_new_figures(trainer)
         loaders = _flatten(trainer.train_dataloader)
         resumed = trainer.fit_loop.epoch_loop.batch_progress.current.ready > 0
         work = _work(trainer, loaders)
@@ -69,6 +75,8 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         if recording and not recording.in_epoch and not recording.ended:  # Resumed within an epoch.
             self.on_train_epoch_start(trainer, pl_module)
         self._global_step, self._stepped = trainer.global_step, False
+        if self._global_step - self._looked_at >= max(trainer.log_every_n_steps, 1):
+            self._log_new_figures(trainer, only_losses=True)
         self._driver.begin_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -78,6 +86,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._driver.begin_section(VALIDATION)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_new_figures(trainer)
         self._driver.end_section(lingering=True)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -85,12 +94,25 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         self._driver.end_section()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_new_figures(trainer)
         self._end(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # Lightning turns SIGTERM into a SystemExit without a status.
         killed = getattr(trainer, "received_sigterm", False)
         self._end(KeyboardInterrupt("SIGTERM") if killed else exception)
+
+    def _log_new_figures(self, trainer: Any, *, only_losses: bool = False) -> None:
+        """Record the figures that the module has logged since the last look."""
+        new = {
+            name: value
+            for name, value in _figures(trainer).items()
+            if value is not self._seen.get(name)
+            and (not only_losses or "loss" in str(name).lower())
+        }
+        self._seen.update(new)
+        self._looked_at = trainer.global_step
+        self._driver.log(new)
 
     def _after_step(self, *_: Any) -> None:
         self._stepped = True
@@ -106,6 +128,19 @@ def attach(trainer: Any) -> None:
     ours = [c for c in trainer.callbacks if isinstance(c, ScalabilityCallback)]
     if all(callback._driver.is_inert for callback in ours):
         trainer.callbacks.insert(0, ScalabilityCallback())
+
+
+def _figures(trainer: Any) -> dict[str, object]:
+    """Return what Lightning has already worked out of the figures that the module logs.
+
+    The public `callback_metrics` would work out more, which can issue collectives.
+    """
+    return getattr(getattr(trainer, "_logger_connector", None), "_callback_metrics", {})
+
+
+def _updates(trainer: Any) -> int:
+    """Return the steps so far. Unlike `global_step`, it counts several optimizers' step once."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
 def _flatten(loaders: Any) -> list[Any]:

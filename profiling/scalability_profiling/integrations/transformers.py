@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import numbers
 from typing import TYPE_CHECKING, Any
 
 from scalability_profiling.integrations.driver import Driver
@@ -11,6 +12,9 @@ from scalability_profiling.recording import supervision
 from scalability_profiling.recording.work import inspect_loader
 
 __all__ = ["ScalabilityCallback"]
+
+#: How the names end under which the Trainer logs an evaluation's speed.
+_TIMINGS = ("_runtime", "_per_second", "_time")
 
 
 def _callback_class() -> Any:
@@ -33,6 +37,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._driver.begin()
+        self._driver.number_steps_from(state.global_step)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         loader = objects.get("train_dataloader")
@@ -65,6 +70,14 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
     def on_predict(self, args: Any, state: Any, control: Any, *_: Any, **__: Any) -> None:
         self._driver.end_section()
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        figures = {
+            name: value
+            for name, value in (logs or {}).items()
+            if isinstance(value, numbers.Real) and _is_quality(str(name))
+        }
+        self._driver.log(figures)
+
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._driver.end(None)
 
@@ -72,6 +85,11 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
         """Begin the evaluation that the flags announce, since no hook comes before it."""
         if control.should_evaluate:
             self._driver.begin_section(VALIDATION)
+
+
+def _is_quality(name: str) -> bool:
+    """Return whether the Trainer logs its training loss or an evaluation's result by this name."""
+    return name == "loss" or (name.startswith("eval_") and not name.endswith(_TIMINGS))
 
 
 def attach(trainer: Any) -> None:

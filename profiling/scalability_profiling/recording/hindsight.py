@@ -80,7 +80,7 @@ class Hindsight(Stopwatch):
 
     def write_off_step(self, host_start_ns: int) -> None:
         """Take the open step, which did no training, out of its epoch's time."""
-        add = functools.partial(self.add_pause, "unused step", schema.PAUSE_RECORDER)
+        add = functools.partial(self.add_pause, schema.UNUSED_STEP, schema.PAUSE_RECORDER)
         marks, self._marks = [*self._marks[:1], self._device.mark()], []
         if len(marks) == 2 and None not in marks:
             # The device was still on earlier steps when the host began this one.
@@ -113,6 +113,12 @@ class Hindsight(Stopwatch):
             self._paused_ns += end_ns - start_ns
         self._spool.add(
             ("pauses", name, kind, start_ns - self._origin_ns, end_ns - self._origin_ns)
+        )
+
+    def log_between_steps(self, name: str, value: object) -> None:
+        """Record a framework's figure. It rests on the steps that have ended, and never waits."""
+        self._scores.log(
+            name, value, self.steps, may_defer=self._is_training_thread, may_wait=False
         )
 
     def describe_work(self, work: LoaderWork) -> None:

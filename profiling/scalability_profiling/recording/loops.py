@@ -47,6 +47,7 @@ class Timed(Generic[T]):
 def timed_epochs(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
     """Yield the source's items, timing each turn as an epoch. Stops at the command's limits."""
     supervisor = supervision.current
+    watch.number_by_epochs()
     for item in source:
         if supervisor.stops or (watch.is_idle and _at_limit(watch)):
             supervisor.stop()
@@ -76,6 +77,8 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
     if supervisor.stops or (watch.is_idle and _at_limit(watch)):
         supervisor.stop()
     watch.loop_ran_out = False
+    if isinstance(source, range) and source.step == 1 and _number(source.start) is not None:
+        watch.number_steps_from(source.start)
     try:
         timed = begin(loop)
         for batch in source:

@@ -22,6 +22,8 @@ from scalability_profiling.shared.spool.handover import read_state, write_state
 EXIT_WAIT_S, _POLL_INTERVAL_S = 13.0, 0.05
 #: Of that wait, how much may come before a failed script's traceback. The rest comes after it.
 TRACEBACK_WAIT_S = 2.0
+#: How long rank 0 waits at its exit for the publisher to set one tag.
+EXIT_TAG_WAIT_S = 1.0
 
 _log = get_logger()
 
@@ -103,6 +105,16 @@ def _await(
             )
         announce_sync(job_folder, tracking_uri, f"is not complete in MLflow yet ({cause})")
     return False
+
+
+def await_published_exit(job_folder: Path) -> None:
+    """Wait briefly for a publisher that has done all else to publish the process's end."""
+    deadline = time.monotonic() + EXIT_TAG_WAIT_S
+    while time.monotonic() < deadline:
+        state = read_state(job_folder)
+        if not (state.get("awaits_exit") and processes.is_alive(state.get("process", {}))):
+            return
+        time.sleep(_POLL_INTERVAL_S)
 
 
 def announce_sync(job_folder: Path, tracking_uri: str, condition: str) -> None:

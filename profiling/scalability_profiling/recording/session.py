@@ -17,7 +17,7 @@ from scalability_profiling.launcher import (
     initialised_distributed,
     require_world_size,
 )
-from scalability_profiling.recording import active, publishing, supervision
+from scalability_profiling.recording import active, lifetime, publishing, supervision
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.cpu_time import follow_cpu_time
 from scalability_profiling.recording.environment import describe_environment
@@ -61,6 +61,7 @@ class Session:
     def __init__(
         self, settings: Settings, origin_ns: int | None = None, *, held: bool = False
     ) -> None:
+        lifetime.current.watch()
         self._held = held
         self._settings = settings
         self._spool_folder: Path | None = None
@@ -80,7 +81,7 @@ class Session:
         self._memory = self.stopwatch.memory = MemoryWatch(self.spool)
         self._joined = False
         self._rank = 0
-        self._on_gloo = False
+        self._on_gloo = self._has_process_start = False
         self._job_folder: Path | None = None
 
     def begin(self) -> None:
@@ -107,6 +108,8 @@ class Session:
             self._joined = True
             self.spool.discard()
         self.end(KeyboardInterrupt("the script began a recording of its own"))
+        if self._has_process_start:
+            lifetime.current.withdraw()
 
     def finish_device_work(self, error: BaseException | None) -> None:
         """Read the times of the work that is still queued on the device.
@@ -141,6 +144,8 @@ class Session:
         with guarded(self.spool, "Finishing the run"):
             self.spool.close()
             self._hand_over(status)
+            if self._job_folder:
+                lifetime.current.closed(self._job_folder)
         if self._on_gloo:
             # torch aborts if Python exits before a gloo thread has released its last operation.
             time.sleep(GLOO_EXIT_WAIT_S)
@@ -215,6 +220,7 @@ class Session:
         )
         folder = spool / job_id
         folder.mkdir(exist_ok=True)
+        launch = lifetime.current.describe_launch(self._origin_ns)
         header = {
             "format_version": schema.FORMAT_VERSION,
             "job_id": job_id,
@@ -236,9 +242,12 @@ class Session:
             "host": socket.gethostname(),
             "process": processes.identify(self._pid),
             "started_ms": self._started_ms,
+            "launch": launch,
         }
         self.spool.open(rank_file(folder, placement.rank), header)
         self._job_folder, self._rank = folder, placement.rank
+        self._has_process_start = launch["start_ns"] is not None
+        lifetime.current.opened(folder, placement.rank, self._origin_ns)
 
     def _hand_over(self, status: str) -> None:
         """Wait for the publisher, or tell the user why the run is not published."""

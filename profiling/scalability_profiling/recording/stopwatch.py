@@ -15,6 +15,7 @@ from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.gpus import Sampler
 from scalability_profiling.recording.guard import guarded
+from scalability_profiling.recording.scores import ScoreLog
 from scalability_profiling.recording.settings import Settings
 from scalability_profiling.recording.training import TrainingWatch
 from scalability_profiling.recording.window import EARLIEST_STEP, SETTLING_STEPS, ProfilerWindow
@@ -75,6 +76,7 @@ class Stopwatch:
             spool, settings.profile, settings.keep_traces, self._own_pause, self._device
         )
         self._training = TrainingWatch(spool, settings)
+        self._scores = ScoreLog(spool, self._device, origin_ns)
         self.local_rank = 0
         #: Whether a `Recorder`'s latest loop came to its end, with no `break` or exception.
         self.loop_ran_out = False
@@ -130,6 +132,8 @@ class Stopwatch:
         self._start_work()
         self._settle_device()
         self._epoch_position, self._known_loop = self._epochs, None
+        if number is not None and not self._epochs:
+            self._spool.describe(first_epoch=number)
         number = self._epochs if number is None else number
         self.epoch = _Epoch(self._epochs, number, self.now_ns())
         self._epochs += 1
@@ -278,7 +282,7 @@ class Stopwatch:
 
         Inside another pause or on another thread, only its times on the host are recorded.
         """
-        is_training_thread = threading.get_ident() == self.thread
+        is_training_thread = self._is_training_thread
         if self._closed:
             yield
         elif self._pause_depth or not is_training_thread:
@@ -299,6 +303,26 @@ class Stopwatch:
                 if self._window.is_open:
                     self._synchronize()  # Its kernels belong inside its mark in the trace.
 
+    def log(self, name: str, value: object) -> None:
+        """Record a quality figure. A running step counts among those that it rests on."""
+        if not self._closed:
+            step = self.steps + (self._open_loop is not None and self._fetched_ns >= 0)
+            self._scores.log(name, value, step, may_defer=self._is_training_thread, may_wait=True)
+
+    def number_steps_from(self, number: int, *, is_resumed: bool = False) -> None:
+        """Note the first step's number in the whole training, unless training has begun."""
+        if self.is_idle and not (self.steps or self._epochs):
+            self._spool.describe(first_step=number, is_resumed=is_resumed)
+
+    def number_by_epochs(self) -> None:
+        """Note that epochs tell where training stands, whatever a trial loop before them said."""
+        if self.is_idle and not self._epochs:
+            self._spool.describe(first_step=None)
+
+    @property
+    def _is_training_thread(self) -> bool:
+        return threading.get_ident() == self.thread
+
     def finish_device_work(self, *, failed: bool) -> None:
         """Read the times of the work that is still queued on the device.
 
@@ -314,6 +338,7 @@ class Stopwatch:
         self._training.abandon()
         self._window.close()
         self._device.close()
+        self._scores.close()
         self._closed = True
 
     def find_devices(self) -> None:

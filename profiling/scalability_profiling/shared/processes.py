@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import socket
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,15 @@ def is_alive(identity: Mapping[str, Any]) -> bool | None:
     except PermissionError:
         pass
     return True
+
+
+def age_ns(pid: int) -> int | None:
+    """Return how long ago a process began, to a clock tick. None if the system does not say."""
+    ticks = _start_ticks(pid)
+    if not ticks or not hasattr(time, "CLOCK_BOOTTIME"):  # Some sandboxes give 0 for every process.
+        return None
+    age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    return age if age >= 0 else None
 
 
 @functools.cache

@@ -21,6 +21,8 @@ TAG_FORMAT: Final = "scalability.format_version"
 TAG_MISSING_RANKS: Final = "scalability.missing_ranks"
 #: On a store that replaces no file: the subfolder of ARTIFACT_FOLDER with the latest tables.
 TAG_TABLES: Final = "scalability.tables"
+#: When rank 0's process ended, which is after the tables were uploaded.
+TAG_EXIT: Final = "scalability.exit_ns"
 ARTIFACT_FOLDER: Final = "scalability"
 #: Raw profiler traces, in a job's spool folder and among its run's artifacts.
 TRACES_FOLDER: Final = "traces"
@@ -48,6 +50,8 @@ EPOCH_SHORT: Final = 4  # it ran only some of its planned steps, each of them wh
 PAUSE_SECTION: Final = 0
 PAUSE_RECORDER: Final = 1  # the recorder's own work, such as reducing a profile
 PAUSE_ASIDE: Final = 2  # a section in another section or thread: reported, but not subtracted
+#: The name of a PAUSE_RECORDER in which the script ran, but did not train.
+UNUSED_STEP: Final = "unused step"
 
 # Values of the `cause` in a rank's `stuck`
 STUCK_IDLE: Final = "no progress"
@@ -123,6 +127,8 @@ TABLES: Final[dict[str, dict[str, type]]] = {
     # The calls of the profiled steps, timed by their kernels. `start_ns` is the device's.
     "profiled_calls": _CALL_COLUMNS,
     "metrics": {"name": str, "step": int, "time_ns": int, "value": float},
+    # Quality figures. `step` is the number of this recording's steps that the value rests on.
+    "scores": {"name": str, "step": int, "time_ns": int, "value": float},
     "operators": {"window": int, "name": str, "kind": str, "calls": int, "total_ns": int},
 }
 

@@ -9,6 +9,7 @@ from statistics import fmean
 from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.replicas import is_settled
+from scalability_profiling.shared.job.scores import logged_scores
 from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
 from scalability_profiling.shared.layout import LAYOUT_KEYS
@@ -32,6 +33,11 @@ _RESERVED |= {f"layout.{key}" for key in LAYOUT_KEYS}
 _WORK = ("batch_size", "global_batch_size", "dataset_size", "samples_per_epoch", "layout")
 #: What was trained. Many scripts have params of these names, which then keep them.
 _TRAINING = ("parameters", "precision", "sequence_length")
+#: The metrics that we set. A quality figure with such a name is logged as `user.NAME`.
+_OWN_METRICS = re.compile(
+    r"((full_)?epoch|step|fetch)_time_s|data_loading_s|samples_per_s|(cpu_)?energy_wh|world_size"
+    r"|(gpu|collective|computation|steady|peak)_.*|(section_s|straggler)(/.*)?"
+)
 
 
 def is_revisable(point: MetricValue) -> bool:
@@ -104,6 +110,7 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
     added, started_ms = next(iter(job.ranks.values())).tables["metrics"], job.info.started_ms
     for name, step, time_ns, value in zip(*(added[c].tolist() for c in added), strict=True):
         points.append(MetricValue(_key(name), value, started_ms + time_ns // 10**6, step))
+    points += _score_metrics(job)
     if summary.periods or job.has_ended:
         # Also a param, but MLflow sorts those as text.
         points.append(MetricValue("world_size", float(job.world_size), started_ms, 0))
@@ -125,6 +132,25 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
             largest = max(own, key=lambda one: one.size_bytes)
             once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
     return points + [MetricValue(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
+
+
+def _score_metrics(job: Job) -> list[MetricValue]:
+    """Return the quality figures by step. A value whose step is taken gets the next one."""
+    points = []
+    keys: list[str] = []
+    for name, (rank, rows) in logged_scores(job).items():
+        key = _key(name)
+        # A store of files cannot hold both "val" and "val/loss".
+        is_nested = any(key.startswith(f"{k}/") or k.startswith(f"{key}/") for k in keys)
+        if is_nested or _OWN_METRICS.fullmatch(key):
+            key = _key(f"user.{name.replace('/', '_')}")
+        keys.append(key)
+        step, first_step = -1, rank.info.first_step or 0
+        columns = (rows[column].tolist() for column in ("step", "time_ns", "value"))
+        for steps, time_ns, value in zip(*columns, strict=True):
+            step = max(first_step + steps, step + 1)
+            points.append(MetricValue(key, value, rank.info.started_ms + time_ns // 10**6, step))
+    return points
 
 
 def _steady_metrics(summary: JobSummary) -> dict[str, float | None]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from scalability_profiling.outside.publisher.locking import publishing_lock
 from scalability_profiling.outside.publisher.publication import Publication, why_not_published
 from scalability_profiling.shared import processes, schema
 from scalability_profiling.shared.job.data import Job
-from scalability_profiling.shared.spool.handover import write_state
+from scalability_profiling.shared.spool.handover import read_exit, write_state
 from scalability_profiling.shared.spool.reader import JobReader
 from scalability_profiling.shared.store.writing import Writer
 
@@ -28,13 +30,18 @@ ARTIFACT_INTERVAL_S = 600.0
 ABSENT_AT_START_S, ABSENT_AT_END_S = 60.0, 4.0
 #: How long to keep trying once the job has ended.
 FINAL_RETRY_S = 4.0
+#: The pause between two looks for rank 0's exit, which rank 0 then waits out.
+_EXIT_POLL_S = 0.05
 
 
 def follow(job_folder: Path, tracking_uri: str) -> None:
     """Publish the job until it ends, unless another process keeps its lock."""
     with publishing_lock(job_folder, wait_s=_LOCK_WAIT_S) as acquired:
-        if acquired:
-            _Follower(job_folder, tracking_uri).run()
+        if not acquired:
+            return
+        follower = _Follower(job_folder, tracking_uri)
+        follower.run()
+    follower.publish_exit()
 
 
 class _Follower:
@@ -48,6 +55,8 @@ class _Follower:
         self._failures = 0
         self._uploaded_stuck: set[int] = set()
         self._state: dict[str, object] = {}
+        #: Rank 0's process, if it works on after its recording has been published.
+        self._awaited: dict[str, Any] | None = None
 
     def run(self) -> None:
         reader = JobReader(self._folder)
@@ -71,6 +80,22 @@ class _Follower:
                 self._publish(job, final=False)
             status = job.status
             time.sleep(pause_s)
+
+    def publish_exit(self) -> None:
+        """Wait for rank 0's process to end, and tag the run with that time.
+
+        A tag is one small write, so a scheduler that ends this process cannot damage the run.
+        """
+        if self._awaited is None or self._publication is None:
+            return
+        while processes.is_alive(self._awaited) and self._folder.is_dir():
+            if read_exit(self._folder) is not None:
+                break
+            time.sleep(_EXIT_POLL_S)
+        with contextlib.suppress(Exception):  # `scalability sync` makes up for it.
+            if (exit_ns := read_exit(self._folder)) is not None:
+                self._publication.run.log([], {}, {schema.TAG_EXIT: str(exit_ns)})
+        self._report_state(**{**self._state, "awaits_exit": False})
 
     def _publish(self, job: Job, *, final: bool) -> bool:
         """Update the run, and return whether that worked. Either way, set when to try next."""
@@ -103,7 +128,14 @@ class _Follower:
         self._due_s = time.monotonic() + max(
             _MIN_PUBLISH_PAUSE_S, (time.process_time() - cpu_s) / DUTY
         )
-        self._report_state(status=job.status, run_id=self._publication.run.run_id, complete=final)
+        if final and job.exit_ns is None and 0 in job.ranks and job.info.launch:
+            self._awaited = job.ranks[0].stored["process"]
+        self._report_state(
+            status=job.status,
+            run_id=self._publication.run.run_id,
+            complete=final,
+            awaits_exit=self._awaited is not None,
+        )
         return True
 
     def _upload_interval_s(self, publication: Publication) -> float:

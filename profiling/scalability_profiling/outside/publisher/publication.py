@@ -191,6 +191,8 @@ class Publication:
             missing = format_numbers(job.absent_ranks + lost, most_ranges=_MOST_RANGES)
             if missing != self.run.tags.get(schema.TAG_MISSING_RANKS, ""):
                 tags[schema.TAG_MISSING_RANKS] = missing
+        if job.exit_ns is not None and str(job.exit_ns) != self.run.tags.get(schema.TAG_EXIT):
+            tags[schema.TAG_EXIT] = str(job.exit_ns)
         note = describe_job(job, summary)
         if note_tags(note, self.run.tags):
             # The user may have edited it since we last looked.

@@ -56,6 +56,8 @@ class Job:
     ranks: dict[int, Rank]
     #: Where its spool files are, if it was read from them.
     folder: Path | None = None
+    #: When rank 0's process ended, or turned to another recording. None if that was not seen.
+    exit_ns: int | None = None
 
     @property
     def info(self) -> RankInfo:
@@ -99,7 +101,7 @@ class Job:
             known = ranks.get(number)
             if known is None or _reach(rank) >= _reach(known):
                 ranks[number] = rank
-        return Job(dict(sorted(ranks.items())), self.folder)
+        return Job(dict(sorted(ranks.items())), self.folder, self.exit_ns or other.exit_ns)
 
 
 def _reach(rank: Rank) -> tuple[int, bool]:

@@ -46,6 +46,8 @@ class Period:
     #: Why the figure deserves less trust than usual.
     caution: str | None = None
     readings: dict[str, float] = field(default_factory=dict)
+    #: Only an epoch of a run that joins several attempts has this. See `counted_periods`.
+    index_in_attempt: int | None = None
 
     @property
     def full_energy_wh(self) -> float | None:

@@ -20,6 +20,9 @@ class _HasSteps(Protocol):
     @property
     def replaced_steps(self) -> int: ...
 
+    @property
+    def index_in_attempt(self) -> int | None: ...
+
 
 _Period = TypeVar("_Period", bound=_HasSteps)
 
@@ -44,9 +47,14 @@ def counted_periods(
     """Return the periods whose mean stands for a run.
 
     These are the epochs after the warm-up. A run that has none is judged by its settled steps or,
-    failing that, by the epochs that it has.
+    failing that, by the epochs that it has. Where attempts were joined, each has its own warm-up.
     """
-    if later := tuple(epochs[warmup_epochs:]):
+    later = tuple(
+        epoch
+        for index, epoch in enumerate(epochs)
+        if (index if epoch.index_in_attempt is None else epoch.index_in_attempt) >= warmup_epochs
+    )
+    if later:
         # An epoch that was mostly profiled says little that the others do not say better.
         return tuple(epoch for epoch in later if epoch.replaced_steps <= epoch.steps / 2) or later
     return (settled,) if settled else tuple(epochs)

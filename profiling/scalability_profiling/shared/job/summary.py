@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.attempt import AttemptAccount, account_for_attempt
 from scalability_profiling.shared.job.cards import find_cards
 from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.facts import JobFacts, gather_facts, work_cautions
@@ -103,6 +104,7 @@ class JobSummary:
     #: Why there is no traffic, or why it was not timed.
     collectives_reason: str | None
     machines: Machines
+    account: AttemptAccount = field(compare=False)
     #: By a period's columns.
     rank_times: dict[tuple[int, int], RankTimes | None] = field(compare=False)
     #: Why a cause of lost time may have been missed, and what would show it. Whole sentences.
@@ -175,6 +177,7 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
         lateness=measured.lateness,
         collectives_reason=_why_no_timing(job, measured.traffic),
         machines=describe_machines(timeline, steady) if periods and not brief else Machines(),
+        account=account_for_attempt(job, timeline, facts),
         rank_times={
             (period.columns.start, period.columns.stop): own
             for period, own in zip(shown, times, strict=False)

@@ -11,6 +11,7 @@ from typing import Any
 from scalability_profiling.shared.nesting import load_json
 
 _NAME = "publisher.json"
+_EXIT_FILE = "exit_ns"
 
 
 def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
@@ -27,3 +28,19 @@ def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
     with contextlib.suppress(OSError):
         draft.write_text(json.dumps(state))
         draft.replace(job_folder / name)
+
+
+def write_exit(job_folder: Path, exit_ns: int) -> None:
+    """Note when rank 0's process ends, which may be long after its spool file was closed."""
+    draft = job_folder / f".{_EXIT_FILE}"
+    with contextlib.suppress(OSError):
+        draft.write_text(f"{exit_ns}\n")
+        draft.replace(job_folder / _EXIT_FILE)
+
+
+def read_exit(job_folder: Path) -> int | None:
+    """Return what `write_exit` noted, or None if it has not."""
+    try:
+        return int((job_folder / _EXIT_FILE).read_text())
+    except (OSError, ValueError):
+        return None

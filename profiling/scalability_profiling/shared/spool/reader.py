@@ -24,6 +24,7 @@ from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.schema import KILLED, RUNNING, TABLES, TRACES_FOLDER
 from scalability_profiling.shared.spool import RANK_FILES, stacks_file
+from scalability_profiling.shared.spool.handover import read_exit
 from scalability_profiling.shared.spool.stacks import read_frozen
 
 #: A rank on another machine counts as dead once its file has not grown for this long.
@@ -147,7 +148,7 @@ class JobReader:
                 ranks[rank.number] = rank
         if not ranks:
             raise _no_header(self.folder)
-        return Job(dict(sorted(ranks.items())), self.folder)
+        return Job(dict(sorted(ranks.items())), self.folder, read_exit(self.folder))
 
 
 def _read_in_parallel(paths: list[Path]) -> dict[Path, _RankFile]:

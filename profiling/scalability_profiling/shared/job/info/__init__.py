@@ -13,6 +13,7 @@ import msgspec
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.job.info.attempt import Launch
 from scalability_profiling.shared.job.info.memory import SeenMemory
 from scalability_profiling.shared.job.info.model import SeenModel
 from scalability_profiling.shared.job.info.pipeline import SeenPipeline
@@ -110,6 +111,13 @@ class RankInfo(msgspec.Struct, frozen=True):
     notes: list[str] = []
     #: From when to when records were lost, in nanoseconds.
     gaps: list[tuple[int, int]] = []
+
+    launch: Launch | None = None
+    #: The numbers of its first epoch and step in the whole training, where the script gives them.
+    first_epoch: int | None = None
+    first_step: int | None = None
+    #: Whether a framework says that it restored a checkpoint.
+    is_resumed: bool = False
 
     host: str | None = None
     launcher: str | None = None

@@ -19,6 +19,8 @@ class LoaderSizes(msgspec.Struct, frozen=True):
     backward_passes: int | None = None
     #: A checksum of the first batch, which is the same on ranks that read the same data.
     fingerprint: int | None = None
+    #: The steps of one pass over it.
+    steps: int | None = None
 
 
 class SeenLayout(msgspec.Struct, frozen=True):
