@@ -123,7 +123,7 @@ def test_eight_jobs_start_at_once_on_a_new_store(node):
         ("SLURM_RESTART_COUNT", {"SLURM_JOB_ID": 7, "TORCHELASTIC_RUN_ID": 7}),
     ],
 )
-def test_a_restart_or_a_requeue_is_a_new_attempt(store, node, counter, launch):
+def test_a_restart_or_a_requeue_is_a_new_attempt_of_one_run(store, node, counter, launch):
     # Rank 1 never started in the first attempt, so its place there is still free.
     first = node("job", "again", size=2, ranks=[0], **ENDLESS, **launch, **{counter: 0})
     first.reach("step").kill()
@@ -132,4 +132,4 @@ def test_a_restart_or_a_requeue_is_a_new_attempt(store, node, counter, launch):
     endings = sorted(ending(run) for run in runs_of(store, "again"))
     assert endings == [("FINISHED", ""), ("KILLED", "0-1")]
     study = Study.from_mlflow("again", tracking_uri=store)
-    assert (study.summary().runs.tolist(), len(study.excluded)) == ([1], 1)
+    assert (study.summary().runs.tolist(), len(study.excluded)) == ([1], 0)

@@ -54,7 +54,7 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._driver.begin()
-        self._driver.number_steps_from(_updates(trainer))
+        self._driver.number_steps_from(_updates(trainer, pl_module))
         self._seen, self._looked_at = dict(_figures(trainer)), trainer.global_step
         if not pl_module.automatic_optimization:  # `global_step` misses bare optimizers.
             self._handles = [
@@ -138,8 +138,10 @@ def _figures(trainer: Any) -> dict[str, object]:
     return getattr(getattr(trainer, "_logger_connector", None), "_callback_metrics", {})
 
 
-def _updates(trainer: Any) -> int:
+def _updates(trainer: Any, module: Any) -> int:
     """Return the steps so far. Unlike `global_step`, it counts several optimizers' step once."""
+    if module.automatic_optimization:
+        return int(trainer.global_step)
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
