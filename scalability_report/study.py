@@ -13,7 +13,8 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import DEFAULT_MIN_EFFICIENCY, Sizes, make_request
-from scalability_report.analysis.results import AnalysisOptions, analyse
+from scalability_report.analysis.results import AnalysisOptions, Results, analyse
+from scalability_report.analysis.targets import parse_target
 from scalability_report.model import Exclusion, FileResult, Records, Scaling
 from scalability_report.render.terminal import format_table
 from scalability_report.report import export, plan_rows
@@ -49,6 +50,7 @@ class Study:
         include_unfinished: Also count what failed, killed and running jobs completed.
         assume_watts: A GPU's power, for an estimate of energy where none was measured.
         peak_tflops: One GPU's dense peak, for the MFU of a GPU that is not in our table.
+        target: The quality to reach, such as "val_loss<=3.3". Time to it then decides the advice.
 
     Raises:
         InputError: The input is wrong, or has no usable run. The message gives the remedy.
@@ -78,6 +80,7 @@ class Study:
         include_unfinished: bool = False,
         assume_watts: float | None = None,
         peak_tflops: float | None = None,
+        target: str | None = None,
         time_metric: str | None = None,
         step_time_metric: str | None = None,
         throughput_metric: str | None = None,
@@ -91,9 +94,10 @@ class Study:
         metrics, and the param or tag that holds the size and, optionally, the strategy.
         """
         options = AnalysisOptions(
-            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops
+            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops, target
         )
-        keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
+        metrics = (time_metric, step_time_metric, throughput_metric)
+        keys = MetricKeys(*metrics, size_key, strategy_key, target and parse_target(target).name)
         uri = resolve_tracking_uri(tracking_uri)
         return cls(
             read_mlflow(experiment, uri, run_names, progress, keys), options, experiment, uri
@@ -111,10 +115,11 @@ class Study:
         include_unfinished: bool = False,
         assume_watts: float | None = None,
         peak_tflops: float | None = None,
+        target: str | None = None,
     ) -> Study:
         """Read jobs from their spool folder. Name the experiment if it holds several."""
         options = AnalysisOptions(
-            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops
+            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops, target
         )
         return cls(read_spool(Path(spool).expanduser(), experiment, run_names), options, experiment)
 
@@ -136,6 +141,7 @@ class Study:
         include_unfinished: bool = False,
         assume_watts: float | None = None,
         peak_tflops: float | None = None,
+        target: str | None = None,
         time_metric: str | None = None,
         step_time_metric: str | None = None,
         throughput_metric: str | None = None,
@@ -149,10 +155,11 @@ class Study:
         other flags do, and the metrics and keys are for TensorBoard's files.
         """
         options = AnalysisOptions(
-            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops
+            warmup_epochs, scaling, include_unfinished, assume_watts, peak_tflops, target
         )
         reading = read_options(columns, settings, name_pattern, table, sheet, decimal)
-        keys = MetricKeys(time_metric, step_time_metric, throughput_metric, size_key, strategy_key)
+        metrics = (time_metric, step_time_metric, throughput_metric)
+        keys = MetricKeys(*metrics, size_key, strategy_key, target and parse_target(target).name)
         records = read_paths(_paths(paths), experiment, reading, keys)
         chosen = select_runs(records.runs, run_names, lambda run: (run.name, run.run_id))
         return cls(replace(records, runs=tuple(chosen)), options, experiment)
@@ -169,10 +176,15 @@ class Study:
         scaling: Scaling | None = None,
         assume_watts: float | None = None,
         peak_tflops: float | None = None,
+        target: str | None = None,
     ) -> Study:
         """Read a DataFrame with a row per run, whose columns are named as a table's are."""
         options = AnalysisOptions(
-            warmup_epochs, scaling, assume_watts=assume_watts, peak_tflops=peak_tflops
+            warmup_epochs,
+            scaling,
+            assume_watts=assume_watts,
+            peak_tflops=peak_tflops,
+            target=target,
         )
         records = read_frame(frame, read_options(columns, settings))
         title = experiment or records.title
@@ -194,13 +206,23 @@ class Study:
         scaling: Scaling | None = None,
         assume_watts: float | None = None,
         peak_tflops: float | None = None,
+        target: str | None = None,
     ) -> Study:
         """Read one file, as `from_files` does. Publishing it stores the report and no runs."""
         options = AnalysisOptions(
-            warmup_epochs, scaling, assume_watts=assume_watts, peak_tflops=peak_tflops
+            warmup_epochs,
+            scaling,
+            assume_watts=assume_watts,
+            peak_tflops=peak_tflops,
+            target=target,
         )
         reading = read_options(columns, settings, name_pattern, table, sheet, decimal)
         return cls(read_one_file(Path(path).expanduser(), experiment, reading), options, experiment)
+
+    @property
+    def results(self) -> Results:
+        """The analysis itself, for this package's own commands. Its fields may change."""
+        return self._results
 
     @property
     def files(self) -> list[FileResult]:
@@ -324,13 +346,16 @@ class Study:
         price_per_gpu_hour: float | None = None,
         currency: str | None = None,
         grid_intensity: float | None = None,
+        mtbf_hours: float | None = None,
+        checkpoint_s: float | None = None,
         publish: bool = False,
         tracking_uri: str | os.PathLike[str] | None = None,
     ) -> Report:
         """Write report.pdf, .html and .json, the tables, and the figures in png, svg or pdf.
 
         `nccl_tests` names outputs of nccl-tests, which are drawn as the fabric's ceiling. The
-        keywords from `forecast` on are those of `forecast`, `advice` and `allocation`. `publish`
+        keywords from `forecast` on are those of `forecast`, `advice` and `allocation`, and
+        `mtbf_hours` and `checkpoint_s` give an interval between checkpoints. `publish`
         also stores the files in a run of the study's experiment, in `tracking_uri` or else the
         store that it was read from. Results of `from_files` and `from_dataframe` then become runs.
         """
@@ -351,6 +376,8 @@ class Study:
             gpus_per_node=gpus_per_node,
             price_per_gpu_hour=price_per_gpu_hour,
             currency=currency,
+            mtbf_hours=mtbf_hours,
+            checkpoint_s=checkpoint_s,
             grid_intensity=grid_intensity,
         )
         ceilings = tuple(c for file in _paths(nccl_tests) for c in read_nccl_tests(file))

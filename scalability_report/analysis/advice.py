@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from scalability_report.analysis.certainty import ROUNDING, Doubts, choose, find_doubts, holds
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import WORK_TOLERANCE
+from scalability_report.analysis.targets import has_missed
 
-#: Values this close are equal but for floating-point rounding.
-_ROUNDING = 1e-9
 #: A global batch counts as growing if it ends above this multiple of where it began.
 _BATCH_GROWTH = 1.1
 
@@ -21,6 +21,9 @@ class Advice:
     Sizes are compared at equal work, which matters where the work grows with them.
     """
 
+    #: The series that these points are of. It is timed by the run if time to target decides.
+    series: Series
+    doubts: Doubts
     #: The fastest of the sizes that hold the efficiency. Nearly always, it is the largest of them.
     recommended: Point | None
     largest_efficient: Point | None
@@ -30,6 +33,11 @@ class Advice:
     least_energy: Point | None
     #: Whether the runs at a size that decides the recommendation lie on both sides of the limit.
     borderline: bool
+
+    @property
+    def by_target(self) -> bool:
+        """Whether time to target decides, and not throughput."""
+        return self.series.basis == "run"
 
 
 @dataclass(frozen=True)
@@ -43,8 +51,9 @@ class Rival:
     cost_ratio: float
 
 
-def advise(series: Series, min_efficiency: float) -> Advice | None:
+def advise(whole: Series, min_efficiency: float) -> Advice | None:
     """Return the series' best sizes, or None if it has only one size, counting its baseline."""
+    series = whole.judged
     if len(series.curve) < 2:
         return None
     points = series.points
@@ -52,15 +61,20 @@ def advise(series: Series, min_efficiency: float) -> Advice | None:
     def least(candidates: Sequence[Point], value: Callable[[Point], float]) -> Point:
         values = [value(point) / work_ratio(series, point) for point in candidates]
         return next(
-            p for p, v in zip(candidates, values, strict=True) if v <= min(values) * (1 + _ROUNDING)
+            p for p, v in zip(candidates, values, strict=True) if v <= min(values) * (1 + ROUNDING)
         )
 
     holding = [point for point in points if holds(point.efficiency, min_efficiency)]
-    recommended = least(holding, lambda p: p.time_s) if holding else None
+    recommended = choose(series, [point.efficiency for point in points], min_efficiency)
+    doubts = find_doubts(series, recommended, min_efficiency)
+    if series is not whole and recommended and (tried := whole.at(recommended.world_size)):
+        doubts = replace(doubts, missed_target=any(map(has_missed, tried.runs)))
     known = [point for point in points if point.energy_wh]
     metered = [point for point in known if not point.energy_estimated] or known
     deciding = [p for p in points if not recommended or p.world_size >= recommended.world_size]
     return Advice(
+        series=series,
+        doubts=doubts,
         recommended=recommended,
         largest_efficient=holding[-1] if holding else None,
         fastest=least(points, lambda p: p.time_s),
@@ -108,11 +122,6 @@ def _relative_work(series: Series, point: Point, other: Series, candidate: Point
     if own or theirs or weak[0] != weak[1]:
         return None
     return candidate.world_size / point.world_size if weak[0] else 1.0
-
-
-def holds(efficiency: float, min_efficiency: float) -> bool:
-    """Return whether an efficiency reaches the minimum, allowing for rounding."""
-    return efficiency >= min_efficiency - _ROUNDING
 
 
 def work_ratio(series: Series, point: Point) -> float:

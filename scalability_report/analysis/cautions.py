@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from scalability_profiling.shared.schema import FINISHED, KILLED, NON_DISTRIBUTED
-from scalability_profiling.shared.wording import counted, listing, number
+from scalability_profiling.shared.wording import abbreviated, counted, listing, number
 from scalability_report.analysis.layouts import BEST, BestLayouts
 from scalability_report.analysis.scaling import NoSpeedup, Point, Series, infer_law
 from scalability_report.analysis.series import group_by, keeps_its_batch
@@ -22,6 +23,9 @@ _SAMPLES_TOLERANCE = 0.05
 #: Caches and memory can give a little more than the ideal speedup, but rarely this efficiency.
 #: A size that is five times slower than its baseline suggests a mistake in the units or the work.
 SUSPECT_EFFICIENCY, _SUSPECT_SPEEDUP = 1.25, 0.2
+
+#: Rounded rates of one model give FLOPs a token that lie within this factor of each other.
+_SAME_MODEL_FLOPS = 1.25
 
 #: Names of parameters that are expected to differ between repeats of one experiment.
 _VARIES_BY_DESIGN = re.compile(
@@ -67,7 +71,7 @@ def gather_cautions(
     """Return the warnings about all `measured` runs and the series that are shown, as sentences."""
     points = [point for series in measured for point in series.points]
     runs = [run for point in points for run in point.runs]
-    cautions = [text for _, text in not_measured(runs)]
+    cautions = [gap.sentence for gap in not_measured(runs)]
     cautions += by_message(runs, [list(_about_run(r)) for r in runs])
     if any(point.energy_estimated for series in all_series for point in series.points):
         how = (
@@ -81,7 +85,7 @@ def gather_cautions(
         lone = single.label if single and single.strategy != series.strategy else None
         cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single, lone)]
         for point in series.points:
-            where = f"{series.label} at {counted(point.world_size, 'worker')}"
+            where = f"{series.label} at {counted(point.world_size, series.worker)}"
             cautions += [f"{where}: {text}" for text in _about_point(point)]
     for strategy, several in group_by(all_series, lambda series: series.strategy).items():
         if len(several) > 1 and strategy != BEST:
@@ -122,22 +126,31 @@ def _about_mfu(point: Point) -> str | None:
     return f"There is no MFU, since the peak of {what} is not known. Give it with --peak-tflops."
 
 
-def not_measured(runs: list[SteadyRun]) -> Iterator[tuple[str, str]]:
-    """Yield (kind, sentence) for each reason why something was not measured.
+class Gap(NamedTuple):
+    """Something that some runs did not measure."""
 
-    The kind is "energy", "profile" or "collectives".
-    """
-    no_energy = [(r, r.run.energy_reason) for r in runs if r.energy_wh is None]
-    no_profile = [(r, r.run.profile_reason) for r in runs if r.run.computation_fraction is None]
-    untimed = [(r, r.run.collectives_reason) for r in runs if r.run.collectives_reason]
-    for kind, subject, lacking in (
-        ("energy", "Energy", no_energy),
-        ("profile", "The computation fraction", no_profile),
-        ("collectives", "The time of collectives", untimed),
-    ):
-        for reason, pairs in group_by(lacking, lambda pair: pair[1]).items():
-            where = "" if len(pairs) == len(runs) else f" in {_names([r for r, _ in pairs])}"
-            yield kind, f"{subject} was not measured{where}: {reason or 'no reading covers it'}."
+    subject: str
+    reason: str
+    #: Whether that is so for all runs.
+    everywhere: bool
+    sentence: str
+
+
+def not_measured(runs: list[SteadyRun]) -> Iterator[Gap]:
+    """Yield a gap for each reason why energy, a profile or collectives are missing."""
+    lacking: dict[str, list[tuple[SteadyRun, str | None]]] = {
+        "energy": [(r, r.run.energy_reason) for r in runs if r.energy_wh is None],
+        "the computation fraction": [
+            (r, r.run.profile_reason) for r in runs if r.run.computation_fraction is None
+        ],
+        "the time of collectives": [(r, why) for r in runs if (why := r.run.collectives_reason)],
+    }
+    for subject, pairs in lacking.items():
+        for given, same in group_by(pairs, lambda pair: pair[1]).items():
+            reason, everywhere = given or "no reading covers it", len(same) == len(runs)
+            where = "" if everywhere else f" in {_names([run for run, _ in same])}"
+            sentence = f"{subject.capitalize()} was not measured{where}: {reason}."
+            yield Gap(subject, reason, everywhere, sentence)
 
 
 def by_message(runs: list[SteadyRun], messages: list[list[str]]) -> Iterator[str]:
@@ -219,6 +232,13 @@ def _about_series(series: Series, has_single: bool, lone: str | None) -> Iterato
             f"the sizes have {listing(f'{count:,}' for count in counts)} parameters. They are "
             "taken for one model, since stages can hold copies of a layer and shards can be "
             "padded. If the model grows with the size, the speedup means nothing."
+        )
+    per_token = [run.flops / run.tokens for run in runs if run.flops and run.tokens]
+    if per_token and max(per_token) > _SAME_MODEL_FLOPS * min(per_token):
+        yield (
+            f"a token takes from {abbreviated(min(per_token))} to {abbreviated(max(per_token))} "
+            "FLOPs, so the sizes trained different models, and the speedup means nothing. Tell them "
+            "apart, as with --name-pattern '{model}'."
         )
     if series.basis == "step" and series.law.source == "assumed" and len(runs) > 1:
         yield (

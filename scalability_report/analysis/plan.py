@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.wording import counted, listing, percent
+from scalability_profiling.shared.wording import counted, listing
 from scalability_report.analysis.advice import Advice, Rival, advise, batch_growth, find_rival
 from scalability_report.analysis.allocation import (
     Allocation,
@@ -23,6 +23,8 @@ from scalability_report.analysis.request import Request
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
+from scalability_report.analysis.targets import has_missed
+from scalability_report.analysis.wall import Checkpointing, advise_checkpoints
 from scalability_report.model import RATES, Exclusion
 
 
@@ -40,6 +42,8 @@ class SeriesPlan:
     failed: dict[int, str]
     #: Whether it is just the one-worker baseline of other series.
     only_lends: bool
+    #: For the recommended size or, without one, the largest.
+    checkpoints: Checkpointing | None = None
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,9 @@ class Plan:
             for index, part in enumerate(advised)
             if part.advice and part.advice.recommended
         ]
-        kinds = {(p.series.basis, p.series.workload, p.series.law.scaling) for p in advised}
-        fixed = all(p.series.law.scaling == "strong" and p.series.law.regular for p in advised)
+        judged = [part.series.judged for part in advised]
+        kinds = {(one.basis, one.workload, one.law.scaling) for one in judged}
+        fixed = all(one.law.scaling == "strong" and one.law.regular for one in judged)
         return advised[min(times_s)[1]] if len(times_s) > 1 and len(kinds) == 1 and fixed else None
 
 
@@ -79,17 +84,22 @@ def make_plan(results: Results, request: Request) -> Plan:
         raise InputError(f"These runs are {_timed_by(results.series[0], request)}.")
     lent = [series.baseline.runs for series in results.series if series.borrows_baseline]
     parts, caveats, doubts = [], [], []
+    judged = [series.judged for series in results.series]
     for series in (*results.series, *results.advised_too, *results.unshown):
         only_lends = len(series.points) == 1 and any(series.points[0].runs is r for r in lent)
         forecasts, texts = forecast_series(series, () if only_lends else request.forecast)
         advice = advise(series, request.min_efficiency)
         chosen = advice.recommended if advice else None
+        sized = series.at(chosen.world_size if chosen else 0) or series.points[-1]
+        mtbf_s = request.mtbf_hours and request.mtbf_hours * 3600
+        checkpoints = advise_checkpoints(series, sized, request.checkpoint_s, mtbf_s)
         part = SeriesPlan(
             series,
             advice,
             forecasts,
             allocate(series, forecasts, request),
-            rival=find_rival(series, chosen, results.series) if chosen else None,
+            rival=find_rival(series.judged, chosen, judged) if chosen else None,
+            checkpoints=checkpoints,
             failed=_failed_sizes(series, results.excluded),
             only_lends=only_lends,
         )
@@ -104,11 +114,15 @@ def make_plan(results: Results, request: Request) -> Plan:
 def _timed_by(series: Series, request: Request) -> str:
     """Return words that say how the series is timed, and which flag states work in that unit."""
     basis = series.basis
-    units = dict.fromkeys([*([] if basis == "flop" else [basis]), *countable_units(series)])
+    units = dict.fromkeys(
+        [*([] if basis in ("flop", "run") else [basis]), *countable_units(series)]
+    )
     lacking = "global batch" if basis == "step" else "dataset's size"
     why = ""
     if request.samples and "sample" not in units and basis not in RATES:
         why = f", and the {lacking} is not known"
+    if not units and basis == "run":
+        return "timed by the whole run. `scalability proposal` adds such runs up"
     if not units:
         return "timed by their FLOP/s alone, which does not say how long any work takes"
     return f"timed by the {basis}{why}. Give the work with {' or '.join(f'--{u}s' for u in units)}"
@@ -132,8 +146,8 @@ def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
 
 def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
     series, advice, rows = part.series, part.advice, part.allocations
-    if series.no_speedup:
-        yield NO_SPEEDUP[series.no_speedup]
+    if why := series.judged.no_speedup:
+        yield NO_SPEEDUP[why]
         return
     if part.failed:
         first = min(part.failed)
@@ -144,7 +158,14 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         if first > series.points[-1].world_size:
             text += " Find out why before you ask for more: no forecast allows for it."
         yield text
-    if growth := batch_growth(series):
+    if missed := [s.run.name for point in series.points for s in point.runs if has_missed(s)]:
+        yield (
+            f"{'runs' if len(missed) > 1 else 'run'} {listing(missed, 4)} never reached the "
+            "target. Time to target is that of the others, and so may be too low."
+        )
+    if advice and advice.by_target:
+        pass  # What a larger batch does to convergence has been measured.
+    elif growth := batch_growth(series):
         yield (
             f"the global batch grows with the size, from {growth[0]:,} to {growth[1]:,}, so "
             "convergence may change. Check that a larger job needs no more "
@@ -152,11 +173,8 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         )
     elif series.basis == "step" and series.law.scaling == "weak" and advice:
         yield "the global batch grows with the size, so convergence may change."
-    if advice and advice.borderline:
-        yield (
-            f"the runs of one size lie on both sides of {percent(request.min_efficiency, 0)} % "
-            "efficiency, so more repeats could change the advice."
-        )
+    if request.mtbf_hours and not part.checkpoints:
+        yield "no checkpoint was timed, so there is no interval. Give its time with --checkpoint-s."
     if request.has_work and not rows:
         yield f"there is no allocation, since it is {_timed_by(series, request)}."
     if not rows:
@@ -174,7 +192,7 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
     if sections:
         yield (
             f"named sections ({listing(dict.fromkeys(sections), 3)}) are not in the allocation's "
-            "totals. Add their time."
+            "totals. `scalability proposal` adds validation and checkpoints."
         )
     if request.price_per_gpu_hour is not None and all(row.price is None for row in rows):
         in_nodes = series.points[0].runs[0].run.in_nodes

@@ -36,6 +36,9 @@ class Request:
     #: In grams of CO₂ per kWh.
     grid_intensity: float | None = None
     tokens: float | None = None
+    #: For the interval between checkpoints: the job's mean time between failures, and one's cost.
+    mtbf_hours: float | None = None
+    checkpoint_s: float | None = None
 
     def amount(self, basis: Basis) -> float | None:
         """Return the work of one planned run, if it is given in that unit."""
@@ -70,6 +73,8 @@ def make_request(
     currency: str | None = None,
     grid_intensity: float | None = None,
     tokens: float | None = None,
+    mtbf_hours: float | None = None,
+    checkpoint_s: float | None = None,
 ) -> Request:
     """Check the user's options and return them as a request. Raise InputError for a bad one."""
     request = Request(
@@ -84,6 +89,8 @@ def make_request(
         (currency or "").strip(),
         _amount("--grid-intensity", grid_intensity, zero=True),
         _amount("--tokens", tokens),
+        _amount("--mtbf-hours", mtbf_hours),
+        _amount("--checkpoint-s", checkpoint_s),
     )
     for flag, value in (
         ("--runs", runs),

@@ -20,6 +20,7 @@ from scalability_report.analysis.series import (
     group_by,
 )
 from scalability_report.analysis.steady import SteadyRun, steady_run
+from scalability_report.analysis.targets import Target, aim_at, parse_target
 from scalability_report.analysis.workloads import find_workloads
 from scalability_report.model import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
 
@@ -42,8 +43,16 @@ class AnalysisOptions:
     include_unfinished: bool = False
     assume_watts: float | None = None
     peak_tflops: float | None = None
+    #: The quality to reach, such as `val_loss<=3.3`, in place of any that the source has.
+    target: str | None = None
+
+    @property
+    def parsed_target(self) -> Target | None:
+        return None if self.target is None else parse_target(self.target)
 
     def __post_init__(self) -> None:
+        if self.target is not None:
+            parse_target(self.target)
         warmup = self.warmup_epochs
         if warmup is not None and (not isinstance(warmup, int) or warmup < 0):
             raise InputError(f"warmup_epochs must be a whole number from 0 up, not {warmup!r}.")
@@ -104,6 +113,8 @@ class Results:
 
 def analyse(records: Records, options: AnalysisOptions) -> Results:
     """Group the usable runs into series and measure them. Raise NoRunsError if there are none."""
+    if target := options.parsed_target:
+        records = replace(records, runs=tuple(aim_at(records.runs, target)))
     judged = [
         steady_run(r, options.warmup_epochs, options.include_unfinished) for r in records.runs
     ]

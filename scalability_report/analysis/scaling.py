@@ -11,6 +11,7 @@ from scalability_profiling.shared.layout import Layout
 from scalability_report.analysis.rates import Rates, measure_rates
 from scalability_report.analysis.series import WORK_TOLERANCE, Replicates, SeriesRuns
 from scalability_report.analysis.steady import comparable_work, mean_of_known
+from scalability_report.analysis.targets import until_target
 from scalability_report.model import RATES, Basis, Exclusion, Scaling
 
 #: A series has no speedup if its ranks never communicate, or if the work of a step is not known.
@@ -96,6 +97,22 @@ class Series:
     points: tuple[Point, ...]
     #: Why its sizes cannot be compared. Each point then has itself as its baseline.
     no_speedup: NoSpeedup | None = None
+    #: The same runs, timed until they reached their target. It lacks the sizes at which none did.
+    to_target: Series | None = None
+
+    @property
+    def judged(self) -> Series:
+        """The series by which sizes are advised: by time to target, if two sizes have that."""
+        return self.to_target if self.to_target and len(self.to_target.curve) > 1 else self
+
+    @property
+    def worker(self) -> str:
+        """What its sizes count."""
+        return "node" if self.baseline.runs[0].run.in_nodes else "worker"
+
+    def at(self, world_size: int) -> Point | None:
+        """Return its point of this size, if it has one."""
+        return next((point for point in self.points if point.world_size == world_size), None)
 
     @property
     def comparable_parts(self) -> list[Series]:
@@ -123,6 +140,11 @@ class Series:
         if self.no_speedup:
             return self.points[:1]
         return (self.baseline, *self.points) if self.borrows_baseline else self.points
+
+
+def size_label(series: Sequence[Series]) -> str:
+    """Return the title of a column or axis of these series' sizes."""
+    return "Nodes" if series and all(one.worker == "node" for one in series) else "Workers"
 
 
 def infer_law(sizes: Sequence[Replicates]) -> Law:
@@ -165,7 +187,21 @@ def measure_series(
     else:
         points = [_point(runs, sizes[0], law, given) for runs in sizes]
     own = tuple(points[-len(group.sizes) :])
-    return Series(group.strategy, workload, label, group.basis, law, points[0], own, no_speedup)
+    series = Series(group.strategy, workload, label, group.basis, law, points[0], own, no_speedup)
+    if no_speedup == "independent":
+        return series
+    return replace(series, to_target=_to_target(series, sizes, given))
+
+
+def _to_target(series: Series, sizes: Sequence[Replicates], given: Assumptions) -> Series | None:
+    """Return the series as timed until its target. `sizes` begin with any borrowed baseline."""
+    reached = [some for runs in sizes if (some := tuple(filter(None, map(until_target, runs))))]
+    law = Law("strong", "recorded")
+    points = [_point(runs, reached[0], law, given) for runs in reached]
+    own = tuple(point for point in points if series.at(point.world_size))
+    if not own:
+        return None
+    return replace(series, basis="run", law=law, baseline=points[0], points=own, no_speedup=None)
 
 
 def _why_no_speedup(group: SeriesRuns, law: Law, sizes: int) -> NoSpeedup | None:
@@ -225,6 +261,11 @@ def _point(runs: Replicates, base: Replicates, law: Law, given: Assumptions) -> 
         computation_fraction=mean_of_known(run.run.computation_fraction for run in runs),
         computation_vs_other=mean_of_known(run.run.computation_vs_other for run in runs),
     )
+
+
+def samples_to_target(point: Point) -> float | None:
+    """Return the mean samples that the point's runs took to reach their target, if they say."""
+    return mean_of_known(steady.run.quality.samples_to_target for steady in point.runs)
 
 
 def _mean_time_s(runs: Replicates) -> float:

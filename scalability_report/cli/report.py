@@ -24,6 +24,7 @@ _ONLY_WITH = {
 REQUEST_OPTIONS = (
     *("forecast", "min_efficiency", "epochs", "steps", "samples", "tokens", "runs"),
     *("gpus_per_node", "price_per_gpu_hour", "currency", "grid_intensity"),
+    *("mtbf_hours", "checkpoint_s"),
 )
 OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 
@@ -92,6 +93,11 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
     help="One GPU's dense peak, for MFU.  [default: from a table of GPUs and precisions]",
 )
 @click.option(
+    "--target",
+    metavar="'NAME<=X'",
+    help="The quality to reach. Time to it decides the advice.  [default: a log's own]",
+)
+@click.option(
     "--nccl-tests",
     metavar="FILE",
     multiple=True,
@@ -122,6 +128,16 @@ OUTPUT_OPTIONS = ("formats", "nccl_tests", "title", "authors")
 @click.option("--currency", metavar="LABEL", help="The price's label, such as EUR.")
 @click.option(
     "--grid-intensity", metavar="G", type=float, help="Allocation: adds CO2, at G grams per kWh."
+)
+@click.option(
+    "--mtbf-hours",
+    metavar="H",
+    type=float,
+    help="A job's mean time between failures, for the interval between checkpoints.  "
+    "[default: from restarts]",
+)
+@click.option(
+    "--checkpoint-s", metavar="S", type=float, help="A checkpoint's time.  [default: as measured]"
 )
 @click.option("--title", metavar="TEXT", help="The report's title.  [default: the experiment]")
 @click.option("--authors", metavar="TEXT", multiple=True, help="Shown below the title.")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.scaling import Point, Series, size_label
 from scalability_report.figures.bars import Bars, draw_bars
 from scalability_report.figures.curves import Curve, draw_curves
 from scalability_report.figures.style import Look, look_for
@@ -24,7 +24,6 @@ UTILIZATION = "utilization_plot"
 COMMUNICATION = "computation_vs_communication_plot"
 OTHER = "computation_vs_other_plot"
 
-_WORKERS = "Workers"
 _REST = "is exposed communication, memory copies and idle time."
 _WHISKERS = " Whiskers run from the lowest run to the highest."
 
@@ -51,7 +50,7 @@ def plan_charts(results: Results) -> list[Chart]:
     spread = _WHISKERS if any(len(p.runs) > 1 for _, p in results.points) else ""
     summed = any(steady.run.source == "itwinai" for steady in results.runs)
     communication = "communication" if summed else "the communication that it does not hide"
-    compared = [(look, series) for look, series in drawn if not series.no_speedup]
+    compared = _with_targets(drawn)
     charts = [
         _speedup(compared, spread),
         _curve_chart(
@@ -192,7 +191,7 @@ def _curve_chart(
             )
         )
     draw = functools.partial(
-        draw_curves, curves, title=title, x_label=_WORKERS, y_label=y_label, log=log
+        draw_curves, curves, title=title, x_label=_x_label(drawn), y_label=y_label, log=log
     )
     return Chart(name, caption, draw) if curves else None
 
@@ -223,9 +222,31 @@ def _bar_chart(
     if all(value is None for series in bars for value in series.values.values()):
         return None
     draw = functools.partial(
-        draw_bars, bars, title=title, x_label=_WORKERS, y_label=y_label, percent=percent, rest=rest
+        draw_bars,
+        bars,
+        title=title,
+        x_label=_x_label(drawn),
+        y_label=y_label,
+        percent=percent,
+        rest=rest,
     )
     return Chart(name, caption, draw)
+
+
+def _x_label(drawn: Drawn) -> str:
+    return size_label([series for _, series in drawn])
+
+
+def _with_targets(drawn: Drawn) -> Drawn:
+    """Return the series, each followed by its curve to target if it also has a throughput."""
+    both = []
+    for look, series in drawn:
+        if series.judged is series or series.basis == "run":
+            both.append((look, series))
+        else:
+            both.append((replace(look, label=f"{look.label}, by throughput", faint=True), series))
+            both.append((replace(look, label=f"{look.label}, by time to target"), series.judged))
+    return [(look, series) for look, series in both if not series.no_speedup]
 
 
 def _percent(fraction: float | None) -> float | None:

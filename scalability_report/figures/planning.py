@@ -17,6 +17,7 @@ from scalability_report.analysis.advice import billed_hours, work_ratio
 from scalability_report.analysis.allocation import is_uneven, planned_amount
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
+from scalability_report.analysis.scaling import size_label
 from scalability_report.figures.charts import Chart, speed_label
 from scalability_report.figures.curves import log_axis, plain_number, size_axis
 from scalability_report.figures.style import GREY, Look, add_legend, look_for, new_figure
@@ -25,8 +26,6 @@ from scalability_report.model import UNITS, Basis, speed
 TRADE_OFF = "time_vs_cost_plot"
 FORECAST = "forecast_plot"
 
-#: Low enough to share the first page with the advice.
-_TRADE_OFF_HEIGHT_IN = 2.4
 #: Where a point's label may go, in points from it.
 _LABEL_OFFSETS = (
     (4, 3, "left", "bottom"),
@@ -53,10 +52,11 @@ def plan_planning_charts(plan: Plan) -> list[Chart]:
     """Return the charts of time against cost and of forecasts, for each basis that has any."""
     drawn = [(look_for(part.series.label, i), part) for i, part in enumerate(plan.parts)]
     charts = []
-    for index, basis in enumerate(dict.fromkeys(part.series.basis for part in plan.parts)):
+    bases = [series.basis for part in plan.parts for series in (part.series, part.series.judged)]
+    for index, basis in enumerate(dict.fromkeys(bases)):
         suffix = f"_per_{basis}" if index else ""
         same = [(look, part) for look, part in drawn if part.series.basis == basis]
-        if advised := [(look, part) for look, part in same if part.advice]:
+        if advised := [(k, p) for k, p in drawn if p.advice and p.advice.series.basis == basis]:
             charts.append(_trade_off(TRADE_OFF + suffix, advised, basis, plan))
         if foreseen := [(look, part) for look, part in same if part.forecasts]:
             caption = (
@@ -69,13 +69,14 @@ def plan_planning_charts(plan: Plan) -> list[Chart]:
 
 
 def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
-    planned = [planned_amount(p.series, p.series.baseline, plan.request) for _, p in drawn]
+    judged = [part.series.judged for _, part in drawn]
+    planned = [planned_amount(s, s.baseline, plan.request) for s in judged]
     each, unit = (None, "run") if all(planned) else UNITS[basis]
     lines = []
-    for (look, part), own in zip(drawn, planned, strict=True):
+    for (look, part), series, own in zip(drawn, judged, planned, strict=True):
         amount = each or own or 1
         chosen = part.advice and part.advice.recommended
-        shares = [(p, amount / work_ratio(part.series, p)) for p in part.series.points]
+        shares = [(p, amount / work_ratio(series, p)) for p in series.points]
         spots = [
             _TradeOffPoint(p.world_size, p.time_s * n, billed_hours(p) * n, p is chosen)
             for p, n in shares
@@ -84,7 +85,7 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
     on_gpus = {p.gpu_hours is not None for _, part in drawn for p in part.series.points}
     cost = " or ".join("GPU" if gpu else "worker" for gpu in sorted(on_gpus, reverse=True))
     request = plan.request if all(planned) else Request()
-    grows = any(is_uneven(part.series, request) for _, part in drawn)
+    grows = any(is_uneven(series, request) for series in judged)
     caption = (
         "Each measured size, labelled with its workers. Lower is cheaper, and further left is "
         "faster. Both axes are logarithmic."
@@ -101,7 +102,6 @@ def _draw_trade_off(
     lines: Sequence[tuple[Look, list[_TradeOffPoint]]], unit: str, cost_unit: str
 ) -> tuple[Figure, Axes]:
     figure, (axes,) = new_figure("Time against cost")
-    figure.set_figheight(_TRADE_OFF_HEIGHT_IN)
     spots = [(look, spot) for look, line in lines for spot in line]
     in_hours = max(spot.time for _, spot in spots) > 2 * 3600
     divisor = 3600 if in_hours else 1
@@ -187,7 +187,7 @@ def _draw_forecasts(drawn: Drawn, basis: Basis) -> tuple[Figure, Axes]:
     sizes = [p.world_size for _, part in drawn for p in part.series.curve]
     size_axis(axes, sorted({*sizes, *(f.world_size for _, part in drawn for f in part.forecasts)}))
     log_axis(axes)
-    axes.set(xlabel="Workers", ylabel=speed_label(basis))
+    axes.set(xlabel=size_label([part.series for _, part in drawn]), ylabel=speed_label(basis))
     axes.grid(visible=True)
     add_legend(figure, entries)
     return figure, axes

@@ -21,7 +21,7 @@ from scalability_profiling.shared.wording import printable
 from scalability_report.figures.fonts import Fonts
 
 WIDTH_IN = 7.0
-PLOT_HEIGHT_IN = 3.3
+PLOT_HEIGHT_IN = 2.7
 GREY = "#6b6b6b"
 
 # Okabe and Ito's colours, with Tol's indigo and wine for the yellow and black, which are hard to
@@ -57,6 +57,8 @@ class Look:
     colour: str
     marker: str
     hatch: str = ""
+    #: Whether it is a second view of a series, and so is drawn hollow and dotted.
+    faint: bool = False
 
 
 def look_for(label: str, index: int) -> Look:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from scalability_profiling.shared.wording import counted, listing, number, percent
-from scalability_report.analysis.advice import Advice, Rival, billed_hours, holds, work_ratio
+from scalability_profiling.shared.wording import counted, duration, listing, number, percent
+from scalability_report.analysis.advice import Advice, Rival, billed_hours, work_ratio
 from scalability_report.analysis.allocation import Allocation, footprint, is_uneven
 from scalability_report.analysis.cautions import is_noisy
+from scalability_report.analysis.certainty import choose, holds
 from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.plan import Plan, SeriesPlan
 from scalability_report.analysis.request import Request
@@ -38,9 +39,12 @@ def lead(plan: Plan) -> str:
     elif not any(part.advice for part in plan.parts):
         text = "No series has two sizes, so there is nothing to choose from. Measure more sizes."
     else:
-        text = f"The advice is the fastest measured size that holds {limit(request)} efficiency."
+        text = f"The advice is the fastest measured size that holds {limit(request)} efficiency"
+        by_target = [part.advice.by_target for part in plan.parts if part.advice]
+        where = "" if all(by_target) else " where that is known"
+        text += f", judged by the time to the target{where}." if any(by_target) else "."
     if (best := plan.best) and best.advice and best.advice.recommended:
-        choice = _named(best.series, best.advice.recommended, request)
+        choice = _named(best.advice.series, best.advice.recommended, request)
         if best.rival:
             text += (
                 " That is against each strategy's own baseline, and hides a better choice: "
@@ -81,13 +85,13 @@ def recommendations(plan: Plan, most: int | None = None) -> Items | None:
 
 
 def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
-    series, point = part.series, advice.recommended
+    series, point = advice.series, advice.recommended
     if point is None:
         nearest = max(series.points, key=lambda p: p.efficiency)
         return (
             f"no size holds {limit(request)} against the non-distributed run. The nearest is "
             f"{_size(series, nearest, request)}, at {percent(nearest.efficiency)}\u00a0%."
-        )
+        ) + _doubts(advice)
     text = f"ask for {_size(series, point, request)}"
     if series.strategy == BEST:
         text += f" with the layout {point.layout}"
@@ -106,21 +110,59 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
                     f"{series.baseline.world_size:,} would do in as many {series.basis}s"
                 )
             text += "."
-    if noisy := [f"{p.world_size:,}" for p in series.curve if is_noisy(p)]:
-        text += (
-            f" That is uncertain, since the runs of size {listing(noisy)} disagree: repeat them."
-        )
+    if series is not part.series:
+        text += f" A run then reaches its target in {duration(point.time_s)}."
+        text += _by_throughput(part.series, point, request)
+    if advice.doubts:
+        text += _doubts(advice)
+    elif noisy := [f"{p.world_size:,}" for p in series.curve if is_noisy(p)]:
+        text += f" The figures are uncertain, since the runs of size {listing(noisy)} disagree."
     if part.rival:
         return f"{text} But {_beats(part.rival, request)}."
     beyond = [f for f in part.forecasts if not f.interpolated]
     if (
-        point is series.points[-1]
+        point is part.series.points[-1]
         and beyond
         and not any(point.world_size < size <= beyond[0].world_size for size in part.failed)
         and holds(beyond[0].efficiency, request.min_efficiency)
     ):
         text += f" By the forecast, {beyond[0].world_size:,} would hold it too: measure that."
     return text
+
+
+def _by_throughput(series: Series, point: Point, request: Request) -> str:
+    """Return a sentence on what throughput alone would advise, if that is another size."""
+    other = choose(series, [p.efficiency for p in series.points], request.min_efficiency)
+    if series.no_speedup or other is None or other.world_size == point.world_size:
+        return ""
+    text = f" Throughput alone would suggest {_size(series, other, request)}"
+    if reached := series.judged.at(other.world_size):
+        text += f", whose efficiency to the target is {percent(reached.efficiency)}\u00a0%"
+    return f"{text}."
+
+
+def _doubts(advice: Advice) -> str:
+    """Return sentences on why the advice is inconclusive and what would settle it, if it is."""
+
+    def sizes(some: Sequence[int | None]) -> str:
+        return " or ".join("no size" if size is None else f"{size:,}" for size in some)
+
+    doubts, reasons = advice.doubts, []
+    if doubts.by_runs:
+        repeat = listing(f"{size:,}" for size in doubts.to_repeat)
+        remedy = "More runs" if advice.by_target else "Runs on idle nodes"
+        reasons.append(
+            f"another choice among the repeats gives {sizes(doubts.by_runs)}. {remedy} at "
+            f"size{'s' if doubts.to_repeat[1:] else ''} {repeat} would settle it."
+        )
+    if doubts.if_weak:
+        reasons.append(
+            "the work is only assumed to be the same at every size. If it grows with the size, "
+            f"the advice is {sizes(doubts.if_weak)}. State it with --scaling strong or weak."
+        )
+    if doubts.missed_target:
+        reasons.append("some runs of this size never reached the target. Run them for longer.")
+    return f" This is inconclusive: {' Also, '.join(reasons)}" if reasons else ""
 
 
 def _totals(row: Allocation, point: Point, request: Request) -> str:
@@ -175,17 +217,18 @@ def method(plan: Plan) -> Iterator[Item]:
         )
     if any(part.forecasts for part in plan.parts):
         yield Item(
-            "The cost of a unit of work is fitted as a + b·pᵏ, with most weight on the largest "
-            "sizes, and the curves are averaged by how well each fits; k = 1 is Amdahl's law. A "
-            "single jump is allowed for, and no gain beyond the ideal is extrapolated. The "
-            "interval grows with the distance, the back-tested error and the spread of repeats. "
-            "It cannot foresee a limit that no measured size has met.",
+            "Where runs on GPUs keep one layout, a step is modelled as a replica's work, the "
+            "pipeline's bubble and the exchange of gradients. Otherwise the cost is fitted as "
+            "a + b·pᵏ. The interval widens with the distance and the spread of repeats, and beyond "
+            "128 GPUs. A larger run is sometimes slower than a smaller one, which nothing "
+            "foretells.",
             "Forecasts.",
         )
     if plan.request.has_work:
         text = (
             "Totals are steady time × planned work × runs. They leave out start-up, warm-up, named "
-            "sections and failed jobs, so add a margin. Node-hours count whole nodes."
+            "sections and a margin, which `scalability proposal` adds. Node-hours count whole "
+            "nodes."
         )
         if plan.request.grid_intensity is not None:
             text += (

@@ -6,7 +6,7 @@ import datetime
 from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import counted
-from scalability_report.analysis.cautions import not_measured
+from scalability_report.analysis.findings import find
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
 from scalability_report.figures.charts import (
@@ -23,6 +23,7 @@ from scalability_report.figures.communication import BANDWIDTH, LATENESS, WAITIN
 from scalability_report.figures.layouts import LAYOUTS
 from scalability_report.figures.losses import BREAKDOWN, LOSS
 from scalability_report.figures.planning import FORECAST, TRADE_OFF
+from scalability_report.figures.timing import STARTUP
 from scalability_report.render.document import (
     Block,
     Document,
@@ -33,107 +34,172 @@ from scalability_report.render.document import (
     Picture,
 )
 from scalability_report.render.terminal import format_document
-from scalability_report.report import answer, models, plan_tables, prose, tables
-from scalability_report.report.explanation import explanation_blocks, largest_losses, top_findings
-from scalability_report.report.traffic import traffic_table
+from scalability_report.report import answer, models, plan_tables, prose, tables, timing
+from scalability_report.report.explanation import (
+    explanation_blocks,
+    has_breakdown,
+    largest_losses,
+    top_findings,
+)
+from scalability_report.report.gaps import gaps
+from scalability_report.report.traffic import MAX_ROWS, traffic_table
 
 #: A list in the report stops after this many items. report.json has them all.
 MAX_LISTED = 100
 #: What the first page has room for.
 MAX_ADVISED, MAX_CAVEATS, MAX_FINDINGS = 4, 3, 2
+#: From so many sizes on, a figure shows more than its table.
+_SIZES_OF_A_TREND = 3
+#: How many kinds of collective the PDF lists for one size.
+_COLLECTIVES_ON_PAPER = 3
 
 
 def compose(
-    results: Results, plan: Plan, charts: Sequence[Chart], title: str = "", authors: str = ""
+    results: Results,
+    plan: Plan,
+    charts: Sequence[Chart],
+    title: str = "",
+    authors: str = "",
+    *,
+    brief: bool = False,
 ) -> Document:
-    """Return the whole report as a document, ready for any renderer."""
+    """Return the report as a document, ready for any renderer. It shows only what is known.
+
+    `brief` is for paper: it leaves out the figures and tables that restate others.
+    """
+    shown = _worth_paper(results, plan) if brief else ("",)
 
     def pictures(*names: str) -> list[Block]:
-        return [Picture(c.name, c.caption) for c in charts if c.name.startswith(names)]
-
-    def why_not(wanted: str) -> list[Block]:
-        return [Paragraph(text) for kind, text in not_measured(results.runs) if kind == wanted]
+        chosen = (c for c in charts if c.name.startswith(names) and c.name.startswith(shown))
+        return [Picture(chart.name, chart.caption) for chart in chosen]
 
     advised = answer.recommendations(plan, MAX_ADVISED)
     few = sum(part.advice is not None for part in plan.parts) <= MAX_ADVISED
-    choices = [plan_tables.choices_table(plan, basis) for basis in results.bases]
+    judged = dict.fromkeys(series.judged.basis for series in results.series)
+    choices = [plan_tables.choices_table(plan, basis) for basis in judged]
+    has_curve = any(len(series.judged.curve) > 1 for series in results.series)
     caveats = [Item(caveat, "Beware.") for caveat in plan.caveats]
-    allocation = plan_tables.allocation_table(plan)
-    forecasts = [plan_tables.forecast_table(plan, basis) for basis in results.bases]
-    doubts = [Item(warning) for warning in plan.forecast_warnings]
-    traffic = traffic_table(results)
-    notes = [Item(warning) for warning in results.warnings]
+    missing, in_one_line = gaps(results)
+    told = {*in_one_line, *plan.forecast_warnings, *plan.caveats[:MAX_CAVEATS]}
+    notes = [Item(warning) for warning in results.warnings if warning not in told]
     excluded = [
-        Item(f"{why}.", f"{who}:") for who, why in prose.exclusions_by_reason(results.excluded)
+        Item(f"{why}.", f"Excluded: {who}:")
+        for who, why in prose.exclusions_by_reason(results.excluded)
     ]
-    blocks: list[Block | None] = [
-        Heading("What to ask for"),
-        Paragraph(answer.lead(plan)),
-        advised,
-        *(choices if few else []),
-        _capped(caveats, MAX_CAVEATS, "in the notes"),
-        *pictures(TRADE_OFF),
-        *_first_to_fix(results),
-        Heading("Summary", ends_first_page=advised is not None),
-        Paragraph(prose.scope(results)),
-        prose.headlines(results),
-        *(tables.summary_table(results, basis) for basis in results.bases),
-        *pictures(SPEEDUP),
-        models.training_table(results),
-        *([Heading("Layouts")] if results.choices else []),
-        models.winners_table(results),
-        *pictures(LAYOUTS),
-        models.layouts_table(results),
-        *explanation_blocks(results, pictures(LOSS, BREAKDOWN)),
-        *([Heading("Allocation")] if allocation or not few else []),
-        *([] if few else [answer.recommendations(plan), *choices]),
-        allocation,
-        *([Heading("Forecasts")] if any(forecasts) or doubts else []),
-        *forecasts,
-        _capped(doubts),
-        *pictures(FORECAST),
-        Heading("Efficiency and time"),
-        *pictures(EFFICIENCY, TIME),
-        tables.work_table(results),
-        tables.sections_table(results),
-        Heading("Energy and utilisation"),
-        *why_not("energy"),
-        *pictures(ENERGY, UTILIZATION),
-        tables.cpu_energy_table(results),
-        Heading("Computation and communication"),
-        *why_not("profile"),
-        *pictures(COMMUNICATION, OTHER),
-        *([Heading("Collectives")] if traffic or results.ceilings else []),
-        *why_not("collectives"),
-        traffic,
-        *pictures(BANDWIDTH, WAITING, LATENESS),
-        Heading("Method"),
-        Items((*prose.method(results), *models.method(results), *answer.method(plan))),
-        Heading("Hardware"),
-        tables.hardware_table(results) or Paragraph("The source does not describe its hardware."),
-        Heading("Notes and excluded runs"),
-        _capped(notes),
-        Paragraph("These runs were excluded:" if excluded else "No run was excluded."),
-        _capped(excluded),
+    blocks = [
+        *_section(
+            "What to ask for",
+            Paragraph(answer.lead(plan)),
+            advised,
+            timing.checkpoint_advice(plan, MAX_ADVISED),
+            _capped(caveats, MAX_CAVEATS, "in the notes"),
+            *(pictures(SPEEDUP) if has_curve else []),
+        ),
+        *_first_to_fix(results, also_unexplained=True),
+        *_section(
+            "Measurements",
+            Paragraph(prose.scope(results, len(notes))),
+            prose.headlines(results),
+            *(tables.summary_table(results, basis) for basis in results.bases),
+            timing.target_table(results),
+            Items((missing,)) if missing else None,
+            *(pictures(EFFICIENCY, TIME) if has_curve else []),
+            models.training_table(results),
+            tables.work_table(results),
+        ),
+        *_section(
+            "Layouts",
+            models.winners_table(results),
+            *pictures(LAYOUTS),
+            models.layouts_table(results),
+        ),
+        *_section(
+            "Sizes and their cost",
+            None if few else answer.recommendations(plan),
+            *choices,
+            *pictures(TRADE_OFF),
+            plan_tables.allocation_table(plan),
+        ),
+        *_section(
+            "Forecasts",
+            *(plan_tables.forecast_table(plan, basis) for basis in results.bases),
+            _capped([Item(warning) for warning in plan.forecast_warnings]),
+            *pictures(FORECAST),
+        ),
+        *_section(
+            "Where the time went",
+            *explanation_blocks(results, pictures(LOSS, BREAKDOWN), brief=brief),
+            *pictures(COMMUNICATION, OTHER),
+        ),
+        *_section(
+            "Wall time",
+            timing.wall_table(results),
+            *pictures(STARTUP),
+            tables.sections_table(results),
+        ),
+        *_section(
+            "Energy and utilisation",
+            *pictures(ENERGY, UTILIZATION),
+            tables.cpu_energy_table(results),
+        ),
+        *_section(
+            "Collectives",
+            traffic_table(results, _COLLECTIVES_ON_PAPER if brief else MAX_ROWS),
+            *pictures(BANDWIDTH, WAITING, LATENESS),
+        ),
+        *_section(
+            "Method",
+            Items((*prose.method(results), *models.method(results), *answer.method(plan))),
+            tables.hardware_table(results),
+            Paragraph("report.html has further figures and tables.") if brief else None,
+        ),
+        *_section(
+            "Notes",
+            _capped(notes),
+            _capped(excluded),
+        ),
     ]
     today = datetime.date.today()
     about = f"Scalability report · {today.day} {today:%B %Y} · from {results.records.origin}"
     return Document(
         title=title or results.records.title,
         subtitle=f"{authors} · {about}" if authors else about,
-        blocks=tuple(block for block in blocks if block is not None),
+        blocks=tuple(blocks),
         authors=authors,
     )
+
+
+def _section(title: str, *blocks: Block | None) -> list[Block]:
+    """Return a heading and its blocks, or nothing if there are none."""
+    content = [block for block in blocks if block is not None]
+    return [Heading(title), *content] if content else []
+
+
+def _worth_paper(results: Results, plan: Plan) -> tuple[str, ...]:
+    """Return the names of the figures that show what this study's tables do not."""
+    has_trend = any(len(series.curve) >= _SIZES_OF_A_TREND for series in results.series)
+    has_straggler = any(one.cause.kind == "straggler" for one in find(results.series))
+    is_worth = {
+        **dict.fromkeys((SPEEDUP, LAYOUTS, LOSS, ENERGY), True),
+        **dict.fromkeys((EFFICIENCY, STARTUP, COMMUNICATION, BREAKDOWN), has_trend),
+        TRADE_OFF: has_trend and sum(part.advice is not None for part in plan.parts) > 1,
+        FORECAST: bool(plan.request.forecast),
+        BANDWIDTH: bool(results.ceilings),
+        LATENESS: has_straggler,
+    }
+    return tuple(name for name, worth in is_worth.items() if worth)
 
 
 def verdict(results: Results, plan: Plan) -> str:
     """Return the text that the terminal shows below the summary: the plan and what to fix."""
     asked = results.bases if plan.request.forecast else []
     blocks: list[Block | None] = [
+        timing.target_table(results),
         models.winners_table(results),
         *(plan_tables.forecast_table(plan, basis) for basis in asked),
         plan_tables.allocation_table(plan),
         *_advice(plan, answer.recommendations(plan, MAX_ADVISED)),
+        timing.checkpoint_advice(plan, MAX_ADVISED),
         *_first_to_fix(results),
     ]
     return format_document(Document("", "", tuple(filter(None, blocks)))).strip("\n")
@@ -147,6 +213,7 @@ def overview(results: Results, plan: Plan) -> Document:
     """Return what a notebook shows of a study. It has no figures, so that it appears at once."""
     blocks: list[Block | None] = [
         *(tables.summary_table(results, basis) for basis in results.bases),
+        timing.target_table(results),
         models.winners_table(results),
         *_advice(plan, answer.recommendations(plan)),
         Items(tuple(Item(caveat, "Beware.") for caveat in plan.caveats)) if plan.caveats else None,
@@ -160,13 +227,13 @@ def overview(results: Results, plan: Plan) -> Document:
     return Document(results.records.title, subtitle, tuple(filter(None, blocks)))
 
 
-def _first_to_fix(results: Results) -> list[Block]:
+def _first_to_fix(results: Results, *, also_unexplained: bool = False) -> list[Block]:
+    """Return the costliest findings and the largest loss, if its parts are known or as asked."""
     findings = top_findings(results, MAX_FINDINGS)
-    # Without a breakdown there is nothing to fix, and the report says once what would give one.
-    measured = any(m.ranks for steady in results.runs for m in steady.counted)
-    losses = largest_losses(results, 1) if measured else None
-    shown = [items for items in (findings, losses) if items]
-    return [Heading("What to fix first"), *shown] if shown else []
+    losses = largest_losses(results, 1) if also_unexplained or has_breakdown(results) else None
+    if findings or has_breakdown(results):
+        return _section("What to fix first", findings, losses)
+    return [losses] if losses else []
 
 
 def _capped(

@@ -25,12 +25,12 @@ from scalability_report.analysis.pipelines import bubble_of, describe_bubble, pi
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
+from scalability_report.analysis.wall import wall_of
 from scalability_report.figures.losses import label_of
 from scalability_report.model import UNITS
 from scalability_report.render.document import (
     Block,
     Column,
-    Heading,
     Item,
     Items,
     Paragraph,
@@ -51,6 +51,7 @@ def point_fields(series: Series, point: Point) -> Row:
         "breakdown_from": sources_of(point),
         **asdict(factors_of(series, point)),
         "pipeline": _pipeline_fields(point),
+        "wall_s": asdict(wall) if (wall := wall_of(point)) else None,
     }
 
 
@@ -132,35 +133,38 @@ def top_findings(results: Results, most: int) -> Items | None:
     return Items(tuple(items)) if items else None
 
 
-def explanation_blocks(results: Results, pictures: Sequence[Block]) -> list[Block]:
-    """Return the sections "Findings" and "Where the time went", with `pictures` in the second."""
-    losses: Block | None = largest_losses(results, MAX_FINDINGS)
-    if not losses and not any(m.ranks for steady in results.runs for m in steady.counted):
-        losses = Paragraph(
-            "The source has no times of single ranks and steps, so time cannot be broken down."
-        )
+def explanation_blocks(results: Results, pictures: Sequence[Block], *, brief: bool) -> list[Block]:
+    """Return the blocks on where the time went and what to fix. None without the ranks' times.
+
+    `brief` leaves out the tables that only restate the breakdown.
+    """
+    if not has_breakdown(results):
+        return list(_findings(results)) if find(results.series) else []
+    losses = _parts_table(
+        results,
+        lambda series, point: None if point is series.baseline else shown_loss(series, point),
+        "The losses: each part less its ideal, scaled from the baseline. They add up to the time "
+        "less the ideal time.",
+    )
     blocks: list[Block | None] = [
-        Heading("Findings"),
         *_findings(results),
-        Heading("Where the time went"),
-        losses,
+        # The first page has the first series' largest loss.
+        largest_losses(results, MAX_FINDINGS) if len(results.series) > 1 else None,
         _bubbles(results),
         *pictures,
-        _provenance(results),
         _parts_table(
             results,
             lambda _, point: shown_breakdown(point),
-            "Each size's time, as the mean over ranks. The parts add up to it.",
+            f"Each size's time, as the mean over ranks. The parts add up. {_provenance(results)}",
         ),
-        _parts_table(
-            results,
-            lambda series, point: None if point is series.baseline else shown_loss(series, point),
-            "The losses: each part less its ideal, scaled from the baseline. They add up to the "
-            "time less the ideal time.",
-        ),
-        _factors_table(results),
+        *([] if brief else [losses, _factors_table(results)]),
     ]
     return [block for block in blocks if block is not None]
+
+
+def has_breakdown(results: Results) -> bool:
+    """Return whether any run has its ranks' times."""
+    return any(m.ranks for steady in results.runs for m in steady.counted)
 
 
 def _place(series: Series, point: Point) -> Row:
@@ -195,7 +199,7 @@ def _title(one: Finding, results: Results) -> str:
 
 def _lead(title: str, series: Series, point: Point, results: Results) -> str:
     name = f"{series.label}, " if len(results.series) > 1 else ""
-    return f"{title} ({name}{counted(point.world_size, 'worker')})."
+    return f"{title} ({name}{counted(point.world_size, series.worker)})."
 
 
 def _merged(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
@@ -251,8 +255,8 @@ def _bubbles(results: Results) -> Items | None:
     return Items(tuple(items[:MAX_FINDINGS])) if items else None
 
 
-def _provenance(results: Results) -> Paragraph | None:
-    """Return a paragraph on how the breakdown's categories were measured, if any were."""
+def _provenance(results: Results) -> str:
+    """Return sentences on how the breakdown's categories were measured."""
     times = [m.ranks for steady in results.runs for m in steady.counted if m.ranks]
     sentences = {
         "Data loading is measured in every step.": any(
@@ -274,8 +278,7 @@ def _provenance(results: Results) -> Paragraph | None:
         "Where nothing shows how much communication was exposed, only data loading is told apart "
         "from the rest.": any(one.exposed_s is None for one in times),
     }
-    text = " ".join(sentence for sentence, holds in sentences.items() if holds)
-    return Paragraph(text) if text else None
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)
 
 
 def _parts_table(
@@ -300,7 +303,7 @@ def _parts_table(
         groups += [RowGroup(series.label, f"per {series.basis}", tuple(rows))] if rows else []
     titles = [*(label_of(name).capitalize() for name in names), "Sum"]
     columns = (Column("Workers"), *(Column(title, "s") for title in titles))
-    return TextTable(caption, columns, tuple(groups)) if groups else None
+    return TextTable(caption, columns, tuple(groups)).narrowed() if groups else None
 
 
 def _factors_table(results: Results) -> TextTable | None:
@@ -322,4 +325,4 @@ def _factors_table(results: Results) -> TextTable | None:
         "overhead."
     )
     columns = (Column("Workers"), *(Column(title, "%") for title in titles))
-    return TextTable(caption, columns, tuple(groups)) if groups else None
+    return TextTable(caption, columns, tuple(groups)).narrowed() if groups else None

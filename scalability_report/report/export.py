@@ -13,7 +13,9 @@ from scalability_profiling.shared.wording import guard_formula
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.scaling import Point, Series, samples_to_target
+from scalability_report.analysis.targets import has_missed
+from scalability_report.analysis.wall import goodput_of
 from scalability_report.model import RATES, Exclusion
 from scalability_report.report.plan_rows import (
     Row,
@@ -89,6 +91,9 @@ def run_rows(results: Results) -> list[Row]:
             **asdict(steady.run.facts),
             "layout": layout_fields(steady.run.facts.layout),
             "parameters": steady.run.training.parameters,
+            "attempts": steady.run.attempts,
+            "time_to_target_s": steady.run.quality.time_to_target_s,
+            "missed_target": has_missed(steady),
             "arguments": list(steady.run.training.arguments),
             "sections": [asdict(section) for section in steady.run.sections],
         }
@@ -171,6 +176,7 @@ def point_row(series: Series, point: Point) -> Row:
     def per(basis: str, value: float | None) -> float | None:
         return value if series.basis == basis else None
 
+    reached = series.to_target.at(point.world_size) if series.to_target else None
     facts, workload, rates = point.runs[0].run.facts, point.runs[0].workload, point.rates
     return {
         "strategy": series.strategy,
@@ -217,6 +223,10 @@ def point_row(series: Series, point: Point) -> Row:
         "mfu": rates.mfu,
         "peak_memory_gib": rates.peak_memory_bytes and rates.peak_memory_bytes / GIB,
         "memory_headroom_gib": rates.headroom_bytes and rates.headroom_bytes / GIB,
+        "goodput": goodput_of(point),
+        "time_to_target_s": reached and reached.time_s,
+        "efficiency_to_target": reached and reached.efficiency,
+        "samples_to_target": reached and samples_to_target(reached),
         "accumulation": point.layout.accumulation if point.layout else None,
         "layout": layout_fields(point.layout),
     }

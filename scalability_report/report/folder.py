@@ -15,9 +15,11 @@ from scalability_report.figures.layouts import plan_layout_charts
 from scalability_report.figures.losses import plan_loss_charts
 from scalability_report.figures.planning import plan_planning_charts
 from scalability_report.figures.style import save, styled
+from scalability_report.figures.timing import plan_timing_charts
 from scalability_report.render import ownership
 from scalability_report.render.html import write_html
-from scalability_report.render.markup import as_latex, as_markdown
+from scalability_report.render.latex import tables_as_latex
+from scalability_report.render.markdown import tables_as_markdown
 from scalability_report.render.staging import staging, swap_in
 from scalability_report.report import export
 from scalability_report.report.compose import compose, verdict
@@ -52,6 +54,7 @@ def write_report(
         *plan_charts(results),
         *plan_layout_charts(results),
         *plan_loss_charts(results),
+        *plan_timing_charts(results),
         *plan_communication_charts(results),
     ]
     document = compose(results, plan, charts, title, authors)
@@ -65,11 +68,16 @@ def write_report(
             for chart in charts:
                 suffixes = dict.fromkeys([*formats, "svg"])
                 save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
-        write_pdf(document, fonts, stage, stage / "report.pdf")
+        write_pdf(
+            compose(results, plan, charts, title, authors, brief=True),
+            fonts,
+            stage,
+            stage / "report.pdf",
+        )
         write_html(document, stage, stage / "report.html")
         export.write_csv(export.point_rows(results), stage / "summary.csv")
-        (stage / "tables.md").write_text(as_markdown(document), "utf-8")
-        (stage / "tables.tex").write_text(as_latex(document), "utf-8")
+        (stage / "tables.md").write_text(tables_as_markdown(document), "utf-8")
+        (stage / "tables.tex").write_text(tables_as_latex(document), "utf-8")
         names = [*ownership.DOCUMENTS, *figures]
         others = (name for name in names if name != "report.json")
         digests = {name: ownership.digest((stage / name).read_bytes()) for name in others}

@@ -38,6 +38,9 @@ def advice_rows(plan: Plan) -> list[Row]:
             "beaten_by_strategy": part.rival.series.strategy if part.rival else None,
             "beaten_by_world_size": part.rival.point.world_size if part.rival else None,
             "borderline": advice.borderline,
+            "judged_by": "time_to_target" if advice.by_target else "throughput",
+            "conclusive": not advice.doubts,
+            "checkpoint_interval_s": part.checkpoints.interval_s if part.checkpoints else None,
             "global_batch_grows": _batch_grows(part.series),
             "layout": layout_fields(advice.recommended.layout if advice.recommended else None),
         }
@@ -79,6 +82,7 @@ def _forecast_row(series: Series, forecast: Forecast) -> Row:
         "basis": series.basis,
         "epoch_time_s": forecast.time_s if series.basis == "epoch" else None,
         "step_time_s": forecast.time_s if series.basis == "step" else None,
+        "run_time_s": forecast.time_s if series.basis == "run" else None,
         "samples_per_s": 1 / forecast.time_s if series.basis == "sample" else None,
         "tokens_per_s": 1 / forecast.time_s if series.basis == "token" else None,
         "flops_per_s": 1 / forecast.time_s if series.basis == "flop" else None,
@@ -87,6 +91,8 @@ def _forecast_row(series: Series, forecast: Forecast) -> Row:
         "speedup": forecast.speedup,
         "efficiency": forecast.efficiency,
         "interpolated": forecast.interpolated,
+        "method": forecast.method,
+        "discounted_sizes": list(forecast.discounted_sizes),
         "backtest_error": forecast.backtest_error,
         "backtested_sizes": list(forecast.backtested_sizes),
     }

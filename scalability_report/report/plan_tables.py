@@ -15,6 +15,7 @@ from scalability_report.analysis.scaling import Point
 from scalability_report.model import RATES, UNITS, Basis, speed, speed_unit_of
 from scalability_report.render.document import Column, RowGroup, TextTable
 from scalability_report.report.answer import limit, planned_work
+from scalability_report.report.tables import size_column
 
 T = TypeVar("T")
 Columns = dict[Column, Callable[[T], str]]
@@ -25,17 +26,17 @@ _FORECAST = "≈"
 def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
     """Return the table of sizes that are best at something, with totals if work is planned."""
     request = plan.request
-    parts = [part for part in plan.parts if part.series.basis == basis and part.advice]
-    planned = all(part.allocations for part in parts)
-    uneven = [is_uneven(part.series, request if planned else Request()) for part in parts]
+    parts = [part for part in plan.parts if part.advice and part.advice.series.basis == basis]
+    planned = all(part.allocations for part in parts) and basis != "run"
+    uneven = [is_uneven(p.series.judged, request if planned else Request()) for p in parts]
     on_gpus = any(p.gpu_hours is not None for part in parts for p in part.series.points)
-    totals, each = _total_columns(request, parts), _point_columns(basis, on_gpus)
+    totals, each = _total_columns(request, parts), _point_columns(basis, on_gpus, parts)
     groups, estimated = [], False
     for part, per_sample in zip(parts, uneven, strict=True):
         assert part.advice
         allocations = {row.world_size: row for row in part.allocations}
         rows = []
-        for point in part.series.points:
+        for point in part.advice.series.points:
             if merits := _merits(part.advice, point, request, per_sample):
                 if planned:
                     cells = [cell(allocations[point.world_size]) for cell in totals.values()]
@@ -43,14 +44,16 @@ def choices_table(plan: Plan, basis: Basis) -> TextTable | None:
                 else:
                     cells = [cell(point) for cell in each.values()]
                     estimated |= point.energy_estimated
-                work = f"{work_ratio(part.series, point):,.4g}" if per_sample else NOT_MEASURED
+                work = (
+                    f"{work_ratio(part.advice.series, point):,.4g}" if per_sample else NOT_MEASURED
+                )
                 rows.append(
                     (merits, f"{point.world_size:,}", percent(point.efficiency), work, *cells)
                 )
         groups.append(RowGroup(part.series.label, "", tuple(rows)))
     columns = (
         Column("Choice", numeric=False),
-        Column("Workers"),
+        size_column([part.series for part in parts]),
         Column("Efficiency", "%"),
         Column("Work", "× baseline"),
     )
@@ -115,7 +118,7 @@ def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
     parts = [part for part in plan.parts if part.series.basis == basis and part.forecasts]
     groups = [_group(part, part.forecasts, columns, _backtested(part)) for part in parts]
     caption = (
-        "Forecasts, not measurements. An interval should hold the truth 9 times in 10. The "
+        "Forecasts, not measurements. An interval aims to hold the truth 9 times in 10. The "
         "back-test predicts measured sizes from smaller ones only, and gives its mean error."
     )
     return _table(caption, tuple(columns), groups)
@@ -143,11 +146,11 @@ def _merits(advice: Advice, point: Point, request: Request, per_sample: bool) ->
     return ", ".join(name for name, chosen in merits.items() if chosen is point)
 
 
-def _point_columns(basis: Basis, on_gpus: bool) -> Columns[Point]:
-    amount = UNITS[basis][0]
+def _point_columns(basis: Basis, on_gpus: bool, parts: Sequence[SeriesPlan]) -> Columns[Point]:
+    amount, worker = UNITS[basis][0], parts[0].series.worker if parts else "worker"
     return {
         Column("Time", "s"): lambda p: number(p.time_s * amount),
-        Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: (
+        Column("Cost", "GPU-h" if on_gpus else f"{worker}-h"): lambda p: (
             NOT_MEASURED if on_gpus and p.gpu_hours is None else number(billed_hours(p) * amount)
         ),
         Column("Energy", "Wh"): lambda p: (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.scaling import Point, Series, size_label
 from scalability_report.analysis.series import group_by
 from scalability_report.model import RATES, UNITS, Exclusion, Measurement, speed, speed_unit_of
 from scalability_report.render.document import Item, Items
@@ -25,7 +25,7 @@ _TIMES = {
 }
 
 
-def scope(results: Results) -> str:
+def scope(results: Results, notes: int) -> str:
     """Return the paragraph that says which runs, sizes and hardware the report rests on."""
     runs = results.runs
     sizes = sorted({steady.run.world_size for steady in runs})
@@ -36,12 +36,12 @@ def scope(results: Results) -> str:
     where = f" on {listing(hardware)}" if hardware else ""
     text = (
         f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with {span}"
-        f"{counted(sizes[-1], 'worker')}{where}."
+        f"{counted(sizes[-1], size_label(results.series)[:-1].lower())}{where}."
     )
     if results.unshown:
         text += f" It leaves out {len(results.unshown):,} series, which summary.csv has."
     caveats = [
-        counted(len(results.warnings), "note") if results.warnings else "",
+        counted(notes, "note") if notes else "",
         counted(len(results.excluded), "excluded run") if results.excluded else "",
     ]
     if any(caveats):
@@ -70,10 +70,11 @@ def _headline(series: Series) -> str:
     by_rate = series.basis in RATES
     leads = {"epoch": "an epoch takes", "step": "a step takes", "run": "a run takes"}
     lead = leads.get(series.basis, "throughput is")
+    is_plain = series.law.regular and not by_rate
 
     def at(point: Point) -> str:
         shown = f"{number(speed(series.basis, point.time_s))} {speed_unit_of(series.basis)}"
-        return f"{shown} on {counted(point.world_size, 'worker')}"
+        return f"{shown} on {counted(point.world_size, series.worker)}"
 
     if series.no_speedup:
         return f"{lead} {listing(map(at, series.points))}. These sizes cannot be compared."
@@ -82,12 +83,12 @@ def _headline(series: Series) -> str:
     text = (
         f"{lead} {at(base)} and {at(last)}. That is a speedup of "
         f"{last.speedup:,.2f} against an ideal of {last.world_size / base.world_size:,g}, or "
-        f"{percent(last.efficiency)}\u00a0% {'' if by_rate else f'{series.law.scaling}-scaling '}"
+        f"{percent(last.efficiency)}\u00a0% {f'{series.law.scaling}-scaling ' if is_plain else ''}"
         "efficiency."
     )
     fastest = max(series.curve, key=lambda point: point.speedup)
     if fastest is not last:
-        text += f" It is fastest on {counted(fastest.world_size, 'worker')}."
+        text += f" It is fastest on {counted(fastest.world_size, series.worker)}."
     if base.energy_wh and last.energy_wh:
         amount, unit = UNITS[series.basis]
         low, high = (
@@ -188,7 +189,7 @@ def _scaling_method(results: Results) -> str:
     laws = [
         series.law
         for series in results.series
-        if series.basis not in RATES and not series.no_speedup
+        if series.basis not in RATES and series.law.regular and not series.no_speedup
     ]
     sentences = ["The baseline p₀ of a series is its smallest size."]
     if any(series.borrows_baseline for series in results.series):
@@ -203,7 +204,7 @@ def _scaling_method(results: Results) -> str:
             "In weak scaling the work grows with the workers: efficiency is T(p₀)/T(p), and "
             "speedup is that of the throughput."
         )
-    if RATES.keys() & results.bases:
+    if RATES.keys() & results.bases or not all(series.law.regular for series in results.series):
         sentences.append(
             "From throughput, speedup is its ratio to the baseline's, and efficiency is speedup × "
             "p₀/p."

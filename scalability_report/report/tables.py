@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import stdev
 
 from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.scaling import Point, Series, size_label
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.model import RATES, UNITS, Basis, speed, speed_unit_of
@@ -35,12 +36,12 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
             Column("Throughput", "samples/s"): lambda p: number(p.samples_per_s),
         }
     columns: dict[Column, Cell] = {
-        Column("Workers"): lambda p: f"{p.world_size:,}",
+        size_column(series): lambda p: f"{p.world_size:,}",
         Column("Runs"): lambda p: str(p.repeats),
         **speeds,
         Column("Speedup", "×"): lambda p: NOT_MEASURED if id(p) in apart else f"{p.speedup:,.2f}",
         Column("Efficiency", "%"): lambda p: percent(None if id(p) in apart else p.efficiency),
-        Column("Cost", "GPU-h" if on_gpus else "worker-h"): lambda p: number(
+        Column("Cost", "GPU-h" if on_gpus else f"{series[0].worker}-h"): lambda p: number(
             (p.gpu_hours and p.gpu_hours * amount) if on_gpus else p.worker_hours * amount
         ),
         Column("Energy", "Wh"): lambda p: (
@@ -50,11 +51,14 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
         Column("GPU util.", "%"): lambda p: _whole(p.utilization_pct),
         Column("Compute", "%"): lambda p: percent(p.computation_fraction),
     }
-    caption = f"Time, cost and energy per steady {basis}."
+    figures = [*([] if basis in RATES else ["time"]), "cost"]
+    figures += ["energy"] if any(point.energy_wh for point in points) else []
+    what = listing(figures).capitalize()
+    caption = f"{what} per steady {basis}."
     if basis == "run":
-        caption = "Time, cost and energy of a run, until it reaches its target."
+        caption = f"{what} of a run, until it reaches its target."
     if basis in RATES:
-        caption = f"Cost and energy per {unit}."
+        caption = f"{what} per {unit}."
     if any(point.computation_fraction is not None for point in points):
         caption += " Compute is the computation fraction."
     if any(point.energy_estimated for point in points):
@@ -68,8 +72,15 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
         caption += " ± is the standard deviation between runs."
     if any(point.scaled_up for point in points):
         caption += f" {_SCALED} marks a time scaled up from epochs that were cut short."
-    caption += " A dash, or a missing column, means not measured."
-    return _by_point(caption, columns, series, describe_law)
+    table = _by_point(caption, columns, series, describe_law).narrowed()
+    if any(NOT_MEASURED in row for group in table.groups for row in group.rows):
+        return replace(table, caption=f"{caption} A dash means not measured.")
+    return table
+
+
+def size_column(series: Sequence[Series]) -> Column:
+    """Return the column of the series' sizes."""
+    return Column(size_label(series))
 
 
 def work_table(results: Results) -> TextTable | None:
@@ -94,16 +105,26 @@ def work_table(results: Results) -> TextTable | None:
             p.data_loading_s and p.data_loading_s / p.time_s
         ),
     }
-    known = {
-        c: f for c, f in columns.items() if any(f(p) != NOT_MEASURED for _, p in results.points)
-    }
+    points = [point for _, point in results.points]
+
+    def tells(cell: Cell) -> bool:
+        """Return whether a column says more than the size does, or than that there is one node."""
+        cells = [cell(point) for point in points]
+        sizes = [f"{point.world_size:,}" for point in points]
+        return cells != sizes and not set(cells) <= {NOT_MEASURED, "0", "1"}
+
+    known = {column: cell for column, cell in columns.items() if tells(cell)}
+    if "step" in results.bases:  # The summary has the step time.
+        known.pop(Column("Step time", "ms"), None)
+    if all(series.judged is not series for series in results.series):
+        known.pop(Column("Global batch"), None)  # The table of the target has it.
     if not known:
         return None
     loading = any(point.data_loading_s is not None for _, point in results.points)
     return _by_point(
         "The work at each size."
         + (" Data loading is the time that a device sat idle for a batch." if loading else ""),
-        {Column("Workers"): lambda p: f"{p.world_size:,}", **known},
+        {size_column(results.series): lambda p: f"{p.world_size:,}", **known},
         results.series,
         lambda series: series.workload,
     )
@@ -200,9 +221,11 @@ def describe_law(series: Series) -> str:
         return "one size only"
     law, base = series.law, series.baseline
     source = {"assumed": " (assumed)", "given": " (as given)"}.get(law.source, "")
-    how = "by throughput" if series.basis in RATES else f"{law.scaling} scaling{source}"
+    how = f"{law.scaling} scaling{source}"
+    if series.basis in RATES or not law.regular:
+        how = "by throughput"
     whose = " (non-distributed)" if series.borrows_baseline else ""
-    return f"{how}, baseline {counted(base.world_size, 'worker')}{whose}"
+    return f"{how}, baseline {counted(base.world_size, series.worker)}{whose}"
 
 
 _SOFTWARE = {

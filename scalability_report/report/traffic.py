@@ -22,7 +22,7 @@ _COLUMNS = (
 )
 
 
-def traffic_table(results: Results) -> TextTable | None:
+def traffic_table(results: Results, most: int = MAX_ROWS) -> TextTable | None:
     """Return the table of each size's longest collectives, or None if none was recorded."""
     groups, shown = [], []
     for series, point in results.points:
@@ -30,9 +30,9 @@ def traffic_table(results: Results) -> TextTable | None:
             traffic_of(point), key=lambda t: (-(t.time_s or 0), -t.calls * t.size_bytes)
         )
         remark = counted(point.world_size, "worker")
-        if len(traffic) > MAX_ROWS:
-            remark += f"; the longest {MAX_ROWS} of {len(traffic)}, with all in report.json"
-        if longest := traffic[:MAX_ROWS]:
+        if len(traffic) > most:
+            remark += f"; the longest {most} of {len(traffic)}, with all in report.json"
+        if longest := traffic[:most]:
             groups.append(RowGroup(series.label, remark, tuple(map(_row, longest))))
             shown.extend(longest)
     caption = (
@@ -45,7 +45,7 @@ def traffic_table(results: Results) -> TextTable | None:
         caption += " ≈ marks the mean of several sizes."
     if any(one.bound_only and one.transfer_s for one in shown):
         caption += " ≤ and ≥ mark calls that gloo ends only when they are waited for."
-    return TextTable(caption, _COLUMNS, tuple(groups)) if groups else None
+    return TextTable(caption, _COLUMNS, tuple(groups)).narrowed() if groups else None
 
 
 def _row(one: Traffic) -> tuple[str, ...]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.periods import first_settled
+from scalability_profiling.shared.job.quality import Quality, Score
 from scalability_profiling.shared.store.base import (
     History,
     StoredRun,
@@ -62,6 +63,8 @@ class MetricKeys:
     throughput_metric: str | None = None
     size_key: str | None = None
     strategy_key: str | None = None
+    #: The quality figure to read as well. It comes with a target, and is no option of these runs.
+    quality_metric: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.time_metric, self.step_time_metric, self.throughput_metric))) > 1:
@@ -144,8 +147,9 @@ def read_metric_runs(
     histories: Mapping[str, History],
     by_id: Mapping[str, StoredRun],
     keys: MetricKeys,
+    qualities: Mapping[str, History],
 ) -> list[Run | Exclusion]:
-    """Return a run or an exclusion for each of `runs`, given the metric's values by run id."""
+    """Return a run or an exclusion for each of `runs`, given its speed's and quality's values."""
     rising = [
         _rises(points["value"]) for points in map(_points, histories.values()) if len(points) > 2
     ]
@@ -153,9 +157,12 @@ def read_metric_runs(
     found: list[Run | Exclusion] = []
     for run in runs:
         try:
-            found.append(
-                _to_run(run, ancestors_of(run, by_id), histories[run.run_id], keys, is_total)
-            )
+            speeds = histories[run.run_id]
+            one = _to_run(run, ancestors_of(run, by_id), speeds, keys, is_total)
+            if keys.quality_metric and len(scores := qualities.get(run.run_id, speeds[:0])):
+                timed = _timed_scores(one, _points(speeds), _points(scores))
+                one = replace(one, quality=Quality({keys.quality_metric: timed}))
+            found.append(one)
         except DamagedRunError as error:
             found.append(Exclusion(run.name, str(error), run.run_id))
     return _doubt_totals(found)
@@ -264,6 +271,34 @@ def _to_run(
     first = first_settled(np.minimum(times_s / np.median(times_s), _MAX_TIME_RATIO) * 1e9)
     return replace(
         described, settled=Measurement(float(times_s[first:].mean())), warmup_steps=first
+    )
+
+
+def _timed_scores(run: Run, speeds: History, scores: History) -> tuple[Score, ...]:
+    """Return a quality's values with their times since the first training step.
+
+    Time stamps give them, unless the values were logged afterwards. Then the steps do, without
+    the time that evaluation took.
+    """
+    steps, first = scores["step"], speeds[0]
+    if run.epochs and len(run.epochs) == len(speeds):
+        ends_s = np.cumsum([epoch.time_s for epoch in run.epochs])
+        by_steps_s, first_s = np.interp(steps, speeds["step"], ends_s), ends_s[0]
+    elif run.settled and run.basis == "step":
+        by_steps_s, first_s = (
+            np.maximum(n, 1) * run.settled.time_s for n in (steps, first["step"])
+        )
+    else:  # A throughput does not say how long a step takes.
+        step_s = np.ptp(speeds["time_ms"]) / 1e3 / max(np.ptp(speeds["step"]), 1)
+        by_steps_s, first_s = np.zeros(len(steps)), max(first["step"], 1) * step_s
+    by_stamps_s = (scores["time_ms"] - first["time_ms"]) / 1e3 + first_s
+    times_s = np.maximum(by_stamps_s, by_steps_s)
+    batch = run.facts.global_batch_size if run.basis == "step" else None
+    return tuple(
+        Score(value, time_s, batch and batch * step)
+        for value, time_s, step in zip(
+            *(a.tolist() for a in (scores["value"], times_s, steps)), strict=True
+        )
     )
 
 

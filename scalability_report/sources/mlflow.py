@@ -75,7 +75,9 @@ def read_mlflow(
         for run_id, history in store.histories(usable, keys.metric or "") if usable else ():
             histories[run_id] = history
             advance(1)
-        found += read_metric_runs(usable, histories, experiment.by_id, keys)
+        scored = [run for run in usable if keys.quality_metric in run.metric_keys]
+        qualities = dict(store.histories(scored, keys.quality_metric or "")) if scored else {}
+        found += read_metric_runs(usable, histories, experiment.by_id, keys, qualities)
     reason = (
         f"it lacks the metric {keys.metric}"
         if keys.metric

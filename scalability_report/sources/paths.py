@@ -220,6 +220,8 @@ class _Reader:
         if not self._read_log(path, scanner):
             if damage:
                 raise damage
+            if begun := [one.name for job in scanner.jobs for one in job.by_format]:
+                raise _SkippedError(f"it has some lines of {begun[0]}, and no step")
             return self._read_table(path, kept.whole())
         if damage:
             self.notes.append(f"{self._name(path)} was read only in part: {damage}.")
@@ -230,6 +232,8 @@ class _Reader:
         if data is None:
             limit = f"{MAX_FILE_BYTES // 2**20} MiB"
             raise _SkippedError(f"it is no log that we know, and over a table's limit of {limit}")
+        if data.lstrip().startswith(b"{"):
+            raise _SkippedError(unknown)
         try:
             records = read_table(path, data, self._options)
         except NoTableError:
@@ -251,6 +255,8 @@ class _Reader:
             for number, job in enumerate(jobs, 1)
         ]
         if path.suffix == ".json" and [one for one, _ in read] == [TRAINER]:
+            if not jobs[0].by_format[TRAINER].completed:
+                raise _SkippedError("the Trainer saved it before its end, and so without a time")
             self._saved[path] = read[0][1], _trainer_result(jobs[0])
         elif read:
             self._trainer_results.update(map(_trainer_result, jobs))

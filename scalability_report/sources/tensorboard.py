@@ -25,8 +25,9 @@ _MAX_TEXT_BYTES = 200
 class _Events:
     """What the event files of one folder hold."""
 
+    #: The values of the metrics that are wanted.
+    points: dict[str | None, list[tuple[int, int, float | None]]]
     metrics: set[str] = field(default_factory=set)
-    points: list[tuple[int, int, float | None]] = field(default_factory=list)
     params: dict[str, str] = field(default_factory=dict)
 
 
@@ -41,16 +42,17 @@ def read_event_files(
 
     Raises InputError, with the candidates, unless `keys` say where the speed and the size are.
     """
-    runs, histories, given = [], {}, {}
+    runs, histories, qualities, given = [], {}, {}, {}
     for name, paths in folders.items():
-        events, facts = _read(paths, keys.metric), Facts({}, common_keys(stated[name]))
+        events, facts = _read(paths, keys), Facts({}, common_keys(stated[name]))
         params = dict(events.params)
         if facts.count("world_size") or facts.count("nodes"):
             params[_STATED_SIZE] = str(facts.size()[0])
         if "strategy" in facts.texts:
             params[_STATED_STRATEGY] = facts.texts["strategy"]
         runs.append(StoredRun(name, name, FINISHED, 0, "", {}, params, frozenset(events.metrics)))
-        histories[name], given[name] = history_of(events.points), facts
+        histories[name], given[name] = history_of(events.points[keys.metric]), facts
+        qualities[name] = history_of(events.points[keys.quality_metric])
     present = {key for run in runs for key in run.params}
     size_key = next((key for key in (_STATED_SIZE, "world_size") if key in present), None)
     strategy_key = _STATED_STRATEGY if _STATED_STRATEGY in present else None
@@ -63,7 +65,9 @@ def read_event_files(
         hint = "" if keys.size_key else "\n  or --set gpus=N, or --name-pattern '{gpus}gpu'"
         raise InputError(f"TensorBoard's files need options. {error}{hint}") from None
     usable = [run for run in runs if keys.metric in run.metric_keys]
-    found = read_metric_runs(usable, {r.run_id: histories[r.run_id] for r in usable}, {}, keys)
+    found = read_metric_runs(
+        usable, {r.run_id: histories[r.run_id] for r in usable}, {}, keys, qualities
+    )
     return [
         *(_with_stated(one, given[one.name]) if isinstance(one, Run) else one for one in found),
         *(
@@ -95,9 +99,9 @@ def _with_stated(run: Run, facts: Facts) -> Run:
     )
 
 
-def _read(paths: Sequence[Path], metric: str | None) -> _Events:
-    """Return the names of the files' scalars, the values of `metric`, and the texts as params."""
-    events = _Events()
+def _read(paths: Sequence[Path], keys: MetricKeys) -> _Events:
+    """Return the names of the files' scalars, the values of those in `keys`, and the params."""
+    events = _Events({keys.metric: [], keys.quality_metric: []})
     for event, value in _values(paths):
         kind = value.WhichOneof("value")
         if value.metadata.plugin_data.plugin_name == "hparams":
@@ -107,8 +111,9 @@ def _read(paths: Sequence[Path], metric: str | None) -> _Events:
             events.params[value.tag.removesuffix("/text_summary")] = text
         elif kind == "simple_value" or (kind == "tensor" and not value.tensor.tensor_shape.dim):
             events.metrics.add(value.tag)
-            if value.tag == metric:
-                events.points.append((event.step, int(event.wall_time * 1e3), _scalar(value)))
+            if value.tag in events.points:
+                point = (event.step, int(event.wall_time * 1e3), _scalar(value))
+                events.points[value.tag].append(point)
     return events
 
 

@@ -56,9 +56,18 @@ def test_a_report_has_every_file_and_a_pdf_in_order():
     documents |= {"tables.md", "tables.tex"}
     assert set(contents("out")) == figures | documents
     text = pdf_text(report.pdf)
-    parts = ["Summary", "speedupof1.98", "Figure7", "Method", "A100", "oom:itsstatusisFAILED"]
+    parts = [
+        "Whattoaskfor",
+        "Figure1",
+        "speedupof1.98",
+        "Figure2",
+        "Method",
+        "A100",
+        "oom:itsstatusisFAILED",
+    ]
     assert [text.rindex(part) for part in parts] == sorted(text.rindex(part) for part in parts)
-    assert re.findall(r"Figure(\d+)\.", text) == [str(n + 1) for n in range(len(FIGURES))]
+    assert re.findall(r"Figure(\d+)\.", text) == ["1", "2"]  # Two sizes make no trend.
+    assert report.html.read_text().count("<img") == len(FIGURES)
     assert not any(page.images for page in PdfReader(report.pdf).pages)
     assert dict(matplotlib.rcParams) == settings
 
@@ -69,7 +78,7 @@ def test_what_was_not_measured_is_null_has_a_reason_and_leaves_no_old_figure():
     report = make_study(make_run(1, 5, energy_reason="the job used no GPU")).report("out")
     (point,) = json.loads(Path("out/report.json").read_text())["points"]
     assert point["energy_wh_per_epoch"] is point["computation_fraction"] is None
-    assert "Energywasnotmeasured:thejobusednoGPU" in pdf_text(report.pdf)
+    assert "Notmeasured:energy(thejobusednoGPU)" in pdf_text(report.pdf)
     assert not Path("out/gpu_energy_plot.png").exists()
     assert Path("out/mine.png").exists()
 

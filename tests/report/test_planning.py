@@ -15,7 +15,8 @@ from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import make_request
 from scalability_report.cli import main
 from scalability_report.render.document import Column, Document, RowGroup, TextTable
-from scalability_report.render.markup import as_latex, as_markdown
+from scalability_report.render.latex import tables_as_latex
+from scalability_report.render.markdown import tables_as_markdown
 from scalability_report.report.answer import lead, recommendations
 from scalability_report.report.plan_tables import choices_table
 from tests.support.studies import make_run, make_study
@@ -221,7 +222,7 @@ def test_the_first_page_is_the_answer_and_forecasts_stay_apart():
     pages = [" ".join(p.extract_text().split()) for p in PdfReader("report/report.pdf").pages]
     for text in ("#Virgo $1", "A. One, B. Two", "808 GPU-hours", "2,020", "Figure 1"):
         assert text in pages[0]
-    assert pages[1].startswith("2 Summary")
+    assert "≈" not in pages[0]
     report = json.loads(Path("report/report.json").read_text())
     assert [advice["recommended"] for advice in report["advice"]] == [32, 16, 16]
     assert [forecast["world_size"] for forecast in report["forecasts"]] == [64] * 3
@@ -242,7 +243,8 @@ def test_a_table_is_published_to_the_named_store(monkeypatch):
     assert not Path("out").exists()
     arguments = "report --csv t.csv --experiment e --tracking-uri other.db --publish"
     assert "Published in run r1" in CliRunner().invoke(main, arguments.split()).stdout
-    ((files, experiment, uri),) = calls
+    ((files, experiment, uri, to_import),) = calls
+    assert to_import is None
     assert Path("report/report.html") in files
     assert (experiment, Path(uri).name) == ("e", "other.db")
 
@@ -251,8 +253,8 @@ def test_exported_tables_keep_names_as_text():
     name = "[a](b) <i>|*_ \\input{x} 5% & $#~^--"
     group = RowGroup(name, "", ((name,),))
     document = Document("", "", (TextTable("Sizes.", (Column("Name", numeric=False),), (group,)),))
-    assert r"| \[a\](b) \<i\>\|\*\_ \\input{x} 5% \& \$\#\~^-- |" in as_markdown(document)
+    assert r"| \[a\](b) \<i\>\|\*\_ \\input{x} 5% \& \$\#\~^-- |" in tables_as_markdown(document)
     assert (
         r"{[}a{]}(b) \textless{}i\textgreater{}\textbar{}{*}\_ \textbackslash{}input\{x\} 5\% \& "
         r"\$\#\textasciitilde{}\textasciicircum{}-{}- \\"
-    ) in as_latex(document)
+    ) in tables_as_latex(document)

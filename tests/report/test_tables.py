@@ -221,6 +221,6 @@ def test_assumed_power_is_labelled_everywhere_and_never_replaces_a_measurement()
     energies = [(point["energy_wh_per_epoch"], point["energy_estimated"]) for point in points]
     assert energies == [(2, False), (approx(4), True)]
     assert "estimated" in Path("report/gpu_energy_plot.svg").read_text()
-    summary = pypdf.PdfReader("report/report.pdf").pages[1].extract_text()
+    summary = pypdf.PdfReader("report/report.pdf").pages[0].extract_text()
     assert "an estimated 4.00 Wh" in " ".join(summary.split())
     assert CliRunner().invoke(main, [*arguments, "--assume-watts", "nan"]).exit_code == 2

@@ -168,6 +168,37 @@ def test_a_cancelled_trainer_is_timed_by_its_own_progress_bar():
     assert (run.world_size, run.basis, run.settled.time_s, run.status) == (32, "step", 30, "KILLED")
 
 
+@pytest.mark.parametrize(
+    ("line", "basis", "time_s"),
+    [
+        ("[INFO] 0/{}0, SamplesPerSec=1250.0", "sample", 1 / 1250),
+        ("steps: {}0 loss: 5.6950 iter time (s): 0.239 samples/sec: 500.000", "sample", 1 / 500),
+        ("steps: {}0 loss: 5.6950 iter time (s): 120.500 samples/sec: 0.033", "step", 120.5),
+        ("step: {}  loss:  7.5  memory:  0.39GiB(0.13%)  tps:   250  tflops:  0.02", "token", 1e-3),
+        ("  train_runtime     = 3:10:51.0{}\n  train_samples_per_second =    1.25", "sample", 0.8),
+        (
+            '{{"log_history":[{{"train_runtime":{}.5,"train_samples_per_second":4.0}}]}}',
+            "sample",
+            0.25,
+        ),
+    ],
+)
+def test_other_spellings_of_a_speed_are_read(line, basis, time_s):
+    launcher = "[INFO] [launch.py:104:main] dist_world_size=4\n"
+    run = only_run(launcher + "".join(line.format(n) + "\n" for n in range(1, 6)))
+    assert (run.world_size, run.basis, run.settled.time_s) == (4, basis, approx(time_s))
+
+
+def test_logs_that_name_no_model_still_show_that_theirs_differ():
+    for size, tflops in ((2, 7.0), (8, 330.0)):
+        line = (
+            "step: {}  loss:  7.5  memory:  0.39GiB(0.13%)  tps: 6,000  tflops: {:.2f}  mfu: N/A\n"
+        )
+        Path(f"{size}gpu.log").write_text("".join(line.format(n, tflops) for n in range(1, 6)))
+    warnings = Study.from_files(".", name_pattern="{gpus}gpu").warnings
+    assert any("trained different models" in warning for warning in warnings)
+
+
 def test_bigsciences_growing_models_are_no_curve(shared_data):
     folder = shared_data / "training-logs" / "bigscience"
     points = Study.from_files(folder / "gpt2-meg").summary().sort_values("world_size")

@@ -46,6 +46,12 @@ def byte_size(size_bytes: float | None) -> str:
     return f"{amount:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def duration(time_s: float) -> str:
+    """Return a time in the unit that suits it, such as "45.0 s", "12.3 min" or "4.50 h"."""
+    unit, unit_s = ("h", 3600) if time_s >= 7200 else ("min", 60) if time_s >= 120 else ("s", 1)
+    return f"{number(time_s / unit_s)}\u00a0{unit}"
+
+
 def abbreviated(count: float) -> str:
     """Format a large count as people say it, such as "8.03 B". Below a million it is exact."""
     for amount, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M")):

@@ -108,7 +108,7 @@ MEGATRON = Format(
             + "".join(
                 f"(?={_SIZE.format(words, name)})"
                 for name, words in {
-                    "tp": "[ ,](?:tensor-|and )model-parallel",
+                    "tp": "(?<!-)(?:tensor-|and )model-parallel",
                     "pp": "[ ,]pipeline-model-parallel",
                     "cp": ", context-parallel",
                     "dp": "data-parallel",
@@ -142,6 +142,7 @@ MEGATRON = Format(
         Field("ms", rf"elapsed time per iteration \(ms\): {NUMBER}"),
         Field("seconds", rf"elapsed time per iteration \(s\): {NUMBER}"),
         Field("batch", r"global batch size: +(\d{1,12}) "),
+        Field("sequence_length", r"actual seqlen: +(\d{1,9}) "),
         Field("loss", rf"lm.loss: {NUMBER}"),
         Field("tflops", rf"\(TFLOP/s/GPU\): {NUMBER}"),
         Field("hardware_tflops", rf"TFLOPs: {NUMBER}"),

@@ -60,7 +60,10 @@ def _finish(logged: Logged) -> None:
         logged.wall = WallTime(startup_s, training=training_s, validation=run_s - training_s)
     if stop.metadata.status == "success":
         logged.quality = Quality(logged.quality.scores, True, run_s, stop.metadata.samples_count)
-        logged.whole = "run", Measurement(run_s)
+        # The logged "throughput" is no substitute: it may be evaluation's, or a running sum.
+        samples = stop.metadata.samples_count
+        by_sample = Measurement(training_s / samples) if training_s and samples else None
+        logged.whole = ("sample", by_sample) if by_sample else ("run", Measurement(run_s))
     else:
         logged.fault = "it never reached its target, and logs no step time"
 

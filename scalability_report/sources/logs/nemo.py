@@ -16,6 +16,8 @@ def _finish(logged: Logged) -> None:
             logged.facts[degree] = str(ranks.count(",") + 1)
     count_parameters(logged)
     logged.steps["step"] = logged.steps["step"] + 1  # It counts from 0.
+    if "memory_bytes" in logged.steps:
+        logged.steps["memory_gib"] = logged.steps["memory_bytes"] / 2**30
     if (losses := logged.steps.get("val_loss")) is not None:
         # Each line repeats the latest validation's, so only a change is news.
         for row in np.flatnonzero(np.isfinite(losses) & (np.diff(losses, prepend=np.nan) != 0)):
@@ -40,6 +42,8 @@ NEMO = Format(
         Field("batch", r"global_batch_size: (\d{1,12}) "),
         Field("loss", rf"reduced_train_loss: {NUMBER}"),
         Field("tflops", rf"TFLOPS_per_GPU: {NUMBER}"),
+        Field("tokens_per_gpu_s", rf"tokens_per_sec_per_gpu: {NUMBER}"),
+        Field("memory_bytes", rf"max_memory_reserved: {NUMBER}"),
         Field("val_loss", rf"val_loss: {NUMBER}"),
     ),
     finish=_finish,

@@ -118,7 +118,12 @@ def _with_steps(run: Run, main: Format, speed: Speed, facts: Facts) -> Run:
     logged_batch, size = speed.mean("batch"), run.world_size
     of_job = facts.of_job(size, run.in_nodes, round(logged_batch) if logged_batch else None)
     batch = of_job.global_batch_size
+    if length := speed.mean("sequence_length"):
+        facts.texts.setdefault("sequence_length", f"{length:.0f}")
     training = facts.of_training(batch)
+    if (rate := speed.mean("tokens_per_gpu_s")) and speed.basis == "step" and not run.in_nodes:
+        tokens = training.tokens_per_step or rate * size * speed.time_s
+        training = replace(training, tokens_per_step=tokens)
     if work := {"sample": batch, "token": training.tokens_per_step}.get(speed.basis):
         speed = speed.per_step(work)
     gpus = None if run.in_nodes else size

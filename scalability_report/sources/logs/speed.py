@@ -112,8 +112,8 @@ def find_speed(logged: Logged, gpus: int) -> Speed | str:
     steps = np.diff(np.cumsum(steps)[has_time], prepend=0)
     logged.steps = {name: values[has_time] for name, values in logged.steps.items()}
     times_s, numbers = times_s[has_time], numbers[has_time]
-    if len(times_s) < 2 and is_from_start:
-        return "it logs one step time only, which holds the warm-up. Let it run for longer"
+    if len(times_s) < 2:
+        return "it logs one step time only, which may hold the warm-up. Two are needed"
     first = _end_of_ramp(logged, len(times_s))
     capped = np.minimum(times_s[first:] / np.median(times_s[first:]), _MAX_TIME_RATIO)
     steady = np.arange(len(times_s)) >= first + first_settled((capped * 1e9).astype(np.int64))

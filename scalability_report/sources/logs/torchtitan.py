@@ -26,6 +26,8 @@ def _finish(logged: Logged) -> None:
         stated["world_size"] = dp * math.prod(splits.values())
         facts.update({name: str(value) for name, value in stated.items()})
     logged.model += [facts["model"]] if "model" in facts else []
+    if dense := logged.number("dense"):
+        facts.setdefault("parameters", f"{dense + (logged.number('sparse') or 0):.0f}")
     facts["precision"] = "fp8" if "float8" in facts else ""
     if "unknown_peak" in facts:  # Its MFU then rests on the A100's peak.
         logged.steps.pop("mfu_pct", None)
@@ -64,6 +66,10 @@ TORCHTITAN = Format(
             r"Model (?P<model>[^\n]{1,80}?) size: (?P<parameters>[\d,]+) total parameters",
         ),
         Line("Float8", r"(?P<float8>Swapped to Float8Linear|Float8 [\w ]{0,30}training active)"),
+        Line(
+            "Total parameter count",
+            r"Total parameter count: dense (?P<dense>[\d,]+), sparse (?P<sparse>[\d,]+),",
+        ),
         Line("Peak flops undefined", r"Peak flops (?P<unknown_peak>undefined)"),
         Line("Training starts at", _TIME.format("began") + "Training starts at"),
         Line("validate step:", rf"validate step: *(\d+) +loss: +{NUMBER}", listed="validation"),
@@ -71,11 +77,11 @@ TORCHTITAN = Format(
     ),
     fields=(
         Field("step", r"step:(?<!validate step:) *(\d{1,12}) +loss:"),
-        Field("tokens_per_gpu_s", r"ps: (\d[\d,]{0,20}) "),
+        Field("tokens_per_gpu_s", r" [tw]ps: +(\d[\d,]{0,20}) "),
         Field("loss", rf" loss: +{NUMBER}"),
         Field("memory_gib", rf"memory: +{NUMBER}"),
-        Field("tflops", r"tflops: (\d[\d,]{0,20}\.\d{1,9}) "),
-        Field("mfu_pct", rf"mfu: {NUMBER}"),
+        Field("tflops", r"tflops: +(\d[\d,]{0,20}\.\d{1,9}) "),
+        Field("mfu_pct", rf"mfu: +{NUMBER}"),
     ),
     finish=_finish,
     flops_source="as torchtitan logs them: 6N + 12·L·h·s a token, without an untied embedding",

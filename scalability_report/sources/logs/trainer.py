@@ -22,14 +22,16 @@ _SHAPE = {
 }
 #: A rate is rounded to three decimals, so below this it has fewer than three digits.
 _COARSE_RATE = 0.1
-_FIGURE = re.compile(rf"['\"](eval_\w+|loss|epoch)['\"]: '?{NUMBER}")
+_FIGURE = re.compile(rf"['\"](eval_\w+|loss|epoch)['\"]: ?'?{NUMBER}")
 _NO_QUALITY = re.compile(r"runtime|_per_second|_time$")
 
 
 def _finish(logged: Logged) -> None:
     facts = logged.facts
     facts.update(re.findall(r"(\w+)=(\d+)", facts.get("overrides", "")))
-    logged.take({**_HEADER, **_SHAPE})
+    logged.take({**_HEADER, **_SHAPE, "rate": "train_samples_per_second"})
+    if "clock" in facts:
+        facts.setdefault("train_runtime", f"{_seconds(facts['clock']):.2f}")
     logged.name_shape()
     if trainable := logged.number(_TRAINABLE):
         logged.model.append(f"{trainable:,.0f} trained parameters")
@@ -58,22 +60,25 @@ def _time_by_progress_bar(logged: Logged, steps: float | None) -> None:
     clocks = {
         int(done): clock for done, total, clock in logged.lists["bars"] if int(total) == steps
     }
-    marks = sorted(
-        (done, sum(int(part) * 60**n for n, part in enumerate(reversed(clock.split(":")))))
-        for done, clock in clocks.items()
-    )
+    marks = sorted((done, _seconds(clock)) for done, clock in clocks.items())
     # The first step is warm-up, and a resumed job's bar jumps to where it was.
     marks = [mark for mark in marks if mark[1]][1:]
     if len(marks) > 1 and (elapsed_s := marks[-1][1] - marks[0][1]) > 0:
         logged.whole = "step", Measurement(elapsed_s / (marks[-1][0] - marks[0][0]))
         logged.warnings.append(
-            f"Step time comes from {elapsed_s:,} s of the Trainer's progress bar, which counts "
+            f"Step time comes from {elapsed_s:,.0f} s of the Trainer's progress bar, which counts "
             "whole seconds, and includes evaluation and checkpoints."
         )
     elif "resumed" in logged.facts:
         logged.fault = "it resumed from a checkpoint, and the Trainer's rate then counts all steps"
     else:
         logged.fault = "the Trainer gives its speed only when it ends, and this job did not"
+
+
+def _seconds(clock: str) -> float:
+    """Return a time such as 1:02:03.5 in seconds."""
+    parts = re.findall(r"\d+(?:\.\d+)?", clock)
+    return float(sum(float(part) * 60**n for n, part in enumerate(reversed(parts))))
 
 
 def _quality(logged: Logged, runtime_s: float, rate: float) -> Quality:
@@ -107,10 +112,13 @@ TRAINER = Format(
         Line("/it]", r"\| (\d{1,12})/(\d{1,12}) \[([\d:]{4,10})<[^\n]{1,30}s/it", listed="bars"),
         Line("it/s", r"\| (\d{1,12})/(\d{1,12}) \[([\d:]{4,10})<[^\n]{1,30}it/s", listed="bars"),
         Line("'epoch': ", r"\{('[^{}\n]{1,4000})\}", trains=True, listed="entries"),
-        Line('"epoch": ', r'\{\s{0,20}("epoch": [^{}]{1,4000})\}', listed="entries"),
+        Line('"epoch":', r'\{\s{0,20}("epoch":[^{}]{1,4000})\}', listed="entries"),
+        Line("log_history", '"log_history"', trains=True),
+        Line("train_runtime  ", r"train_runtime += +(?P<clock>\d+:\d\d:[\d.]+)\n", trains=True),
+        Line("train_samples_per_second =", r"train_samples_per_second += +(?P<rate>[\d.]+)\n"),
         Line(
             "train_runtime",
-            r"(?P<key>train_runtime|train_samples_per_second)['\"]: '?"
+            r"(?P<key>train_runtime|train_samples_per_second)['\"]: ?'?"
             r"(?P<value>[\d.e+-]{1,30})[',\n}]",
             trains=True,
         ),

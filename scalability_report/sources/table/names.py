@@ -16,6 +16,10 @@ from scalability_report.sources.table.training import precision_of
 from scalability_report.sources.units import words_of
 
 _OF_JOB = ("strategy", "workload", "batch_size", "global_batch_size", "dataset_size", "gpu_model")
+#: Ways to scale FP8, which differ in speed at one precision.
+_RECIPE = re.compile(
+    r"(?i)mx|(?<![a-z])(cs|ds|sc)(?![a-z])|delayed|current|block|row|tensor|channel"
+)
 _OF_MODEL = ("parameters", "precision", "sequence_length", "hidden_size", "layers")
 _MODEL = ("workload", "gpu_model", "parameters", "precision", "sequence_length")
 _ON = {"true", "yes", "y", "on", "✓", "✔"}
@@ -152,7 +156,7 @@ def words_for(row: Row, header: ColumnHeader) -> str:
     """Return words for a cell, or "" if it is switched off or another field holds its value."""
     text, name = row.text(header), _key(header)
     is_held = (header.meaning == "zero" and zero_stage(row) is not None) or (
-        header.meaning == "precision" and precision_of(text)
+        header.meaning == "precision" and precision_of(text) and not _RECIPE.search(text)
     )
     if is_held or not row.has(header) or text.casefold() in _OFF:
         return ""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import median_low
 
+from scalability_profiling.shared.job.quality import Score
 from scalability_profiling.shared.wording import number
 from scalability_report.model import Exclusion, Run
 
 #: A repeat that takes this many times as long as the typical one was disturbed. In the Ultra-Scale
 #: Playbook's sweep, such runs are 4.7 to 30 times too slow, while layouts win by a few percent.
 DISTURBED = 3
+
+_Scores = dict[str, tuple[Score, ...]]
 
 
 def join_epochs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
@@ -20,6 +24,7 @@ def join_epochs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
     """
     joined: list[Run | Exclusion] = []
     latest: dict[str, tuple[int, Run]] = {}
+    scores: dict[int, dict[int, _Scores]] = {}
     for row in found:
         if isinstance(row, Exclusion) or row.basis != "epoch" or row.settled is None:
             joined.append(row)
@@ -32,7 +37,27 @@ def join_epochs(found: list[Run | Exclusion]) -> list[Run | Exclusion]:
         epochs = sorted((*run.epochs, row.settled), key=lambda epoch: epoch.number)
         joined[index] = run = replace(run, epochs=tuple(epochs))
         latest[setting] = (index, run)
+        scores.setdefault(index, {})[row.settled.number] = row.quality.scores
+    for index, by_epoch in scores.items():
+        whole = joined[index]
+        assert isinstance(whole, Run)
+        joined[index] = replace(
+            whole, quality=replace(whole.quality, scores=_timed(whole, by_epoch))
+        )
     return joined
+
+
+def _timed(run: Run, by_epoch: Mapping[int, _Scores]) -> _Scores:
+    """Return each epoch's figures at the sum of the epochs' times, if none is missing."""
+    timed: dict[str, list[Score]] = {}
+    first, time_s, size = run.epochs[0].number, 0.0, run.facts.dataset_size
+    for count, epoch in enumerate(run.epochs if first <= 1 else (), 1):
+        if epoch.number != first + count - 1:
+            break
+        time_s += epoch.time_s
+        for name, (score,) in by_epoch[epoch.number].items():
+            timed.setdefault(name, []).append(Score(score.value, time_s, size and size * count))
+    return {name: tuple(own) for name, own in timed.items()}
 
 
 def exclude_disturbed(found: list[Run | Exclusion]) -> list[Run | Exclusion]:

@@ -228,7 +228,7 @@ def _read_row(
         training=training,
         memory=readings.read_memory(row, on_gpu=facts.gpus != 0),
         wall=target.read_wall(row),
-        quality=target.read_quality(row),
+        quality=replace(target.read_quality(row), scores=target.read_scores(row)),
     )
     run = add_rates(row, run, speeds)
     had_no_speedup = "speedup" in row.columns and not row.has("speedup")

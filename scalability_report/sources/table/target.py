@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
-from scalability_profiling.shared.job.quality import Quality
+from scalability_profiling.shared.job.quality import Quality, Score
 from scalability_profiling.shared.job.wall import WallTime
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.cells import CellError
@@ -16,6 +17,15 @@ def missed_target(row: Row) -> bool:
     """Return whether the row's run ended before its target, which MLPerf calls aborted."""
     said = re.search(r"(?i)abort|not (reached|converged)|diverged", row.text("status"))
     return bool(said) and not {"time_to_target", "samples_to_target"}.isdisjoint(row.columns)
+
+
+def read_scores(row: Row) -> dict[str, tuple[Score, ...]]:
+    """Return the figures in an epoch's row that no other field holds. They have no time yet."""
+    scores: dict[str, tuple[Score, ...]] = {}
+    for header in row.layout.having(None) if "epoch" in row.columns else ():
+        with contextlib.suppress(CellError):
+            scores[header.text] = (Score(cells.quantity(row.cell(header), row.mark)[0]),)
+    return scores
 
 
 def read_quality(row: Row) -> Quality:
