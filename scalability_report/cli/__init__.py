@@ -16,6 +16,7 @@ from scalability_report.cli.diagnose import diagnose
 from scalability_report.cli.doctor import doctor
 from scalability_report.cli.interfere import interfere
 from scalability_report.cli.itwinai import generate_scalability_report
+from scalability_report.cli.proposal import proposal
 from scalability_report.cli.record import record
 from scalability_report.cli.report import report
 from scalability_report.cli.study import study
@@ -48,6 +49,7 @@ class _Commands(click.Group):
         doctor,
         generate_scalability_report,
         interfere,
+        proposal,
         record,
         report,
         study,

@@ -190,7 +190,7 @@ def _read(
     from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.settings import make_spec, read_study_file
-    from scalability_report.launch.table import Flag, SettingsTable
+    from scalability_report.settings_table import Flag, SettingsTable
 
     training = context.meta[_TRAINING]
     if len(files) != (0 if training else 1) or any(path.suffix == ".py" for path in files):

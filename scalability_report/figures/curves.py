@@ -30,11 +30,36 @@ class Curve:
     ranges: Sequence[tuple[float, float]]
 
 
+@dataclass(frozen=True)
+class Marks:
+    """Places on a plot that are pointed out with an open marker, under one entry of the legend."""
+
+    label: str
+    marker: str
+    size_pt: float
+    #: Each is a size and a value.
+    places: Sequence[tuple[int, float]]
+
+
 def draw_curves(
-    curves: Sequence[Curve], *, title: str, x_label: str, y_label: str, log: bool
+    curves: Sequence[Curve],
+    *,
+    title: str,
+    x_label: str,
+    y_label: str,
+    log: bool,
+    linear: bool = False,
+    marks: Sequence[Marks] = (),
+    height_in: float | None = None,
 ) -> tuple[Figure, Axes]:
-    """Draw each curve with its spread and its ideal. `log` makes the y axis logarithmic."""
+    """Draw each curve with its spread and its ideal.
+
+    `log` makes the y axis logarithmic. `linear` makes both axes linear from 0. With neither, the
+    sizes are logarithmic and the values are percentages.
+    """
     figure, (axes,) = new_figure(title)
+    if height_in:
+        figure.set_figheight(height_in)
     entries: list[tuple[Artist, str]] = []
     for curve in curves:
         look = curve.look
@@ -42,6 +67,8 @@ def draw_curves(
             curve.sizes, curve.values, color=look.colour, marker=look.marker, ms=5, lw=1.4, zorder=3
         )
         line.set_label(look.label)
+        if look.faint:
+            line.set(linestyle=":", markerfacecolor="white")
         entries.append((line, look.label))
         spread = [(x, *r) for x, r in zip(curve.sizes, curve.ranges, strict=True) if r[0] < r[1]]
         if spread:
@@ -50,8 +77,16 @@ def draw_curves(
             axes.scatter(xs * 2, lows + highs, color=look.colour, marker="_", s=40, lw=1)
     if _draw_ideals(axes, [curve for curve in curves if len(curve.ideals) > 1]):
         entries.append((Line2D([], [], color=GREY, ls="--", lw=1), "ideal"))
-    size_axis(axes, sorted({size for curve in curves for size in curve.sizes}))
-    if log:
+    sizes = {size for curve in curves for size in curve.sizes}
+    for one in (one for one in marks if one.places):
+        xs, ys = zip(*one.places, strict=True)
+        (line,) = axes.plot(xs, ys, ls="", marker=one.marker, ms=one.size_pt, mfc="none", mec="k")
+        entries.append((line, one.label))
+        sizes.update(xs)
+    size_axis(axes, sorted(sizes), linear=linear)
+    if linear:
+        axes.set_ylim(bottom=0)
+    elif log:
         log_axis(axes)
     else:
         axes.set_ylim(0, max(105, axes.get_ylim()[1]))
@@ -84,19 +119,22 @@ def _draw_ideals(axes: Axes, curves: list[Curve]) -> bool:
     return bool(shared)
 
 
-def size_axis(axes: Axes, sizes: list[int]) -> None:
-    """Make the x axis logarithmic, with a tick at each of the sorted `sizes`.
+def size_axis(axes: Axes, sizes: list[int], *, linear: bool = False) -> None:
+    """Make the x axis logarithmic or linear, with a tick at each of the sorted `sizes`.
 
     Labels that would touch move to a second line.
     """
-    axes.set_xscale("log", base=2)
-    margin = max(math.log2(sizes[-1] / sizes[0]) * 0.05, 0.08 if len(sizes) > 1 else 1)
-    low, high = math.log2(sizes[0]) - margin, math.log2(sizes[-1]) + margin
-    axes.set_xlim(2**low, 2**high)
+    if linear:
+        low, high = axes.set_xlim(0, sizes[-1] * 1.04)
+    else:
+        axes.set_xscale("log", base=2)
+        margin = max(math.log2(sizes[-1] / sizes[0]) * 0.05, 0.08 if len(sizes) > 1 else 1)
+        low, high = math.log2(sizes[0]) - margin, math.log2(sizes[-1]) + margin
+        axes.set_xlim(2**low, 2**high)
     labels, free_from = [], [-math.inf, -math.inf]
     for size in sizes:
         text = str(size)
-        centre = (math.log2(size) - low) / (high - low) * _AXIS_CHARACTERS
+        centre = ((size if linear else math.log2(size)) - low) / (high - low) * _AXIS_CHARACTERS
         line = next((i for i in (0, 1) if centre - len(text) / 2 >= free_from[i]), None)
         labels.append("" if line is None else "\n" * line + text)
         if line is not None:

@@ -19,7 +19,7 @@ from scalability_profiling.shared.layout import (
 from scalability_profiling.shared.wording import counted, listing, suggest
 from scalability_report.launch.placeholders import fill
 from scalability_report.launch.spec import Combination, Value
-from scalability_report.launch.table import Flag, SettingsTable, holder
+from scalability_report.settings_table import Flag, SettingsTable, holder
 
 AXIS_KEYS = ("axes", "skip", "layout", "global_batch")
 

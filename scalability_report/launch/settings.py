@@ -13,15 +13,13 @@ from typing import Any
 from scalability_profiling.errors import InputError
 from scalability_profiling.recording.settings import COLLECTIVES_MODES
 from scalability_profiling.shared.error_text import describe_error
-from scalability_profiling.shared.nesting import TooDeepError, load_toml
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_profiling.shared.wording import listing
-from scalability_report.decoding import decode_text, read_limited
 from scalability_report.launch import sbatch
 from scalability_report.launch.axes import AXIS_KEYS, read_grid
 from scalability_report.launch.placeholders import fill, unescape_others
 from scalability_report.launch.spec import LAUNCHERS, PlannedJob, Slurm, Spec, Strategy, slug
-from scalability_report.launch.table import Flag, SettingsTable, holder
+from scalability_report.settings_table import Flag, SettingsTable, holder, read_toml
 
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
 
@@ -47,22 +45,11 @@ _MAX_WORKERS = 10**6
 _MAX_FLOPS = 1e30
 #: The most jobs that a study may have, and the most repeats of one size.
 _MAX_JOBS, _MAX_REPEATS = 10_000, 1000
-#: A study file has about 1 KiB.
-_MAX_FILE_BYTES = 2**20
 
 
 def read_study_file(path: Path) -> dict[str, Any]:
     """Return the content of a study's TOML file. Raises InputError if it cannot be read."""
-    data = read_limited(path, _MAX_FILE_BYTES, "Name a study's TOML file.")
-    try:
-        return load_toml(decode_text(data, "strict"))
-    except TooDeepError as error:
-        raise InputError(f"{path} cannot be read: {error}. Flatten its keys and lists.") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return read_toml(path, "Name a study's TOML file.")
 
 
 def make_spec(

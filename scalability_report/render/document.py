@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 from scalability_profiling.shared.wording import NOT_MEASURED
+
+Paper = Literal["a4", "letter"]
 
 
 @dataclass(frozen=True)
 class Heading:
     text: str
-    #: In a PDF, what comes before it has the first page to itself.
-    ends_first_page: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class RowGroup:
     title: str
     remark: str
     rows: tuple[tuple[str, ...], ...]
+    #: Whether the rows sum up those above. They get a rule above them, and the last one is bold.
+    is_total: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,12 @@ class TextTable:
     columns: tuple[Column, ...]
     groups: tuple[RowGroup, ...]
 
-    def narrowed(self) -> TextTable:
-        """Return the table without the columns in which nothing is known."""
+    def narrowed(self, blank: tuple[str, ...] = (NOT_MEASURED,)) -> TextTable:
+        """Return the table without the columns in which every cell is `blank`."""
         rows = [row for group in self.groups for row in group.rows]
-        kept = [i for i in range(len(self.columns)) if any(row[i] != NOT_MEASURED for row in rows)]
+        kept = [i for i in range(len(self.columns)) if any(row[i] not in blank for row in rows)]
         groups = tuple(
-            RowGroup(g.title, g.remark, tuple(tuple(row[i] for i in kept) for row in g.rows))
+            replace(g, rows=tuple(tuple(row[i] for i in kept) for row in g.rows))
             for g in self.groups
         )
         return TextTable(self.caption, tuple(self.columns[i] for i in kept), groups)
@@ -93,6 +95,15 @@ class Document:
     blocks: tuple[Block, ...]
     #: For a file's metadata. The subtitle shows them.
     authors: str = ""
+    paper: Paper = "a4"
+    #: Shown beside the number of each page.
+    footer: str = "Scalability report"
+    #: The size of the text in a compact layout, for a document with a page limit.
+    compact_pt: float | None = None
+
+    @property
+    def tables(self) -> list[TextTable]:
+        return [block for block in self.blocks if isinstance(block, TextTable)]
 
     def as_data(self) -> dict[str, Any]:
         """Return the document as plain data for a template. A block's class name is its `kind`."""
@@ -101,6 +112,9 @@ class Document:
             "title": self.title,
             "subtitle": self.subtitle,
             "authors": self.authors,
+            "paper": self.paper,
+            "footer": self.footer,
+            "compact_pt": self.compact_pt,
             "blocks": blocks,
         }
 

@@ -1,7 +1,8 @@
 """Tell the files that we wrote, which may be replaced, from everyone else's.
 
 A report's files are known by their digests in its report.json, so that an edited one is spared. Any
-other file, and a report of a release that noted no digests, is known by traits of its content.
+other file, and a report of a release that noted no digests, is known by traits of its content. A
+proposal's files are known only by their digests in its proposal.json.
 """
 
 from __future__ import annotations
@@ -22,12 +23,16 @@ from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.wording import listing
 
 DOCUMENTS = ("report.pdf", "report.html", "report.json", "summary.csv", "tables.md", "tables.tex")
+PROPOSAL_DOCUMENTS = tuple(f"proposal.{kind}" for kind in ("pdf", "tex", "md", "html", "json"))
+#: The figure that proposal.tex includes, and the one that proposal.md does.
+PROPOSAL_FIGURES = ("proposal-scaling.pdf", "proposal-scaling.png")
 
 #: Far above a report of thousands of runs. A larger file is not even read.
 _MAX_BYTES = 2**28
 #: Every figure is 7 inches wide, and is saved at 160 dots an inch.
 _WIDTH_PIXELS, _DOTS_PER_INCH = 1120, 160
 _REPORT_KEYS = frozenset({"schema_version", "experiment", "points", "runs", "figures"})
+_PROPOSAL_KEYS = frozenset({"schema_version", "unit", "total", "rows", "sha256"})
 
 
 def check_replaceable(folder: Path, names: Iterable[str], inputs: Sequence[Path] = ()) -> None:
@@ -64,6 +69,8 @@ def is_ours(path: Path, report: dict[str, Any] | None = None) -> bool:
     """
     try:
         data = _read_plain_file(path)
+        if path.name in (*PROPOSAL_DOCUMENTS, *PROPOSAL_FIGURES):
+            return _is_of_proposal(path, data)
         digests = (_read_report(path.parent) if report is None else report).get("sha256")
         if isinstance(digests, dict) and path.name in digests:
             return bool(digests[path.name] == digest(data))
@@ -109,6 +116,15 @@ def _read_report(folder: Path) -> dict[str, Any]:
 def _parse_report(data: bytes) -> dict[str, Any]:
     report = load_json(data)
     return report if isinstance(report, dict) and report.keys() >= _REPORT_KEYS else {}
+
+
+def _is_of_proposal(path: Path, data: bytes) -> bool:
+    """Return whether the file is a proposal.json of ours, or has the digest that one notes."""
+    index = load_json(_read_plain_file(path.with_name("proposal.json")))
+    if not (isinstance(index, dict) and index.keys() >= _PROPOSAL_KEYS):
+        return False
+    digests = index["sha256"] if isinstance(index["sha256"], dict) else {}
+    return path.name == "proposal.json" or digests.get(path.name) == digest(data)
 
 
 def _is_unamended_pdf(data: bytes) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,11 @@ def write_pdf(document: Document, fonts: Fonts, stage: Path, target: Path) -> No
         raise ScalabilityError(f"The PDF could not be typeset: {error}") from None
     assert isinstance(pdf, bytes)
     target.write_bytes(pdf)
+
+
+def count_pages(path: Path) -> int:
+    """Return the number of pages of a PDF that `write_pdf` wrote."""
+    return len(re.findall(rb"/Type\s*/Page\b", path.read_bytes()))
 
 
 def _printable(value: Any) -> Any:

@@ -7,9 +7,9 @@
 // Without the time of its making, an unchanged report has the same bytes.
 #set document(title: doc.title, author: if doc.authors == "" { () } else { doc.authors }, date: none)
 #set page(
-  paper: "a4",
+  paper: if doc.paper == "letter" { "us-letter" } else { doc.paper },
   margin: (x: side, top: above, bottom: below),
-  footer: context text(8pt, faint)[Scalability report #h(1fr) #counter(page).display("1 of 1", both: true)],
+  footer: context text(8pt, faint)[#doc.footer #h(1fr) #counter(page).display("1 of 1", both: true)],
 )
 #set text(font: ("Libertinus Serif", ..doc.fonts), size: 10.5pt, lang: "en", region: "gb", ligatures: false, hyphenate: false)
 #set par(leading: 0.58em, spacing: 0.9em)
@@ -17,7 +17,7 @@
 #set heading(numbering: "1")
 #show heading: set text(13pt, ink)
 #show heading: set block(above: 1.5em, below: 0.8em)
-#show figure.caption: caption => block(width: 100%, align(left, text(9pt)[
+#show figure.caption: caption => block(width: 100%, align(left, text(if doc.compact_pt == none { 9pt } else { doc.compact_pt * 0.9pt })[
   *#caption.supplement #context caption.counter.display(caption.numbering).* #caption.body
 ]))
 #show figure: set block(above: 1.2em, below: 1.2em)
@@ -26,6 +26,19 @@
 #show figure.where(kind: table): it => {
   show figure.caption: set block(sticky: true)
   it
+}
+
+// A document with a page limit has narrow margins and little space.
+#let compact = doc.compact_pt != none
+#show: body => if not compact { body } else {
+  set page(margin: (x: 1.8cm, top: 1.5cm, bottom: 1.8cm))
+  set text(doc.compact_pt * 1pt)
+  set par(leading: 0.52em, spacing: 0.75em)
+  set list(spacing: 0.6em)
+  show heading: set text(doc.compact_pt * 1.2pt)
+  show heading: set block(above: 1em, below: 0.6em)
+  show figure: set block(above: 1em, below: 1em)
+  body
 }
 
 // A word too long for a line may break anywhere. Boxes allow that without adding characters.
@@ -38,6 +51,7 @@
 
 #let tabulate(part) = {
   set text(9pt, number-width: "tabular")
+  set text(doc.compact_pt * 0.9pt) if compact
   let count = part.columns.len()
   let title(column) = {
     strong(column.title)
@@ -50,7 +64,7 @@
   })
   table(
     columns: widths,
-    column-gutter: if wordy { 0.6em } else { 1fr },
+    column-gutter: if wordy { if compact { 1em } else { 0.6em } } else { 1fr },
     align: part.columns.map(column => if column.numeric { right } else { left }),
     stroke: none,
     inset: (x: 2.5pt, y: 2.6pt),
@@ -62,14 +76,19 @@
           colspan: count, align: left, fill: luma(242), strong(plain(group.title)) + remark,
         )),)
       }
-      group.rows.flatten().map(plain)
+      if group.is_total {
+        (table.hline(stroke: 0.4pt),) + group.rows.slice(0, -1).flatten().map(plain)
+        group.rows.last().map(cell => strong(plain(cell)))
+      } else {
+        group.rows.flatten().map(plain)
+      }
     },
     table.hline(stroke: 0.8pt),
   )
 }
 
 #let head = {
-  block(below: 0.9em, text(21pt, ink, weight: "bold", plain(doc.title)))
+  block(below: 0.9em, text(if compact { doc.compact_pt * 1.7pt } else { 21pt }, ink, weight: "bold", plain(doc.title)))
   block(below: 0.7em, text(faint, doc.subtitle))
   line(length: 100%, stroke: 0.8pt + ink)
 }
@@ -85,22 +104,13 @@
       plain(item.text)
     }))
   } else if part.kind == "TextTable" {
-    figure(tabulate(part), kind: table, caption: part.caption)
+    // A short table is not torn over two pages.
+    let rows = part.groups.map(group => group.rows.len() + 1).sum(default: 0)
+    block(breakable: rows > 16, width: 100%, figure(tabulate(part), kind: table, caption: part.caption))
   } else if part.kind == "Picture" {
-    figure(image(part.name + ".svg", width: 96%, alt: part.caption), caption: part.caption)
+    figure(image(part.name + ".svg", width: if compact { doc.compact_pt * 8.8% } else { 96% }, alt: part.caption), caption: part.caption)
   }
 }
 
-#let cut = doc.blocks.position(part => part.at("ends_first_page", default: false))
-#if cut == none {
-  head + render(doc.blocks)
-} else {
-  let first = head + render(doc.blocks.slice(0, cut))
-  first
-  // What overflows the first page is not left alone on the second. This measures, since asking for
-  // the page's number keeps the numbers of figures from settling.
-  context if measure(first, width: page.width - 2 * side).height <= page.height - above - below {
-    pagebreak(weak: true)
-  }
-  render(doc.blocks.slice(cut))
-}
+#head
+#render(doc.blocks)

@@ -6,13 +6,33 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.nesting import TooDeepError, load_toml
 from scalability_profiling.shared.wording import suggest
+from scalability_report.decoding import decode_text, read_limited
+
+Choice = TypeVar("Choice", bound=str)
 
 #: The longest time that a setting may state, which is over 11 days.
 _MAX_SECONDS = 10**6
+#: A file of settings has about 1 KiB.
+_MAX_FILE_BYTES = 2**20
+
+
+def read_toml(path: Path, remedy: str) -> dict[str, Any]:
+    """Return a TOML file's content. Raises InputError, with `remedy` if it cannot be opened."""
+    data = read_limited(path, _MAX_FILE_BYTES, remedy)
+    try:
+        return load_toml(decode_text(data, "strict"))
+    except TooDeepError as error:
+        raise InputError(f"{path} cannot be read: {error}. Flatten its keys and lists.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -25,7 +45,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class SettingsTable:
-    """One table of a study file, with the command-line flags that override its keys."""
+    """One table of a study file or a plan, with the command-line flags that override its keys."""
 
     values: Mapping[str, Any]
     #: These replace the values of the same key.
@@ -70,7 +90,7 @@ class SettingsTable:
     def path(self, key: str) -> Path | None:
         """Return a key's absolute path.
 
-        A study file's paths start at its folder, so that the file means the same from anywhere.
+        A file's paths start at its folder, so that the file means the same from anywhere.
         """
         text = self.text(key)
         base = self.file.parent if self.file and key not in self.flags else Path()
@@ -87,6 +107,23 @@ class SettingsTable:
         if value is not None and not (type(value) in (int, float) and 0 < value <= _MAX_SECONDS):
             self.expected(key, f"a number of seconds, above 0 and up to {_MAX_SECONDS:,}")
         return None if value is None else float(value)
+
+    def number(self, key: str, most: float, *, zero: bool = False) -> float | None:
+        """Return a number above 0, or with `zero` from 0, and up to `most`."""
+        value = self.get(key)
+        if value is None:
+            return None
+        if not (type(value) in (int, float) and 0 <= value <= most and (value or zero)):
+            self.expected(key, f"a number {'from 0' if zero else 'above 0 and'} up to {most:,.15g}")
+        return float(value)
+
+    def choice(self, key: str, choices: Sequence[Choice]) -> Choice | None:
+        """Return the one of `choices` that the key names, in upper or lower case."""
+        value = self.get(key)
+        found = next((one for one in choices if one == str(value).lower()), None)
+        if value is not None and found is None:
+            self.expected(key, " or ".join(f'"{one}"' for one in choices))
+        return found
 
     def switch(self, key: str) -> bool | None:
         value = self.get(key)
