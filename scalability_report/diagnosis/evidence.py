@@ -127,6 +127,8 @@ class Evidence:
     ranks: Mapping[int, RankState]
     #: None unless the source states it.
     world_size: int | None = None
+    #: The job had at least this many ranks, by lines that do not state its size.
+    least_world_size: int = 0
     files: int = 0
     #: Lines or entries of this format that could not be read.
     skipped_lines: int = 0

@@ -18,7 +18,7 @@ from scalability_report.diagnosis.evidence import (
     WATCHDOG,
     Evidence,
 )
-from scalability_report.diagnosis.hangs import Hang, find_hang, one_call_behind
+from scalability_report.diagnosis.hangs import Hang, find_hang, hang_cautions
 from scalability_report.diagnosis.layout.config import Stated
 from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.layout.topology import RankGrid, Topology
@@ -63,6 +63,9 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     found = sorted(found, key=lambda evidence: _FOR_HANGS.index(evidence.format))
     for evidence in found:
         _check_size(evidence)
+    if stated.world_size or any(e.world_size for e in found if e.format != WATCHDOG):
+        # A size that was picked from a job's output yields to the flag and to other sources.
+        found = [replace(e, world_size=None) if e.format == WATCHDOG else e for e in found]
     sized = next((evidence.world_size for evidence in found if evidence.world_size), None)
     highest = max(rank for evidence in found for rank in (0, *evidence.ranks))
     given = stated.layout(
@@ -86,13 +89,7 @@ def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Exa
     blind_spots: list[str] = []
     if test in ("all", "hang"):
         hang, topologies = _choose_hang(topologies, warnings)
-        if hang is None and (behind := one_call_behind(topologies[0])):
-            warnings.append(
-                f"The {'log' if len(behind) == 1 else 'logs'} of {named(behind)} "
-                f"{'ends one call before its' if len(behind) == 1 else 'end one call before their'}"
-                " peers'. "
-                "Healthy logs do that too; but if the job did hang, look there first."
-            )
+        warnings += hang_cautions(topologies[0], hang)
     if test in ("all", "slow"):
         timing, blind_spots = _find_timing(topologies, given=given is not None)
         if hang and timing and not _shows_speed(timing):

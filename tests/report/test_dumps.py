@@ -1,4 +1,4 @@
-"""Flight Recorder dumps and watchdog messages, from the files to the verdict."""
+"""Flight Recorder dumps, from the files to the verdict."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from scalability_report.diagnosis.evidence import COMPLETED, PENDING
 from scalability_report.diagnosis.hangs import find_hang, last_operations
 from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.readers.flight_recorder import looks_like_dump, read_dumps
-from scalability_report.diagnosis.readers.watchdog import MARKERS, read_messages
 
 START_NS = 1_700_000_000 * 10**9
 
@@ -207,63 +206,3 @@ def test_a_damaged_dump_is_named_and_its_rank_has_no_data(content):
 
 def test_a_profiler_trace_is_no_dump():
     assert not looks_like_dump(b'{"distributedInfo": {"pg_config": [{"pg_name": "0"}]}}')
-
-
-def complaint(rank, place=None, group="PG ID 0 PG GUID 0(default_pg)", size=64, sequence=808):
-    place = rank if place is None else place
-    head = f"[rank{rank}]:[E626 06:24:44.9 ProcessGroupNCCL.cpp:616] "
-    timeout = (
-        f"[Rank {place}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={sequence}, "
-        f"OpType=ALLREDUCE, NumelIn={size}, NumelOut={size}, Timeout(ms)=600000) ran for 600020 ms"
-    )
-    return [
-        head + timeout,
-        f"{head}[{group} Rank {place}]  failure detected by watchdog at work sequence id: "
-        f"{sequence} PG status: last enqueued work: 811, last completed work: {sequence - 1}",
-        f"  what():  [{group} Rank {place}] Process group watchdog thread terminated: {timeout}",
-    ]
-
-
-def bystander(rank, count):
-    return [
-        f"[rank{rank}]:[E1 x.cpp:1] [PG 0 (default_pg) Rank {rank}] Received a dump signal. "
-        f"Last enqueued NCCL work: {count}, last completed NCCL work: {count}.This is most likely"
-    ]
-
-
-def output(*parts):
-    lines = [line for part in parts for line in part]
-    assert all(any(marker in line.encode() for marker in MARKERS) for line in lines)
-    return read_messages((Path("job.out"), line) for line in lines)
-
-
-@pytest.mark.parametrize("group", ["PG 1", "PG 0 (default_pg)", "PG ID 0 PG GUID 0(default_pg)"])
-def test_the_rank_that_does_not_complain_is_the_culprit(group):
-    assert verdict(output(*(complaint(rank, group=group) for rank in (0, 1, 3)))) == ((2,), ())
-
-
-def test_a_rank_whose_count_is_behind_never_arrived():
-    hang = find_hang(find_topology(output(complaint(0), bystander(1, 807))))
-    assert (hang.culprits, hang.causes[0].kind) == ((1,), "never_arrived")
-
-
-def test_the_rank_in_a_groups_prefix_is_not_global():
-    group = "PG ID 2 PG GUID 7(TENSOR_MODEL_PARALLEL_GROUP)"
-    others = [bystander(rank, 50) for rank in (0, 1, 2, 3, 5)]
-    evidence = output(*(complaint(4 + place, place, group) for place in (0, 2, 3)), *others)
-    assert verdict(evidence) == ((5,), ())
-
-
-def test_when_every_rank_complains_nobody_is_blamed():
-    hang = find_hang(find_topology(output(*map(complaint, range(4)))))
-    assert hang.culprits == ()
-    assert "not enough evidence" in hang.headline
-
-
-def test_one_complaint_blames_nobody():
-    assert verdict(output(complaint(1)))[0] == ()
-
-
-def test_spliced_complaints_show_a_mismatch():
-    line = "".join(complaint(rank, size=64 + (rank == 2))[0] for rank in range(3))
-    assert verdict(output([line])) == ((2,), ())

@@ -19,7 +19,7 @@ from scalability_report.diagnosis.evidence import (
     WATCHDOG,
     Evidence,
 )
-from scalability_report.diagnosis.hangs import endings
+from scalability_report.diagnosis.hangs import endings, silence
 from scalability_report.diagnosis.hangs.graph import Block, cycles
 from scalability_report.diagnosis.hangs.history import left_the_pattern
 from scalability_report.diagnosis.hangs.mismatch import explain, find_mismatches
@@ -58,7 +58,10 @@ def judge_blocked(topology: Topology) -> Hang | None:
         disputed = [block for _, own in explained for block in own]
         calls = {(block.communicator, block.sequence) for block in disputed}
         others = [block for block in blocks if (block.communicator, block.sequence) not in calls]
-        return conclude(evidence, [finding for finding, _ in explained], disputed + others)
+        findings = [finding for finding, _ in explained]
+        if evidence.format == WATCHDOG:
+            findings = silence.weigh(topology, standing, findings)
+        return conclude(evidence, findings, disputed + others)
     if lost and not stuck:
         gone = endings.vanished(topology, standing)
         if gone is None:
@@ -78,6 +81,11 @@ def judge_blocked(topology: Topology) -> Hang | None:
             return None
     if not findings and not stopped:
         return None
+    if evidence.format == WATCHDOG:
+        findings = silence.weigh(topology, standing, findings)
+        if not blocks:
+            return None
+        return conclude(evidence, findings, blocks, silence.why_nobody(topology, standing))
     findings = findings or _unawaited(topology, standing, stuck)
     inside = [block for block in blocks if block.first_for and not block.targets]
     if findings or (inside and (stuck or quiet or dumped)):
@@ -277,7 +285,7 @@ def _all_inside(topology: Topology, inside: Sequence[Block]) -> list[Suspicion]:
     If only part of the job is in such a call, the fault is in that part.
     """
     ranks = {rank for block in inside for rank in block.first_for}
-    if topology.evidence.format == WATCHDOG or len(ranks) == len(topology.evidence.ranks):
+    if len(ranks) == len(topology.evidence.ranks):
         return []
     return [
         Suspicion(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.shared.schema import OPERATIONS
+from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import MEGATRACE, UNKNOWN, Evidence
 from scalability_report.diagnosis.hangs.graph import Block
 from scalability_report.diagnosis.hangs.mismatch import has_transfers
@@ -308,3 +309,22 @@ def one_short(topology: Topology) -> set[int]:
     stage = topology.layout.stage if topology.layout else lambda _: 0
     seen = {(stage(rank), total) for rank, total in totals.items()}
     return {rank for rank, total in totals.items() if (stage(rank), total + 1) in seen}
+
+
+def uneven_ends_caution(topology: Topology) -> str | None:
+    """Return a warning that names the ranks whose logs end early, or None if none does."""
+    lacking = +compare_ends(topology).lacking
+    if not lacking:
+        return None
+    one = len(lacking) == 1
+    logs = f"The {'log' if one else 'logs'} of {named(lacking)} {'ends' if one else 'end'}"
+    peers = f"{'its' if one else 'their'} peers'"
+    if max(lacking.values()) == 1:
+        return (
+            f"{logs} one call before {peers}. "
+            "Healthy logs do that too; but if the job did hang, look there first."
+        )
+    return (
+        f"{logs} before {peers}, as happens in a copy of a running job's logs. Copy them again: "
+        "if they have not grown, the job is stuck, and that is where to look first."
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from scalability_profiling.shared.attribution.arrays import median
 from scalability_profiling.shared.wording import format_numbers, named
-from scalability_report.diagnosis.evidence import MEGATRACE, Evidence
+from scalability_report.diagnosis.evidence import MEGATRACE, WATCHDOG, Evidence
 from scalability_report.diagnosis.layout import inference
 from scalability_report.diagnosis.layout.clocks import clock_offsets
 from scalability_report.diagnosis.layout.grid import grid_of
@@ -25,6 +25,7 @@ from scalability_report.diagnosis.layout.topology import (
     RankGrid,
     Topology,
 )
+from scalability_report.diagnosis.layout.watchdog_groups import with_silent_members
 
 #: A communicator needs this many members and calls for a stray to stand out. If more than one
 #: member in this many strays, the usual times are themselves in doubt.
@@ -40,6 +41,10 @@ def find_topology(evidence: Evidence, layout: RankGrid | None = None) -> Topolog
     communicators = _keyed(evidence)
     highest = max([*evidence.ranks, *(max(c.members) for c in communicators)])
     world_size = max(evidence.world_size or 0, layout.world_size if layout else 0, highest + 1)
+    if evidence.format == WATCHDOG:
+        world_size = max(world_size, evidence.least_world_size)
+        evidence = with_silent_members(evidence, world_size)
+        communicators = _keyed(evidence)
     by_content = evidence.format == MEGATRACE
     streams = range(len(evidence.streams)) if by_content else ()
     series = [one for index in streams if (one := series_of(evidence, index))]
@@ -49,6 +54,8 @@ def find_topology(evidence: Evidence, layout: RankGrid | None = None) -> Topolog
         inferred = inference.layout_from_families(
             evidence, found, [one for one in series if one.solitary], world_size
         )
+    elif evidence.format == WATCHDOG:
+        inferred = None  # The messages show only the groups that timed out.
     else:
         inferred = inference.layout_from_members(evidence, communicators, world_size)
     warnings = []

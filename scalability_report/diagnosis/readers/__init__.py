@@ -30,7 +30,6 @@ __all__ = ["read_evidence"]
 _BEGUN = re.compile(rb"\[save_count|\] \[Rank \d|:\d+:\d+ \[\d+\]|^\[[a-z_\d.]*$|^[\w.-]+[:\d]*$")
 _ENDED = re.compile(rb"stream \S+\s+\[?opCount \d|opCount .* stream \S")
 MAX_DUMP_BYTES = 2**30
-MAX_MESSAGE_BYTES = 2**30
 #: A text file with no line of ours this far in is a data set, not a job's output.
 MAX_FOREIGN_BYTES = 2**30
 _MAX_FILE_WARNINGS: Final = 20
@@ -73,7 +72,7 @@ def read_evidence(
         (lambda: flight_recorder.read_dumps(sorter.dumps()), InputError),
         (lambda: sorter.megatrace.finish(sorter.cut_short), UnusableError),
         (lambda: sorter.nccl.finish(sorter.cut_short), UnusableError),
-        (lambda: watchdog.read_messages(sorter.messages), InputError),
+        (sorter.watchdog.finish, InputError),
     ]
     for read, softened in readers:
         try:
@@ -112,9 +111,8 @@ class _Sorter:
     def __init__(self, problems: list[str]) -> None:
         self.megatrace = megatrace.MegatraceReader()
         self.nccl = nccl.NcclReader()
-        self.messages: list[tuple[Path, str]] = []
+        self.watchdog = watchdog.WatchdogReader()
         self.cut_short: set[Path] = set()
-        self._message_bytes = 0
         self._problems = problems
         self._used: set[Path] = set()
         self._damaged: set[Path] = set()
@@ -176,7 +174,7 @@ class _Sorter:
             if any(holds(block, marker) for marker in nccl.MARKERS):
                 self.nccl.feed(path, block)
                 ours = True
-            ours |= self._keep_messages(path, block)
+            ours |= self.watchdog.feed(path, block)
             if ours:
                 self._used.add(path)
             passed += len(block)
@@ -185,23 +183,6 @@ class _Sorter:
             if not ours and passed > MAX_FOREIGN_BYTES:
                 raise FileError(f"its first {passed // 2**20:,} MiB hold no line of a known format")
         return not _ends_torn(block)
-
-    def _keep_messages(self, path: Path, block: bytes) -> bool:
-        """Keep a block's watchdog lines, and return whether it had any."""
-        spans = set()
-        for marker in watchdog.MARKERS:
-            at = block.find(marker) if holds(block, marker) else -1
-            while at >= 0:
-                end = block.index(b"\n", at)
-                spans.add((block.rfind(b"\n", 0, at) + 1, end))
-                at = block.find(marker, end + 1)
-        for start, end in sorted(spans):
-            line = block[start:end].removesuffix(files.TORN)
-            self.messages.append((path, line.decode(errors="replace")))
-            self._message_bytes += len(line) + 128  # What a line costs in memory, however short.
-        if spans and self._message_bytes > MAX_MESSAGE_BYTES:
-            raise FileError(f"watchdog messages pass the limit of {MAX_MESSAGE_BYTES // 2**30} GiB")
-        return bool(spans)
 
 
 def _series(path: Path) -> tuple[Path, str]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
+from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import (
     CODES,
-    MAX_RANKS,
+    MAX_WORLD_SIZE,
     PENDING,
     RECV,
     SEND,
@@ -21,234 +22,218 @@ from scalability_report.diagnosis.evidence import (
     RankState,
     Stream,
 )
+from scalability_report.diagnosis.readers import watchdog_views
 from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, operation_code
-
-MARKERS: Final[tuple[bytes, ...]] = (
-    b"collective operation timeout",
-    b"ast enqueued NCCL work",
-    b"last enqueued work",
-    b"flight recorder dump signal",
+from scalability_report.diagnosis.readers.job_size import JobSize
+from scalability_report.diagnosis.readers.unwrapping import passages, unwrap
+from scalability_report.diagnosis.readers.watchdog_lines import (
+    MARKERS,
+    UNNAMED,
+    Message,
+    Timeout,
+    find_messages,
 )
+from scalability_report.diagnosis.readers.watchdog_views import View, Views, rank_of
+from scalability_report.files import FileError
 
-_UNNAMED: Final = "?"
-_GLOBAL_RANK: Final = re.compile(r"\[rank(\d{1,6})\]|\[\d+,(\d{1,6})\]<std(?:err|out)>")
-_PREFIX: Final = re.compile(
-    r"\[(?:PG (?:ID \d+ PG GUID )?(?P<group>\w+) ?(?:\((?P<description>[^)]*)\))? ?)?"
-    r"Rank (?P<rank>\d{1,6})\]"
-)
-_MESSAGE: Final = re.compile(
-    r"collective operation timeout: WorkNCCL\((?:SeqNum=(?P<sequence>\d{1,18}), )?"
-    r"OpType=(?P<operation>\w+)(?:, NumelIn=(?P<size>\d{1,18}),)?"
-    r"|(?:(?:at (?:NCCL )?work|sequence id): (?P<failed>\d{1,18}),? (?:PG status: )?)?"
-    r"[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,20}), "
-    r"last completed (?:NCCL )?work: (?P<completed>-?\d{1,20})(?!\d)"
-    r"|flight recorder dump signal"
-)
-
-
-@dataclass
-class _View:
-    """What one rank said of one group."""
-
-    place: int
-    description: str = ""
-    sequence: int | None = None
-    operation: int = CODES["unknown"]
-    size: int = UNKNOWN
-    batched: bool = False
-    status: tuple[int, int] | None = None
+#: A dozen different messages from each rank of the largest job that is examined.
+MAX_MESSAGES = 12 * MAX_WORLD_SIZE
+#: A wrapped message lies within this distance of its marker, even with prefixes on every line.
+_REACH_BYTES: Final = 768
+#: A job states its size as it starts. So only this much of a file is searched for it, and of all
+#: files together, besides the blocks that hold messages.
+_SIZE_IN_FILE_BYTES, _SIZE_IN_ALL_BYTES = 8 * 2**20, 32 * 2**20
+#: Members of one group are stuck at most this many calls apart, as far as NCCL's buffers reach.
+_MOST_CALLS_APART: Final = 8
+#: The group of a call that timed out, but whose own line is lost.
+_LOST: Final = "?lost"
+_RAY_REPEATS: Final = b"x across cluster]"
 
 
-@dataclass(frozen=True)
-class _Message:
-    rank: int | None
-    group: str
-    description: str
-    place: int
-    fields: Mapping[str, str | None]
+class WatchdogReader:
+    """Is fed each file's blocks of lines in order, and then returns the evidence in them."""
 
+    def __init__(self) -> None:
+        #: Each message, under a key that a copy shares if it was cut within its last number.
+        self._messages: dict[tuple[Message, int | None], Message] = {}
+        self._paths: set[Path] = set()
+        self._size = JobSize()
+        self._skipped = 0
+        self._folded = False
+        self._path: Path | None = None
+        self._tail = b""
+        self._in_file_bytes = self._searched_bytes = 0
 
-def read_messages(lines: Iterable[tuple[Path, str]]) -> Evidence | None:
-    """Return the evidence in the watchdog's lines, or None if there is none."""
-    messages: list[_Message] = []
-    paths, skipped = set(), 0
-    for path, line in lines:
-        if "update periodically" in line:  # A healthy job's progress report.
-            continue
-        if found := _parse(line):
-            messages += found
-            paths.add(path)
-        else:
-            skipped += 1
-    if not messages:
-        return None
-    messages = _without_echoes(messages)
-    views = _views(messages)
-    ranks = sorted({rank for rank, _ in views})
-    unplaced = {message.group for message in messages if message.rank is None}
-    named = {group for _, group in views} - {_UNNAMED}
-    # Places in several groups cannot all be global ranks.
-    unusable = unplaced - {DEFAULT_GROUP} if len(named) > 1 else set()
-    streams, operations = _tabulate(views, unusable, ranks[-1] + 1)
-    stuck = {rank for (rank, _), view in views.items() if view.sequence is not None}
-    warnings = []
-    if unplaced - {DEFAULT_GROUP}:
-        warnings.append(
-            "Some watchdog messages have no [rankN] prefix. Their ranks are those within the "
-            "group, which are global ranks only if the group spans the job."
-        )
-    return Evidence(
-        format=WATCHDOG,
-        operations=operations,
-        streams=streams,
-        ranks={rank: RankState(timed_out=rank in stuck) for rank in ranks},
-        files=len(paths),
-        skipped_lines=skipped,
-        warnings=tuple(warnings),
-    )
+    def feed(self, path: Path, block: bytes) -> bool:
+        """Read a block, and return whether it had a message."""
+        if path != self._path:
+            self._path, self._tail, self._in_file_bytes = path, b"", 0
+        found = False
+        # A message that is wrapped across two blocks is read whole with the second.
+        for passage in passages(self._tail, MARKERS, _REACH_BYTES):
+            self._skipped -= list(find_messages(unwrap(passage))).count(None)
+        for passage in passages(self._tail + block, MARKERS, _REACH_BYTES):
+            messages = list(find_messages(unwrap(passage)))
+            self._skipped += messages.count(None)
+            self._folded |= bool(messages) and _RAY_REPEATS in passage
+            for message in filter(None, messages):
+                enqueued = message.status[0] if message.status else None
+                self._messages[replace(message, status=None), enqueued] = message
+                found = True
+        self._tail = block[block.rfind(b"\n", 0, -2 * _REACH_BYTES) + 1 :]
+        early = self._in_file_bytes < _SIZE_IN_FILE_BYTES
+        if found or (early and self._searched_bytes < _SIZE_IN_ALL_BYTES):
+            self._size.feed(block)
+            self._searched_bytes += len(block)
+        self._in_file_bytes += len(block)
+        if found:
+            self._paths.add(path)
+            if len(self._messages) > MAX_MESSAGES:
+                raise FileError(f"watchdog messages pass the limit of {MAX_MESSAGES:,}")
+        return found
 
-
-def _parse(line: str) -> list[_Message]:
-    """Return the watchdog messages on a line.
-
-    Ranks that share an output can have their messages spliced into one line.
-    """
-    messages, start = [], 0
-    for match in _MESSAGE.finditer(line):
-        before, start = line[start : match.start()], match.end()
-        tags = list(_GLOBAL_RANK.finditer(before))
-        prefixes = list(_PREFIX.finditer(before, tags[-1].end() if tags else 0))
-        if not prefixes:
-            continue
-        prefix = next((p for p in reversed(prefixes) if p["group"]), prefixes[-1])
-        rank = int(tags[-1][1] or tags[-1][2]) if tags else None
-        description = (prefix["description"] or "").removeprefix("undefined")
-        group, place = prefix["group"] or _UNNAMED, int(prefix["rank"])
-        messages.append(_Message(rank, group, description, place, match.groupdict()))
-    return messages
-
-
-def _without_echoes(messages: Sequence[_Message]) -> list[_Message]:
-    """Return the messages without their repeats.
-
-    The exception that ends a process repeats its message without the global rank.
-    """
-    tagged = {(m.group, m.place) for m in messages if m.rank is not None}
-    return [
-        m
-        for m in messages
-        if m.rank is not None or tagged.isdisjoint([(m.group, m.place), (_UNNAMED, m.place)])
-    ]
-
-
-def _views(messages: Sequence[_Message]) -> dict[tuple[int, str], _View]:
-    """Merge the messages into one view for each rank and group."""
-    views: dict[tuple[int, str], _View] = {}
-    for message in messages:
-        rank = message.place if message.rank is None else message.rank
-        view = views.setdefault((rank, message.group), _View(message.place))
-        view.description = view.description or message.description
-        _update(view, message.fields)
-    groups: dict[int, list[_View]] = {}
-    for (rank, group), view in views.items():
-        if group != _UNNAMED:
-            groups.setdefault(rank, []).append(view)
-    # The timeout's own line names no group; the status line that follows it does.
-    for rank, named in groups.items():
-        timeout = views.get((rank, _UNNAMED))
-        for view in named:
-            if timeout and view.place == timeout.place and _is_about(view, timeout):
-                view.sequence, view.operation = timeout.sequence, timeout.operation
-                view.size, view.batched = timeout.size, timeout.batched
-                del views[rank, _UNNAMED]
-                break
-    _adopt_unnamed(views)
-    return dict(sorted(views.items()))
-
-
-def _update(view: _View, fields: Mapping[str, str | None]) -> None:
-    """Add a message's fields to a view. Only the first timeout counts: others queued behind it."""
-    number = fields["sequence"] or fields["failed"]
-    if fields["operation"] or number:
-        sequence = int(number) if number else UNKNOWN
-        if view.sequence is None:
-            view.sequence = sequence
-        if fields["operation"] and view.sequence == sequence:
-            view.operation = operation_code(fields["operation"])
-            view.size = int(fields["size"] or UNKNOWN)
-            view.batched = fields["operation"] == "COALESCED"
-    if fields["enqueued"] and fields["completed"] and view.status is None:
-        # "None yet" is -1, which some versions print unsigned.
-        enqueued, completed = (int(fields[name] or 0) for name in ("enqueued", "completed"))
-        view.status = (
-            enqueued if 0 < enqueued < 2**62 else 0,
-            completed if 0 < completed < 2**62 else 0,
+    def finish(self) -> Evidence | None:
+        """Return the evidence in the watchdog's messages, or None if there is none."""
+        messages = watchdog_views.without_echoes(list(self._messages.values()))
+        views = watchdog_views.merge(messages)
+        least = max(self._size.least, *(rank + 1 for rank, _ in views), 0)
+        warnings = self._add_reports(views, messages, self._size.stated(least) or least)
+        if not views:
+            return None
+        stuck = {rank for (rank, _), view in views.items() if view.call}
+        waiting = stuck | {rank for (rank, _), view in views.items() if _oldest(view)}
+        for rank in {rank_of(message) for message in messages if message.gave_up}:
+            stuck.add(rank)
+            if rank not in waiting:
+                views[rank, _LOST] = View(rank, call=Timeout())
+        # A rank's calls time out in the order of their issue, and before its other messages.
+        views = dict(sorted(views.items(), key=lambda item: (item[0][0], item[1].call is None)))
+        unplaced = {m.group for m in messages if m.rank is None and not (m.report or m.gave_up)}
+        unplaced -= {DEFAULT_GROUP}
+        several = len({group for _, group in views} - {UNNAMED, _LOST}) > 1
+        # Places in several groups cannot all be global ranks.
+        streams, operations = _tabulate(views, unplaced if several else ())
+        if unplaced:
+            warnings.append(
+                "Some watchdog messages have no [rankN] prefix. Their ranks are those within the "
+                "group, which are global ranks only if the group spans the job."
+            )
+        if self._folded:
+            warnings.append(
+                "Ray folded the messages of several ranks into one, so a rank that seems silent "
+                "may have spoken. Set RAY_DEDUP_LOGS=0."
+            )
+        least = max(least, *(max(s.members or [s.rank]) + 1 for s in streams))
+        is_whole = any(s.key == DEFAULT_GROUP and s.size == least for s in streams)
+        return Evidence(
+            format=WATCHDOG,
+            operations=operations,
+            streams=streams,
+            ranks={s.rank: RankState(timed_out=s.rank in stuck) for s in streams},
+            world_size=least if is_whole else self._size.stated(least),
+            least_world_size=least,
+            files=len(self._paths),
+            skipped_lines=max(self._skipped, 0),
+            thinned=self._folded,
+            warnings=tuple(warnings),
         )
 
+    @staticmethod
+    def _add_reports(views: Views, messages: Collection[Message], job_size: int) -> list[str]:
+        """Add the desync reports to the views, and return a warning for each that cannot be."""
+        # Every member writes the same report, and one of them is enough.
+        reports = {m.report.states: m.report for m in messages if m.report}
+        warnings = []
+        for report in reports.values():
+            placed = watchdog_views.add_report(views, report, job_size)
+            lagging = [
+                place
+                for place, state in report.states
+                if state.finished and state.sequence < report.sequence
+            ]
+            if lagging and not placed:
+                warnings.append(
+                    f"By a desync report, {named(lagging)} of its group never joined call "
+                    f"#{report.sequence}. The output does not tell their global ranks."
+                )
+        return warnings
 
-def _is_about(view: _View, timeout: _View) -> bool:
-    """Whether a timeout that names no group can be on this view's group."""
-    if view.sequence is not None or timeout.sequence is None:
-        return view.sequence == timeout.sequence
-    return view.status is not None and view.status[1] < timeout.sequence <= view.status[0]
+
+def _oldest(view: View) -> Timeout | None:
+    """Return the oldest call that a rank has not completed in a group, if there is one."""
+    if view.call is None and view.status and view.status[0] > view.status[1]:
+        return Timeout(view.status[1] + 1)
+    return view.call
 
 
-def _adopt_unnamed(views: dict[tuple[int, str], _View]) -> None:
-    """Move each timeout that names no group to the one group that fits it.
+def _size_by_call(call: Timeout | None) -> int:
+    """Return the size of a group by the sizes in its all-gather or reduce-scatter, or else 0."""
+    if call is None or not (call.operation and call.numel_in and call.numel_out):
+        return 0
+    whole, part = {
+        CODES["all_gather"]: (call.numel_out, call.numel_in),
+        CODES["reduce_scatter"]: (call.numel_in, call.numel_out),
+    }.get(operation_code(call.operation), (0, 1))
+    return whole // part if whole % part == 0 and whole // part < MAX_WORLD_SIZE else 0
 
-    A rank that was killed before its status line is in the call that its peers name.
-    """
-    groups: dict[tuple[int | None, int, int], set[str]] = {}
+
+def _has_transfers(views: Collection[View]) -> bool:
+    """Return whether a member is stuck in sends or receives, which each rank counts by itself."""
+    names = {view.call.operation for view in views if view.call and view.call.operation}
+    return any(name == "COALESCED" or operation_code(name) in (SEND, RECV) for name in names)
+
+
+def _is_one_group(group: str, views: Mapping[int, View]) -> bool:
+    """Return whether the views that share a group's name can all be of one group."""
+    # Old versions print no id, or one that is local to the rank, so several groups can share it.
+    if group == _LOST or len({view.place for view in views.values()}) < len(views):
+        return False
+    numbers = [view.call.sequence or 0 for view in views.values() if view.call]
+    return group != UNNAMED or not numbers or max(numbers) - min(numbers) <= _MOST_CALLS_APART
+
+
+def _members(views: Mapping[int, View]) -> tuple[range | None, int | None]:
+    """Return a group's ranks as far as they are known, and its size if that is known."""
+    places = {view.place: rank for rank, view in views.items()}
+    sizes = {view.size or _size_by_call(view.call) for view in views.values()}
+    sizes = {size for size in sizes if size > max(*places, 1)}
+    size = sizes.pop() if len(sizes) == 1 else None
+    if (found := watchdog_views.spacing(places)) is None:
+        return None, size
+    first, stride = found
+    members = range(first, first + stride * (size or max(places) + 1), stride)
+    return (members if members[-1] < MAX_WORLD_SIZE else None), size
+
+
+def _tabulate(views: Views, unusable: Collection[str]) -> tuple[list[Stream], Operations]:
+    """Return a stream for each view, and a row for each call that a rank is stuck in."""
+    groups: dict[str, dict[int, View]] = defaultdict(dict)
     for (rank, group), view in views.items():
-        if group != _UNNAMED and view.sequence is not None:
-            groups.setdefault((view.sequence, view.operation, rank - view.place), set()).add(group)
-    for (rank, group), view in list(views.items()):
-        fitting = groups.get((view.sequence, view.operation, rank - view.place), set())
-        if group == _UNNAMED and len(fitting) == 1 and (rank, min(fitting)) not in views:
-            views[rank, min(fitting)] = views.pop((rank, group))
-
-
-def _members(places: Mapping[int, int], group: str, world_size: int) -> Sequence[int] | None:
-    """Return a group's ranks up to the highest place seen, or None if they are unevenly spaced."""
-    if group == DEFAULT_GROUP:
-        return range(world_size)
-    low, high = min(places), max(places)
-    stride = (places[high] - places[low]) // (high - low) if high > low else 1
-    first = places[low] - low * stride
-    if stride < 1 or first < 0 or (high == low and first) or places[high] >= MAX_RANKS:
-        return None
-    fits = all(first + place * stride == rank for place, rank in places.items())
-    return range(first, places[high] + 1, stride) if fits else None
-
-
-def _tabulate(
-    views: Mapping[tuple[int, str], _View], unusable: set[str], world_size: int
-) -> tuple[list[Stream], Operations]:
-    places: dict[str, dict[int, int]] = {}
-    mixed = set()
-    for (rank, group), view in views.items():
-        # Old versions print an id that is local to the rank, so several groups can share it.
-        if places.setdefault(group, {}).setdefault(view.place, rank) != rank:
-            unusable = unusable | {group}
-        # Each rank counts transfers by itself, so the statuses cannot be compared.
-        if view.operation in (SEND, RECV) or view.batched:
-            mixed.add(group)
-    members = {group: _members(seen, group, world_size) for group, seen in places.items()}
+        groups[group][rank] = view
+    members = {
+        group: _members(own)
+        for group, own in groups.items()
+        if group not in unusable and _is_one_group(group, own)
+    }
+    mixed = {group for group, own in groups.items() if _has_transfers(own.values())}
     streams: list[Stream] = []
     rows = []
     for (rank, group), view in views.items():
-        name = view.description or ("an unnamed group" if group == _UNNAMED else f"group {group}")
+        unnamed = group in (UNNAMED, _LOST)
+        name = view.description or ("an unnamed group" if unnamed else f"group {group}")
         status = None if group in mixed else view.status
-        if view.sequence is not None:
-            rows.append((len(streams), view.sequence, view.operation, view.size))
-        elif status and status[0] > status[1]:
-            rows.append((len(streams), status[1] + 1, CODES["unknown"], UNKNOWN))
+        if call := view.call if group in mixed else _oldest(view):
+            sequence = UNKNOWN if call.sequence is None else call.sequence
+            size = UNKNOWN if call.numel_in is None else call.numel_in
+            rows.append((len(streams), sequence, operation_code(call.operation or ""), size))
+        ranks, group_size = members.get(group, (None, None))
         streams.append(
             Stream(
                 rank=rank,
                 label=name,
-                key=f"{group} on rank {rank}" if group in unusable else group,
-                members=None if group in unusable else members[group],
+                key=group if group in members else f"{group} on rank {rank}",
+                members=ranks,
+                size=group_size,
                 description=name,
                 last_enqueued=status[0] if status else None,
                 last_completed=status[1] if status else None,
