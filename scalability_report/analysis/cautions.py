@@ -237,8 +237,8 @@ def _about_series(series: Series, has_single: bool, lone: str | None) -> Iterato
     if per_token and max(per_token) > _SAME_MODEL_FLOPS * min(per_token):
         yield (
             f"a token takes from {abbreviated(min(per_token))} to {abbreviated(max(per_token))} "
-            "FLOPs, so the sizes trained different models, and the speedup means nothing. Tell them "
-            "apart, as with --name-pattern '{model}'."
+            "FLOPs, so the sizes trained different models, and the speedup means nothing. Tell "
+            "them apart, as with --name-pattern '{model}'."
         )
     if series.basis == "step" and series.law.source == "assumed" and len(runs) > 1:
         yield (

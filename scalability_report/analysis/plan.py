@@ -146,8 +146,8 @@ def _merged(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
 
 def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
     series, advice, rows = part.series, part.advice, part.allocations
-    if why := series.judged.no_speedup:
-        yield NO_SPEEDUP[why]
+    if kind := series.judged.no_speedup:
+        yield NO_SPEEDUP[kind]
         return
     if part.failed:
         first = min(part.failed)

@@ -14,9 +14,9 @@ from scalability_profiling.errors import InputError
 from scalability_report.cli.report import OUTPUT_OPTIONS, REQUEST_OPTIONS, report
 
 if TYPE_CHECKING:
-    from scalability_report.launch.table import SettingsTable
+    from scalability_report.settings_table import SettingsTable
 
-_READING = ("warmup_epochs", "scaling", "assume_watts", "peak_tflops")
+_READING = ("warmup_epochs", "scaling", "assume_watts", "peak_tflops", "target")
 _NAMES = (*_READING, *REQUEST_OPTIONS, *OUTPUT_OPTIONS, "publish")
 
 SHARED = {option.name: option for option in report.params if option.name in _NAMES}

@@ -105,6 +105,7 @@ def _draw(panels: Sequence[tuple[Series, Point, Parts]]) -> tuple[Figure, Axes]:
             axes.tick_params("x", labelsize="small")
         ends = [bar[2] for bar in bars]
         axes.set(ylabel=f"Time per {series.basis} (s)", ylim=(min(0, *ends), 1.15 * max(ends)))
-        title = f"From ideal to measured: {series.label[:60]}, {counted(point.world_size, series.worker)}"
+        size = counted(point.world_size, series.worker)
+        title = f"From ideal to measured: {series.label[:60]}, {size}"
         axes.set_title(printable(title), parse_math=False)
     return figure, all_axes[0]

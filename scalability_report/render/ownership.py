@@ -136,7 +136,7 @@ def _is_unamended_pdf(data: bytes) -> bool:
 
 
 def _is_report_pdf(data: bytes) -> bool:
-    marks = (rb"/Creator\s*\(Typst ", rb"/Title\s*\(\d+ Notes and excluded runs\)")
+    marks = (rb"/Creator\s*\(Typst ", rb"/Title\s*\(1 What to ask for\)")
     return _is_unamended_pdf(data) and all(re.search(mark, data) for mark in marks)
 
 

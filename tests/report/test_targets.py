@@ -53,7 +53,7 @@ def test_time_to_target_decides_and_a_size_that_never_gets_there_is_listed():
 
 @pytest.mark.parametrize("text", ["val_loss", "val_loss=3", "<=3", "a<=x", "a<=1e999", "a<=1.2.3"])
 def test_a_malformed_target_is_refused(text):
-    with pytest.raises(InputError, match="val_loss<=3.3"):
+    with pytest.raises(InputError, match=r"val_loss<=3\.3"):
         parse_target(text)
 
 

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import torch
+import torch._dynamo  # Else torch imports it within an operator, where that could fail.
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scalability_profiling.recording.flops.tally import Tally
