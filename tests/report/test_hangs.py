@@ -136,11 +136,17 @@ def test_in_a_log_without_times_one_line_short_is_no_hang_but_more_is():
 @pytest.mark.parametrize("fault", ["none", "slow", "hang", "mismatch"])
 def test_simulated_logs(fault, shape):
     scenario = Scenario(*shape, steps=12, fault=fault, rank=5, fault_from=0.54, clock_offset_s=2)
-    expected = None if fault in ("none", "slow") else (5,)
-    assert culprits(find_topology(simulate(scenario).evidence())) == expected
+    hang = find_hang(find_topology(simulate(scenario).evidence()))
+    if fault in ("none", "slow"):
+        assert hang is None
+    elif fault == "hang" and scenario.tp == 1:  # Any stage of a pipeline may hold up the others.
+        assert (hang.culprits, 5 in hang.suspects) == ((), True)
+    else:
+        assert hang.culprits == (5,)
 
 
-def test_a_rank_that_left_no_log_is_named_when_the_others_stop_for_it():
+def test_a_rank_that_left_no_log_is_a_suspect_when_the_others_stop_for_it():
     scenario = Scenario(4, 2, 2, steps=12, fault="killed", rank=5, fault_from=0.54)
     hang = find_hang(find_topology(simulate(scenario).evidence()))
-    assert (hang.culprits, hang.causes[0].kind) == ((5,), "no_data")
+    assert hang.culprits == ()
+    assert [cause.ranks for cause in hang.causes if cause.kind == "no_data"] == [(5,)]

@@ -18,7 +18,6 @@ from tests.support.simulator import Scenario, random_scenario, simulate
 #: Each call's communicator, operation, size, and the milliseconds until the next.
 PLAIN = [(0, "AllReduce", 4096, 10)]
 TWO_STREAMS = [*PLAIN * 3, (1, "AllGather", 8192, 10)]
-WITH_FLAGS = [*PLAIN * 20, (1, "AllReduce", 1, 0.1), (1, "AllGather", 8, 0.1), (1, "Reduce", 1, 9)]
 CALLS = 600
 
 
@@ -73,23 +72,30 @@ def test_a_wrong_call_is_named(tmp_path, form, step, ranks, at, call):
     assert culprits(tmp_path) == (1,)
 
 
-@pytest.mark.parametrize("lacks_file", [False, True])
+@each_form
 @pytest.mark.parametrize(
-    ("within", "expected"), [(0, None), (7, None), (21, (1,))], ids=["end", "work", "flag"]
+    ("lengths", "said"),
+    [
+        (but_rank_1(CALLS - 1), "The log of rank 1 ends one call before its peers'."),
+        (
+            [CALLS, CALLS - 9, CALLS - 20, CALLS],
+            "The logs of ranks 1 and 2 end before their peers'",
+        ),
+    ],
 )
-def test_one_call_tells_only_in_a_brief_call_within_a_step(tmp_path, within, expected, lacks_file):
-    calls = 30 * len(WITH_FLAGS) + within
-    lengths = but_rank_1(None if lacks_file else calls - 1, others=calls)
-    write(tmp_path, "megatrace", WITH_FLAGS, lengths)
-    assert culprits(tmp_path) == expected
+def test_ranks_left_behind_are_named_even_if_that_is_no_hang(tmp_path, form, lengths, said):
+    write(tmp_path, form, PLAIN, lengths)
+    found = examine(read_evidence([tmp_path]), Stated(), "hang")
+    assert found.hang is None
+    assert any(warning.startswith(said) for warning in found.warnings)
 
 
-@pytest.mark.parametrize("closing", [0, 1, 2])
-def test_closing_barriers_that_look_like_the_next_step_are_no_hang(tmp_path, closing):
-    step = [(1, "AllReduce", 1, 0.1)] * 2 + [*WITH_FLAGS[:-1], (1, "Reduce", 1, 0.1)]
-    calls = 30 * len(step) + closing
-    write(tmp_path, "megatrace", step, but_rank_1(calls - 1, others=calls))
-    assert culprits(tmp_path) is None
+@each_form
+def test_suspects_come_with_what_would_separate_them(tmp_path, form):
+    write(tmp_path, form, PLAIN, [CALLS, CALLS - 9, None, CALLS])
+    found = examine(read_evidence([tmp_path]), Stated(), "hang")
+    assert (found.hang.culprits, found.hang.suspects) == ((), (1, 2))
+    assert any("TORCH_NCCL_DUMP_ON_TIMEOUT" in warning for warning in found.warnings)
 
 
 @each_form
@@ -133,14 +139,15 @@ def saved_at(job, evidence, spread_s, draw):
 
 @pytest.mark.parametrize("spreads_s", [(0, 0, 0, 0), (0.5, 1, 2, 4)], ids=["copied", "saved"])
 @pytest.mark.integration
-def test_the_logs_of_a_running_job_seldom_raise_an_alarm(spreads_s):
+def test_the_logs_of_a_running_job_seldom_blame_a_rank(spreads_s):
     scenarios = [random_scenario(seed, "none") for seed in range(150)]
     alarms = []
     for scenario in [one for one in scenarios if one.ranks <= 20][:25]:
         job = simulate(replace(scenario, clock_offset_s=0))
         evidence, draw = job.evidence(), np.random.default_rng(scenario.seed)
         for spread_s in spreads_s:
-            alarms.append(bool(find_hang(find_topology(saved_at(job, evidence, spread_s, draw)))))
+            hang = find_hang(find_topology(saved_at(job, evidence, spread_s, draw)))
+            alarms.append(bool(hang and hang.culprits))
     assert len(alarms) == 100
     assert sum(alarms) <= 1
 

@@ -25,7 +25,8 @@ __all__ = [
 _SETTLE_SUSPECTS = (
     "These logs show when a call is issued, but not when it ends, so they cannot separate the "
     "suspects. Flight Recorder dumps can: set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and "
-    "TORCH_NCCL_DUMP_ON_TIMEOUT=1."
+    "TORCH_NCCL_DUMP_ON_TIMEOUT=1. If the job may still be running, first copy the logs again and "
+    "see whether they have grown."
 )
 
 

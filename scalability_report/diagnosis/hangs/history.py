@@ -8,10 +8,13 @@ from typing import Final
 
 import numpy as np
 
-from scalability_report.diagnosis.evidence import CODES, Evidence
+from scalability_report.diagnosis.evidence import CODES, UNKNOWN, Evidence
 
 #: Only this many of a rank's latest calls are searched.
 _MOST_ROWS: Final = 100_000
+#: A place in the step is recognised by at most this many calls before it, and compared with this
+#: many earlier steps.
+_CONTEXT, _EARLIER_STEPS = 256, 7
 #: Operations whose size may change from call to call. The last two must be the transfers.
 _UNEVEN: Final = [CODES[name] for name in ("all_to_all", "gather", "scatter", "send", "recv")]
 #: Surrogate code points cannot be decoded, so the characters stay below them.
@@ -44,6 +47,27 @@ def repeated_ending(text: str) -> int:
         else:
             low = middle
     return low
+
+
+def longest_pause_ns(evidence: Evidence, rank: int) -> int | None:
+    """Return the longest that the rank lately took for its next call, from where its log ends.
+
+    Returns None if it never stood at the same place before, or if the log has no times.
+    """
+    own = evidence.rows_of_rank(rank)
+    own = slice(max(own.start, own.stop - _MOST_ROWS), own.stop)
+    text, times_ns = as_text(evidence, own, sizes=False), evidence.operations.time_ns[own]
+    length = min(_CONTEXT, len(text) // 3)
+    while length and times_ns[-1] != UNKNOWN:
+        pauses_ns: list[int] = []
+        end = len(text) - 1
+        while len(pauses_ns) < _EARLIER_STEPS and (at := text.rfind(text[-length:], 0, end)) >= 0:
+            end = at + length - 1
+            pauses_ns.append(int(times_ns[end + 1] - times_ns[end]))
+        if pauses_ns:
+            return max(pauses_ns)
+        length //= 2
+    return None
 
 
 def left_the_pattern(evidence: Evidence, until_row: Mapping[int, int]) -> list[int]:
