@@ -169,6 +169,28 @@ def test_the_size_is_taken_from_the_output(line, size):
     assert found.stated(3) == size
 
 
+@pytest.mark.parametrize("attempts", [1, 3])
+def test_the_processes_that_torchrun_ends_are_counted(attempts):
+    endings = [
+        line
+        for base in range(100, 100 + 10 * attempts, 10)
+        for line in (
+            *(f"api.py:897] Sending process {base + r} closing signal SIGTERM" for r in (1, 2, 3)),
+            f"api.py:869] failed (exitcode: -6) local_rank: 0 (pid: {base}) of binary: python",
+        )
+    ]
+    assert verdict(*map(complaint, range(3)), endings) == ((3,), ())
+
+
+def test_rank_0_is_named_if_all_others_up_to_any_size_spoke():
+    assert verdict(*map(complaint, range(1, 7))) == ((0,), ())
+
+
+def test_a_rank_that_times_out_alone_is_a_suspect_too():
+    said = [bystander(rank, 50, signaller=3) for rank in range(3)]
+    assert verdict(*said) == ((), (0, 1, 2, 3))
+
+
 def test_the_flag_wins_over_the_output():
     said = [["world_size=16"], *map(complaint, range(3))]
     assert verdict(*said) == ((), tuple(range(3, 16)))
@@ -228,6 +250,10 @@ def test_one_desync_report_gives_the_size_and_the_rank(tmp_path):
     (tmp_path / "job.out").write_text("\n".join([*complaint(0), *report(0, *LAGGING)]))
     found = diagnose(tmp_path).to_dict()
     assert (found["hang"]["culprits"], found["warnings"]) == ([3], [])
+
+
+def test_one_quoted_line_of_a_desync_report_is_enough():
+    assert verdict([timeout(0), "", LAGGING[0].replace("[3]", "[1]")]) == ((1,), ())
 
 
 def test_a_desync_report_counts_within_its_group():

@@ -17,6 +17,8 @@ from scalability_report.diagnosis.layout.topology import Topology
 
 #: Jobs mostly have a power of two of ranks, or whole hosts of this many.
 _RANKS_PER_HOST: Final = 8
+#: Fewer ranks than this in a row may be an excerpt of the output.
+_LEAST_WITNESSES: Final = 3
 
 
 def weigh(topology: Topology, standing: Standing, findings: Sequence[Suspicion]) -> list[Suspicion]:
@@ -49,6 +51,9 @@ def weigh(topology: Topology, standing: Standing, findings: Sequence[Suspicion])
     others = {*missing, *idle}.difference(*(finding.ranks for finding in findings))
     if others:
         weighed.append(Suspicion(others, "no_data", "reported no timeout", certain=False))
+    if idle and 2 * len(standing.oldest) < len(idle):
+        predicate = "timed out, while most ranks were in no call"
+        weighed.append(Suspicion(list(standing.oldest), "mismatch", predicate, certain=False))
     return weighed
 
 
@@ -56,6 +61,9 @@ def _is_likely_whole(topology: Topology) -> bool:
     """Return whether the job's size is stated, or the ranks that are known make a usual one."""
     size = topology.world_size
     if topology.evidence.world_size or any(s.size == size for s in topology.evidence.streams):
+        return True
+    # Rank 0 alone evaluates and saves, so it is the usual absentee from jobs of any size.
+    if size > _LEAST_WITNESSES and topology.missing_ranks == [0]:
         return True
     return size > 2 and (size.bit_count() == 1 or size % _RANKS_PER_HOST == 0)
 

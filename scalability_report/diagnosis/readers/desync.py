@@ -41,6 +41,26 @@ class DesyncReport:
     size: int | None
 
 
+def content(body: str) -> tuple[str, ...]:
+    """Return a key that is equal for the copies of a report that a group's members write."""
+    expressions = (_NEVER_JOINED, _LAGGING, _SNAPSHOT)
+    return tuple(match[0] for one in expressions for match in one.finditer(body))
+
+
+def read_excerpt(text: str, place: int, sequence: int) -> DesyncReport | None:
+    """Return the report of which `text` quotes only who never joined the call `sequence`.
+
+    `place` is that of a member that timed out in the call. Returns None if there is no such line.
+    """
+    states = {
+        lagging: MemberState(int(number), finished=True)
+        for places, verb, number in _LAGGING.findall(text)
+        if verb == "finished" and int(number) < sequence
+        for lagging in _places(places)
+    }
+    return DesyncReport(place, sequence, "", tuple(states.items()), None) if states else None
+
+
 def read_report(opening: re.Match[str], body: str) -> DesyncReport:
     """Return the report that begins with a match of OPENING, and goes on with `body`."""
     states: dict[int, MemberState] = {}

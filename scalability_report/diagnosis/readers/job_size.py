@@ -36,6 +36,12 @@ _OF_A_PART: Final = re.compile(
     rb"(?i)(?:(?<!dist)(?<!global)[_-]|(?:local|group|parallel|\b[dtpe]p|checkpoint|saved) )[wn]?$"
 )
 _LOOK_BACK_BYTES: Final = 16
+#: torchrun ends the ranks that still run, names the first that failed, and then lists all that did.
+_ENDED: Final = re.compile(
+    rb"Sending process (\d+) closing"
+    rb"|\) local_rank: \d+ \(pid: (\d+)\)"
+    rb"|exitcode +: -?\d+ \(pid: (\d+)\)"
+)
 
 
 class JobSize:
@@ -43,8 +49,17 @@ class JobSize:
 
     def __init__(self) -> None:
         self._seen: dict[str, set[int]] = defaultdict(set)
+        #: The processes of the node and attempt that torchrun is ending.
+        self._pids: set[bytes] = set()
+        self._listing = False
 
     def feed(self, block: bytes) -> None:
+        for signalled, first, listed in _ENDED.findall(block) if b" (pid: " in block else ():
+            if self._listing and not listed:  # Another node's processes, or another attempt's.
+                self._pids = set()
+            self._listing = not signalled
+            self._pids.add(signalled or first or listed)
+            self._seen["ended"].add(min(len(self._pids), MAX_WORLD_SIZE))
         for figure, expression in _EXPRESSIONS:
             for match in expression.finditer(block):
                 before = block[max(match.start() - _LOOK_BACK_BYTES, 0) : match.start()]
@@ -56,7 +71,8 @@ class JobSize:
     @property
     def least(self) -> int:
         """The number of ranks that the job must have had, or 0 if nothing is known."""
-        return max(self._largest("rank", 1), self._largest("peers", 1), self._largest("group"))
+        counted = max(self._largest("group"), self._largest("ended"))
+        return max(self._largest("rank", 1), self._largest("peers", 1), counted)
 
     def stated(self, least: int) -> int | None:
         """Return the size that the output states, for a job known to have `least` ranks or more.

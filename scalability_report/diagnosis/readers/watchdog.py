@@ -41,7 +41,7 @@ MAX_MESSAGES = 12 * MAX_WORLD_SIZE
 #: A wrapped message lies within this distance of its marker, even with prefixes on every line.
 _REACH_BYTES: Final = 768
 #: A job states its size as it starts. So only this much of a file is searched for it, and of all
-#: files together, besides the blocks that hold messages.
+#: files together, besides the blocks that hold or follow messages.
 _SIZE_IN_FILE_BYTES, _SIZE_IN_ALL_BYTES = 8 * 2**20, 32 * 2**20
 #: Members of one group are stuck at most this many calls apart, as far as NCCL's buffers reach.
 _MOST_CALLS_APART: Final = 8
@@ -59,10 +59,15 @@ class WatchdogReader:
         self._paths: set[Path] = set()
         self._size = JobSize()
         self._skipped = 0
-        self._folded = False
+        self._folded = self._just_found = False
         self._path: Path | None = None
         self._tail = b""
         self._in_file_bytes = self._searched_bytes = 0
+
+    @property
+    def stated_size(self) -> int | None:
+        """The job's size, if the output states it."""
+        return self._size.stated(0)
 
     def feed(self, path: Path, block: bytes) -> bool:
         """Read a block, and return whether it had a message."""
@@ -82,10 +87,11 @@ class WatchdogReader:
                 found = True
         self._tail = block[block.rfind(b"\n", 0, -2 * _REACH_BYTES) + 1 :]
         early = self._in_file_bytes < _SIZE_IN_FILE_BYTES
-        if found or (early and self._searched_bytes < _SIZE_IN_ALL_BYTES):
+        if found or self._just_found or (early and self._searched_bytes < _SIZE_IN_ALL_BYTES):
             self._size.feed(block)
             self._searched_bytes += len(block)
         self._in_file_bytes += len(block)
+        self._just_found = found
         if found:
             self._paths.add(path)
             if len(self._messages) > MAX_MESSAGES:
@@ -170,10 +176,11 @@ def _size_by_call(call: Timeout | None) -> int:
     """Return the size of a group by the sizes in its all-gather or reduce-scatter, or else 0."""
     if call is None or not (call.operation and call.numel_in and call.numel_out):
         return 0
-    whole, part = {
-        CODES["all_gather"]: (call.numel_out, call.numel_in),
-        CODES["reduce_scatter"]: (call.numel_in, call.numel_out),
-    }.get(operation_code(call.operation), (0, 1))
+    # A batch of either is called COALESCED, whereas a batch of transfers has no sizes.
+    scaling = CODES["all_gather"], CODES["reduce_scatter"]
+    if call.operation != "COALESCED" and operation_code(call.operation) not in scaling:
+        return 0
+    part, whole = sorted((call.numel_in, call.numel_out))
     return whole // part if whole % part == 0 and whole // part < MAX_WORLD_SIZE else 0
 
 

@@ -94,7 +94,7 @@ def find_messages(passage: Unwrapped) -> Iterator[Message | None]:
     matches = list(_MESSAGE.finditer(text))
     openings = [match.start() for match in matches if match["reporter"]]
     report_ends = dict(zip(openings, [*openings[1:], len(text)], strict=False))
-    unended = 0
+    unended, last, reports = 0, None, set()
     for match in matches:
         if match["ending"]:
             if not unended:
@@ -105,12 +105,17 @@ def find_messages(passage: Unwrapped) -> Iterator[Message | None]:
         start = max(start, match.start() - _MOST_BEFORE)
         before = text[start : match.start()]
         if match["reporter"]:
-            report = desync.read_report(match, text[match.end() : report_ends[match.start()]])
-            yield Message(None, report.place, report=report)
+            body = text[match.end() : report_ends[match.start()]]
+            if (content := desync.content(body)) not in reports:
+                reports.add(content)
+                report = desync.read_report(match, body)
+                yield Message(None, report.place, report=report)
         elif "updateperiodically" in before[-_MOST_BETWEEN:]:
             pass  # A healthy job's progress report.
         elif author := _author(passage, start, match.start()):
-            yield _with_fields(author, match)
+            message = _with_fields(author, match)
+            last = message if message.timeout else last
+            yield message
             if match["enqueued"] and (signaller := _SIGNALLER.search(before[-_MOST_BETWEEN:])):
                 own = author.place if author.rank is None else author.rank
                 rank = own if signaller[2] else int(signaller[1])
@@ -118,6 +123,10 @@ def find_messages(passage: Unwrapped) -> Iterator[Message | None]:
         elif not match["aborted"]:  # Old versions write that line without any rank.
             yield None
         start = match.end()
+    if last and last.timeout and not openings:
+        excerpt = desync.read_excerpt(text, last.place, last.timeout.sequence or 0)
+        if excerpt:
+            yield Message(None, last.place, report=excerpt)
 
 
 def _author(passage: Unwrapped, start: int, end: int) -> Message | None:
