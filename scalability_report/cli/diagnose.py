@@ -51,10 +51,10 @@ def diagnose(
     verbose: bool,
     **options: Any,
 ) -> None:
-    """Name the rank behind a hang or a slowdown, and give the evidence.
+    """Say why a job died, hung or was slow, which rank is at fault, and what to do next.
 
-    PATHS are files or folders: Megatrace, NCCL or RCCL logs, a job's output with PyTorch's
-    watchdog messages, Flight Recorder dumps, or a spool.
+    PATHS are files or folders: a job's ordinary output such as slurm-123.out, Megatrace, NCCL or
+    RCCL logs, Flight Recorder dumps, or a spool.
     """
     from scalability_report import diagnosis
 

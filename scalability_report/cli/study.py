@@ -114,6 +114,9 @@ class _StudyCommand(click.Command):
 @click.option(
     "--accept-changes", is_flag=True, help="Go on although the script or its arguments changed."
 )
+@click.option(
+    "--retry-failed", is_flag=True, help="Also launch the jobs that would fail in the same way."
+)
 @click.pass_context
 def study(
     context: click.Context,
@@ -123,6 +126,7 @@ def study(
     dry_run: bool,
     report_only: bool,
     accept_changes: bool,
+    retry_failed: bool,
     **options: Any,
 ) -> None:
     """Run a training script at several sizes, and report how it scales.
@@ -141,7 +145,7 @@ def study(
     on_slurm = spec.launcher == "slurm"
     if no_wait and not on_slurm:
         raise click.UsageError("--no-wait needs --launcher slurm.")
-    runner = Runner(spec, tell, accept_changes=accept_changes)
+    runner = Runner(spec, tell, accept_changes=accept_changes, retry_failed=retry_failed)
     if dry_run:
         for text in runner.preview():
             click.echo(text.encode(errors="surrogateescape"))
@@ -232,10 +236,15 @@ def _conclude(runner: Runner, order: ReportOrder) -> None:
 
     spec, order = runner.spec, runner.fill_in(order)
     _list_failures(runner)
-    ended = [job.name for job in runner.jobs if runner.outcomes[job.name].state != "active"]
+    outcomes = {job: runner.outcomes[job] for job in order.jobs}
+    ended = {job: outcome for job, outcome in outcomes.items() if outcome.state != "active"}
     tell(f"Publishing to {order.tracking_uri}")
     unpublished = publish(spec.folder, ended, spec.tracking_uri)
-    outcomes = {job: runner.outcomes[job] for job in order.jobs}
+    if futile := [job.name for job in runner.futile()]:
+        tell(
+            f"{listing(futile)} would fail in the same way again. Change the script or its "
+            "arguments, or add --retry-failed."
+        )
     found = gather(order, outcomes, resolve_tracking_uri(spec.tracking_uri))
     tell("Writing the report")
     present(found, spec.folder, **order.writing | ({"publish": False} if unpublished else {}))

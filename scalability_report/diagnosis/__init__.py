@@ -1,4 +1,4 @@
-"""Find the rank behind a hang or a slowdown. Figures and MLflow are imported when needed."""
+"""Find why a job died, hung or was slow. Figures and MLflow are imported when needed."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from scalability_profiling.errors import InputError
 from scalability_report.diagnosis.examination import TESTS, Examination, examine
 from scalability_report.diagnosis.layout import config
 from scalability_report.diagnosis.output.export import as_data
+from scalability_report.diagnosis.output.steps import next_steps
 from scalability_report.diagnosis.output.verdicts import headline
-from scalability_report.diagnosis.readers import read_evidence
+from scalability_report.diagnosis.readers import Reading, read_files
 from scalability_report.diagnosis.readers.recorded import read_run
+from scalability_report.endings import Transcript
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -35,7 +37,7 @@ def diagnose(
     test_type: str = "all",
     progress: Callable[[int, int], None] | None = None,
 ) -> Diagnosis:
-    """Diagnose logs, dumps or a spool, or the MLflow run whose name or id is `run`.
+    """Diagnose a job's output, logs, dumps or spool, or the MLflow run with the name or id `run`.
 
     `tp`, `pp`, `dp` and `world_size` override the sizes in `config_path`, which is by default a
     `config.yaml` among the logs. Without either, the layout is inferred. Raises InputError for bad
@@ -53,10 +55,12 @@ def diagnose(
     stated = (
         config.read_config(Path(config_path).expanduser()) if config_path else config.beside(given)
     )
-    found = (
-        read_evidence(given, progress) if run is None else [read_run(run, tracking_uri, experiment)]
-    )
-    return Diagnosis(examine(found, replace(stated, **flags.known), test_type))
+    if run is None:
+        read = read_files(given, progress)
+    else:
+        read = Reading([read_run(run, tracking_uri, experiment)], Transcript())
+    found = examine(read.evidence, replace(stated, **flags.known), test_type, read.output)
+    return Diagnosis(replace(found, warnings=[*found.warnings, *read.warnings]))
 
 
 class Diagnosis:
@@ -69,6 +73,11 @@ class Diagnosis:
     def verdict(self) -> str:
         """The verdict in one line, which names the rank at fault if one was found."""
         return headline(self._found)
+
+    @property
+    def next_steps(self) -> list[str]:
+        """What to do about the verdict, the most useful step first."""
+        return next_steps(self._found)
 
     @property
     def warnings(self) -> list[str]:

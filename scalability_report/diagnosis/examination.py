@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.wording import counted, format_numbers, named, number
+from scalability_profiling.shared.wording import counted, format_numbers, number
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
     MAX_WORLD_SIZE,
@@ -18,12 +18,14 @@ from scalability_report.diagnosis.evidence import (
     WATCHDOG,
     Evidence,
 )
+from scalability_report.diagnosis.failures import Ending, judge_ending
 from scalability_report.diagnosis.hangs import Hang, find_hang, hang_cautions
 from scalability_report.diagnosis.layout.config import Stated
 from scalability_report.diagnosis.layout.matching import find_topology
 from scalability_report.diagnosis.layout.topology import RankGrid, Topology
 from scalability_report.diagnosis.slow.recorded_timing import timing_of_recording
 from scalability_report.diagnosis.slow.timing import Timing, timing_of_arrivals
+from scalability_report.endings import Transcript
 
 TESTS = ("all", "hang", "slow", "parallel")
 
@@ -46,7 +48,7 @@ class Examination:
     """The results of all analyses of one job."""
 
     test: str
-    #: One for each format that was found. The verdict on a hang rests on the first.
+    #: One for each format of collectives, if any. The verdict on a hang rests on the first.
     topologies: Sequence[Topology]
     layout: RankGrid | None
     layout_given: bool
@@ -56,10 +58,34 @@ class Examination:
     warnings: Sequence[str]
     #: Why a slow rank may have been missed, and what would show it. Whole sentences.
     blind_spots: Sequence[str] = ()
+    ending: Ending = field(default_factory=Ending)
 
 
-def examine(found: Sequence[Evidence], stated: Stated, test: str = "all") -> Examination:
-    """Look for a hang, for slow ranks or for the layout alone, as `test` (one of TESTS) asks."""
+def examine(
+    found: Sequence[Evidence], stated: Stated, test: str = "all", output: Transcript | None = None
+) -> Examination:
+    """Look for a hang, for slow ranks or for the layout alone, as `test` (one of TESTS) asks.
+
+    A failure is always looked for. `output` is what the job's ordinary output says.
+    """
+    if found:
+        result = _examine_calls(found, stated, test)
+    else:
+        result = Examination(test, (), None, False, None, None, ())
+    evidence = [topology.evidence for topology in result.topologies]
+    ending, hang = judge_ending(output or Transcript(), evidence, result.hang, stated.world_size)
+    if found and test not in ("all", "hang"):
+        hang = None
+    warnings = result.warnings
+    if ending.failure and ending.failure.explains_waits and not hang and found:
+        # These are about the search for a hang, which the failure has made needless.
+        needless = hang_cautions(result.topologies[0], result.hang)
+        warnings = [warning for warning in warnings if warning not in needless]
+    return replace(result, hang=hang, ending=ending, warnings=warnings)
+
+
+def _examine_calls(found: Sequence[Evidence], stated: Stated, test: str) -> Examination:
+    """Return what the evidence on collectives shows by itself."""
     found = sorted(found, key=lambda evidence: _FOR_HANGS.index(evidence.format))
     for evidence in found:
         _check_size(evidence)

@@ -27,7 +27,7 @@ def finish(folder: Path) -> None:
     # Files that the login node also writes are not safe to write from here.
     if sqlite_path(uri) or local_path(uri):
         print("To publish the runs to MLflow, run the study again with --report-only.")
-    elif fault := publish(folder, order.jobs, uri):
+    elif fault := publish(folder, outcomes, uri):
         print(f"{fault}. Run the study again with --report-only, on a node with a network.")
     elif order.writing.get("publish"):
         study.report(folder, **order.writing)

@@ -18,6 +18,7 @@ from scalability_profiling.shared.masking import known_secrets, mask
 from scalability_profiling.shared.schema import FINISHED
 from scalability_profiling.shared.spool.reader import JobReader, find_jobs, read_header
 from scalability_profiling.shared.wording import counted
+from scalability_report.endings import Failure
 from scalability_report.launch import slurm
 from scalability_report.launch.attempts import (
     INTERRUPTED,
@@ -26,7 +27,8 @@ from scalability_report.launch.attempts import (
     attempts_in,
     job_folder,
 )
-from scalability_report.launch.memory import ran_out_of_memory, was_killed
+from scalability_report.launch.causes import cause_of, is_lasting
+from scalability_report.launch.memory import KILLED_STATUSES, ran_out_of_memory
 from scalability_report.model import Exclusion, Run
 from scalability_report.sources.attempts import JobAttempt, join_attempts
 from scalability_report.sources.recorded import read_attempt
@@ -63,9 +65,15 @@ class JobOutcome:
     duration_s: float | None = None
     recordings: tuple[RecordedAttempt, ...] = ()
     queued: slurm.QueuedJob | None = None
+    #: The first cause that a failed job's output shows.
+    failure: Failure | None = None
+    #: It failed, and would fail in the same way unless something is changed.
+    would_recur: bool = False
 
     def explain(self) -> str:
-        """Return the reason, followed by the end of the job's log with its secrets masked."""
+        """Return the reason and, if it has no cause, the end of the log with its secrets masked."""
+        if self.attempt and self.failure and self.failure.explains_waits:
+            return f"{self.reason}.\n    `scalability diagnose` says more about {self.attempt.log}"
         lines = self.attempt.log_lines() if self.attempt else []
         ends = (n for n, line in enumerate(lines) if n and _LAUNCHER_EPILOGUE.match(line))
         lines = lines[: next(ends, None)][-_LOG_LINES:]
@@ -85,6 +93,8 @@ class Survey:
     def __init__(self, study: Path) -> None:
         self._study = study
         self._judged: dict[Attempt, JobOutcome] = {}
+        #: By the attempt and the size of its log, which a shared file system may show late.
+        self._causes: dict[tuple[Attempt, int], Failure | None] = {}
 
     def look(
         self, jobs: Iterable[str], queue: list[slurm.QueuedJob] | None = None
@@ -128,13 +138,39 @@ class Survey:
                 attempt.out_of_memory_file.touch()
         status = ending[0] if ending else ""
         was_stopped = status == INTERRUPTED or (entry and entry.state == "CANCELLED")
-        if outcome.state == "failed" and not was_stopped and ran_out_of_memory(attempt, status):
-            outcome = replace(outcome, state="out_of_memory", reason="ran out of memory")
+        if outcome.state == "failed" and not was_stopped:
+            outcome = _with_cause(outcome, attempt, self._cause(attempt), status)
         if outcome.state in ("done", "out_of_memory"):
             self._judged[attempt] = outcome
         elif entry and entry.state == "COMPLETED" and _may_lag(attempt, entry):
             return JobOutcome("active", attempt, "has ended, but its files have not all appeared")
         return outcome
+
+    def _cause(self, attempt: Attempt) -> Failure | None:
+        try:
+            key = attempt, attempt.log.stat().st_size
+        except OSError:
+            return None
+        if key not in self._causes:
+            self._causes[key] = cause_of(attempt)
+        return self._causes[key]
+
+
+def _with_cause(
+    outcome: JobOutcome, attempt: Attempt, failure: Failure | None, status: str
+) -> JobOutcome:
+    """Return a failed job's outcome with what its output says of the cause."""
+    if ran_out_of_memory(attempt, failure, status):
+        return replace(outcome, state="out_of_memory", reason="ran out of memory", failure=failure)
+    # With a status of 0 no error was fatal, and the study's own timeout ends a job from outside.
+    if failure is None or status == "0" or (status == TIMED_OUT and not failure.explains_waits):
+        return outcome
+    return replace(
+        outcome,
+        reason=f"{outcome.reason}: {failure.sentence.rstrip('.')}",
+        failure=failure,
+        would_recur=status != TIMED_OUT and is_lasting(failure),
+    )
 
 
 def _may_lag(attempt: Attempt, entry: slurm.QueuedJob) -> bool:
@@ -181,10 +217,8 @@ def _judge(attempt: Attempt, status: str, duration_s: float) -> JobOutcome:
     if status == INTERRUPTED:
         return failed("was interrupted")
     if status != "0":
-        killed = (
-            ", after SIGKILL from a user or a memory limit" if was_killed(attempt, status) else ""
-        )
-        return failed(f"exited with {status}{killed}")
+        killed = ", after SIGKILL from a user or a memory limit"
+        return failed(f"exited with {status}{killed if status in KILLED_STATUSES else ''}")
     try:
         folders = find_jobs(attempt.spool)
     except InputError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.results import AnalysisOptions
 from scalability_report.analysis.series import group_by
 from scalability_report.launch.attempts import Attempt, attempts_in, job_folder, write_whole
+from scalability_report.launch.causes import tag_runs
 from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.recipes import differences
 from scalability_report.model import Exclusion, ExclusionKind, Run, assemble
@@ -55,14 +56,21 @@ class ReportOrder:
             ) from None
 
 
-def publish(study: Path, jobs: Iterable[str], tracking_uri: str | None) -> str | None:
+def publish(
+    study: Path, outcomes: Mapping[str, JobOutcome], tracking_uri: str | None
+) -> str | None:
     """Publish every attempt, failed ones too. Returns the error message if the store refuses."""
-    for job in jobs:
+    for job, latest in outcomes.items():
         for attempt in attempts_in(job_folder(study, job)):
             if any(attempt.spool.glob(f"*/{RANK_FILES}")):
                 for outcome in sync_spool(attempt.spool, tracking_uri):
                     if outcome.fault == "store":
                         return f"{outcome.job} was {outcome.message}"
+        if latest.attempt and latest.failure:
+            try:
+                tag_runs(latest.attempt, latest.failure, tracking_uri)
+            except Exception as error:  # MLflow's stores raise errors of many libraries.
+                return f"The cause of {job}'s failure was not logged ({describe_error(error)})"
     return None
 
 

@@ -43,7 +43,12 @@ class Runner:
     """
 
     def __init__(
-        self, spec: Spec, tell: Callable[[str], None], *, accept_changes: bool = False
+        self,
+        spec: Spec,
+        tell: Callable[[str], None],
+        *,
+        accept_changes: bool = False,
+        retry_failed: bool = False,
     ) -> None:
         self.spec = spec
         self._planned = spec.jobs()
@@ -52,6 +57,7 @@ class Runner:
         self.outcomes: dict[str, JobOutcome] = {}
         self._tell = tell
         self._accept_changes = accept_changes
+        self._retry_failed = retry_failed
         self._survey = Survey(spec.folder)
         self._files = recipes.watched_files(spec, self._planned)
         #: The jobs that this command has launched. It does not try them again.
@@ -87,11 +93,29 @@ class Runner:
                 and recipes.changes_since(self.spec, [attempt])
             ):
                 self.outcomes[job] = JobOutcome("new", attempt, "has not been run since a change")
+        self._select()
+
+    def _select(self) -> None:
+        """Choose the jobs, after working out which failures are worth another try."""
+        ran = {job.setting for job in self._planned if self.outcomes[job.name].state == "done"}
+        for job in self._planned:
+            outcome = self.outcomes[job.name]
+            if not (outcome.would_recur and outcome.attempt):
+                continue
+            # If a repeat of it ran, the failure was chance.
+            may_pass = self._retry_failed or job.setting in ran
+            if may_pass or recipes.changes_since(self.spec, [outcome.attempt]):
+                self.outcomes[job.name] = replace(outcome, would_recur=False)
         self.selection = select_jobs(self.spec, self._planned, self.outcomes)
+
+    def futile(self) -> list[PlannedJob]:
+        """Return the failed jobs that are not launched again, since they would fail alike."""
+        return [job for job in self.jobs if self.outcomes[job.name].would_recur]
 
     def waiting(self) -> list[PlannedJob]:
         """Return the missing jobs that this command has yet to launch, as far as they are known."""
-        return [job for job in self.having("new", "failed") if job.name not in self._launched]
+        passed = self._launched | {job.name for job in self.futile()}
+        return [job for job in self.having("new", "failed") if job.name not in passed]
 
     def having(self, *states: str) -> list[PlannedJob]:
         """Return the jobs that were in one of these states when they were last looked at."""
@@ -113,8 +137,9 @@ class Runner:
             if limit := self.selection.limit:
                 self._tell(describe_search(self._planned, limit))
                 self._tell("Each result decides what it tries next. So far:")
+        futile = f"{len(self.futile())} that would fail again, " if self.futile() else ""
         self._tell(
-            f"{counted(len(self.jobs), 'job')}: {len(self.having('done'))} done, "
+            f"{counted(len(self.jobs), 'job')}: {len(self.having('done'))} done, {futile}"
             f"{self._too_large()}{len(self.having('active', 'stuck'))} under way, "
             f"{len(missing)} to launch."
         )
@@ -156,7 +181,7 @@ class Runner:
             attempt, secrets = self._claim(job)
             local.run_job(self.spec, job, attempt, lock, secrets)
             self.outcomes |= self._survey.look([job.name])
-            self.selection = select_jobs(self.spec, self._planned, self.outcomes)
+            self._select()
             yield job, self.outcomes[job.name]
 
     def submit(self, lock: int, order: ReportOrder) -> None:

@@ -30,15 +30,16 @@ def select_jobs(
 ) -> Selection:
     """Return the jobs that were launched, and those to launch next.
 
-    What ran out of memory is not repeated. A search judges each layout by its first run, and
-    repeats those that ran once its budget is spent.
+    What ran out of memory or would fail again is not repeated. A search judges each layout by its
+    first run, and repeats those that ran once its budget is spent.
     """
 
     def state(job: PlannedJob) -> str:
         return outcomes[job.name].state
 
-    too_large = {job.setting for job in planned if state(job) == "out_of_memory"}
-    jobs = [job for job in planned if state(job) != "new" or job.setting not in too_large]
+    futile = {job.setting for job in planned if state(job) == "out_of_memory"}
+    futile |= {job.setting for job in planned if outcomes[job.name].would_recur}
+    jobs = [job for job in planned if state(job) != "new" or job.setting not in futile]
     if spec.budget is None:
         return Selection(jobs)
     launched = [job for job in jobs if outcomes[job.name].attempt]

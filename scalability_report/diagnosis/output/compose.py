@@ -15,8 +15,10 @@ from scalability_profiling.shared.wording import (
     percent,
 )
 from scalability_report.diagnosis.examination import Examination
+from scalability_report.diagnosis.failures import Ending
 from scalability_report.diagnosis.hangs import Hang, last_operations
 from scalability_report.diagnosis.layout.topology import DP, PP, TP, RankGrid, Topology
+from scalability_report.diagnosis.output.steps import next_steps
 from scalability_report.diagnosis.output.verdicts import headline, layout_sentence, slow_sentence
 from scalability_report.diagnosis.slow.patterns import Patterns
 from scalability_report.diagnosis.slow.statistics import COLUMNS, LastArrivals
@@ -47,20 +49,24 @@ CAPTIONS = {
 }
 
 
-def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool) -> Document:
+def compose(
+    found: Examination, pictures: Collection[str] = (), *, verbose: bool, warnings: bool = False
+) -> Document:
     """Return the diagnosis as a document, with those figures that `pictures` names.
 
-    Without `verbose`, long tables keep their most telling rows.
+    Without `verbose`, long tables keep their most telling rows. A terminal gets its `warnings` on
+    standard error instead.
     """
     most = None if verbose else MAX_ROWS
     shown = {
         name: [Picture(name, text)] if name in pictures else [] for name, text in CAPTIONS.items()
     }
-    blocks: list[Block] = []
+    blocks = list(_ending(found.ending, is_all=not (found.topologies or found.hang)))
     if found.hang:
-        blocks += [*_hang(found.hang, found.topologies[0]), *shown["wait_graph"]]
+        blocks += [*_hang(found.hang, found), *shown["wait_graph"]]
         blocks += _waits(found.hang, most)
-    if found.hang or found.test == "hang" or (verbose and found.test == "all"):
+    with_positions = found.hang or found.test == "hang" or (verbose and found.test == "all")
+    if with_positions and found.topologies:
         blocks += _positions(found.topologies[0], found.hang, most)
     if timing := found.timing:
         suspects = timing.slow_ranks
@@ -84,7 +90,10 @@ def compose(found: Examination, pictures: Collection[str] = (), *, verbose: bool
             blocks += [Heading("Ranks"), *tables] if tables else []
     if found.layout and (verbose or found.test == "parallel"):
         blocks += [Heading("Groups"), _groups(found.layout, most)]
-    read = " ".join(map(_read, found.topologies))
+    if warnings and found.warnings:
+        blocks += [Heading("Warnings"), Items(tuple(map(Item, found.warnings)))]
+    blocks += [Heading("What to do next"), Items(tuple(map(Item, next_steps(found))))]
+    read = " ".join(map(_read, found.topologies)) or "Read the job's output."
     if found.layout is not None and found.test != "parallel":
         read += f" {layout_sentence(found)}"
     return Document(headline(found), read, tuple(blocks))
@@ -111,15 +120,28 @@ def _read(topology: Topology) -> str:
     )
 
 
-def _hang(hang: Hang, topology: Topology) -> Iterator[Block]:
+def _ending(ending: Ending, *, is_all: bool) -> Iterator[Block]:
+    """Yield a failure's line and the last step. `is_all` says that there is no other evidence."""
+    if failure := ending.failure:
+        yield Heading("Failure")
+        items = [Item(failure.message, "The line:"), Item(failure.file, "From:")]
+        if failure.code_line:
+            items.append(Item(failure.code_line, "The code:"))
+        yield Items(tuple(items))
+    if ending.last_line and (is_all or failure):
+        yield Paragraph(f"The last sign of progress: {ending.last_line}")
+
+
+def _hang(hang: Hang, found: Examination) -> Iterator[Block]:
     """Yield the section on a hang: its causes, and the hosts and stacks of the named ranks."""
-    yield Heading("Hang")
+    if hang.causes or hang.waits:
+        yield Heading("Hang")
     if hang.causes:
         yield Items(tuple(Item(cause.message) for cause in hang.causes[:MAX_ROWS]))
-    states = topology.evidence.ranks
+    states = found.topologies[0].evidence.ranks if found.topologies else {}
     hosts: dict[str, list[int]] = defaultdict(list)
     for rank in hang.culprits or hang.suspects:
-        if rank in states and (host := states[rank].host):
+        if host := found.ending.hosts.get(rank):
             hosts[host].append(rank)
     if 0 < len(hosts) <= MAX_ROWS:
         yield Paragraph(

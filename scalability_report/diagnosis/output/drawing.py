@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,6 @@ from scalability_report.diagnosis.slow.timing import Timing
 from scalability_report.figures.fonts import Fonts
 from scalability_report.figures.heat import draw_heat
 from scalability_report.figures.style import GREY, add_legend, new_figure, save, styled
-from scalability_report.render.document import Heading, Item, Items
 from scalability_report.render.html import write_html
 from scalability_report.render.staging import staging, swap_in
 
@@ -44,10 +42,7 @@ def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]
             figures["step_times"] = _step_times(found.timing, found.timing.patterns)
         for name, figure in figures.items():
             save(figure, [stage / f"{name}.png", stage / f"{name}.svg"])
-        document = compose(found, figures, verbose=verbose)
-        if found.warnings:
-            notes = (Heading("Warnings"), Items(tuple(map(Item, found.warnings))))
-            document = replace(document, blocks=(*document.blocks, *notes))
+        document = compose(found, figures, verbose=verbose, warnings=True)
         write_html(document, stage, stage / PAGE)
         names = [PAGE, *(f"{name}.png" for name in figures)]
         outdated = [f"{name}.png" for name in CAPTIONS] if (folder / PAGE).is_file() else []

@@ -9,9 +9,11 @@ from typing import Any
 from scalability_report.diagnosis.examination import Examination, count_gaps
 from scalability_report.diagnosis.hangs import last_operations
 from scalability_report.diagnosis.layout.topology import DP, PP, TP, Topology
+from scalability_report.diagnosis.output.steps import next_steps
 from scalability_report.diagnosis.output.verdicts import headline, slow_hosts, slow_sentence
 from scalability_report.diagnosis.slow.statistics import COLUMNS
 from scalability_report.diagnosis.slow.timing import Timing
+from scalability_report.endings import Failure
 
 SCHEMA_VERSION = 1
 
@@ -19,11 +21,14 @@ SCHEMA_VERSION = 1
 def as_data(found: Examination) -> dict[str, Any]:
     """Return the whole diagnosis as data that `json.dumps` can write."""
     timing, layout = found.timing, found.layout
-    with_positions = found.hang is not None or found.test == "hang"
+    with_positions = found.topologies and (found.hang is not None or found.test == "hang")
     positions = last_operations(found.topologies[0]) if with_positions else []
     return {
         "schema_version": SCHEMA_VERSION,
         "verdict": headline(found),
+        "failure": found.ending.failure and _failure(found.ending.failure),
+        "ended_well": found.ending.ended_well,
+        "next_steps": next_steps(found),
         "hang": None if found.hang is None else _plain(asdict(found.hang)),
         "slow_ranks": _slow_ranks(timing) if timing else [],
         "slow_suspects": list(timing.inseparable) if timing else [],
@@ -38,6 +43,18 @@ def as_data(found: Examination) -> dict[str, Any]:
         "steps": timing and _steps(timing),
         "ranks": _ranks(timing) if timing else [],
         "last_operations": [vars(position) for position in positions],
+    }
+
+
+def _failure(failure: Failure) -> dict[str, Any]:
+    return {
+        "kind": failure.kind,
+        "ranks": list(failure.ranks),
+        "hosts": list(failure.hosts),
+        "message": failure.message,
+        "summary": failure.summary,
+        "file": failure.file,
+        "code_line": failure.code_line,
     }
 
 

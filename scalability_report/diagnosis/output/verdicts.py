@@ -20,6 +20,7 @@ from scalability_profiling.shared.wording import (
 from scalability_report.diagnosis.evidence import RECORDING
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.slow.timing import Timing
+from scalability_report.endings import Failure
 
 #: A step is long if it takes this many times the lower quartile. Long steps are mentioned if there
 #: are this many, and more than this share of them directly follow another.
@@ -28,13 +29,27 @@ _LONG_RATIO, _MIN_LONG_STEPS, _CONSECUTIVE_SHARE = 1.4, 3, 0.7
 _THROUGHOUT_SHARE = 0.95
 
 
+def leading_failure(found: Examination) -> Failure | None:
+    """Return the failure if it is the verdict. It is not if a hang came first."""
+    failure = found.ending.failure
+    if found.topologies and found.test in ("slow", "parallel"):
+        return None
+    return failure if failure and (failure.explains_waits or not found.hang) else None
+
+
 def headline(found: Examination) -> str:
     """Return the verdict with which a diagnosis opens."""
     timing = found.timing
-    if found.test == "parallel":
-        return layout_sentence(found)
+    if failure := leading_failure(found):
+        return f"Failed: {failure.summary}."
     if found.hang:
         return found.hang.headline
+    if not found.topologies:
+        if found.ending.ended_well:
+            return "The job ended well."
+        return "No failure and no hang is in the output, which does not say that the job has ended."
+    if found.test == "parallel":
+        return layout_sentence(found)
     if timing and timing.slow_ranks:
         return _slow_headline(timing)
     if timing and timing.inseparable:

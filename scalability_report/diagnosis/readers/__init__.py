@@ -23,9 +23,10 @@ from scalability_report.diagnosis.readers import (
     watchdog,
 )
 from scalability_report.diagnosis.readers.scanning import UnusableError, holds
+from scalability_report.endings import OutputReader, Transcript
 from scalability_report.files import FileError
 
-__all__ = ["read_evidence"]
+__all__ = ["Reading", "read_evidence", "read_files"]
 
 _BEGUN = re.compile(rb"\[save_count|\] \[Rank \d|:\d+:\d+ \[\d+\]|^\[[a-z_\d.]*$|^[\w.-]+[:\d]*$")
 _ENDED = re.compile(rb"stream \S+\s+\[?opCount \d|opCount .* stream \S")
@@ -33,8 +34,14 @@ MAX_DUMP_BYTES = 2**30
 #: A text file with no line of ours this far in is a data set, not a job's output.
 MAX_FOREIGN_BYTES = 2**30
 _MAX_FILE_WARNINGS: Final = 20
+#: Such files often lie beside a job's output, and quote errors that never happened.
+_NOT_OUTPUT: Final = frozenset(
+    {".py", ".sh", ".sbatch", ".ipynb", ".yaml", ".yml", ".toml", ".json", ".html"}
+)
+_SLURM_JOB: Final = re.compile(r"slurm-(\d+)")
 
 _FORMATS: Final = """These are read, plain or gzipped:
+  A job's ordinary output: keep its standard output and error, as in slurm-123.out
   NCCL and RCCL logs: set NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL
   Megatrace logs: run under Megatrace with NCCL_MEGATRACE_ENABLE=1 and NCCL_MEGATRACE_LOG_PATH
   PyTorch's watchdog messages: keep the job's standard error until a collective times out
@@ -42,13 +49,34 @@ _FORMATS: Final = """These are read, plain or gzipped:
   A recording's spool: use Recorder(..., collectives=True, hang_timeout_s=300)"""
 
 
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """All that was found in a job's files."""
+
+    #: One for each format found. Warnings that belong to no one format are in the first.
+    evidence: list[Evidence]
+    #: What the job's ordinary output says about its end.
+    output: Transcript
+    #: The warnings that no Evidence holds.
+    warnings: Sequence[str] = ()
+
+
 def read_evidence(
     paths: Sequence[Path], progress: Callable[[int, int], None] | None = None
 ) -> list[Evidence]:
-    """Read the files under `paths`, and return one Evidence for each format found.
+    """Return one Evidence for each format of collectives. Raises InputError if there is none."""
+    reading = read_files(paths, progress)
+    if not reading.evidence:
+        raise _nothing_in(paths, reading.warnings)
+    return reading.evidence
 
-    `progress` is called with the number of files done and their total. Warnings that belong to no
-    one format are in the first Evidence. Raises InputError if nothing can be diagnosed.
+
+def read_files(
+    paths: Sequence[Path], progress: Callable[[int, int], None] | None = None
+) -> Reading:
+    """Read the files under `paths`. Raises InputError if nothing in them can be diagnosed.
+
+    `progress` is called with the number of files done and their total.
     """
     paths = [Path(path) for path in paths]
     problems: list[str] = []
@@ -83,14 +111,24 @@ def read_evidence(
         problems[_MAX_FILE_WARNINGS:] = [f"{more:,} more files could not be read in full."]
     notes = [printable(note) for note in (*unusable, *problems)]
     usable = [item for item in evidence if item is not None]
+    output = sorter.output.transcript
+    output.world_size = sorter.watchdog.stated_size or output.world_size
+    if len(jobs := {m[1] for path in output.progress if (m := _SLURM_JOB.match(path.name))}) > 1:
+        notes.append(f"The output of {len(jobs):,} SLURM jobs was read as one. Give one job's.")
     if not usable:
-        nothing = f"Nothing in {printable(listing(paths, 3))} can be diagnosed."
-        raise InputError("\n".join([nothing, *notes, _FORMATS]))
+        if output.is_empty:
+            raise _nothing_in(paths, notes)
+        return Reading([], output, notes)
     if sorter.nccl.restarted and len(usable) > 1:
         formats = listing(item.format for item in usable if item.format != NCCL_LOG)
         notes.append(f"The job was restarted, and the other evidence ({formats}) may be older.")
     usable[0] = dataclasses.replace(usable[0], warnings=(*usable[0].warnings, *notes))
-    return usable
+    return Reading(usable, output)
+
+
+def _nothing_in(paths: Sequence[Path], notes: Sequence[str]) -> InputError:
+    nothing = f"Nothing in {printable(listing(paths, 3))} can be diagnosed."
+    return InputError("\n".join([nothing, *notes, _FORMATS]))
 
 
 def _read_recording(paths: Sequence[Path], spools: Sequence[Path]) -> Evidence | None:
@@ -112,6 +150,7 @@ class _Sorter:
         self.megatrace = megatrace.MegatraceReader()
         self.nccl = nccl.NcclReader()
         self.watchdog = watchdog.WatchdogReader()
+        self.output = OutputReader()
         self.cut_short: set[Path] = set()
         self._problems = problems
         self._used: set[Path] = set()
@@ -164,7 +203,7 @@ class _Sorter:
 
     def _read_text(self, path: Path, blocks: Iterable[bytes]) -> bool:
         """Pass a text file's blocks to the log readers, and return whether its end is whole."""
-        ours = False
+        ours = is_output = False
         passed = 0
         block = b""
         for block in blocks:
@@ -180,7 +219,11 @@ class _Sorter:
             passed += len(block)
             if not ours and files.is_binary(block):
                 break
-            if not ours and passed > MAX_FOREIGN_BYTES:
+            # Megatrace's own files hold nothing else, and are too large to go through twice.
+            is_megatrace = block.startswith(b"[save_count") and path.name.startswith("rank_")
+            if path.suffix not in _NOT_OUTPUT and not is_megatrace:
+                is_output |= self.output.feed(path, block)
+            if not (ours or is_output) and passed > MAX_FOREIGN_BYTES:
                 raise FileError(f"its first {passed // 2**20:,} MiB hold no line of a known format")
         return not _ends_torn(block)
 

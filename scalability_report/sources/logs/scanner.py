@@ -11,6 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from scalability_report.endings import spellings
+from scalability_report.endings.clues import StopReason
 from scalability_report.files import FileError
 from scalability_report.shapes import Layouts, Scanner
 from scalability_report.sources.logs.description import Format, Line, Logged
@@ -21,16 +23,20 @@ Ending = Literal["out_of_memory", "time_limit", "cancelled", "failed", "tracebac
 #: The most jobs in one file, and the most lines of one kind that are kept for a job.
 MAX_JOBS, MAX_LISTED = 10_000, 200_000
 _MAX_STEPS_IN_LINE = 64
+_OF_STOPS: dict[StopReason, Ending] = {
+    "oom_kill": "out_of_memory",
+    "time_limit": "time_limit",
+    "node_failure": "failed",
+    "preempted": "cancelled",
+    "cancelled": "cancelled",
+}
 #: A text to look for, and the ending that it shows if no step follows it.
 _ENDINGS: dict[bytes, Ending] = {
-    b"out of memory": "out_of_memory",
-    b"oom-kill event": "out_of_memory",
-    b"oom_kill event": "out_of_memory",
-    b"DUE TO TIME LIMIT": "time_limit",
-    b" CANCELLED AT ": "cancelled",
-    b"ChildFailedError": "failed",
-    b"Exited with exit code": "failed",
-    b"Traceback (most recent call last)": "traceback",
+    **{text.encode(): "out_of_memory" for text in spellings.NO_MEMORY},
+    **{text.encode(): _OF_STOPS[why] for text, why in spellings.STOPS.items() if why in _OF_STOPS},
+    spellings.CHILD_FAILED.encode(): "failed",
+    spellings.TASK_FAILED.encode(): "failed",
+    spellings.TRACEBACK.encode(): "traceback",
 }
 
 
