@@ -17,7 +17,7 @@ from scalability_report.diagnosis.evidence import (
     RankState,
     Stream,
 )
-from scalability_report.diagnosis.hangs import Wait, find_hang, one_call_behind
+from scalability_report.diagnosis.hangs import Wait, find_hang
 from scalability_report.diagnosis.layout.matching import find_topology
 from tests.support.simulator import Scenario, simulate
 
@@ -126,7 +126,7 @@ def test_in_a_log_without_times_one_line_short_is_no_hang_but_more_is():
     def log(*lengths):
         return job(["w " * n for n in lengths], RankState(), NCCL_LOG, ends_seen=False)
 
-    assert (culprits(log(50, 49, 50, 50)), one_call_behind(log(50, 49, 50, 50))) == (None, (1,))
+    assert culprits(log(50, 49, 50, 50)) is None
     assert culprits(log(50, 49, 50, 44)) == (3,)
     assert culprits(log(50, 41, 58, 47)) is None
     assert culprits(log(2000, 40, 2000, 2000)) is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from scalability_report.diagnosis.evidence import MEGATRACE, NCCL_LOG, WATCHDOG
 from scalability_report.diagnosis.hangs.blocked import judge_blocked
 from scalability_report.diagnosis.hangs.enqueued import judge_enqueued
-from scalability_report.diagnosis.hangs.log_ends import compare_ends, uneven_ends_caution
+from scalability_report.diagnosis.hangs.log_ends import uneven_ends_caution
 from scalability_report.diagnosis.hangs.positions import last_operations
 from scalability_report.diagnosis.hangs.result import Hang, HangCause, LastOperation, Wait
 from scalability_report.diagnosis.hangs.silence import size_caution
@@ -19,7 +19,6 @@ __all__ = [
     "find_hang",
     "hang_cautions",
     "last_operations",
-    "one_call_behind",
 ]
 
 _SETTLE_SUSPECTS = (
@@ -51,14 +50,3 @@ def hang_cautions(topology: Topology, hang: Hang | None) -> list[str]:
         elif not hang.culprits:
             caution = _SETTLE_SUSPECTS
     return [caution] if caution else []
-
-
-def one_call_behind(topology: Topology) -> tuple[int, ...]:
-    """Return the ranks whose logs lack one call, where the logs otherwise end together.
-
-    That is no evidence of a hang, but for a job known to be stuck these are the ranks to look at.
-    """
-    if topology.evidence.format not in (MEGATRACE, NCCL_LOG):
-        return ()
-    lacking = +compare_ends(topology).lacking
-    return tuple(sorted(lacking)) if set(lacking.values()) == {1} else ()
