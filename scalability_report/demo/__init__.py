@@ -53,14 +53,15 @@ def run_demo(
         tracking_uri=store,
     )
     tell(f"Training with DDP on {listing(sizes)} {'GPUs' if gpus else 'CPU ranks (gloo)'}.")
-    names = []
+    names, outcomes = [], {}
     with locked(spec.folder, tell) as lock:
         for job, outcome in Runner(spec, tell).run_here(lock):
             if outcome.state != "done":
                 raise ScalabilityError(f"The job of size {job.workers} {outcome.explain()}")
+            outcomes[job.name] = outcome
             names += [recording.run.name for recording in outcome.recordings]
     tell(f"Publishing to {store}")
-    if fault := publish(spec.folder, (job.name for job in spec.jobs()), store):
+    if fault := publish(spec.folder, outcomes, store):
         raise ScalabilityError(f"{fault}.")
     tell("Writing the report")
     return Study.from_mlflow(EXPERIMENT, tracking_uri=store, run_names=names)
