@@ -36,7 +36,19 @@ MAX_FOREIGN_BYTES = 2**30
 _MAX_FILE_WARNINGS: Final = 20
 #: Such files often lie beside a job's output, and quote errors that never happened.
 _NOT_OUTPUT: Final = frozenset(
-    {".py", ".sh", ".sbatch", ".ipynb", ".yaml", ".yml", ".toml", ".json", ".html"}
+    {
+        ".py",
+        ".sh",
+        ".sbatch",
+        ".ipynb",
+        ".yaml",
+        ".yml",
+        ".toml",
+        ".json",
+        ".html",
+        ".jsonl",
+        ".csv",
+    }
 )
 _SLURM_JOB: Final = re.compile(r"slurm-(\d+)")
 
