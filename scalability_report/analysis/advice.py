@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from scalability_report.analysis.certainty import ROUNDING, Doubts, choose, find_doubts, holds
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import WORK_TOLERANCE
-from scalability_report.analysis.targets import has_missed
+from scalability_report.analysis.targets import tried_for_s
 
 #: A global batch counts as growing if it ends above this multiple of where it began.
 _BATCH_GROWTH = 1.1
@@ -64,11 +64,21 @@ def advise(whole: Series, min_efficiency: float) -> Advice | None:
             p for p, v in zip(candidates, values, strict=True) if v <= min(values) * (1 + ROUNDING)
         )
 
-    holding = [point for point in points if holds(point.efficiency, min_efficiency)]
-    recommended = choose(series, [point.efficiency for point in points], min_efficiency)
-    doubts = find_doubts(series, recommended, min_efficiency)
-    if series is not whole and recommended and (tried := whole.at(recommended.world_size)):
-        doubts = replace(doubts, missed_target=any(map(has_missed, tried.runs)))
+    # A borrowed baseline can be advised too. A size that never reached the target cannot, unless
+    # none did.
+    unreached = whole.unreached_sizes
+    eligible = tuple(p for p in series.curve if p.world_size not in unreached) or series.curve
+    contest = replace(series, points=eligible)
+    holding = [point for point in eligible if holds(point.efficiency, min_efficiency)]
+    recommended = choose(contest, [point.efficiency for point in eligible], min_efficiency)
+    size = recommended.world_size if recommended else 0
+    doubts = replace(
+        find_doubts(contest, recommended, min_efficiency),
+        missed_target=bool(whole.missed(size)),
+        cut_short=tuple(
+            n for n in unreached if n > size and _may_yet_hold(whole, n, min_efficiency)
+        ),
+    )
     known = [point for point in points if point.energy_wh]
     metered = [point for point in known if not point.energy_estimated] or known
     deciding = [p for p in points if not recommended or p.world_size >= recommended.world_size]
@@ -82,6 +92,15 @@ def advise(whole: Series, min_efficiency: float) -> Advice | None:
         least_energy=least(metered, lambda p: p.energy_wh or 0) if len(metered) > 1 else None,
         borderline=any(_straddles(p, min_efficiency) for p in deciding if p is not series.baseline),
     )
+
+
+def _may_yet_hold(series: Series, size: int, min_efficiency: float) -> bool:
+    """Return whether a size's runs ended before the time to target that it would need to hold."""
+    if series.to_target is None:
+        return True
+    base = series.to_target.baseline
+    allowed_s = base.time_s * base.world_size / size / min_efficiency
+    return max(map(tried_for_s, series.missed(size))) < allowed_s
 
 
 def find_rival(series: Series, point: Point, others: Sequence[Series]) -> Rival | None:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from scalability_profiling.shared.job.accounting import purpose_of
 from scalability_report.analysis.forecast import Forecast
 from scalability_report.analysis.request import Request
+from scalability_report.analysis.restarts import periods_behind
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.steady import SteadyRun, mean_of_known
 from scalability_report.model import Basis
@@ -153,12 +155,14 @@ def _sections_s(point: Point, epochs: float) -> float | None:
     """Return the seconds that named sections would add to a run of this many epochs."""
 
     def of_run(steady: SteadyRun) -> float:
-        ran = len(steady.run.epochs)
-        # A single call in a run of several epochs is a setup or a final save: count it once.
-        return sum(
-            section.total_s * (1 if section.calls == 1 and ran > 1 else epochs / ran)
-            for section in steady.run.sections
-        )
+        total_s = 0.0
+        for section in steady.run.sections:
+            ran: float = len(steady.run.epochs)
+            if steady.run.attempts > 1:
+                ran = periods_behind(steady, purpose_of(section.name), section.calls)
+            # A single call in a run of several epochs is a setup or a final save: count it once.
+            total_s += section.total_s * (1 if section.calls == 1 and ran > 1 else epochs / ran)
+        return total_s
 
     runs = [steady for steady in point.runs if steady.run.sections and steady.run.epochs]
     return fmean(map(of_run, runs)) if runs else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scalability_report.analysis.restarts import least_time_s
 from scalability_report.analysis.scaling import Point, Series
 
 #: Values this close are equal but for floating-point rounding.
@@ -23,9 +24,15 @@ class Doubts:
     if_weak: tuple[int | None, ...] = ()
     #: Whether some runs of the advised size never reached the target.
     missed_target: bool = False
+    #: The other sizes that might be advised, had no measured run been restarted.
+    by_restarts: tuple[int | None, ...] = ()
+    #: The larger sizes whose runs all ended short of the target, too soon to rule them out.
+    cut_short: tuple[int, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.by_runs or self.if_weak or self.missed_target)
+        return self.missed_target or any(
+            (self.by_runs, self.if_weak, self.by_restarts, self.cut_short)
+        )
 
 
 def holds(efficiency: float, min_efficiency: float) -> bool:
@@ -49,15 +56,18 @@ def choose(series: Series, efficiencies: Sequence[float], least: float) -> Point
 def find_doubts(series: Series, chosen: Point | None, least: float) -> Doubts:
     """Return what could make another size than `chosen` the advised one."""
     base, others = series.baseline, []
-    # No choice among the repeats is harder on the advice than these two: the advised size at its
-    # slowest, all others at their fastest, and the baseline at either end.
-    for base_s in _range_s(base):
-        times_s = [base_s if p is base else _range_s(p)[p is chosen] for p in series.points]
-        pairs = zip(series.points, times_s, strict=True)
-        efficiencies = [p.ideal_time_s * base_s / base.time_s / time_s for p, time_s in pairs]
-        others.append(choose(series, efficiencies, least))
+    # A size has its best chance with its own fastest run, and the slowest of all the others.
+    for base_s in {*_range_s(base), *(steady.time_s for steady in base.runs)}:
+        for favoured in series.points:
+            times_s = [_range_s(point)[point is not favoured] for point in series.points]
+            others.append(_choose_by_times(series, base_s, times_s, least))
     others = [point for point in others if point is not chosen]
     deciding = [point for point in (base, chosen, *others) if point and others]
+    unbroken = []
+    if series.basis == "run":
+        times_s = [p.time_s if p is chosen else least_time_s(p) for p in series.points]
+        ends_s = (base.time_s, least_time_s(base))
+        unbroken = [_choose_by_times(series, base_s, times_s, least) for base_s in ends_s]
     if_weak = []
     if series.law.source == "assumed":
         if_weak = [choose(series, [base.time_s / p.time_s for p in series.points], least)]
@@ -65,7 +75,20 @@ def find_doubts(series: Series, chosen: Point | None, least: float) -> Doubts:
         by_runs=_sizes(others),
         to_repeat=tuple(sorted({p.world_size for p in deciding if len(set(_range_s(p))) > 1})),
         if_weak=_sizes([point for point in if_weak if point is not chosen]),
+        by_restarts=_sizes([point for point in unbroken if point is not chosen]),
     )
+
+
+def _choose_by_times(
+    series: Series, base_s: float, times_s: Sequence[float], least: float
+) -> Point | None:
+    """Return the point that would be advised, had the baseline and each point taken these times."""
+    base = series.baseline
+    efficiencies = [
+        1 if point is base else point.ideal_time_s * base_s / base.time_s / time_s
+        for point, time_s in zip(series.points, times_s, strict=True)
+    ]
+    return choose(series, efficiencies, least)
 
 
 def _range_s(point: Point) -> tuple[float, float]:
@@ -76,4 +99,5 @@ def _range_s(point: Point) -> tuple[float, float]:
 
 
 def _sizes(points: Sequence[Point | None]) -> tuple[int | None, ...]:
-    return tuple(dict.fromkeys(point.world_size if point else None for point in points))
+    sizes = {point.world_size if point else None for point in points}
+    return tuple(sorted(sizes, key=lambda size: size or 0))

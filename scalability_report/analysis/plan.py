@@ -20,10 +20,10 @@ from scalability_report.analysis.cautions import NO_SPEEDUP
 from scalability_report.analysis.forecast import Forecast, forecast_series
 from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.request import Request
+from scalability_report.analysis.restarts import restart_remarks
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
-from scalability_report.analysis.targets import has_missed
 from scalability_report.analysis.wall import Checkpointing, advise_checkpoints
 from scalability_report.model import RATES, Exclusion
 
@@ -129,7 +129,7 @@ def _timed_by(series: Series, request: Request) -> str:
 
 
 def _failed_sizes(series: Series, excluded: Sequence[Exclusion]) -> dict[int, str]:
-    measured = {point.world_size for point in series.points}
+    measured = {*(point.world_size for point in series.points), *series.unreached_sizes}
     failed = {
         one.world_size: one.reason
         for one in excluded
@@ -158,11 +158,13 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         if first > series.points[-1].world_size:
             text += " Find out why before you ask for more: no forecast allows for it."
         yield text
-    if missed := [s.run.name for point in series.points for s in point.runs if has_missed(s)]:
-        yield (
-            f"{'runs' if len(missed) > 1 else 'run'} {listing(missed, 4)} never reached the "
-            "target. Time to target is that of the others, and so may be too low."
-        )
+    if missed := [run.name for run in series.missed()]:
+        text = f"{counted(len(missed), 'run')} never reached the target: {listing(missed, 4)}."
+        if any(series.reached(run.world_size) for run in series.missed()):
+            text += " Time to target is that of the others, and so may be too low."
+        yield text
+    for remark in restart_remarks(series, series.worker):
+        yield remark[0].lower() + remark[1:]
     if advice and advice.by_target:
         pass  # What a larger batch does to convergence has been measured.
     elif growth := batch_growth(series):

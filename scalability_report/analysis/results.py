@@ -8,6 +8,7 @@ from functools import cached_property
 from numbers import Real
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.wording import listing
 from scalability_report.analysis.cautions import gather_cautions
 from scalability_report.analysis.layouts import BestLayouts, find_contests, winners
 from scalability_report.analysis.peaks import peak_tflops
@@ -19,10 +20,10 @@ from scalability_report.analysis.series import (
     form_groups,
     group_by,
 )
-from scalability_report.analysis.steady import SteadyRun, steady_run
+from scalability_report.analysis.steady import SteadyRun, is_untimed, steady_run
 from scalability_report.analysis.targets import Target, aim_at, parse_target
 from scalability_report.analysis.workloads import find_workloads
-from scalability_report.model import Basis, Ceiling, Exclusion, NoRunsError, Records, Scaling
+from scalability_report.model import Basis, Ceiling, Exclusion, NoRunsError, Records, Run, Scaling
 
 #: An assumed power from here up is not that of one GPU.
 _MAX_WATTS = 1e6
@@ -124,13 +125,14 @@ def analyse(records: Records, options: AnalysisOptions) -> Results:
         raise NoRunsError(_nothing_usable(records.title, excluded))
     workloads = find_workloads([steady.run for steady in usable])
     groups = form_groups([replace(s, workload=w) for s, w in zip(usable, workloads, strict=True)])
-    measured = _measure(groups, options)
+    untimed = [r for r in records.runs if is_untimed(r) and not r.quality.time_to_target_s]
+    measured = _measure(groups, options, untimed)
     contests = find_contests(measured, excluded)
-    won = _measure([winners(each) for each in contests], options)
+    won = _measure([winners(each) for each in contests], options, untimed)
     best = [BestLayouts(each, series) for each, series in zip(contests, won, strict=True)]
     of_layouts = [series for series, group in zip(measured, groups, strict=True) if group.layout]
     shown, advised_too = _choose_shown(measured, of_layouts, best)
-    notes, unshown = list(records.notes), []
+    notes, unshown = [*records.notes, *_unused_scores(records.runs, target)], []
     if len(shown) > _MAX_SERIES:
         longest = set(map(id, sorted(shown, key=lambda s: -len(s.points))[:_SERIES_OF_MANY]))
         unshown = [series for series in shown if id(series) not in longest]
@@ -153,7 +155,29 @@ def analyse(records: Records, options: AnalysisOptions) -> Results:
     )
 
 
-def _measure(groups: Sequence[SeriesRuns], options: AnalysisOptions) -> list[Series]:
+def _unused_scores(runs: Sequence[Run], target: Target | None) -> list[str]:
+    """Return a note on a table's columns that could be a quality figure, and are not the target."""
+    names = dict.fromkeys(n for run in runs if run.source == "table" for n in run.quality.scores)
+    unused = [name for name in names if not (target and target.name == name)]
+    text = f"These columns are not used, unless --target names one: {listing(unused, 12)}."
+    return [text] if unused else []
+
+
+def _was_meant_for(run: Run, group: SeriesRuns) -> bool:
+    """Return whether a run without a time would have been of this group."""
+    members = [steady.run for steady in group.representatives]
+    alike = [one for one in members if one.world_size == run.world_size]
+    facts = ("gpu_model", "global_batch_size", "layout") if alike else ("gpu_model",)
+    return any(
+        (one.strategy, one.workload) == (run.strategy, run.workload)
+        and all(getattr(run.facts, name) in (None, getattr(one.facts, name)) for name in facts)
+        for one in alike or members
+    )
+
+
+def _measure(
+    groups: Sequence[SeriesRuns], options: AnalysisOptions, untimed: Sequence[Run]
+) -> list[Series]:
     """Return a measured, labelled series for each group."""
     workloads = {group.first.workload for group in groups}
     models = [workload.model_words() for workload in workloads]
@@ -173,7 +197,9 @@ def _measure(groups: Sequence[SeriesRuns], options: AnalysisOptions) -> list[Ser
         peak = options.peak_tflops if needs_peak else None
         given = Assumptions(options.scaling, options.assume_watts, peak)
         baseline = find_baseline(group, singles)
-        measured.append(measure_series(group, baseline, given, ", ".join(words.values()), label))
+        series = measure_series(group, baseline, given, ", ".join(words.values()), label)
+        missed = tuple(run for run in untimed if _was_meant_for(run, group))
+        measured.append(replace(series, untimed=missed))
     return measured
 
 

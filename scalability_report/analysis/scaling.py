@@ -11,8 +11,8 @@ from scalability_profiling.shared.layout import Layout
 from scalability_report.analysis.rates import Rates, measure_rates
 from scalability_report.analysis.series import WORK_TOLERANCE, Replicates, SeriesRuns
 from scalability_report.analysis.steady import comparable_work, mean_of_known
-from scalability_report.analysis.targets import until_target
-from scalability_report.model import RATES, Basis, Exclusion, Scaling
+from scalability_report.analysis.targets import has_missed, until_target
+from scalability_report.model import RATES, Basis, Exclusion, Run, Scaling
 
 #: A series has no speedup if its ranks never communicate, or if the work of a step is not known.
 NoSpeedup = Literal["independent", "unknown_work"]
@@ -99,6 +99,8 @@ class Series:
     no_speedup: NoSpeedup | None = None
     #: The same runs, timed until they reached their target. It lacks the sizes at which none did.
     to_target: Series | None = None
+    #: Runs that ended before their target, and have no other time. No point holds them.
+    untimed: tuple[Run, ...] = ()
 
     @property
     def judged(self) -> Series:
@@ -113,6 +115,31 @@ class Series:
     def at(self, world_size: int) -> Point | None:
         """Return its point of this size, if it has one."""
         return next((point for point in self.points if point.world_size == world_size), None)
+
+    def measured_at(self, world_size: int) -> Point | None:
+        """Return its point of this size, which may be the baseline that it borrows."""
+        return self.baseline if world_size == self.baseline.world_size else self.at(world_size)
+
+    @property
+    def all_points(self) -> tuple[Point, ...]:
+        """Its points, after the baseline if it borrows one."""
+        return (self.baseline, *self.points) if self.borrows_baseline else self.points
+
+    def missed(self, world_size: int | None = None) -> list[Run]:
+        """Return the runs that never reached their target, at one size or at all."""
+        timed = [s.run for point in self.all_points for s in point.runs if has_missed(s)]
+        return [run for run in (*timed, *self.untimed) if world_size in (None, run.world_size)]
+
+    def reached(self, world_size: int) -> int:
+        """Return how many runs of this size reached their target."""
+        point = self.measured_at(world_size)
+        runs = [steady.run for steady in point.runs] if point else []
+        return sum(run.repeats for run in runs if run.quality.time_to_target_s)
+
+    @property
+    def unreached_sizes(self) -> list[int]:
+        """The sizes at which runs had a target, and none reached it."""
+        return sorted({run.world_size for run in self.missed() if not self.reached(run.world_size)})
 
     @property
     def comparable_parts(self) -> list[Series]:
@@ -137,9 +164,7 @@ class Series:
 
         Sizes that cannot be compared form no curve, which leaves only the first.
         """
-        if self.no_speedup:
-            return self.points[:1]
-        return (self.baseline, *self.points) if self.borrows_baseline else self.points
+        return self.points[:1] if self.no_speedup else self.all_points
 
 
 def size_label(series: Sequence[Series]) -> str:

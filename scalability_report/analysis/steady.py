@@ -112,9 +112,16 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
         )
     if periods := counted_periods(run.epochs, run.settled, warmup):
         return SteadyRun(run, periods)
+    if is_untimed(run):
+        return Exclusion.of(run, "it never reached its target, and counts only as a miss", "failed")
     return Exclusion.of(
         run, "it completed no epoch or step in recorder.epochs() or recorder.steps()"
     )
+
+
+def is_untimed(run: Run) -> bool:
+    """Return whether the run ended before its source's target, and has no other time."""
+    return run.basis == "run" and run.settled is None
 
 
 def comparable_work(runs: Sequence[SteadyRun]) -> list[float] | None:

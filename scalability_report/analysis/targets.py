@@ -13,6 +13,9 @@ from scalability_profiling.shared.wording import suggest
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.model import Measurement, Run
 
+#: The param in which a log's reader leaves the log's own target, as `--target` would give it.
+TARGET_PARAM = "quality_target"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -72,6 +75,29 @@ def _aimed(quality: Quality, target: Target) -> Quality:
 def has_missed(steady: SteadyRun) -> bool:
     """Return whether the run had a target, and never reached it."""
     return steady.run.quality.has_target and steady.run.quality.time_to_target_s is None
+
+
+def tried_for_s(run: Run) -> float:
+    """Return for how long a run is known to have trained. That is 0 if its source does not say."""
+    scored_s = [one.time_s or 0 for scores in run.quality.scores.values() for one in scores]
+    return max(scored_s, default=run.wall.total_s - (run.wall.startup or 0) if run.wall else 0)
+
+
+def holds_validation(run: Run) -> bool:
+    """Return whether the run's time to target is known to include its validation.
+
+    A sum of epochs or of logged steps may lack it.
+    """
+    if run.source == "table":
+        return not run.epochs
+    is_timed = run.wall is not None and bool(run.wall.validation)
+    return run.source == "recorder" or is_timed or TARGET_PARAM in run.params or run.basis == "run"
+
+
+def own_target(runs: Sequence[Run]) -> Target | None:
+    """Return the target that the runs' logs state, if they agree on one."""
+    texts = {run.params.get(TARGET_PARAM) for run in runs if run.source == "log"} - {None}
+    return parse_target(str(*texts)) if len(texts) == 1 else None
 
 
 def until_target(steady: SteadyRun) -> SteadyRun | None:

@@ -89,14 +89,22 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
     if point is None:
         nearest = max(series.points, key=lambda p: p.efficiency)
         return (
-            f"no size holds {limit(request)} against the non-distributed run. The nearest is "
+            f"no size holds {limit(request)}. The nearest is "
             f"{_size(series, nearest, request)}, at {percent(nearest.efficiency)}\u00a0%."
         ) + _doubts(advice)
     text = f"ask for {_size(series, point, request)}"
     if series.strategy == BEST:
         text += f" with the layout {point.layout}"
     if point is series.baseline:
-        text += f", the baseline: no larger size is faster and holds {limit(request)}."
+        base_words = "non-distributed baseline" if series.borrows_baseline else "baseline"
+        merit = "is faster"
+        if (
+            not advice.by_target
+            and part.series.unreached_sizes
+            and part.series.reached(point.world_size)
+        ):
+            merit = "reached the target"
+        text += f", the {base_words}: no larger size {merit} and holds {limit(request)}."
     else:
         base = series.baseline.world_size
         opening = ". That is" if series.strategy == BEST else ","
@@ -112,6 +120,7 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
             text += "."
     if series is not part.series:
         text += f" A run then reaches its target in {duration(point.time_s)}."
+    if part.series.basis != "run" and (advice.by_target or part.series.unreached_sizes):
         text += _by_throughput(part.series, point, request)
     if advice.doubts:
         text += _doubts(advice)
@@ -136,7 +145,7 @@ def _by_throughput(series: Series, point: Point, request: Request) -> str:
     if series.no_speedup or other is None or other.world_size == point.world_size:
         return ""
     text = f" Throughput alone would suggest {_size(series, other, request)}"
-    if reached := series.judged.at(other.world_size):
+    if series.to_target and (reached := series.to_target.at(other.world_size)):
         text += f", whose efficiency to the target is {percent(reached.efficiency)}\u00a0%"
     return f"{text}."
 
@@ -162,6 +171,16 @@ def _doubts(advice: Advice) -> str:
         )
     if doubts.missed_target:
         reasons.append("some runs of this size never reached the target. Run them for longer.")
+    if doubts.cut_short:
+        reasons.append(
+            f"no run of size {sizes(doubts.cut_short)} reached the target, but longer ones might "
+            "reach it in time. Run them for longer."
+        )
+    if doubts.by_restarts:
+        reasons.append(
+            "a restart lengthened a time to target, and without it the advice might be "
+            f"{sizes(doubts.by_restarts)}. Repeat the run that was restarted."
+        )
     return f" This is inconclusive: {' Also, '.join(reasons)}" if reasons else ""
 
 

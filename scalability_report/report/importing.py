@@ -15,7 +15,7 @@ from scalability_profiling.shared.masking import mask_param
 from scalability_profiling.shared.schema import FAILED
 from scalability_profiling.shared.store.writing import MetricValue, OwnRun, Writer
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.steady import SteadyRun
+from scalability_report.analysis.steady import SteadyRun, is_untimed
 from scalability_report.model import Exclusion, Run
 from scalability_report.sources.imported import FILE, FOLDER, IMPORT_TAG, encode
 
@@ -76,7 +76,7 @@ def _fill(
     points = [MetricValue(key, float(value), now_ms, 0) for key, value in figures.items() if value]
     params = {key: str(value) for key, value in _params(found).items() if value not in (None, "")}
     run.log(points, params, {IMPORT_TAG: digest})
-    run.set_status(found.status if isinstance(found, Run) else FAILED)
+    run.set_status(found.status if isinstance(found, Run) and not is_untimed(found) else FAILED)
 
 
 def _params(found: Run | Exclusion) -> dict[str, object]:

@@ -7,9 +7,10 @@ from dataclasses import astuple
 
 from scalability_profiling.shared.wording import NOT_MEASURED, counted, duration, number, percent
 from scalability_report.analysis.plan import Plan
+from scalability_report.analysis.restarts import restart_remarks
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series, samples_to_target
-from scalability_report.analysis.targets import has_missed
+from scalability_report.analysis.scaling import Series, samples_to_target
+from scalability_report.analysis.targets import holds_validation, own_target
 from scalability_report.analysis.wall import goodput_of, wall_of
 from scalability_report.render.document import Column, Item, Items, RowGroup, TextTable
 from scalability_report.report.tables import size_column
@@ -21,27 +22,30 @@ _PARTS = ("Start-up", "Warm-up", "Training", "Validation", "Checkpoints", "Redon
 
 
 def target_table(results: Results) -> TextTable | None:
-    """Return the table of both efficiencies, for the series that have a target and a throughput."""
-    aimed = [s for s in results.series if s.basis != "run" and _has_target(s)]
+    """Return the table of both efficiencies, and of how many runs reached their target."""
+    aimed = [s for s in results.series if s.missed() or (s.to_target and s.basis != "run")]
     longest_s = max((p.time_s for s in aimed if s.to_target for p in s.to_target.points), default=0)
     unit, unit_s = "s", 1
     if longest_s >= _MINUTES_FROM_S:
         unit, unit_s = ("h", 3600) if longest_s >= _HOURS_FROM_S else ("min", 60)
 
-    def row(series: Series, point: Point) -> tuple[str, ...]:
-        reached = series.to_target.at(point.world_size) if series.to_target else None
-        batch, tried = point.runs[0].run.facts.global_batch_size, len(point.runs)
+    def row(series: Series, size: int) -> tuple[str, ...]:
+        point, got_there = series.at(size), series.reached(size)
+        reached = series.to_target.at(size) if series.to_target else None
+        batch = point.runs[0].run.facts.global_batch_size if point else None
+        tried = (point.repeats if point else 0) + sum(r.world_size == size for r in series.untimed)
+        has_throughput = not series.no_speedup and series.basis != "run"
         samples = reached and samples_to_target(reached)
         time = number(reached.time_s / unit_s if reached else None)
         if reached and reached.time_std_s:
             time += f" ± {reached.time_std_s / unit_s:,.{len(time.partition('.')[2])}f}"
         return (
-            f"{point.world_size:,}",
-            f"{len(reached.runs) if reached else 0:,} of {tried:,}",
+            f"{size:,}",
+            f"{got_there:,} of {tried:,}",
             f"{batch:,}" if batch else NOT_MEASURED,
             f"{samples:,.0f}" if samples else NOT_MEASURED,
             time,
-            percent(None if series.no_speedup else point.efficiency),
+            percent(point.efficiency if point and has_throughput else None),
             percent(reached.efficiency if reached else None),
         )
 
@@ -54,17 +58,27 @@ def target_table(results: Results) -> TextTable | None:
         Column("Efficiency", "by throughput, %"),
         Column("Efficiency", "to target, %"),
     )
-    groups = tuple(RowGroup(s.label, "", tuple(row(s, p) for p in s.points)) for s in aimed)
-    target = results.options.parsed_target or "the target that its source states"
-    caption = (
-        f"The time from a run's first step until {target}, with evaluation and without start-up. "
-        "It is the mean of the runs that got there."
+    groups = tuple(RowGroup(s.label, "", tuple(row(s, n) for n in _sizes(s))) for s in aimed)
+    runs = [steady.run for series in aimed for point in series.points for steady in point.runs]
+    target = (
+        results.options.parsed_target or own_target(runs) or "the target that its source states"
+    )
+    parts = "with evaluation and without start-up"
+    if not all(map(holds_validation, runs)):
+        parts = "without start-up and perhaps without evaluation"
+    caption = " ".join(
+        [
+            f"The time from a run's first step until {target}, {parts}.",
+            "It is the mean of the runs that got there.",
+            *(remark for series in aimed for remark in restart_remarks(series, series.worker)),
+        ]
     )
     return TextTable(caption, columns, groups).narrowed() if groups else None
 
 
-def _has_target(series: Series) -> bool:
-    return bool(series.to_target) or any(has_missed(s) for p in series.points for s in p.runs)
+def _sizes(series: Series) -> list[int]:
+    """Return the sizes that were tried, including those whose runs all missed the target."""
+    return sorted({*(p.world_size for p in series.points), *(r.world_size for r in series.untimed)})
 
 
 def wall_table(results: Results) -> TextTable | None:

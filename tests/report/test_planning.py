@@ -58,10 +58,10 @@ def test_weak_scaling_compares_equal_work():
         study.allocation(epochs=1)
 
 
-def test_no_size_is_advised_where_none_holds_against_the_non_distributed_run():
+def test_the_non_distributed_run_is_advised_where_no_size_holds_against_it():
     study = make_study(make_run(1, 10, "non-distributed"), make_run(2, 9), make_run(4, 8))
-    assert math.isnan(choices(study)[0])
-    assert "no size holds 70" in study._repr_html_()
+    assert choices(study)[0] == 1
+    assert "the non-distributed baseline" in study._repr_html_()
 
 
 def test_repeats_on_both_sides_of_the_limit_are_pointed_out():

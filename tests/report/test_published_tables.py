@@ -113,12 +113,12 @@ def test_a_step_time_stays_the_basis_beside_a_time_to_train():
         "gpus,status,init_s,Time to train (min),eval_s,samples_to_target,median_step_s\n"
         "8,success,30,10,100,4096,0.5\n8,aborted,30,20,100,,0.5\n8,aborted,30,20,100,,"
     )
-    reached, aborted = records.runs
+    reached, aborted, untimed = records.runs
     assert (reached.basis, reached.settled.time_s) == ("step", 0.5)
     assert (reached.quality.time_to_target_s, reached.quality.samples_to_target) == (600, 4096)
     assert (reached.wall.startup, reached.wall.training, reached.wall.total_s) == (30, 500, 630)
     assert (aborted.quality.has_target, aborted.quality.time_to_target_s) == (True, None)
-    assert [one.kind for one in records.excluded] == ["failed"]
+    assert (untimed.quality.has_target, untimed.settled, records.excluded) == (True, None, ())
 
 
 @pytest.mark.parametrize(

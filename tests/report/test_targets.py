@@ -11,8 +11,12 @@ from pypdf import PdfReader
 from pytest import approx
 
 from scalability_profiling.errors import InputError
+from scalability_profiling.shared.job.quality import Quality
+from scalability_profiling.shared.job.wall import WallTime
 from scalability_report import Study
 from scalability_report.analysis.targets import parse_target
+from scalability_report.report.timing import target_table
+from tests.support.studies import make_run, make_study
 from tests.support.training_logs import megatron
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -49,6 +53,76 @@ def test_time_to_target_decides_and_a_size_that_never_gets_there_is_listed():
     assert "Throughput alone would suggest 8 GPUs." in " ".join(written.verdict.split())
     assert any("never reached the target" in warning for warning in written.warnings)
     assert table(text, target="val_loss<3.3").summary().time_to_target_s.count() == 2
+
+
+def test_a_size_that_never_reached_the_target_is_not_advised():
+    text = epochs({4: (3, 2, 1), 8: (3, 2.5, 2), 16: (3, 2.9, 2.8)}, {4: 100, 8: 52, 16: 27})
+    study = table(text, target="val_loss<=1", scaling="strong")
+    (advice,) = study.advice().itertuples()
+    # To hold 70 %, 8 GPUs have 214 s and ran for 156. 16 have 107 s and ran for 81.
+    assert (advice.recommended, advice.conclusive) == (4, False)
+    written = study.report("out")
+    assert "no run of size 8 or 16 reached the target" in " ".join(written.verdict.split())
+    warnings = " ".join(written.warnings)
+    assert "2 runs never reached the target: the run from row 5 and" in warnings
+    assert "not used" not in warnings
+    assert any("not used" in one and "val_loss" in one for one in table(text).results.warnings)
+    assert table(text, target="val_loss<=0", scaling="strong").advice().conclusive.tolist() == [
+        False
+    ]
+
+
+def test_aborted_runs_count_as_misses():
+    rows = "8,1000,success\n" * 3 + "16,520,success\n" + "16,5000,aborted\n" * 3 + "32,9,aborted"
+    study = table(f"gpus,time_to_target_s,status\n{rows}")
+    (advice,) = study.advice().itertuples()
+    assert (advice.recommended, advice.conclusive) == (16, False)
+    (group,) = target_table(study.results).groups
+    assert [row[:2] for row in group.rows] == [("8", "3 of 3"), ("16", "1 of 4"), ("32", "0 of 1")]
+    assert "never reached the target" in " ".join(study.report("out").verdict.split())
+
+
+def test_an_aborted_mlperf_log_counts_as_a_miss():
+    for name, status in (("a", "success"), ("b", "aborted")):
+        events = [
+            ("submission_benchmark", 0, "bert", {}),
+            ("target_accuracy", 0, 0.72, {}),
+            ("run_start", 1000, None, {}),
+            ("eval_accuracy", 2000, 0.75 if status == "success" else 0.5, {}),
+            ("run_stop", 3000, None, {"status": status}),
+        ]
+        records = (
+            dict(zip(("key", "time_ms", "value", "metadata"), e, strict=True)) for e in events
+        )
+        lines = (f":::MLLOG {json.dumps({'namespace': '', **one})}\n" for one in records)
+        Path(f"{name}.txt").write_text("".join(lines))
+    shown = target_table(Study.from_files(["a.txt", "b.txt"], settings={"gpus": "2"}).results)
+    assert shown.groups[0].rows[0][:2] == ("2", "1 of 2")
+    assert "until eval_accuracy ≥ 0.72, with evaluation" in shown.caption
+
+
+@pytest.mark.parametrize(
+    ("lost_s", "conclusive"), [(0, True), (5, True), (100, False), (None, False)]
+)
+def test_a_restart_is_named_and_makes_advice_that_it_could_change_inconclusive(lost_s, conclusive):
+    wall = WallTime(10, training=400, validation=500, lost=lost_s)
+    study = make_study(
+        make_run(1, 100, quality=Quality({}, True, 1000)),
+        make_run(2, 50, quality=Quality({}, True, 800), wall=wall, attempts=2),
+    )
+    (advice,) = study.advice().itertuples()
+    assert (advice.recommended, advice.conclusive) == (1, conclusive)
+    caption = " ".join(target_table(study.results).caption.split())
+    assert ("On 2 workers, the measurements had 1 restart" in caption) == (lost_s != 0)
+    # 100 s of training were done again, with as much validation: 1,000 / (2 × 600) is 83 %.
+    assert ("and the efficiency 83 %" in caption) == (lost_s == 100)
+
+
+def test_every_size_that_the_repeats_allow_is_named():
+    text = "gpus,epoch time (s)\n1,80\n2,45\n4,27\n4,31\n8,13\n8,17"
+    verdict = " ".join(table(text, scaling="strong").report("out").verdict.split())
+    assert "ask for 2 GPUs" in verdict
+    assert "another choice among the repeats gives 4 or 8." in verdict
 
 
 @pytest.mark.parametrize("text", ["val_loss", "val_loss=3", "<=3", "a<=x", "a<=1e999", "a<=1.2.3"])

@@ -18,7 +18,7 @@ _FACTS = {
     "number_of_nodes": "nodes",
     "accelerators_per_node": "gpus_per_node",
 }
-_EVENTS = r"(?:init|run|block|epoch)_(?:start|stop)|eval_accuracy"
+_EVENTS = r"(?:init|run|block|epoch)_(?:start|stop)|(?:eval|target)_accuracy"
 
 
 class _Metadata(msgspec.Struct):
@@ -64,8 +64,17 @@ def _finish(logged: Logged) -> None:
         samples = stop.metadata.samples_count
         by_sample = Measurement(training_s / samples) if training_s and samples else None
         logged.whole = ("sample", by_sample) if by_sample else ("run", Measurement(run_s))
-    else:
-        logged.fault = "it never reached its target, and logs no step time"
+        _note_target(logged, first.get("target_accuracy"), scores)
+
+
+def _note_target(logged: Logged, stated: _Event | None, scores: Sequence[Score]) -> None:
+    """Keep a successful run's target. The log gives no direction, but the last score met it."""
+    if stated and isinstance(stated.value, int | float) and scores:
+        relation = (
+            "<=" if (scores[-1].value, stated.value) < (stated.value, scores[0].value) else ">="
+        )
+        # The analysis reads this param, as `targets.TARGET_PARAM`.
+        logged.params["quality_target"] = f"eval_accuracy{relation}{stated.value}"
 
 
 def _parse(groups: tuple[str, ...]) -> _Event | None:

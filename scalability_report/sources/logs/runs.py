@@ -84,6 +84,8 @@ def read_job(
     elif logged.whole:
         training = facts.of_training(run.facts.global_batch_size)
         run = replace(run, basis=logged.whole[0], settled=logged.whole[1], training=training)
+    elif logged.completed and logged.quality and logged.quality.has_target:
+        run = replace(run, basis="run")  # It ended before its target, and counts as a miss.
     elif ending:
         return main, Exclusion.of(run, f"it {_ENDED[ending][1]}; {speed}", "failed")
     else:

@@ -14,6 +14,10 @@ from scalability_report.sources.table.headers import SIZES
 from scalability_report.sources.table.row import Row
 from scalability_report.sources.table.stated import column_flag
 
+COUNTS_NODES = (
+    "The table counts nodes, so a worker is a node. Add --set gpus_per_node=N to get GPU-hours; "
+    "without it, --assume-watts is a node's power."
+)
 _SPLITS = (*DEGREES, "ep", "dp_shard", "dp_replicate", "zero")
 #: DeepSpeed's stages and FSDP's strategies, in lower case and without punctuation.
 _ZERO_STAGES = {
@@ -52,10 +56,7 @@ def read_size(row: Row) -> tuple[int, bool]:
     if in_nodes := meaning == "nodes" and not each:
         if len(given) > 1 or "gpus_per_node" in row.columns:
             raise row.error(row.columns[meaning], "is the row's only size. Add its GPUs")
-        row.note(
-            "The table counts nodes, so a worker is a node. Add --set gpus_per_node=N to "
-            "get GPU-hours; without it, --assume-watts is a node's power."
-        )
+        row.note(COUNTS_NODES)
     if meaning == "gpus" and row.has("workers") and row.count("workers") != size:
         row.note(f"The size is read from “{row.columns[meaning].text}”, not from the workers.")
     return size, in_nodes or row.text("size_unit") == "node"

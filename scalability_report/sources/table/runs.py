@@ -15,6 +15,7 @@ from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.wording import listing
 from scalability_report.model import (
     RATES,
+    UNNAMED,
     Exclusion,
     ExclusionKind,
     Measurement,
@@ -107,9 +108,14 @@ def _read_layouts(layouts: Sequence[TableLayout], notes: dict[str, None]) -> lis
         ] = None
     read, parting = separate_unknown(read)
     unknown = (h.text for layout in layouts if not layout.is_summary for h in layout.having(None))
-    if unused := [text for text in dict.fromkeys(unknown) if text and text not in parting]:
+    # Whether a quality figure is used depends on the target, so the analysis says that.
+    scored = {name for run in read.values() if isinstance(run, Run) for name in run.quality.scores}
+    if unused := [text for text in dict.fromkeys(unknown) if text and text not in parting | scored]:
         notes[f"These columns are not used: {listing(unused, 12)}."] = None
     note_disagreements((row, run, speeds[row]) for row, run in read.items() if isinstance(run, Run))
+    for row, item in read.items():
+        if isinstance(item, Exclusion) and item.kind == "failed" and target.missed_target(row):
+            read[row] = _untimed_run(row, item)
     found: list[Run | Exclusion] = []
     for layout, rows in zip(layouts, tables, strict=True):
         items = [
@@ -119,6 +125,24 @@ def _read_layouts(layouts: Sequence[TableLayout], notes: dict[str, None]) -> lis
         ]
         found += join_epochs(items) if "epoch" in layout.columns else exclude_disturbed(items)
     return found
+
+
+def _untimed_run(row: Row, tried: Exclusion) -> Run:
+    """Return a row that ended before its target and has no other time, to be counted as a miss."""
+    size, in_nodes = jobs.read_size(row)
+    return Run(
+        name=row.name,
+        run_id="",
+        strategy=tried.strategy or UNNAMED,
+        world_size=size,
+        source="table",
+        basis="run",
+        facts=jobs.read_facts(row, size, in_nodes, tried.layout),
+        in_nodes=in_nodes,
+        workload=tried.workload or "",
+        wall=target.read_time_tried(row),
+        quality=target.read_quality(row),
+    )
 
 
 def _measurements(rows: Sequence[Row]) -> list[Row]:

@@ -10,7 +10,7 @@ from scalability_profiling.shared.job.wall import WallTime
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.cells import CellError
 from scalability_report.sources.table.files import Cell
-from scalability_report.sources.table.row import Row
+from scalability_report.sources.table.row import Row, RowError
 
 
 def missed_target(row: Row) -> bool:
@@ -50,6 +50,13 @@ def read_wall(row: Row) -> WallTime | None:
     if validation_s >= total_s:
         raise row.error(row.columns["eval_time"], "is not less than the time to train")
     return WallTime(startup=startup_s, training=total_s - validation_s, validation=validation_s)
+
+
+def read_time_tried(row: Row) -> WallTime | None:
+    """Return for how long a run trained before it was given up, if the row says."""
+    with contextlib.suppress(RowError):
+        return WallTime(other=_duration_s(row, "time_to_target"))
+    return None
 
 
 def _duration_s(row: Row, meaning: str) -> float | None:
