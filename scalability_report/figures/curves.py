@@ -51,11 +51,13 @@ def draw_curves(
     linear: bool = False,
     marks: Sequence[Marks] = (),
     height_in: float | None = None,
+    long_ideals: bool = False,
 ) -> tuple[Figure, Axes]:
     """Draw each curve with its spread and its ideal.
 
     `log` makes the y axis logarithmic. `linear` makes both axes linear from 0. With neither, the
-    sizes are logarithmic and the values are percentages.
+    sizes are logarithmic and the values are percentages. `long_ideals` draws each ideal across all
+    larger sizes, and over the curves, so that a curve that is nearly ideal does not hide it.
     """
     figure, (axes,) = new_figure(title)
     if height_in:
@@ -75,7 +77,8 @@ def draw_curves(
             xs, lows, highs = zip(*spread, strict=True)
             axes.vlines(xs, lows, highs, color=look.colour, lw=1)
             axes.scatter(xs * 2, lows + highs, color=look.colour, marker="_", s=40, lw=1)
-    if _draw_ideals(axes, [curve for curve in curves if len(curve.ideals) > 1]):
+    until = max(curve.sizes[-1] for curve in curves) if long_ideals else None
+    if _draw_ideals(axes, [curve for curve in curves if len(curve.ideals) > 1], until):
         entries.append((Line2D([], [], color=GREY, ls="--", lw=1), "ideal"))
     sizes = {size for curve in curves for size in curve.sizes}
     for one in (one for one in marks if one.places):
@@ -101,21 +104,26 @@ def plain_number(value: float, _position: object = None) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.10f}".rstrip("0").rstrip(".")
 
 
-def _draw_ideals(axes: Axes, curves: list[Curve]) -> bool:
+def _draw_ideals(axes: Axes, curves: list[Curve], until: int | None) -> bool:
     """Draw each curve's ideal as a dashed line, and return whether there was any.
 
-    A line has its series' colour, but is grey if series share it or it is the only one.
+    A line has its series' colour, but is grey if series share it or it is the only one. With
+    `until`, all are grey and reach that size.
     """
     shared: dict[tuple[float, float], list[Curve]] = {}
     for curve in curves:
         slope = math.log(curve.ideals[-1] / curve.ideals[0], curve.sizes[-1] / curve.sizes[0])
         at_one = math.log(curve.ideals[0]) - slope * math.log(curve.sizes[0])
         shared.setdefault((round(slope, 6), round(at_one, 6)), []).append(curve)
-    for alike in shared.values():
+    for (slope, at_one), alike in shared.items():
         line = {x: y for curve in alike for x, y in zip(curve.sizes, curve.ideals, strict=True)}
         colour = GREY if len(alike) > 1 or len(shared) == 1 else alike[0].look.colour
-        xs = sorted(line)
-        axes.plot(xs, [line[x] for x in xs], color=colour, ls="--", lw=0.9, alpha=0.7, zorder=2)
+        if until:
+            line[until], colour = math.exp(at_one) * until**slope, GREY
+        xs, zorder = sorted(line), 4 if until else 2
+        axes.plot(
+            xs, [line[x] for x in xs], color=colour, ls="--", lw=0.9, alpha=0.7, zorder=zorder
+        )
     return bool(shared)
 
 

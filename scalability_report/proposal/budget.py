@@ -9,6 +9,7 @@ from scalability_report.analysis.plan import make_plan
 from scalability_report.analysis.request import Request
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
+from scalability_report.model import UNNAMED
 from scalability_report.proposal.hours import RunTime, time_run
 from scalability_report.proposal.plan_file import Kind, PlanFile
 from scalability_report.proposal.sizing import Sizing, size_kind
@@ -61,8 +62,22 @@ class Budget:
         """The series that the rows rest on, each once."""
         return list({row.sizing.series.label: row.sizing.series for row in self.rows}.values())
 
+    def name_of(self, series: Series) -> str:
+        """Return the series' workload and strategy, or its whole label if others share them."""
+        name = _plain_name(series)
+        others = (*self.results.series, *self.results.measured)
+        is_shared = any(_plain_name(one) == name and one.label != series.label for one in others)
+        return series.label if is_shared else name
+
     def rows_of(self, series: Series) -> list[Row]:
         return [row for row in self.rows if row.sizing.series.label == series.label]
+
+
+def _plain_name(series: Series) -> str:
+    workload = series.points[0].runs[0].workload.name
+    if workload and series.strategy != UNNAMED:
+        return f"{workload} ({series.strategy})"
+    return workload or series.strategy
 
 
 def make_budget(plan: PlanFile, results: Results) -> Budget:

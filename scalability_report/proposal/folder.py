@@ -15,6 +15,7 @@ from scalability_report.proposal.budget import Budget
 from scalability_report.proposal.compose import compose
 from scalability_report.proposal.export import write_json
 from scalability_report.proposal.notes import unmeasured
+from scalability_report.proposal.sentences import lacks_gpu_model
 from scalability_report.proposal.source import in_plan_words
 from scalability_report.proposal.words import full_size
 from scalability_report.render.document import Document
@@ -29,6 +30,7 @@ from scalability_report.render.ownership import (
 )
 from scalability_report.render.pdf import count_pages, write_pdf
 from scalability_report.render.staging import staging, swap_in
+from scalability_report.sources.table.jobs import COUNTS_NODES
 
 #: What calls allow for the technical part of a proposal.
 MAX_PAGES = 2
@@ -93,16 +95,20 @@ def _warnings(budget: Budget) -> Iterator[str]:
             f"{lacking} The total leaves that out. Under [[runs]], give startup_s, validation_s or "
             "checkpoint_s, with 0 for what your runs do not have."
         )
+    if lacks_gpu_model(budget):
+        remedy = "Name it in the plan's description."
+        if budget.plan.table.get("source"):
+            remedy = 'Above the first [[runs]], name it as in set = { gpu_model = "H100" }.'
+        yield f"The source names no GPU model, which a committee will ask for. {remedy}"
     for row in budget.rows:
         kind, part = row.kind, row.sizing.part
-        for name, stated in (("validation", kind.validation), ("checkpoints", kind.checkpoint)):
-            counted = row.time.overheads[name]
-            if stated.is_stated and counted and counted.origin == "included":
-                yield f"{kind.name}: time to target includes {name}, so the plan adds none."
         if kind.workers and part.series.worker == "node":
             yield f"{kind.name}: the source counts nodes, so workers means {full_size(row)}."
-        if kind.time_limit_s and row.time.jobs > 1 and not row.time.checkpoint:
-            yield f"{kind.name}: a run takes {row.time.jobs:,} jobs, and so needs checkpoints."
+        if row.time.lacks_checkpoints:
+            yield (
+                f"{kind.name}: a run takes {row.time.jobs:,} jobs, and so needs checkpoints. Give "
+                "checkpoint_s and checkpoint_every."
+            )
         if part.advice and part.advice.doubts and not kind.workers:
             yield f"{kind.name}: the size is inconclusive. `scalability report` says what to run."
         if part.rival and not kind.workers:
@@ -113,4 +119,6 @@ def _warnings(budget: Budget) -> Iterator[str]:
         yield from (f"{kind.name}: {text}" for text in row.sizing.forecast_warnings)
     # A proposal shows no computation fraction, and says itself where energy is lacking.
     elsewhere = {gap.sentence for gap in not_measured(budget.results.runs)}
-    yield from (in_plan_words(text) for text in budget.results.warnings if text not in elsewhere)
+    for text in budget.results.warnings:
+        if text not in elsewhere and not text.endswith(COUNTS_NODES):  # The plan has its own key.
+            yield in_plan_words(text)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import fmean
 from typing import Literal
 
 from scalability_profiling.shared.job.accounting import Purpose, purpose_of
-from scalability_profiling.shared.wording import number
+from scalability_profiling.shared.wording import duration, number
 from scalability_report.analysis.allocation import planned_amount
 from scalability_report.analysis.certainty import ROUNDING
 from scalability_report.analysis.request import Request
+from scalability_report.analysis.restarts import periods_behind
 from scalability_report.analysis.scaling import Point
 from scalability_report.analysis.steady import SteadyRun
+from scalability_report.analysis.targets import holds_validation
 from scalability_report.analysis.wall import wall_of
-from scalability_report.model import Basis
+from scalability_report.model import Basis, Run
 from scalability_report.proposal.plan_file import Kind, Recurring
 from scalability_report.proposal.sizing import Sizing
 
@@ -54,6 +58,16 @@ class RunTime:
     checkpoint: Overhead | None
     #: The jobs that the run needs under its time limit.
     jobs: int
+    #: What was taken out of a time to target, since the plan states those parts itself.
+    replaced_s: float = 0
+
+    @property
+    def lacks_checkpoints(self) -> bool:
+        """Whether the run takes several jobs, and has too few checkpoints to carry it over."""
+        saves = self.checkpoint
+        if self.jobs == 1 or (saves and saves.origin == "included"):
+            return False
+        return not (saves and saves.total_s and (saves.times or self.jobs) >= self.jobs - 1)
 
     @property
     def overheads(self) -> dict[str, Overhead | None]:
@@ -81,8 +95,23 @@ def time_run(kind: Kind, sizing: Sizing) -> RunTime:
             f"size. {remedy}",
         )
     training_s = periods * sizing.size.time_s
-    validation = _recurring(kind, "validation", kind.validation, sizing, training_s)
-    checkpoint = _recurring(kind, "checkpoint", kind.checkpoint, sizing, training_s)
+    stated: dict[Purpose, Recurring] = {
+        "validation": kind.validation,
+        "checkpoint": kind.checkpoint,
+    }
+    seen = {
+        purpose: _in_target(kind, purpose, own, sizing)
+        if kind.to_target
+        else _as_measured(kind, purpose, sizing)
+        for purpose, own in stated.items()
+    }
+    replaced_s = sum(one.total_s for one in seen.values() if one) if kind.to_target else 0
+    training_s -= replaced_s
+    epochs = _epochs(kind, sizing)
+    validation, checkpoint = (
+        _recurring(kind, purpose, own, seen[purpose], training_s, epochs)
+        for purpose, own in stated.items()
+    )
     busy_s = training_s + sum(one.total_s for one in (validation, checkpoint) if one)
     startup_s, origin = _startup_s(kind, sizing)
     jobs = 1
@@ -93,8 +122,38 @@ def time_run(kind: Kind, sizing: Sizing) -> RunTime:
                 "time_limit", f"start-up alone takes {number(startup_s)} s. Give a longer limit."
             )
         jobs = max(_round_up(busy_s / useful_s), 1)
+        if jobs > 1:
+            _check_progress(kind, training_s, busy_s, useful_s)
     startup = None if startup_s is None else Overhead(jobs, startup_s, origin)
-    return RunTime(periods, training_s, startup, validation, checkpoint, jobs)
+    return RunTime(periods, training_s, startup, validation, checkpoint, jobs, replaced_s)
+
+
+def _epochs(kind: Kind, sizing: Sizing) -> float | None:
+    """Return the epochs of a run, if the plan counts them or a table's rows did."""
+    if kind.unit == "epoch":
+        return kind.amount
+    point = sizing.series.measured_at(sizing.world_size)
+    counts = []
+    for steady in point.runs if point and kind.to_target else ():
+        if steady.run.source == "table" and (time_s := steady.run.quality.time_to_target_s):
+            ends_s = accumulate(epoch.time_s for epoch in steady.run.epochs)
+            counts.append(sum(end_s <= time_s * (1 + ROUNDING) for end_s in ends_s))
+    return fmean(counts) if counts and all(counts) else None
+
+
+def _check_progress(kind: Kind, training_s: float, busy_s: float, useful_s: float) -> None:
+    """Raise InputError if each job would end before it has written its first checkpoint."""
+    stated = kind.checkpoint
+    interval_s = stated.every_s or (stated.every or 0) / kind.amount * training_s
+    # Validation and the checkpoint itself take their share of the job too.
+    needed_s = interval_s * busy_s / training_s
+    if needed_s > useful_s * (1 + ROUNDING):
+        kind.table.fail(
+            "checkpoint_every",
+            f"a job needs {duration(needed_s)} to get to its first checkpoint, and time_limit "
+            f"leaves it {duration(useful_s)}, so the run would never get on. Give a shorter "
+            "interval.",
+        )
 
 
 def _round_up(value: float) -> int:
@@ -132,25 +191,77 @@ def _startup_s(kind: Kind, sizing: Sizing) -> tuple[float | None, Origin]:
     """Return one start's seconds: as stated, or else as measured at the nearest size."""
     if kind.startup_s is None:
         for point in sizing.points_by_nearness:
-            walls = (steady.run.wall for steady in point.runs)
-            if known := [wall.startup for wall in walls if wall and wall.startup is not None]:
+            known = [
+                wall.startup / steady.run.attempts
+                for steady in point.runs
+                if (wall := steady.run.wall) and wall.startup is not None
+            ]
+            if known:
                 return fmean(known), _origin(point, sizing)
     return kind.startup_s, "stated"
 
 
 def warmup_s(sizing: Sizing) -> float | None:
     """Return what the first steps took beyond their steady time, at the nearest measured size."""
-    wall = wall_of(sizing.points_by_nearness[0])
-    return wall.warmup if wall else None
+    point = sizing.points_by_nearness[0]
+    wall, jobs = wall_of(point), fmean(steady.run.attempts for steady in point.runs)
+    return wall.warmup / jobs if wall and wall.warmup else None
+
+
+def _in_target(kind: Kind, purpose: Purpose, stated: Recurring, sizing: Sizing) -> Overhead | None:
+    """Return the validations or checkpoints that the time to target holds, if it holds any.
+
+    They are only timed if the plan states its own, which take their place.
+    """
+    point = sizing.points_by_nearness[0]
+    runs = [steady.run for steady in point.runs]
+    timed = [one for run in runs if (one := _share_of(run, purpose, sizing.size.time_s))]
+    is_held = purpose == "validation" and all(map(holds_validation, runs))
+    if not (timed or is_held):
+        return None
+    if not stated.is_stated:
+        return Overhead(0, 0.0, "included")
+    if not timed:
+        kind.table.fail(
+            f"{purpose}_every" if stated.each_s is None else f"{purpose}_s",
+            "the time to target includes validation already, and the source does not say how "
+            "much, so it cannot be replaced. Remove validation_s and validation_every.",
+        )
+    mean = _mean_overhead(timed, _origin(point, sizing))
+    if mean.times is None:
+        return mean
+    # Rounding the calls up must not take more out of the time to target than they took.
+    times = max(round(fmean(calls for calls, _ in timed)), 1)
+    return replace(mean, times=times, each_s=min(mean.each_s, fmean(s for _, s in timed)))
+
+
+def _share_of(run: Run, purpose: Purpose, time_s: float) -> tuple[float, float] | None:
+    """Return the calls and seconds for this purpose in so long a stretch of the run, if timed."""
+    wall = run.wall
+    if not (wall and wall.training and (spent_s := getattr(wall, purpose))):
+        return None
+    share = time_s / (wall.total_s - (wall.startup or 0) - (wall.other or 0))
+    calls = sum(section.calls for section in run.sections if purpose_of(section.name) == purpose)
+    return calls * share, spent_s * share
+
+
+def _mean_overhead(runs: Sequence[tuple[float, float]], origin: Origin) -> Overhead:
+    """Return the mean of some runs' calls and seconds. Calls of 0 were not counted."""
+    calls, total_s = (fmean(values) for values in zip(*runs, strict=True))
+    if all(own_calls for own_calls, _ in runs):
+        return Overhead(_round_up(calls), total_s / calls, origin)
+    return Overhead(None, total_s, origin)
 
 
 def _recurring(
-    kind: Kind, purpose: Purpose, stated: Recurring, sizing: Sizing, training_s: float
+    kind: Kind,
+    purpose: Purpose,
+    stated: Recurring,
+    seen: Overhead | None,
+    training_s: float,
+    epochs: float | None,
 ) -> Overhead | None:
     """Return a run's validations or checkpoints. What the plan states replaces what was seen."""
-    seen = _as_measured(kind, purpose, sizing)
-    if kind.to_target and (purpose == "validation" or seen):
-        return Overhead(0, 0.0, "included")
     if not stated.is_stated:
         return seen
     if stated.each_s == 0:
@@ -169,27 +280,23 @@ def _recurring(
         return Overhead(_round_down(kind.amount / stated.every), each_s, origin)
     if counted and not stated.every:
         return Overhead(counted.times, each_s, origin)
-    if kind.unit != "epoch":
+    if epochs is None or stated.every:
         in_work = "" if kind.to_target else f"a number of {kind.work_key}, or "
         remedy = f'give the interval as {in_work}a time such as "30 min".'
         kind.table.fail(f"{purpose}_every", remedy)
-    return Overhead(_round_up(kind.amount), each_s, origin, assumes_interval=True)
+    return Overhead(_round_up(epochs), each_s, origin, assumes_interval=True)
 
 
 def _as_measured(kind: Kind, purpose: Purpose, sizing: Sizing) -> Overhead | None:
     """Return what the planned run would spend if it did as the nearest measured runs did."""
     for point in sizing.points_by_nearness:
-        timed = sizing.timed.at(point.world_size)
+        timed = sizing.timed.measured_at(point.world_size)
         periods = timed and _periods(kind.unit, kind.amount, replace(sizing, size=timed))
         if not (timed and periods):
             continue
-        periods *= timed.time_s / point.time_s  # From a run to the target to epochs or steps.
         scaled = [one for steady in point.runs if (one := _scaled(steady, purpose, periods))]
         if scaled:
-            calls, total_s = (fmean(values) for values in zip(*scaled, strict=True))
-            if all(own_calls for own_calls, _ in scaled):
-                return Overhead(_round_up(calls), total_s / calls, _origin(point, sizing))
-            return Overhead(None, total_s, _origin(point, sizing))
+            return _mean_overhead(scaled, _origin(point, sizing))
     return None
 
 
@@ -203,10 +310,7 @@ def _scaled(steady: SteadyRun, purpose: Purpose, periods: float) -> tuple[float,
     calls, total_s = sum(s.calls for s in sections), sum(s.total_s for s in sections)
     if run.wall and run.wall.training:  # Its parts count nested and background sections rightly.
         total_s = getattr(run.wall, purpose) or 0
-    if run.basis == "epoch" and run.epochs:
-        done = sum(epoch.completed for epoch in run.epochs)
-    else:
-        done = ((run.wall.training or 0) + (run.wall.lost or 0)) / steady.time_s if run.wall else 0
+    done = periods_behind(steady, purpose, calls)
     if not (total_s and done):
         return None
     # A single call is a final test or save, unless the run had only one epoch to make it in.

@@ -9,10 +9,11 @@ from scalability_profiling.shared.wording import counted, listing, number
 from scalability_report.analysis.advice import batch_growth
 from scalability_report.analysis.cautions import NOISY_SPREAD, SUSPECT_EFFICIENCY, is_noisy
 from scalability_report.analysis.forecast import FAR
+from scalability_report.analysis.restarts import redone_s
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
-from scalability_report.analysis.targets import has_missed
-from scalability_report.proposal.budget import Budget
+from scalability_report.analysis.steady import is_untimed
+from scalability_report.proposal.budget import Budget, Row
 from scalability_report.proposal.hours import warmup_s
 from scalability_report.proposal.sizing import size_words, worker_noun
 from scalability_report.proposal.words import as_given, given_percent, precise, scope
@@ -49,6 +50,12 @@ def unmeasured(budget: Budget) -> Iterator[str]:
 
 def _left_out(budget: Budget) -> Iterator[str]:
     yield from unmeasured(budget)
+    for row in budget.rows:
+        if row.time.lacks_checkpoints:
+            yield (
+                f"A run of “{row.kind.name}” takes {row.time.jobs:,} jobs, and the time of the "
+                "checkpoints that it needs between them is not counted."
+            )
     rest = []
     # A time to target holds its warm-up and its other sections.
     steady = [row for row in budget.rows if not row.kind.to_target]
@@ -63,11 +70,20 @@ def _left_out(budget: Budget) -> Iterator[str]:
     runs = [s.run for row in steady for s in row.sizing.points_by_nearness[0].runs]
     if others := sorted({s.name for run in runs for s in run.sections if not purpose_of(s.name)}):
         rest.append(f"the time in {listing((f'“{name}”' for name in others), 3)}")
-    rest += ["failed jobs", "work that is redone after a restart"]
+    restarted = [row for row in budget.rows if _holds_a_restart(row)]
+    rest += ["failed jobs", f"work that is redone after a{' further' if restarted else ''} restart"]
+    if restarted:
+        yield f"The time to target{scope(budget, restarted)} includes a measured restart."
     if budget.plan.margin:
         yield f"Only the margin allows for {listing(rest)}."
     else:
         yield f"Nothing is added for {listing(rest)}."
+
+
+def _holds_a_restart(row: Row) -> bool:
+    size = row.sizing.size
+    runs = size.runs if row.kind.to_target and isinstance(size, Point) else ()
+    return any(redone_s(steady.run) != 0 for steady in runs)
 
 
 def _assumed(budget: Budget) -> Iterator[str]:
@@ -117,18 +133,20 @@ def _forecasts(budget: Budget) -> Iterator[str]:
     if any(not forecast.interpolated for forecast in forecasts):
         yield "It cannot foresee a limit that no measured size has met."
     if any(row.sizing.forecast and row.kind.to_target for row in budget.rows):
-        yield "Nor does it know how many samples another batch needs."
+        yield "A forecast does not know how many samples another batch needs to reach the target."
 
 
 def _about_measurements(budget: Budget) -> Iterator[str]:
     for series in budget.series:
-        of = f" of {series.label}" if len(budget.series) > 1 else ""
+        of = f" of {budget.name_of(series)}" if len(budget.series) > 1 else ""
         part = budget.rows_of(series)[0].sizing.part
-        if missed := sum(has_missed(steady) for point in series.points for steady in point.runs):
-            yield (
-                f"{counted(missed, 'run')}{of} never reached the target. Time to target is that "
-                "of the others, and so may be too low."
-            )
+        if missed := series.missed():
+            missed_at = sorted({run.world_size for run in missed})
+            runs = f"{counted(len(missed), 'run')}{of} on {_sizes(series, missed_at)}"
+            text = f"{runs} never reached the target."
+            if any(map(series.reached, missed_at)):
+                text += " Time to target is that of the others, and so may be too low."
+            yield text
         if part.failed:
             yield f"Jobs{of} on {_sizes(series, list(part.failed))} gave no usable run."
         if high := [p.world_size for p in series.curve if p.efficiency > SUSPECT_EFFICIENCY]:
@@ -146,8 +164,10 @@ def _about_measurements(budget: Budget) -> Iterator[str]:
     sizes = [row.sizing.size for row in budget.rows if not row.kind.to_target]
     if any(isinstance(size, Point) and size.scaled_up for size in sizes):
         yield "Some epochs were cut short, and their time is scaled up to the whole."
-    if excluded := len(budget.results.excluded):
-        yield f"Of the source's runs, {excluded:,} could not be used."
+    results = budget.results
+    if excluded := len(results.excluded) - sum(map(is_untimed, results.records.runs)):
+        everything = sum(steady.run.repeats for steady in results.runs) + len(results.excluded)
+        yield f"Of the source's {everything:,} runs, {excluded:,} failed or could not be used."
 
 
 def _sizes(series: Series, sizes: list[int]) -> str:
@@ -156,10 +176,17 @@ def _sizes(series: Series, sizes: list[int]) -> str:
     return f"{listing(f'{size:,}' for size in sizes)} {worker_noun(series)}s"
 
 
+def _why_no_energy(row: Row) -> str:
+    is_metered = any(point.energy_wh is not None for point in row.sizing.timed.points)
+    return "is not forecast" if row.sizing.forecast and is_metered else "was not measured"
+
+
 def _energy(budget: Budget) -> Iterator[str]:
     plan = budget.plan
-    if lacking := [row for row in budget.rows if row.energy_kwh is None]:
-        yield f"It was not measured{scope(budget, lacking)}, so no total of energy or CO₂ is given."
+    lacking = group_by((row for row in budget.rows if row.energy_kwh is None), _why_no_energy)
+    if lacking:
+        whys = " and ".join(f"{why}{scope(budget, rows)}" for why, rows in lacking.items())
+        yield f"It {whys}, so no total of energy or CO₂ is given."
     known = [row for row in budget.rows if row.energy_kwh is not None]
     if not known:
         return

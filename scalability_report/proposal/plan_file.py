@@ -176,6 +176,8 @@ def _description(top: SettingsTable) -> str:
 
 def _margin(top: SettingsTable) -> float:
     value = top.values.get("margin", 0)
+    if type(value) in (int, float) and value == 1:
+        top.fail("margin", '1 could mean 1 % or 100 %. Write "1%" or "100%".')
     if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,3}(?:\.\d+)?)\s?%", value)):
         value = float(match[1]) / 100
     if type(value) not in (int, float) or not 0 <= value <= 1:

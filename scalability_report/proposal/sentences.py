@@ -10,6 +10,7 @@ from scalability_report.analysis.certainty import choose, holds
 from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.scaling import Point, Series, samples_to_target
 from scalability_report.analysis.series import group_by
+from scalability_report.analysis.targets import holds_validation, own_target
 from scalability_report.model import UNNAMED
 from scalability_report.proposal.budget import Budget, Row
 from scalability_report.proposal.sizing import size_words
@@ -19,6 +20,7 @@ from scalability_report.proposal.words import (
     forecast_mark,
     full_size,
     given_percent,
+    names,
     unit_words,
 )
 from scalability_report.render.document import Item, Items
@@ -50,6 +52,7 @@ def setup(budget: Budget) -> str:
     everything = budget.series
     runs = {id(s): s for one in everything for p in (*one.curve, *one.points) for s in p.runs}
     count = sum(steady.run.repeats for steady in runs.values())
+    count += sum(len(series.untimed) for series in everything)
     span, *other_spans = dict.fromkeys(map(_span, everything))
     where = "" if other_spans else f" on {span}"
     sentences = [f"The figures rest on {counted(count, 'measured run')}{where}."]
@@ -57,25 +60,53 @@ def setup(budget: Budget) -> str:
         sentences.append(f"The GPUs were {listing(hardware)}.")
     elif all(steady.run.facts.gpus == 0 for steady in runs.values()):
         sentences.append("They ran on CPUs.")
+    elif not budget.plan.description:
+        sentences.append("The measurements do not name the GPU model.")
     node = {"GPU": budget.plan.gpus_per_node, "core": budget.plan.cores_per_node}
     if parts := [counted(amount, noun) for noun, amount in node.items() if amount]:
         sentences.append(f"A node has {listing(parts)}.")
     if len(everything) == 1:
         sentences += _workload(everything[0])
     if any(series.strategy == BEST for series in everything):
-        sentences.append("At each size, the best layout is the fastest of those that were tried.")
+        usable = sum(steady.run.repeats for steady in budget.results.runs)
+        sentences.append(
+            "At each size, the best layout is the fastest of those that were tried. In all, "
+            f"{counted(usable, 'run')} gave a result."
+        )
     for law, same in group_by(everything, _law).items():
         if law and len(same) == len(everything):
             sentences.append(f"The {law}.")
         elif law:
-            sentences.append(f"For {listing((one.label for one in same), 3)}, the {law}.")
-    if any(series.to_target or series.basis == "run" for series in everything):
-        target = budget.results.options.parsed_target or "a run reaches its quality target"
-        sentences.append(
-            f"Time to target runs from the first training step until {target}, with validation "
-            "and without start-up."
-        )
+            sentences.append(f"For {listing(map(budget.name_of, same), 3)}, the {law}.")
+    sentences += _time_to_target(budget)
     return " ".join(sentences)
+
+
+def lacks_gpu_model(budget: Budget) -> bool:
+    """Return whether the runs may have used GPUs, and none says which."""
+    facts = [s.run.facts for series in budget.series for p in series.points for s in p.runs]
+    return any(one.gpus != 0 for one in facts) and not any(one.gpu_model for one in facts)
+
+
+def _time_to_target(budget: Budget) -> Iterator[str]:
+    """Yield the sentences that say what the target is, and what a time to it holds."""
+    runs = {
+        budget.name_of(series): [steady.run for point in series.points for steady in point.runs]
+        for series in budget.series
+        if series.to_target or series.basis == "run"
+    }
+    if not runs:
+        return
+    given = budget.results.options.parsed_target
+    targets = {name: given or own_target(own) for name, own in runs.items()}
+    shared, *others = set(targets.values())
+    until = shared if shared and not others else "a run reaches its quality target"
+    parts = "with validation and without start-up"
+    if not all(holds_validation(run) for own in runs.values() for run in own):
+        parts = "without start-up and perhaps without validation"
+    yield f"Time to target runs from the first training step until {until}, {parts}."
+    if others:
+        yield from (f"For {name}, that is {one}." for name, one in targets.items() if one)
 
 
 def _span(series: Series) -> str:
@@ -122,10 +153,10 @@ def reasons(budget: Budget) -> Items:
     """Return an item for each planned size, which says why it was chosen."""
     items = []
     alike = group_by(budget.rows, lambda row: (row.sizing.series.label, row.sizing.world_size))
-    for (label, size), rows in alike.items():
+    for (_, size), rows in alike.items():
         lead = f"{listing(row.kind.name for row in rows)}: {full_size(rows[0])}"
         if len(budget.series) > 1:
-            lead += f", {label}"
+            lead += f", for {budget.name_of(rows[0].sizing.series)}"
         sentences = list(_why(budget, rows))
         advice = rows[0].sizing.part.advice
         if advice and advice.recommended and advice.recommended.world_size == size:
@@ -149,6 +180,7 @@ def _why(budget: Budget, rows: Sequence[Row]) -> Iterator[str]:
     measure = "by time to target" if advice.by_target else "by throughput"
     if best and best.world_size == sizing.world_size:
         yield from _why_advised(series, advice, best, least)
+        yield from _timed_otherwise(rows, advice)
         return
     if forecast := sizing.forecast:
         by = "by time to target" if sizing.timed.basis == "run" else "by throughput"
@@ -158,17 +190,47 @@ def _why(budget: Budget, rows: Sequence[Row]) -> Iterator[str]:
             f"{by} is forecast at {as_percent(forecast.efficiency)}{forecast_mark(rows)}, in an "
             f"interval from {as_percent(low)} to {as_percent(high)}."
         )
-    elif point := judged.at(sizing.world_size):
-        below = "" if holds(point.efficiency, least) else f", which is below our limit of {limit}"
-        own = f"Its efficiency {measure} is {as_percent(point.efficiency)}{below}."
-        yield f"We chose this size. {'It is the baseline.' if point is judged.baseline else own}"
-    else:
+    elif sizing.world_size in series.unreached_sizes:
         yield "We chose this size, although none of its runs reached the target."
+    elif sizing.world_size == series.baseline.world_size:
+        yield "We chose this size. It is the baseline."
+    else:
+        yield "We chose this size."
+        # The measure that times a row comes first, and then the one that judges the sizes.
+        for one in {s.basis: s for s in (*(row.sizing.timed for row in rows), judged)}.values():
+            if len(one.curve) > 1 and (point := one.at(sizing.world_size)):
+                by = "time to target" if one.basis == "run" else "throughput"
+                below = "" if holds(point.efficiency, least) else f", below our limit of {limit}"
+                yield f"Its efficiency by {by} is {as_percent(point.efficiency)}{below}."
     if best:
         advised = size_words(series, best.world_size)
-        yield f"The fastest measured size that holds {limit} efficiency is {advised}."
+        also = " and reached the target" if _passed_over(series, advice) else ""
+        is_explained = any(
+            row.sizing.world_size == best.world_size for row in budget.rows_of(series)
+        )
+        doubt = ", though that is inconclusive" if advice.doubts and not is_explained else ""
+        yield f"The fastest measured size that holds {limit} {measure}{also} is {advised}{doubt}."
     else:
         yield f"No measured size holds {limit} {measure}."
+
+
+def _passed_over(series: Series, advice: Advice) -> bool:
+    """Return whether throughput judges, but only among the sizes that reached the target."""
+    best, unreached = advice.recommended, series.unreached_sizes
+    return bool(unreached and best and not advice.by_target and best.world_size not in unreached)
+
+
+def _timed_otherwise(rows: Sequence[Row], advice: Advice) -> Iterator[str]:
+    """Yield a sentence on the rows that throughput times, where time to target chose their size."""
+    steady = [row for row in rows if row.sizing.timed.basis != "run"]
+    is_larger = advice.recommended is not advice.series.baseline
+    if steady and is_larger and advice.by_target and not steady[0].sizing.series.no_speedup:
+        efficiency = as_percent(steady[0].sizing.size.efficiency)
+        size = size_words(advice.series, steady[0].sizing.world_size)
+        yield (
+            f"The hours of {names(steady)} follow throughput, by which the efficiency on {size} "
+            f"is {efficiency}."
+        )
 
 
 def _why_advised(series: Series, advice: Advice, best: Point, least: float) -> Iterator[str]:
@@ -176,7 +238,12 @@ def _why_advised(series: Series, advice: Advice, best: Point, least: float) -> I
     measure = "time to target" if advice.by_target else "throughput"
     rule = f"{given_percent(least)} efficiency by {measure}"
     baseline = size_words(series, judged.baseline.world_size)
-    if best is judged.baseline:
+    if _passed_over(series, advice):
+        yield "This is the only measured size at which a run reached the target."
+        return
+    if best is judged.baseline and judged.borrows_baseline:
+        yield f"This is the non-distributed baseline. No larger size holds {rule}."
+    elif best is judged.baseline:
         yield f"This is the smallest size with a time. No larger one is faster and holds {rule}."
     else:
         yield (
@@ -209,7 +276,8 @@ def _doubts(advice: Advice) -> Iterator[str]:
     doubts, series = advice.doubts, advice.series
 
     def sizes(found: Sequence[int | None]) -> str:
-        return " or ".join(size_words(series, size) if size else "no size" for size in found)
+        *first, last = (size_words(series, size) if size else "no size" for size in found)
+        return f"{', '.join(first)} or {last}" if first else last
 
     if doubts.by_runs:
         yield (
@@ -222,4 +290,14 @@ def _doubts(advice: Advice) -> Iterator[str]:
             f"the work grew with the size, it would be {sizes(doubts.if_weak)}."
         )
     if doubts.missed_target:
-        yield "The choice is inconclusive, since some runs of the best size missed the target."
+        yield "The choice is inconclusive, since runs of this size missed the target."
+    if doubts.cut_short:
+        yield (
+            f"The choice is inconclusive, since longer runs on {sizes(doubts.cut_short)} might "
+            "still reach the target in time."
+        )
+    if doubts.by_restarts:
+        yield (
+            "The choice is inconclusive: without the restart in the measurements, it might be "
+            f"{sizes(doubts.by_restarts)}."
+        )

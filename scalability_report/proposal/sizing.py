@@ -44,8 +44,9 @@ class Sizing:
     @property
     def points_by_nearness(self) -> list[Point]:
         """The series' points, from this size outwards. Of two as near, the larger comes first."""
+        is_baseline = self.world_size == self.series.baseline.world_size
         return sorted(
-            self.series.points,
+            self.series.all_points if is_baseline else self.series.points,
             key=lambda p: (round(abs(math.log(p.world_size / self.world_size)), 9), -p.world_size),
         )
 
@@ -62,12 +63,12 @@ def size_kind(kind: Kind, plan: PlanFile, results: Results, advised: Plan) -> Si
             '[[runs]], as in target = "val_loss<=3.3", or give the work in another way.',
         )
     workers = kind.workers or _advised_size(kind, part, plan)
-    size: Point | Forecast | None = timed.at(workers)
+    size: Point | Forecast | None = timed.measured_at(workers)
     warnings: list[str] = []
     if size is None:
-        sizes = listing((f"{point.world_size:,}" for point in timed.points), 12)
+        sizes = listing((f"{point.world_size:,}" for point in timed.all_points), 12)
         known = f"There are times for {sizes} {series.worker}s."
-        if series.at(workers):
+        if series.measured_at(workers) or series.missed(workers):
             kind.table.fail("workers", f"no run of size {workers:,} reached the target. {known}")
         forecasts, warnings = forecast_series(timed, [workers])
         if not forecasts:

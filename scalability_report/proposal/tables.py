@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from scalability_profiling.shared.wording import NOT_MEASURED, number, percent
 from scalability_report.analysis.forecast import Forecast
 from scalability_report.analysis.layouts import BEST
+from scalability_report.analysis.restarts import restart_remarks
 from scalability_report.analysis.scaling import Point, Series, samples_to_target
 from scalability_report.model import RATES, speed, speed_unit_of
 from scalability_report.proposal.budget import Budget, Row
@@ -29,11 +30,13 @@ _MAX_SIZES = 18
 #: The columns of figures that leave room for a column of names.
 _MAX_BESIDE_NAME = 6
 
+_LESS = ", less "
 _Cells = dict[Column, str]
 _NAME = Column("Kind of run", numeric=False)
 _SERIES = Column("Series", numeric=False)
 _HOURS = Column("Hours", "a run")
 _RUNS, _BATCH = Column("Runs"), Column("Global batch", "samples")
+_REACHED = Column("Reached", "the target")
 _LAYOUT, _SPEEDUP = Column("Layout", numeric=False), Column("Speedup")
 _EFFICIENCY = Column("Efficiency", "by throughput, %")
 _TO_TARGET, _SAMPLES = Column("Time to target", "s"), Column("Samples", "to target")
@@ -59,15 +62,21 @@ def efficiency_table(budget: Budget) -> TextTable:
         caption += " Only the smallest, the planned, the advised and the next size are listed."
     if forecast_mark(budget.rows):
         caption += f" {FORECAST} marks a forecast."
+    for series in budget.series:
+        whose = f" For {budget.name_of(series)}:" if len(budget.series) > 1 else ""
+        caption += "".join(f"{whose} {one}" for one in restart_remarks(series, worker_noun(series)))
     named = list(zip(budget.series, groups, strict=True))
     if len(named) > 1 and (_LAYOUT in columns or len(columns) > _MAX_BESIDE_NAME):
-        parts = [RowGroup(series.label, "", _aligned(columns, group)) for series, group in named]
+        parts = [
+            RowGroup(budget.name_of(series), "", _aligned(columns, group))
+            for series, group in named
+        ]
     else:
         if len(named) > 1:  # A column for the names takes less of the page than a line for each.
             columns.insert(0, _SERIES)
             for series, group in named:
                 for cells in group:
-                    cells[_SERIES] = series.label if cells is group[0] else ""
+                    cells[_SERIES] = budget.name_of(series) if cells is group[0] else ""
         parts = [RowGroup("", "", _aligned(columns, everything))]
     return TextTable(caption, tuple(columns), tuple(parts)).narrowed()
 
@@ -78,7 +87,7 @@ def _efficiency_columns(budget: Budget, known: set[Column]) -> list[Column]:
         known = known - {_SPEEDUP} - ({_BATCH, _SAMPLES} if _LAYOUT in known else set())
     columns = [
         *map(_size_column, budget.series),
-        *(_LAYOUT, _RUNS, _BATCH),
+        *(_LAYOUT, _RUNS, _REACHED, _BATCH),
         *map(_speed_column, budget.series),
         *(_SPEEDUP, _EFFICIENCY, _TO_TARGET, _SAMPLES, _BY_TARGET),
     ]
@@ -120,16 +129,21 @@ def _sizes(series: Series, rows: Sequence[Row], is_cut: bool) -> list[_Cells]:
 
 
 def _measured(series: Series, point: Point) -> _Cells:
-    cells = {_RUNS: f"{point.repeats:,}", **_timed(series, point)}
+    untimed = sum(run.world_size == point.world_size for run in series.untimed)
+    cells = {_RUNS: f"{point.repeats + untimed:,}", **_timed(series, point)}
+    if missed := series.missed(point.world_size):
+        reached = series.reached(point.world_size)
+        cells[_REACHED] = f"{reached:,} of {reached + len(missed):,}"
+    elif series.missed():
+        cells[_REACHED] = f"{series.reached(point.world_size):,} of {point.repeats:,}"
     if batch := point.runs[0].run.facts.global_batch_size:
         cells[_BATCH] = f"{batch:,}"
     if series.strategy == BEST and point.layout:
         cells[_LAYOUT] = str(point.layout)
     target = series.to_target or series
-    reached = next((p for p in target.curve if p.world_size == point.world_size), None)
-    if target.basis == "run" and reached:
-        cells |= _timed(target, reached)
-        if samples := samples_to_target(reached):
+    if target.basis == "run" and (timed := target.measured_at(point.world_size)):
+        cells |= _timed(target, timed)
+        if samples := samples_to_target(timed):
             cells[_SAMPLES] = f"{samples:,.0f}"
     return cells
 
@@ -156,7 +170,7 @@ def time_table(budget: Budget) -> TextTable:
         {
             _NAME: row.kind.name,
             Column("Training"): _training(row),
-            **{Column(n.capitalize()): _overhead(o) for n, o in row.time.overheads.items()},
+            **{Column(n.capitalize()): _overhead(o, row) for n, o in row.time.overheads.items()},
             _HOURS: _hours(row),
         }
         for row in budget.rows
@@ -168,6 +182,7 @@ def time_table(budget: Budget) -> TextTable:
         FORECAST: f"{FORECAST} marks a forecast.",
         ASSUMED: f"{ASSUMED} marks an assumed time.",
         NOT_MEASURED: "A dash means not measured, and so not included.",
+        _LESS: "What is subtracted is the measured time of the parts that we state ourselves.",
         "included": "“Included” means that the time to target holds it already.",
     }
     legend = [text for mark, text in meanings.items() if any(mark in cell for cell in cells)]
@@ -182,27 +197,30 @@ def _hours(row: Row) -> str:
 def _training(row: Row) -> str:
     kind, seconds, mark = row.kind, row.time.training_s, forecast_mark([row])
     if kind.to_target:
-        return f"{precise(seconds)}\u00a0s{mark} to target"
+        less = f"{_LESS}{precise(row.time.replaced_s)}\u00a0s" if row.time.replaced_s else ""
+        return f"{precise(row.sizing.size.time_s)}\u00a0s{mark} to target{less}"
     work = f"{as_given(kind.amount)} {kind.unit}{'' if kind.amount == 1 else 's'}"
     if kind.unit in RATES:
         return f"{work} at {precise(kind.amount / seconds)}/s{mark}"
     return f"{work} × {precise(seconds / kind.amount)}\u00a0s{mark}"
 
 
-def _overhead(overhead: Overhead | None) -> str:
+def _overhead(overhead: Overhead | None, row: Row) -> str:
     if overhead is None:
         return NOT_MEASURED
     if overhead.origin == "included":
         return "included"
     mark = "" if overhead.origin == "measured" and not overhead.assumes_interval else ASSUMED
+    if overhead.times is None:
+        return f"{precise(100 * overhead.total_s / row.time.training_s)}\u00a0%{mark} of training"
     each = as_given(overhead.each_s) if overhead.origin == "stated" else precise(overhead.each_s)
-    times = "" if overhead.times in (None, 1) or not overhead.each_s else f"{overhead.times:,} × "
+    times = "" if overhead.times == 1 or not overhead.each_s else f"{overhead.times:,} × "
     return f"{times}{each}\u00a0s{mark}"
 
 
 def total_text(budget: Budget, amount: float) -> str:
-    """Format an amount of the centre's unit. All get the same decimals, so that they line up."""
-    shown = (number(budget.subtotal, DIGITS), number(min(row.total for row in budget.rows)))
+    """Format an amount of the centre's unit with the sum's decimals, and at least three digits."""
+    shown = (number(budget.subtotal, DIGITS), number(amount))
     if any("e" in text for text in shown):
         return precise(amount)
     return f"{amount:,.{max(len(text.partition('.')[2]) for text in shown)}f}"

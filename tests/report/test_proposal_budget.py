@@ -33,6 +33,7 @@ def test_the_example_plan_adds_up():
     # 769 + 120 + 200 + 50 s; and 36,360 + 1,600 + 200 s in two jobs of six hours.
     assert [row.time.hours * 3600 for row in budget.rows] == approx([1139, 38_400])
     assert [row.sizing.world_size for row in budget.rows] == [16, 32]
+    assert "inconclusive" not in text_of(budget)
     assert budget.total == approx((20 * 1139 * 4 + 5 * 38_400 * 8) / 3600 * 1.15)
 
 
@@ -140,7 +141,8 @@ def test_time_to_target_decides_the_size_and_holds_its_validation():
     saving = {"checkpoint_s": 10, "checkpoint_every": "4 min"}
     budget = budget_from(runs, {"to_target": True, **stated}, {"to_target": True, **saving})
     assert [row.sizing.world_size for row in budget.rows] == [2, 2]
-    assert [row.time.hours * 3600 for row in budget.rows] == approx([650, 670])
+    assert [row.time.hours * 3600 for row in budget.rows] == approx([50 + 600 - 100 + 8 * 30, 670])
+    assert "600.0 s to target, less 100.0 s" in text_of(budget)
     assert "Throughput alone would suggest 4 workers" in text_of(budget)
     runs[2] = replace(runs[2], quality=Quality({}, True))
     with pytest.raises(InputError, match=r"runs\[1\]\.workers: no run of size 4 reached"):
@@ -223,6 +225,17 @@ def test_a_reader_can_recompute_any_total_from_the_page():
     ("keys", "run", "message"),
     [
         ({"margin": 15}, {}, "margin: give a share from 0 to 1"),
+        ({"margin": 1}, {}, 'margin: 1 could mean 1 % or 100 %. Write "1%"'),
+        (
+            {"time_limit": "1 h"},
+            {"epochs": 500, "checkpoint_s": 1, "checkpoint_every": "5 h"},
+            "runs[2].checkpoint_every: a job needs 5.00",
+        ),
+        (
+            {"time_limit": "1 h"},
+            {"epochs": 500, "checkpoint_s": 1, "checkpoint_every": 103},
+            "runs[2].checkpoint_every: a job needs",
+        ),
         ({"unit": "hours"}, {}, 'unit: give "node-hours" or'),
         ({"unit": "node-hours"}, {}, "gpus_per_node: "),
         ({"unit": "core-hours", "gpus_per_node": 4}, {}, "cores_per_node: "),
