@@ -16,10 +16,10 @@ import numpy as np
 from common import kept
 
 from scalability_profiling.recording import gpus
-from scalability_profiling.recording.reduction import MAX_OPERATORS
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.schema import encode_members
 from scalability_profiling.shared.spool import rank_file
+from scalability_profiling.shared.trace.reduction import MAX_OPERATORS
 
 GPUS_PER_NODE = 4
 BATCH_SIZE = 32

@@ -145,6 +145,10 @@ def placement_from(env: Mapping[str, str]) -> Placement:
         if not env.get(family.rank) or (family.needs_size and not env.get(family.world_size)):
             continue
         rank = _integer(env, family.rank) or 0
+        # Cray's srun gives PALS a rank and often no size. In a step, SLURM's variables hold.
+        in_step = env.get("SLURM_STEP_NUM_TASKS") and env.get("SLURM_PROCID") == str(rank)
+        if family.name == "pals" and in_step:
+            continue
         world_size = _integer(env, family.world_size)
         local_rank = _integer(env, family.local_rank)
         local_size = next((_integer(env, key) for key in family.local_sizes if env.get(key)), None)

@@ -10,9 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.recording.settings import COLLECTIVES_MODES, check_layout_fits
+from scalability_profiling.recording.settings import (
+    COLLECTIVES_MODES,
+    DEFAULT_WITHIN_PCT,
+    check_layout_fits,
+)
 
 __all__ = ["main"]
+
+_LIMITS = ("max_epochs", "max_steps", "stable_within_pct")
 
 
 def main(
@@ -29,13 +35,17 @@ def main(
 
     from scalability_profiling.integrations.script import record_script
     from scalability_profiling.recording import supervision
+    from scalability_profiling.recording.opened_files import watch_opened_files
 
     steps = given.pop("profile_steps")
     given["profile"] = given["profile"] and (steps or True)
+    if given.pop("until_stable") and not given["stable_within_pct"]:
+        given["stable_within_pct"] = DEFAULT_WITHIN_PCT
+    watch_opened_files()
     try:
         options = supervision.RecordOptions(**{**given, "params": dict(given["params"])})
         settings = supervision.settings_for(
-            **{name: value for name, value in vars(options).items() if not name.startswith("max_")}
+            **{name: value for name, value in vars(options).items() if name not in _LIMITS}
         )
         check_layout_fits(settings)
         if options.tracking_uri:  # The script may change its working directory.
@@ -71,6 +81,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _percent(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not 0 < float(text) <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to 100")
+    return float(text)
+
+
 def _param(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not key or not equals:
@@ -98,6 +114,14 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--tracking-uri", metavar="URI", help="by default MLFLOW_TRACKING_URI, else mlflow.db")
     add("--max-epochs", metavar="N", type=_positive, help="end the job after N epochs")
     add("--max-steps", metavar="N", type=_positive, help="end the job after N optimizer steps")
+    add("--until-stable", action="store_true", help="end the job once its step time is known")
+    add(
+        "--stable-within",
+        metavar="PERCENT",
+        dest="stable_within_pct",
+        type=_percent,
+        help="how precisely; 1 by default. It implies --until-stable",
+    )
     add(
         "--samples-per-epoch",
         metavar="N",

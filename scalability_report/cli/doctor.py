@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
@@ -20,8 +21,9 @@ from scalability_report.cli.console import result, tell
 @click.option(
     "--verify", is_flag=True, help="Check the recorder against known workloads on this node."
 )
+@click.option("--python", metavar="WORDS", help="Check that this Python can record, as for study.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def doctor(tracking_uri: str | None, verify: bool, as_json: bool) -> None:
+def doctor(tracking_uri: str | None, verify: bool, python: str | None, as_json: bool) -> None:
     """Say what this node can measure, and whether a job here could store its run.
 
     Run it where the job runs, under the same launcher. It changes nothing.
@@ -32,12 +34,19 @@ def doctor(tracking_uri: str | None, verify: bool, as_json: bool) -> None:
     if verify:
         if tracking_uri is not None:
             raise InputError("--verify stores nothing in MLflow. Leave out --tracking-uri.")
+        if python is not None:
+            raise InputError("--verify checks our own Python. Leave out --python.")
         _verify(as_json)
         return
+    from scalability_report.bundle import split_words
     from scalability_report.doctor import examine_node
 
+    try:
+        words = split_words(python, Path()) if python is not None else ()
+    except ValueError as error:
+        raise InputError(f"--python: {error}. Give words as a shell takes them.") from None
     checks = []
-    for check in examine_node(tracking_uri):
+    for check in examine_node(tracking_uri, words):
         checks.append(asdict(check))
         if not as_json:
             remedy = f"\n{'':<18}Remedy: {check.remedy}" if check.remedy else ""

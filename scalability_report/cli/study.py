@@ -17,15 +17,16 @@ if TYPE_CHECKING:
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.runner import Runner
     from scalability_report.launch.spec import Spec
+    from scalability_report.launch.submission import Submitter
 
-_TRAINING = "scalability.training"
+_TRAINING, _ARGUMENTS = "scalability.training", "scalability.arguments"
 
 
 class _StudyCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # Without a firm border, the script's --epochs would be taken for ours.
         border = args.index("--") if "--" in args else len(args)
-        ctx.meta[_TRAINING] = args[border + 1 :]
+        ctx.meta[_TRAINING], ctx.meta[_ARGUMENTS] = args[border + 1 :], list(args)
         return super().parse_args(ctx, args[:border])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -58,13 +59,21 @@ class _StudyCommand(click.Command):
 )
 @click.option("--layout", metavar="tp=2,pp=2", help="How every job splits the model.")
 @click.option("--strategy", metavar="NAME", help="The series' name.  [default: distributed]")
-@click.option("--launcher", metavar="torchrun|mpirun|slurm", help="[default: torchrun]")
+@click.option(
+    "--launcher",
+    metavar="torchrun|mpirun|mpiexec|slurm",
+    help="[default: torchrun; in an allocation of several nodes, slurm or mpiexec]",
+)
+@click.option(
+    "--python", metavar="WORDS", help="The ranks' Python, such as 'apptainer exec x.sif python'."
+)
+@click.option("--hostfile", metavar="FILE", help="mpiexec: the hosts.  [default: PBS_NODEFILE]")
 @click.option(
     "--launcher-arg",
     "launcher_args",
     metavar="WORD",
     multiple=True,
-    help="A further argument of torchrun, mpirun or srun.",
+    help="A further argument of torchrun, mpirun, mpiexec or srun.",
 )
 @click.option(
     "--out",
@@ -76,6 +85,8 @@ class _StudyCommand(click.Command):
 )
 @click.option("--max-epochs", metavar="N", help="End each job after so many epochs.")
 @click.option("--max-steps", metavar="N", help="End each job after so many steps.")
+@click.option("--until-stable", is_flag=True, help="End each job once its step time is known.")
+@click.option("--stable-within", metavar="PERCENT", type=float, help="How precisely.  [default: 1]")
 @click.option("--samples-per-epoch", metavar="N", help="Where the loader does not show it.")
 @click.option("--samples-per-step", metavar="N", help="Of all ranks, such as {workers*32}.")
 @click.option("--tokens-per-step", metavar="N", help="Of all ranks.")
@@ -95,19 +106,26 @@ class _StudyCommand(click.Command):
 )
 @click.option("--account", metavar="NAME", help="SLURM: the account.")
 @click.option("--partition", metavar="NAME", help="SLURM: the partition.")
-@click.option("--time", metavar="HH:MM:SS", help="SLURM: each job's time limit.")
+@click.option("--time", metavar="HH:MM:SS", help="SLURM: each job's limit. mpiexec: the time left.")
 @click.option(
-    "--workers-per-node", metavar="N", type=int, help="SLURM.  [default: --gpus-per-node]"
+    "--workers-per-node", metavar="N", type=int, help="SLURM, mpiexec.  [default: --gpus-per-node]"
 )
-@click.option("--cpus-per-worker", metavar="N", type=int, help="SLURM.  [default: --threads]")
+@click.option(
+    "--cpus-per-worker", metavar="N", type=int, help="SLURM.  [default: its share of a node]"
+)
 @click.option("--exclusive/--no-exclusive", default=True, help="SLURM: whole nodes, by default.")
 @click.option("--setup", metavar="LINE", multiple=True, help="SLURM: a shell line before srun.")
 @click.option(
     "--sbatch-option", "options", metavar="--NAME=VALUE", multiple=True, help="SLURM: any other."
 )
 @click.option("--template", metavar="FILE", help="SLURM: your sbatch script, with {command}.")
+@click.option(
+    "--one-allocation/--no-one-allocation",
+    help="SLURM: queue once for all jobs.  [default: only inside an allocation that holds them]",
+)
+@click.option("--in-own-job", is_flag=True, hidden=True)
 @click.option("--no-wait", is_flag=True, help="SLURM: return once the jobs are queued.")
-@click.option("--dry-run", is_flag=True, help="Show the launches and scripts, and store nothing.")
+@click.option("--dry-run", is_flag=True, help="Show the scripts and the most they can cost.")
 @click.option(
     "--report-only", is_flag=True, help="Launch nothing; publish and report what is done."
 )
@@ -127,6 +145,7 @@ def study(
     report_only: bool,
     accept_changes: bool,
     retry_failed: bool,
+    in_own_job: bool,
     **options: Any,
 ) -> None:
     """Run a training script at several sizes, and report how it scales.
@@ -136,18 +155,25 @@ def study(
     """
     from scalability_profiling.shared.store.settings import configure_process
     from scalability_report.launch.attempts import locked
+    from scalability_report.launch.finish import finish
     from scalability_report.launch.runner import Runner
+    from scalability_report.launch.submission import Submitter
     from scalability_report.render.ownership import DOCUMENTS, check_replaceable
 
     if dry_run and report_only:
         raise click.UsageError("Give --dry-run or --report-only, not both.")
     spec, order = _read(context, files, options)
-    on_slurm = spec.launcher == "slurm"
-    if no_wait and not on_slurm:
+    if no_wait and spec.launcher != "slurm":
         raise click.UsageError("--no-wait needs --launcher slurm.")
+    if in_own_job and not spec.allocation:
+        raise click.UsageError("The study no longer fits the allocation. Run it again.")
     runner = Runner(spec, tell, accept_changes=accept_changes, retry_failed=retry_failed)
+    submitter = Submitter(runner, tell, context.meta[_ARGUMENTS])
     if dry_run:
-        for text in runner.preview():
+        texts = list(runner.preview())
+        if texts:
+            texts += [*(submitter.preview() if spec.is_submitted else ()), runner.most_cost()]
+        for text in texts:
             click.echo(text.encode(errors="surrogateescape"))
         return
     check_replaceable(spec.folder, DOCUMENTS)  # Before any job is spent.
@@ -155,32 +181,24 @@ def study(
         runner.check_launcher()
     elif not spec.folder.is_dir():
         raise click.UsageError(f"There is no study in {spec.folder}. Name its folder with --out.")
-    queued = "Jobs that are queued go on. " if on_slurm else ""
+    queued = "Jobs that are queued go on. " if spec.is_submitted else ""
     with interruptible(f"{queued}Run it again to continue."):
-        while on_slurm and not report_only:  # A search takes several rounds.
-            with locked(spec.folder, tell) as lock:
-                runner.submit(lock, order)
-            if runner.having("active"):
-                if no_wait:
-                    _list_failures(runner)
-                    result(f"Queued. The report will be {spec.folder / 'report.pdf'}")
-                    if spec.budget:
-                        tell("When these jobs have ended, run this again for the search to go on.")
-                    return
-                search = " The search goes on only while this command runs." if spec.budget else ""
-                tell(f"Waiting. You can press Ctrl-C or log out; the jobs go on.{search}")
-            runner.wait()
-            if not (spec.budget and runner.waiting()):
-                break
+        submits = spec.is_submitted and not report_only
+        if submits and not _go_through_queue(runner, submitter, order, no_wait=no_wait):
+            return
         with locked(spec.folder, tell) as lock:
-            if on_slurm or report_only:
+            if spec.is_submitted or report_only:
                 runner.refresh()
             else:
                 for _, outcome in runner.run_here(lock):
                     if outcome.state != "done":
                         tell(f"    It {outcome.reason}.")
-            configure_process()  # Only now: the jobs must not inherit these settings.
-            _conclude(runner, order)
+            if in_own_job:
+                runner.fill_in(order).save(spec.folder)
+                finish(spec.folder)
+            else:
+                configure_process()  # Only now: the jobs must not inherit these settings.
+                _conclude(runner, order)
 
 
 study.params += report_options.SHARED.values()
@@ -192,6 +210,7 @@ def _read(
     """Return the study and its report's settings, from the study file and the flags."""
     from scalability_profiling.shared.error_text import redact
     from scalability_profiling.shared.store.uri import resolve_tracking_uri
+    from scalability_report.launch.allocation import slurm_allocation
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.settings import make_spec, read_study_file
     from scalability_report.settings_table import Flag, SettingsTable
@@ -213,15 +232,43 @@ def _read(
         for key in {"experiment", "workers"} - flags.keys():
             raise click.UsageError(f"Missing option '--{key}'.")
         flags |= {"script": Flag("SCRIPT", training[0]), "args": Flag("ARGS", training[1:])}
+    if context.params["no_wait"] and slurm_allocation() and not context.params["in_own_job"]:
+        flags.setdefault("one_allocation", Flag("--no-wait", False))  # It asks for the queue.
     values = read_study_file(file) if file else {}
     spec = make_spec(values, flags, file)
     reading, writing = report_options.choose(
         context, SettingsTable(values, file=file).table("report")
     )
-    if spec.launcher == "slurm":
+    if spec.launcher in ("slurm", "mpiexec"):
         writing["gpus_per_node"] = writing["gpus_per_node"] or spec.slurm.gpus_per_node
     uri = redact(resolve_tracking_uri(spec.tracking_uri))
     return spec, ReportOrder(spec.experiment, [], uri, reading, writing)
+
+
+def _go_through_queue(
+    runner: Runner, submitter: Submitter, order: ReportOrder, *, no_wait: bool
+) -> bool:
+    """Submit and wait, in several rounds for a search or a full queue. False if it did not wait."""
+    from scalability_report.launch.attempts import locked
+
+    spec = runner.spec
+    while True:
+        with locked(spec.folder, tell) as lock:
+            submitter.submit(lock, order)
+        has_rounds = submitter.is_held_back or bool(spec.budget and not spec.one_allocation)
+        if submitter.is_under_way and no_wait:
+            _list_failures(runner)
+            result(f"Queued. The report will be {spec.folder / 'report.pdf'}")
+            if has_rounds:
+                rest = "the rest" if submitter.is_held_back else "the search"
+                tell(f"When these jobs have ended, run this again for {rest} to go on.")
+            return False
+        if submitter.is_under_way:
+            more = " Further jobs are submitted only while this command runs." if has_rounds else ""
+            tell(f"Waiting. You can press Ctrl-C or log out; the jobs go on.{more}")
+        submitter.wait()
+        if not (submitter.is_held_back or (spec.budget and has_rounds and runner.waiting())):
+            return True
 
 
 def _list_failures(runner: Runner) -> None:

@@ -52,6 +52,35 @@ class Attempt:
         return self.folder / "job.sbatch"
 
     @property
+    def step_script(self) -> Path:
+        """The script that runs the job in an allocation that is at hand."""
+        return self.folder / "job.sh"
+
+    @property
+    def python_script(self) -> Path:
+        """The script that starts the ranks' Python, if that is not ours."""
+        return self.folder / "python.sh"
+
+    @property
+    def host_file(self) -> Path:
+        return self.folder / "hosts"
+
+    @property
+    def scratch(self) -> Path:
+        """An empty folder for what the user's script writes."""
+        return self.folder / "scratch"
+
+    @property
+    def opened_file(self) -> Path:
+        """The list of the files that rank 0 read before it trained."""
+        return self.folder / "opened.json"
+
+    @property
+    def rejection_file(self) -> Path:
+        """The file with the reason why the job does not count, although it ran."""
+        return self.folder / "rejected"
+
+    @property
     def facts_file(self) -> Path:
         return self.folder / "job.json"
 
@@ -145,7 +174,7 @@ def claim(attempt: Attempt, files: Mapping[Path, str]) -> None:
     If two processes try, only one succeeds, even where locks do not work.
     """
     draft = attempt.folder.with_name(f".{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
+    (draft / attempt.scratch.name).mkdir(parents=True)
     try:
         for path, text in files.items():
             (draft / path.name).write_bytes(os.fsencode(text))

@@ -11,8 +11,10 @@ from scalability_profiling.shared.error_text import redact
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.hiding import Hider
-from scalability_report.launch.spec import PlannedJob, Spec
+from scalability_report.launch.spec import LATE_MARK, PlannedJob, Spec
 
+RANK_MODULE = "scalability_report.launch.rank"
+_LATE_VALUE = re.compile(f"{LATE_MARK}([A-Z_]+){LATE_MARK}")
 # Left over from another launch, these would give every process the same rank.
 _STALE = re.compile(
     r"(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
@@ -25,9 +27,14 @@ def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _STALE.fullmatch(name)}
 
 
-def rank_command(folder: str) -> list[str]:
-    """Return the command that a launcher starts on each rank, for the attempt in `folder`."""
-    return [sys.executable, "-m", "scalability_report.launch.rank", folder]
+def python_command(spec: Spec, attempt: Attempt) -> list[str]:
+    """Return the words that start the ranks' Python, with the training side on its path."""
+    return ["/bin/sh", str(attempt.python_script)] if spec.python else [sys.executable]
+
+
+def rank_command(spec: Spec, attempt: Attempt) -> list[str]:
+    """Return the command that a launcher starts on each rank."""
+    return [*python_command(spec, attempt), "-m", RANK_MODULE, str(attempt.folder)]
 
 
 def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hider: Hider) -> str:
@@ -50,6 +57,7 @@ def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hi
     ]
     variables = {
         "SCALABILITY_SPOOL": str(attempt.spool),
+        "SCALABILITY_SCRATCH": str(attempt.scratch),
         # A publisher would take a core from the ranks, and nodes may have no network.
         "SCALABILITY_PUBLISH": "later",
         # torchrun's own default gives one worker all cores, and several workers one each.
@@ -58,8 +66,9 @@ def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hi
         "PYTHONUNBUFFERED": "1",  # A job that is killed keeps its output.
         **{name: job.fill(value) for name, value in strategy.env.items()},
     }
+    python = '"$SCALABILITY_PYTHON"' if spec.python else shlex.quote(sys.executable)
     command = [
-        shlex.join(["exec", sys.executable, "-m", "scalability_profiling.record"]),
+        f"exec {python} -m scalability_profiling.record",
         *hider.quote(options),
         " ".join(["--", *hider.quote(training_command(job))]),
     ]
@@ -69,7 +78,8 @@ def rank_script(spec: Spec, job: PlannedJob, attempt: Attempt, run_name: str, hi
         *(f"export {hider.assignment(name, value)}" for name, value in variables.items()),
         " \\\n  ".join(command),
     ]
-    return "\n".join([*lines, ""])
+    # The mark has made its word need single quotes, which the variable steps out of.
+    return _LATE_VALUE.sub(lambda late: f"'\"${late[1]}\"'", "\n".join([*lines, ""]))
 
 
 def training_command(job: PlannedJob) -> list[str]:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ast
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from scalability_profiling.shared.opened import SETTINGS_SUFFIXES, file_digest
+
 #: A digest by path from the working directory. None: the file did not exist, so it is an output.
 Digests = dict[str, str | None]
-
-_SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".conf", ".gin", ".py")
-_MAX_SIZE_BYTES = 2**20  # A larger file with such a name is data.
 
 
 def find_code(command: Sequence[str], directory: Path) -> list[Path]:
@@ -30,28 +28,21 @@ def find_code(command: Sequence[str], directory: Path) -> list[Path]:
 def find_settings(arguments: Sequence[str], directory: Path) -> list[Path]:
     """Return the paths among a script's arguments whose suffix is that of a settings file."""
     named = [text for argument in arguments for text in {argument, argument.partition("=")[2]}]
-    return [directory / text for text in sorted(named) if text.endswith(_SETTINGS_SUFFIXES)]
+    return [directory / text for text in sorted(named) if text.endswith(SETTINGS_SUFFIXES)]
 
 
 def take_digests(paths: Iterable[Path], directory: Path) -> Digests:
     """Return each file's SHA-256 by its path from `directory`, or None if it cannot be hashed."""
-    return {os.path.relpath(path, directory): _digest(path) for path in paths}
+    return {os.path.relpath(path, directory): file_digest(path) for path in paths}
 
 
 def changed_files(digests: Mapping[str, str | None], directory: Path) -> list[str]:
     """Return the files that had a digest and no longer match it."""
     return [
-        name for name, digest in digests.items() if digest and _digest(directory / name) != digest
+        name
+        for name, digest in digests.items()
+        if digest and file_digest(directory / name) != digest
     ]
-
-
-def _digest(path: Path) -> str | None:
-    try:
-        if not path.is_file() or (path.suffix != ".py" and path.stat().st_size > _MAX_SIZE_BYTES):
-            return None
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    except OSError:
-        return None
 
 
 def _imports(path: Path, root: Path) -> Iterator[Path]:

@@ -1,7 +1,8 @@
-"""Launch a job with torchrun or mpirun, and wait for it."""
+"""Launch a job from this process, on this machine or on the nodes at hand, and wait for it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -16,22 +17,36 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared.processes import usable_cores
 from scalability_profiling.shared.wording import counted
 from scalability_report.launch.attempts import Attempt
-from scalability_report.launch.commands import clean_environment, rank_command
+from scalability_report.launch.commands import (
+    RANK_MODULE,
+    clean_environment,
+    python_command,
+    rank_command,
+)
 from scalability_report.launch.spec import PlannedJob, Spec
+
+_PROGRAMS = {"mpirun": "mpirun", "mpiexec": "mpiexec", "slurm": "srun"}
+_FOR_ALL_HOSTS = re.compile(r"(LD_LIBRARY_|PYTHON)?PATH|(NCCL|GLOO|FI)_\w+")
 
 
 def check_launcher(spec: Spec) -> None:
     """Raise an InputError if the study's launcher is not installed."""
-    if spec.launcher == "mpirun" and shutil.which("mpirun") is None:
-        raise InputError("mpirun is not on PATH. Load your MPI, or use --launcher torchrun.")
-    if spec.launcher == "torchrun" and importlib.util.find_spec("torch") is None:
+    program = _PROGRAMS.get(spec.launcher)
+    if program and shutil.which(program) is None:
+        raise InputError(f"{program} is not on PATH. Load its module, or use --launcher torchrun.")
+    if spec.launcher == "mpiexec" and not spec.allocation:
+        raise InputError("mpiexec needs hosts. Run this in a PBS job, or name them in --hostfile.")
+    if spec.python:
+        if spec.launcher == "torchrun" and shutil.which(spec.python[0]) is None:
+            raise InputError(f"--python: there is no program {spec.python[0]}. Load its module.")
+    elif spec.launcher == "torchrun" and importlib.util.find_spec("torch") is None:
         raise InputError("torchrun is part of PyTorch, which is missing. Run `pip install torch`.")
 
 
 def crowding(spec: Spec, workers: int) -> str | None:
     """Return a warning if the workers' threads would outnumber this machine's cores, else None."""
     cores, elsewhere = usable_cores(), spec.launcher == "mpirun" and spec.launcher_args
-    if elsewhere or workers * spec.threads <= cores:
+    if elsewhere or spec.allocation or workers * spec.threads <= cores:
         return None
     return (
         f"{counted(workers, 'worker')} with {counted(spec.threads, 'thread')} each will share "
@@ -42,17 +57,27 @@ def crowding(spec: Spec, workers: int) -> str | None:
 def launch_command(
     spec: Spec, job: PlannedJob, attempt: Attempt, secrets: Iterable[str]
 ) -> list[str]:
-    """Return the torchrun or mpirun command that starts a job's ranks.
+    """Return the command that starts a job's ranks.
 
     `secrets` names the variables that the ranks need from this process.
     """
-    if spec.launcher == "mpirun":
-        command = ["mpirun", "-n", str(job.workers), *_mpi_options(spec.launcher_args)]
-        if _is_open_mpi():  # It passes no variable to other hosts unasked.
-            command += [word for name in secrets for word in ("-x", name)]
-        return [*command, *spec.launcher_args, *rank_command(str(attempt.folder))]
+    if spec.launcher == "slurm":
+        shell = (spec.slurm.template or "#!/bin/bash").splitlines()[0].removeprefix("#!")
+        return [*shell.split(), str(attempt.step_script)]
+    if spec.launcher != "torchrun":
+        command = [spec.launcher, "-n", str(job.workers)]
+        layout = spec.slurm.layout(job.workers) if spec.allocation else None
+        command += ["--hostfile", str(attempt.host_file)] if layout else []
+        if _is_open_mpi(spec.launcher):
+            command += _open_mpi_options((*command, *spec.launcher_args))
+            # It passes no variable to other hosts unasked.
+            names = [*secrets, *filter(_FOR_ALL_HOSTS.fullmatch, os.environ if layout else ())]
+            command += [word for name in names for word in ("-x", name)]
+        elif layout:
+            command += ["--ppn", str(layout[1])]
+        return [*command, *spec.launcher_args, *rank_command(spec, attempt)]
     command = [
-        *(sys.executable, "-m", "torch.distributed.run"),
+        *(*python_command(spec, attempt), "-m", "torch.distributed.run"),
         "--nnodes=1",
         f"--nproc-per-node={job.workers}",
         "--rdzv-backend=c10d",
@@ -62,13 +87,29 @@ def launch_command(
         *spec.launcher_args,
     ]
     # torchrun reads its arguments as templates, in which $$ stands for $.
-    return [*command, *rank_command(str(attempt.folder).replace("$", "$$"))[1:]]
+    return [*command, "-m", RANK_MODULE, str(attempt.folder).replace("$", "$$")]
+
+
+def host_file(spec: Spec, job: PlannedJob) -> str:
+    """Return the text of the file that names a job's hosts to mpiexec."""
+    layout = spec.slurm.layout(job.workers)
+    assert spec.allocation and layout
+    slots = f" slots={layout[1]}" if _is_open_mpi(spec.launcher) else ""
+    return "".join(f"{host}{slots}\n" for host in spec.allocation.hosts[: layout[0]])
 
 
 def run_job(
-    spec: Spec, job: PlannedJob, attempt: Attempt, lock: int, secrets: Mapping[str, str]
+    spec: Spec,
+    job: PlannedJob,
+    attempt: Attempt,
+    lock: int,
+    secrets: Mapping[str, str],
+    most_s: float | None = None,
 ) -> None:
-    """Run a job under a supervisor and wait. When this returns or raises, none of it is left."""
+    """Run a job under a supervisor, and wait. It is interrupted after `most_s`.
+
+    When this returns or raises, none of it is left.
+    """
     supervisor = [sys.executable, "-m", "scalability_report.launch.supervisor", str(attempt.folder)]
     with attempt.log.open("ab") as log:
         process = subprocess.Popen(
@@ -82,15 +123,14 @@ def run_job(
         )
     assert process.stdin is not None
     try:
-        process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(most_s)
     finally:
         process.stdin.close()
         process.wait()
 
 
-def _mpi_options(given: tuple[str, ...]) -> list[str]:
-    if not _is_open_mpi():
-        return []
+def _open_mpi_options(given: tuple[str, ...]) -> list[str]:
     # Open MPI binds up to two ranks to a core each and more to a socket, so sizes would differ.
     options = [] if any("bind-to" in word for word in given) else ["--bind-to", "none"]
     # Its slots are physical cores. With hosts named, their slots decide where ranks go.
@@ -102,8 +142,8 @@ def _mpi_options(given: tuple[str, ...]) -> list[str]:
 
 
 @functools.cache
-def _is_open_mpi() -> bool:
-    if shutil.which("mpirun") is None:
+def _is_open_mpi(program: str) -> bool:
+    if shutil.which(program) is None:
         return False
-    version = subprocess.run(["mpirun", "--version"], capture_output=True, check=False).stdout
+    version = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
     return b"Open MPI" in version or b"OpenRTE" in version

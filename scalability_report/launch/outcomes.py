@@ -28,6 +28,7 @@ from scalability_report.launch.attempts import (
     job_folder,
 )
 from scalability_report.launch.causes import cause_of, is_lasting
+from scalability_report.launch.crosstalk import Crosstalk
 from scalability_report.launch.memory import KILLED_STATUSES, ran_out_of_memory
 from scalability_report.model import Exclusion, Run
 from scalability_report.sources.attempts import JobAttempt, join_attempts
@@ -74,7 +75,8 @@ class JobOutcome:
         """Return the reason and, if it has no cause, the end of the log with its secrets masked."""
         if self.attempt and self.failure and self.failure.explains_waits:
             return f"{self.reason}.\n    `scalability diagnose` says more about {self.attempt.log}"
-        lines = self.attempt.log_lines() if self.attempt else []
+        is_rejected = self.attempt and self.attempt.rejection_file.exists()
+        lines = self.attempt.log_lines() if self.attempt and not is_rejected else []
         ends = (n for n, line in enumerate(lines) if n and _LAUNCHER_EPILOGUE.match(line))
         lines = lines[: next(ends, None)][-_LOG_LINES:]
         if not (lines and self.attempt):
@@ -92,6 +94,7 @@ class Survey:
 
     def __init__(self, study: Path) -> None:
         self._study = study
+        self._crosstalk = Crosstalk(study)
         self._judged: dict[Attempt, JobOutcome] = {}
         #: By the attempt and the size of its log, which a shared file system may show late.
         self._causes: dict[tuple[Attempt, int], Failure | None] = {}
@@ -109,6 +112,7 @@ class Survey:
         numbers = {one: one.slurm_id() for one in open_ends}
         if queue is None and any(one.facts["launcher"] == "slurm" for one in open_ends):
             queue = slurm.read_queue()
+        self._crosstalk.catch_up(latest)
         return {
             job: self._outcome(found[0], numbers.get(found[0]), queue or [])
             if found
@@ -132,6 +136,8 @@ class Survey:
             return JobOutcome("active", attempt, f"is {entry.state.lower()} in SLURM", queued=entry)
         if attempt in self._judged:
             return self._judged[attempt]
+        if ending and (fault := self._crosstalk.fault(attempt)):
+            return JobOutcome("failed", attempt, fault, ending[1])
         outcome = _judge(attempt, *ending) if ending else _without_ending(attempt, number, entry)
         if entry and entry.state == "OUT_OF_MEMORY" and outcome.state == "failed":
             with contextlib.suppress(OSError):  # The queue forgets a job after a few minutes.

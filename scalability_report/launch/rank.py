@@ -6,10 +6,12 @@ import os
 import socket
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.launcher import placement_from
+from scalability_profiling.shared.opened import LIST_VARIABLE
 from scalability_report.launch.attempts import Attempt, attempts_in, write_whole
 from scalability_report.launch.inputs import changed_files
 
@@ -22,14 +24,19 @@ def prepare(attempt: Attempt) -> dict[str, str]:
     facts, env = attempt.facts, dict(os.environ)
     by_torchrun = facts["launcher"] == "torchrun"
     place = placement_from(env if by_torchrun else {**env, "RANK": ""})
+    if place.world_size is None:  # Some releases of PALS give none.
+        place = replace(place, world_size=facts["workers"])
     if place.world_size != facts["workers"]:
         raise InputError(
             f"The launcher started a job of size {place.world_size}, not {facts['workers']}."
         )
     if facts["per_node"] and (place.local_size or 0) > facts["per_node"]:
         raise InputError(f"This node got {place.local_size} workers, not {facts['per_node']}.")
+    if not Path(facts["directory"]).is_dir():
+        raise InputError(_unseen(facts["directory"], "which is the working directory"))
     if place.rank == 0:
         _check_still_wanted(attempt)
+        env[LIST_VARIABLE] = str(attempt.opened_file)
     one_node = place.local_size == place.world_size
     if one_node:  # gloo would otherwise need the machine's name to resolve.
         env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -80,11 +87,20 @@ def _meeting_point(attempt: Attempt, rank: int) -> list[str]:
     return path.read_text().split()
 
 
+def _unseen(folder: str, role: str) -> str:
+    return (
+        f"This node does not see {folder}, {role}. Put it on a shared file system and, in a "
+        "container, bind it at the same path."
+    )
+
+
 def main(folder: str) -> None:
     attempt = Attempt(Path(folder))
     try:
         if not attempt.folder.is_dir():
-            raise InputError(f"This node does not see {folder}. Put --out on a shared file system.")
+            raise InputError(_unseen(folder, "which is in --out"))
+        if not os.access(attempt.folder, os.W_OK):
+            raise InputError(f"The ranks may not write {folder}. In a container, bind it writable.")
         env = prepare(attempt)
     except ScalabilityError as error:
         sys.exit(f"scalability: {error}")

@@ -6,6 +6,7 @@ Jobs with different recipes are mixed only if the user asks for it.
 from __future__ import annotations
 
 import json
+import os
 import shlex
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,13 +20,15 @@ from scalability_profiling.shared.masking import (
     mask_param,
     mask_words,
 )
+from scalability_profiling.shared.opened import OpenedFiles
 from scalability_profiling.shared.wording import listing
 from scalability_report.launch import inputs
 from scalability_report.launch.attempts import Attempt, attempts_in
 from scalability_report.launch.commands import training_command
 from scalability_report.launch.spec import PlannedJob, Spec, Strategy
 
-_COMMAND_LINES = ("the command", "the recording options", "the launcher")
+_PYTHON = "the ranks' Python"
+_COMMAND_LINES = ("the command", "the recording options", "the launcher", _PYTHON)
 _CHECKSUMS = 4096
 
 
@@ -43,10 +46,19 @@ def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
         "the threads": spec.threads,
         "the launcher": shlex.join([spec.launcher, *spec.launcher_args]),
     }
+    if spec.python:
+        parts[_PYTHON] = shlex.join(spec.python)
+    if spec.launcher == "mpiexec":
+        parts["the workers per node"] = spec.slurm.workers_per_node or spec.slurm.gpus_per_node
     if spec.launcher == "slurm":
         ignored = ("account", "time", "report_options")
         parts |= {f"slurm.{k}": v for k, v in vars(spec.slurm).items() if k not in ignored}
     return _masked(json.loads(json.dumps(parts)))
+
+
+def _stored(attempt: Attempt) -> dict[str, Any]:
+    """Return an attempt's recipe. One that names no Python ran under the study's own."""
+    return _masked({_PYTHON: "", **attempt.facts["recipe"]})
 
 
 def _masked(parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,10 +126,14 @@ def changes_since(spec: Spec, attempts: Iterable[Attempt]) -> list[str]:
     recipes = {strategy.name: recipe(spec, strategy) for strategy in spec.strategies}
     changes: dict[str, None] = {}
     for attempt in attempts:
-        before, now = _masked(attempt.facts["recipe"]), recipes[attempt.facts["strategy"]]
+        before, now = _stored(attempt), {_PYTHON: "", **recipes[attempt.facts["strategy"]]}
         for key in (key for key in now if key in before and before[key] != now[key]):
             changes[f"{key} (before: {before[key]!r:.200})"] = None
         changes |= dict.fromkeys(inputs.changed_files(attempt.facts["files"], spec.directory))
+        # A file that is not found here may lie inside the ranks' container.
+        opened = OpenedFiles.load(attempt.opened_file).settings
+        for name in filter(os.path.exists, inputs.changed_files(opened, spec.directory)):
+            changes[name.removeprefix(f"{spec.directory}/")] = None
     return list(changes)
 
 
@@ -125,9 +141,13 @@ def differences(attempts: Iterable[Attempt]) -> list[str]:
     """Return the recipe keys and files that differ among these jobs, as after --accept-changes."""
     first: dict[tuple[str, str], Any] = {}
     found: dict[str, None] = {}
-    for facts in (attempt.facts for attempt in attempts):
-        parts = _masked(facts["recipe"])
+    for attempt in attempts:
+        facts, parts = attempt.facts, _stored(attempt)
+        opened = OpenedFiles.load(attempt.opened_file).settings
+        files = {name.removeprefix(f"{facts['directory']}/"): opened[name] for name in opened}
         entries = [((facts["strategy"], key), value) for key, value in parts.items()]
-        entries += [(("", name), digest) for name, digest in facts["files"].items() if digest]
+        entries += [
+            (("", name), digest) for name, digest in (files | facts["files"]).items() if digest
+        ]
         found |= {key[1]: None for key, value in entries if first.setdefault(key, value) != value}
     return list(found)

@@ -119,8 +119,24 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
         )
     if changed := differences(attempt for attempt, _ in done):
         notes.append(f"The jobs are not all alike: {listing(changed)} changed during the study.")
+    notes += _unequal_lengths(named)
     records = replace(assemble(order.experiment, "a study's jobs", runs), notes=tuple(notes))
     return Study(records, AnalysisOptions(**order.reading), order.experiment, tracking_uri)
+
+
+def _unequal_lengths(found: list[tuple[Attempt, Run]]) -> list[str]:
+    """Return a note for each series whose jobs ran neither as many epochs nor as many steps."""
+    notes = []
+    for strategy, same in group_by(found, lambda one: one[1].strategy).items():
+        epochs = {len(run.epochs) for _, run in same}
+        steps = {sum(epoch.steps for epoch in run.epochs) for _, run in same}
+        is_cut = any(attempt.facts.get("until_stable") for attempt, _ in same)
+        if len(epochs) > 1 and len(steps) > 1 and not is_cut:
+            notes.append(
+                f"The jobs of “{strategy}” ran between {min(epochs)} and {max(epochs)} epochs. If "
+                "one resumed from another's checkpoint, have the script write to {scratch}."
+            )
+    return notes
 
 
 def _series(attempt: Attempt) -> str:

@@ -6,15 +6,25 @@ import math
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from scalability_profiling.errors import InputError
+from scalability_report.launch import directives, resources
 from scalability_report.launch.attempts import TIMED_OUT, Attempt
 from scalability_report.launch.commands import rank_command
 from scalability_report.launch.placeholders import fill
 from scalability_report.launch.spec import PlannedJob, Spec
 
 REPORT_LOG = "report.log"
+#: The flag with which the one allocation that a study submits runs that study.
+IN_OWN_JOB = "--in-own-job"
+_REPORT_MINUTES = 3
+#: srun would take these as requests, although they describe the whole allocation or our own step.
+_OF_THE_ALLOCATION = (
+    *("SLURM_GPUS", "SLURM_NTASKS_PER_GPU", "SLURM_CPUS_PER_GPU", "SLURM_DISTRIBUTION"),
+    *("SLURM_CPU_BIND", "SLURM_CPU_BIND_LIST", "SLURM_CPU_BIND_TYPE"),
+)
 
 _TEMPLATE = """\
 #!/bin/bash
@@ -28,7 +38,7 @@ _HEAD = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*")
 # With these a job would run several times, or where squeue does not show it.
 _FORBIDDEN = ("array", "clusters", "requeue", "wait", "wrap", "test-only")
 _OURS = ("job-name", "output", "error", "chdir", "nodes", "ntasks", "ntasks-per-node")
-_FOR_EVERY_JOB = re.compile(r"(--(account|partition|qos|reservation)[= ]|-[Apq])")
+_FOR_EVERY_JOB = re.compile(r"--(account|partition|qos|reservation|constraint)=")
 
 
 def option_fault(option: str) -> str | None:
@@ -63,46 +73,72 @@ def check_folders(spec: Spec) -> None:
             )
 
 
-def job_options(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> list[str]:
-    """Return the sbatch options of a training job."""
-    slurm = spec.slurm
-    nodes, per_node = slurm.layout(job.workers) or (None, None)
-    # A minute more, so that our own timeout comes first and is reported as such.
-    minutes = spec.timeout_s and math.ceil(spec.timeout_s / 60) + 1
-    own_gpus = any(re.match(r"--(gres=.*gpu|gpus)", option) for option in slurm.options)
+def asks_for_gpus(spec: Spec) -> bool:
+    stated = {**_template_options(spec, 1), **directives.by_name(spec.slurm.options)}
+    return bool(spec.slurm.gpus_per_node) or resources.asks_for_gpus(stated)
+
+
+def time_limit_s(spec: Spec) -> float | None:
+    """Return the time limit of each SLURM job that the study submits for training."""
+    stated = {**_template_options(spec, 1), **directives.by_name(spec.slurm.options)}
+    if "time" in directives.by_name(spec.slurm.options) or not spec.slurm.time:
+        return directives.time_limit_s(stated.get("time") or str(_default_minutes(spec)))
+    return directives.time_limit_s(spec.slurm.time)
+
+
+def job_options(spec: Spec, workers: int, attempt: Attempt, name: str) -> list[str]:
+    """Return the sbatch options of a job that holds the nodes for so many workers."""
+    slurm, template = spec.slurm, _template_options(spec, workers)
+    nodes, per_node = slurm.layout(workers) or (None, None)
+    threads = None if resources.states_cpus(slurm) or spec.threads == 1 else spec.threads
+    gpus = resources.gpu_options(slurm, template, workers)
     values = {
         "nodes": nodes,
-        "ntasks": job.workers,
+        "ntasks": workers,
         "ntasks-per-node": per_node,
-        "cpus-per-task": _cpus(spec),
-        "gres": slurm.gpus_per_node and not own_gpus and f"gpu:{per_node}",
-        "time": slurm.time or (not _template_sets(spec, "--time[= ]|-t") and minutes),
+        "cpus-per-task": slurm.cpus_per_worker or threads,
+        "time": slurm.time or ("time" not in template and _default_minutes(spec)),
     }
+    own = [option for option in slurm.options if directives.name_of(option) not in gpus]
+    values = {key: value for key, value in values.items() if key not in directives.by_name(own)}
     return [
         *_common_options(spec, name, str(attempt.log)),
-        *(f"--{key}={value}" for key, value in values.items() if value),
+        *(f"--{key}={value}" for key, value in {**values, **gpus}.items() if value),
         *(["--exclusive"] if slurm.exclusive else []),
-        *slurm.options,
+        *own,
     ]
 
 
 def job_script(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> str:
     """Return a training job's sbatch script, from the user's template or the default one."""
-    layout = spec.slurm.layout(job.workers)
-    # A name in a script would be code; the numbers are safe anywhere.
-    values = {"workers": job.workers, "repeat": job.repeat}
-    values.update(zip(("nodes", "workers_per_node"), layout or (), strict=False))
-    template = fill(spec.slurm.template or _TEMPLATE, values, strict=False)
-    setup = "\n".join(fill(line, values, strict=False) for line in spec.slurm.setup)
-    command = _srun(spec, job, attempt)
-    if not _SETUP.search(template) and setup:
-        command = f"{setup}\n{command}"
-    head = _HEAD.findall(template)[0]
-    before, after = _COMMAND.split(template[len(head) :])
-    before, after = (_SETUP.sub(lambda _: setup, part) for part in (before, after))
-    # Ours come after the template's, because the last of two directives counts.
-    directives = _directives(job_options(spec, job, attempt, name))
-    return f"{head.rstrip()}\n{directives}\n\n{before}{command}{after}"
+    head, body = _around(spec, job, _srun(spec, job, attempt))
+    return f"{_head(head, job_options(spec, job.workers, attempt, name))}\n\n{body}"
+
+
+def step_script(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
+    """Return the script that runs a training job on some nodes of the allocation at hand."""
+    head, body = _around(spec, job, _srun(spec, job, attempt))
+    return f"{head.splitlines()[0]}\n{body}"
+
+
+def allocation_options(spec: Spec, attempt: Attempt, name: str) -> list[str]:
+    """Return the sbatch options of the one job that runs all others. It holds whole nodes."""
+    slurm = spec.slurm
+    nodes, _ = slurm.layout(spec.largest_size) or (1, 1)
+    room = min(slurm.workers_per_node or slurm.gpus_per_node or 1, spec.largest_size)
+    return job_options(spec, nodes * room, attempt, name)
+
+
+def allocation_script(
+    spec: Spec, attempt: Attempt, name: str, arguments: str, hide: Callable[[str], str]
+) -> str:
+    """Return the script of that job, which runs the study with these quoted arguments."""
+    study = shlex.join([sys.executable, "-m", "scalability_report", "study", IN_OWN_JOB])
+    job = PlannedJob(spec.strategies[0], spec.largest_size, 1)
+    head, body = _around(spec, job, "{command}")
+    options = allocation_options(spec, attempt, name)
+    before, after = _COMMAND.split(hide(f"{_head(head, options)}\n\n{body}"))
+    return f"{before}cd {shlex.quote(str(Path.cwd()))} && {study} {arguments}{after}"
 
 
 def report_options(spec: Spec, name: str, after: Sequence[str]) -> list[str]:
@@ -117,16 +153,11 @@ def report_options(spec: Spec, name: str, after: Sequence[str]) -> list[str]:
 
 def report_script(spec: Spec, name: str, after: Sequence[str]) -> str:
     """Return the sbatch script of the report job, which waits for the job ids in `after`."""
-    inherited = [
-        line
-        for line in (spec.slurm.template or "").splitlines()
-        if line.startswith("#SBATCH") and _FOR_EVERY_JOB.match(line[7:].lstrip())
-    ]
+    inherited = filter(_FOR_EVERY_JOB.match, directives.options_in(spec.slurm.template or ""))
     values = {"workers": 1, "repeat": 1, "nodes": 1, "workers_per_node": 1}
     lines = [
         "#!/bin/bash",
-        *inherited,
-        _directives(report_options(spec, name, after)),
+        directives.as_lines([*inherited, *report_options(spec, name, after)]),
         "",
         *(fill(line, values, strict=False) for line in spec.slurm.setup),
     ]
@@ -134,14 +165,43 @@ def report_script(spec: Spec, name: str, after: Sequence[str]) -> str:
     return "\n".join([*lines, shlex.join(command), ""])
 
 
-def _template_sets(spec: Spec, pattern: str) -> bool:
-    return bool(re.search(rf"^#SBATCH.*\s({pattern})", spec.slurm.template or "", re.MULTILINE))
+def _values(spec: Spec, workers: int, repeat: int = 1) -> dict[str, int]:
+    """Return a template's placeholders. A name would be code there; numbers are safe anywhere."""
+    layout = zip(("nodes", "workers_per_node"), spec.slurm.layout(workers) or (), strict=False)
+    return {"workers": workers, "repeat": repeat, **dict(layout)}
 
 
-def _cpus(spec: Spec) -> int | None:
-    if spec.slurm.cpus_per_worker or _template_sets(spec, "--cpus-per-task|-c"):
-        return spec.slurm.cpus_per_worker
-    return spec.threads
+def _template_options(spec: Spec, workers: int) -> dict[str, str]:
+    template = fill(spec.slurm.template or "", _values(spec, workers), strict=False)
+    return directives.by_name(directives.options_in(_HEAD.findall(template)[0]))
+
+
+def _around(spec: Spec, job: PlannedJob, command: str) -> tuple[str, str]:
+    """Return the template's leading comments, and its rest with the set-up and `command` in it."""
+    values = _values(spec, job.workers, job.repeat)
+    template = fill(spec.slurm.template or _TEMPLATE, values, strict=False)
+    setup = "\n".join(fill(line, values, strict=False) for line in spec.slurm.setup)
+    if not _SETUP.search(template) and setup:
+        command = f"{setup}\n{command}"
+    head = _HEAD.findall(template)[0]
+    before, after = _COMMAND.split(template[len(head) :])
+    before, after = (_SETUP.sub(lambda _: setup, part) for part in (before, after))
+    return head, f"{before}{command}{after}"
+
+
+def _head(template: str, options: Sequence[str]) -> str:
+    """Return a template's leading comments with our options, less those that ours replace."""
+    stated = directives.by_name(directives.options_in(template))
+    kept = directives.without(template, resources.superseded(directives.by_name(options), stated))
+    return f"{kept.rstrip()}\n{directives.as_lines(options)}"
+
+
+def _default_minutes(spec: Spec) -> int | None:
+    """Return a limit that lets our own timeout come first, so that it is reported as such."""
+    if spec.timeout_s is None:
+        return None
+    minutes = math.ceil(spec.timeout_s / 60) + 1
+    return minutes * len(spec.jobs()) + _REPORT_MINUTES if spec.one_allocation else minutes
 
 
 def _common_options(spec: Spec, name: str, log: str) -> list[str]:
@@ -158,39 +218,38 @@ def _common_options(spec: Spec, name: str, log: str) -> list[str]:
 
 
 def _srun(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
-    """Return the shell lines that start the ranks with srun, and write down how they ended."""
+    """Return the shell lines that start the ranks with srun.
+
+    In a job of its own they also write down how the ranks ended. In an allocation, the study does.
+    """
     command = ["srun", f"--ntasks={job.workers}", "--kill-on-bad-exit=1", "--export=ALL"]
-    if (layout := spec.slurm.layout(job.workers)) and job.workers % layout[0]:
+    lines = [
+        f"# Each rank gets RANK, MASTER_ADDR and the like, and runs {attempt.rank_script.name}."
+    ]
+    layout = spec.slurm.layout(job.workers)
+    if layout and job.workers % layout[0]:
         # srun drops --ntasks-per-node when the workers do not divide evenly.
         command.append(f"--distribution=plane={layout[1]}")
-    if spec.timeout_s:
+    is_step = bool(spec.allocation or spec.one_allocation)
+    if layout and is_step:
+        command += [f"--nodes={layout[0]}", f"--ntasks-per-node={layout[1]}"]
+        command += ["--relative=0", "--overlap"]
+        lines.append(f"unset {' '.join(_OF_THE_ALLOCATION)}")
+    elif spec.timeout_s:
         command = ["timeout", "--kill-after=60", f"{spec.timeout_s:g}", *command]
-    launch = shlex.join([*command, *spec.launcher_args])
-    ranks = shlex.join(rank_command(str(attempt.folder)))
-    ending = shlex.quote(str(attempt.ending_file))
-    lines = [
-        f"# Each rank gets RANK, MASTER_ADDR and the like, and runs {attempt.rank_script.name}.",
-        # Some releases of srun do not take this from the allocation.
-        'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"',
+    words = [shlex.join(command), *map(shlex.quote, spec.launcher_args)]
+    if cpus := resources.cpus_expression(spec):
+        lines.append(f"cpus={cpus}")
+        words.insert(1, '${cpus:+"--cpus-per-task=$cpus"}')
+    launch = f"{' '.join(words)} \\\n  {shlex.join(rank_command(spec, attempt))}"
+    if is_step:
+        return "\n".join([*lines, f"{launch} || exit"])
+    lines += [
         "began=$(date +%s) code=0",
-        f"{launch} \\\n  {ranks} || code=$?",
+        f"{launch} || code=$?",
         "ending=$code",
         *([f'if [ "$code" = 124 ]; then ending={TIMED_OUT}; fi'] if spec.timeout_s else []),
-        f'echo "$ending $(($(date +%s) - began))" > {ending}',
+        f'echo "$ending $(($(date +%s) - began))" > {shlex.quote(str(attempt.ending_file))}',
         '(exit "$code")',
     ]
-    return "\n".join(lines)
-
-
-def _directives(options: Sequence[str]) -> str:
-    """Return the options as #SBATCH lines.
-
-    sbatch parses these itself: it knows quotes and backslashes, and expands nothing.
-    """
-    lines = []
-    for option in options:
-        name, equals, value = option.partition("=")
-        if not re.fullmatch(r"[\w%+,./:=@-]*", value, re.ASCII):
-            value = '"{}"'.format(re.sub(r'(["\\])', r"\\\1", value))
-        lines.append(f"#SBATCH {name}{equals}{value}")
     return "\n".join(lines)

@@ -62,7 +62,8 @@ def select_jobs(
         for job in rivals:
             search.add(size, points[job.name], throughputs.get(job.name))
     # A queue makes each round slow, so there every size gets a try at once.
-    tries = itertools.islice(search.next_tries(), None if spec.launcher == "slurm" else 1)
+    queues_each = spec.is_submitted and not spec.one_allocation
+    tries = itertools.islice(search.next_tries(), None if queues_each else 1)
     owners = {id(points[job.name]): job for job in firsts}
     following = [owners[id(point)] for _, point in tries]
     if not following:

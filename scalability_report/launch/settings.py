@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.recording.settings import COLLECTIVES_MODES
+from scalability_profiling.recording.settings import COLLECTIVES_MODES, DEFAULT_WITHIN_PCT
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_profiling.shared.wording import listing
-from scalability_report.launch import sbatch
+from scalability_report.bundle import split_words
+from scalability_report.launch import directives, resources, sbatch
 from scalability_report.launch.axes import AXIS_KEYS, read_grid
 from scalability_report.launch.placeholders import fill, unescape_others
-from scalability_report.launch.spec import LAUNCHERS, PlannedJob, Slurm, Spec, Strategy, slug
+from scalability_report.launch.placing import choose_launcher, find_allocation
+from scalability_report.launch.spec import STABLE_OPTION, PlannedJob, Slurm, Spec, Strategy, slug
 from scalability_report.settings_table import Flag, SettingsTable, holder, read_toml
 
 SLURM_KEYS = tuple(field.name for field in fields(Slurm))
@@ -27,18 +29,23 @@ _LIMITS = ("max_epochs", "max_steps", "samples_per_epoch", "profile_steps")
 _COUNTS = (*_LIMITS, "samples_per_step", "tokens_per_step")
 _STRATEGY_KEYS = (
     *("script", "args", "workers", *_COUNTS, "flops_per_step", *AXIS_KEYS),
-    *("profile", "collectives", "params", "env"),
+    *("profile", "collectives", "params", "env", "until_stable", "stable_within"),
 )
+#: With mpiexec these stand at the top of a study file.
+_MPIEXEC_KEYS = {"hostfile", "time", "gpus_per_node", "workers_per_node"}
 _TOP_KEYS = (
     *("experiment", "strategy", "repeats", "launcher", "launcher_args", "out", "threads"),
     *("timeout", "hang_timeout", "tracking_uri", *_STRATEGY_KEYS, "strategies", "slurm", "report"),
-    "budget",
+    *("budget", "python", "one_allocation", *sorted(_MPIEXEC_KEYS)),
 )
 _HOMES = {
     **dict.fromkeys(_TOP_KEYS, "at the top, before the first heading"),
     **dict.fromkeys(SLURM_KEYS, "under [slurm]"),
 }
-_SET_BY_US = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPOOL|PUBLISH)")
+_SET_BY_US = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPOOL|PUBLISH|SCRATCH)"
+)
+_OF_NODES = re.compile(r"(?<![{$])\{(nodes|workers_per_node)\}")
 _MAX_NAME_LENGTH = 200
 _MAX_WORKERS = 10**6
 #: More than the largest training runs take in all.
@@ -60,18 +67,18 @@ def make_spec(
     top.allow(_TOP_KEYS, _HOMES)
     directory = (file.parent if file else Path()).resolve()
     experiment = _name(top, "experiment") or top.fail("experiment", "it is missing.")
-    launcher = top.text("launcher") or ("slurm" if "slurm" in values else "torchrun")
-    if launcher not in LAUNCHERS:
-        top.expected("launcher", "torchrun, mpirun or slurm")
-    if launcher != "slurm":
-        # The report has a use for the GPUs per node.
-        for key in flags.keys() & set(SLURM_KEYS) - {"gpus_per_node"}:
-            top.fail(key, "it needs --launcher slurm.")
+    launcher = choose_launcher(top)
+    _check_keys_suit(top, launcher)
     repeats = top.count("repeats", _MAX_REPEATS) or 1
-    slurm = _slurm(top.table("slurm", flags))
+    slurm = _slurm(top if launcher == "mpiexec" else top.table("slurm", flags))
+    tables = _strategy_tables(top)
+    largest = max(max(_workers(holder(own, "workers"))) for own in tables.values())
+    allocation, slurm = find_allocation(top, launcher, slurm, largest)
+    is_local = launcher == "torchrun" or (launcher == "mpirun" and not top.words("launcher_args"))
+    room = largest if is_local else slurm.workers_per_node or slurm.gpus_per_node
     spec = Spec(
         experiment,
-        _strategies(top, directory, repeats),
+        tuple(_strategy(name, own, directory, repeats, room) for name, own in tables.items()),
         top.path("out") or directory / "scalability-study" / slug(experiment),
         directory,
         repeats,
@@ -83,6 +90,9 @@ def make_spec(
         _store(top),
         slurm,
         _budget(top),
+        _python(top),
+        allocation,
+        bool(top.switch("one_allocation")) and allocation is None,
     )
     layouts = [len(same) for one in spec.strategies for same in one.combinations.values()]
     _check_job_count(top, repeats * sum(layouts))
@@ -91,6 +101,31 @@ def make_spec(
     if launcher == "slurm":
         sbatch.check_folders(spec)
     return spec
+
+
+def _check_keys_suit(top: SettingsTable, launcher: str) -> None:
+    """Raise an InputError for a setting that this launcher would ignore."""
+    if launcher != "mpiexec":
+        for key in top.values.keys() & _MPIEXEC_KEYS - {"hostfile"}:
+            top.fail(key, "there is no such key here. It belongs under [slurm].")
+        if top.get("hostfile"):
+            top.fail("hostfile", "it needs --launcher mpiexec.")
+    if launcher != "slurm":
+        # The report has a use for the GPUs per node.
+        usable = _MPIEXEC_KEYS if launcher == "mpiexec" else {"gpus_per_node"}
+        for key in top.flags.keys() & set(SLURM_KEYS) - usable:
+            top.fail(key, "it needs --launcher slurm.")
+        if top.switch("one_allocation"):
+            top.fail("one_allocation", "it needs --launcher slurm.")
+
+
+def _python(top: SettingsTable) -> tuple[str, ...]:
+    text = top.text("python")
+    base = top.file.parent if top.file and "python" not in top.flags else Path()
+    try:
+        return split_words(text, base) if text else ()
+    except ValueError:
+        top.expected("python", "words as a shell takes them, such as 'apptainer exec x.sif python'")
 
 
 def _check_job_count(top: SettingsTable, jobs: int) -> None:
@@ -129,14 +164,14 @@ def _store(top: SettingsTable) -> str | None:
     return resolve_tracking_uri(uri)
 
 
-def _strategies(top: SettingsTable, directory: Path, repeats: int) -> tuple[Strategy, ...]:
+def _strategy_tables(top: SettingsTable) -> dict[str, list[SettingsTable]]:
+    """Return the tables that hold each strategy's settings, by its name."""
     listed = top.table("strategies")
     if not listed.values:
-        name = _name(top, "strategy") or "distributed"
-        return (_strategy(name, [top], directory, repeats),)
+        return {_name(top, "strategy") or "distributed": [top]}
     if top.get("strategy") is not None:
         top.fail("strategy", "it does not go with [strategies], whose tables have the names.")
-    strategies = []
+    strategies = {}
     for name in listed.values:
         if not (name.strip() and name.isprintable() and len(name) <= _MAX_NAME_LENGTH):
             listed.fail(name, f"a name is one line of 1 to {_MAX_NAME_LENGTH} characters.")
@@ -144,14 +179,14 @@ def _strategies(top: SettingsTable, directory: Path, repeats: int) -> tuple[Stra
             name, {k: v for k, v in top.flags.items() if k not in ("params", "axes")}
         )
         own.allow(_STRATEGY_KEYS, _HOMES)
-        strategies.append(_strategy(name, [top, own], directory, repeats))
-    return tuple(strategies)
+        strategies[name] = [top, own]
+    return strategies
 
 
 def _strategy(
-    name: str, tables: Sequence[SettingsTable], directory: Path, repeats: int
+    name: str, tables: Sequence[SettingsTable], directory: Path, repeats: int, room: int | None
 ) -> Strategy:
-    """Build a strategy from its tables of settings.
+    """Build a strategy from its tables of settings. `room` is the most workers on a node.
 
     A later table adds to `args`, `env`, `params`, `axes` and `skip`, and replaces the other keys.
     """
@@ -159,6 +194,7 @@ def _strategy(
     grid = read_grid(tables, workers)
     _check_job_count(tables[0], repeats * sum(map(len, grid.combinations.values())))
     bare = Strategy(name, (), workers, combinations=grid.combinations, splitting=grid.settings)
+    bare = replace(bare, workers_per_node=room)
     jobs = [job for size in workers for run in range(repeats) for job in bare.jobs(size, run + 1)]
     command = [_script(holder(tables, "script"), directory)]
     env: dict[str, str] = {}
@@ -209,6 +245,12 @@ def _recording(tables: Sequence[SettingsTable], jobs: list[PlannedJob]) -> tuple
         if not all(map(_is_flops, _filled(table, "flops_per_step", [flops], jobs))):
             table.expected("flops_per_step", 'a number such as 3.2e15, or "{workers * 4e14}"')
         recording.append(f"--flops-per-step={flops}")
+    table = holder(tables, "stable_within")
+    within_pct = table.number("stable_within", 100)
+    if within_pct or holder(tables, "until_stable").switch("until_stable"):
+        recording.append(
+            f"{STABLE_OPTION}={within_pct or DEFAULT_WITHIN_PCT:f}".rstrip("0").rstrip(".")
+        )
     # The default is left out: these options are compared with those of the jobs that are done,
     # and stating the default changes nothing.
     if (mode := _collectives_mode(holder(tables, "collectives"))) != "on":
@@ -256,7 +298,9 @@ def _checked(table: SettingsTable, key: str, text: str, jobs: list[PlannedJob]) 
 def _filled(
     table: SettingsTable, key: str, texts: Iterable[object], jobs: list[PlannedJob]
 ) -> list[str]:
-    strict = key not in table.flags
+    strict, texts = key not in table.flags, list(texts)
+    if "nodes" not in jobs[0].values and any(_OF_NODES.search(str(text)) for text in texts):
+        table.fail(key, "{nodes} and {workers_per_node} need the GPUs or the workers per node.")
     try:
         return [fill(str(text), job.values, strict=strict) for text in texts for job in jobs]
     except InputError as error:
@@ -289,7 +333,8 @@ def _script(table: SettingsTable, directory: Path) -> str:
 
 
 def _slurm(table: SettingsTable) -> Slurm:
-    table.allow(SLURM_KEYS, _HOMES)
+    if table.prefix:
+        table.allow(SLURM_KEYS, _HOMES)
     setup = table.get("setup")
     slurm = Slurm(
         str(table.get("account")) if type(table.get("account")) is int else table.text("account"),
@@ -304,6 +349,10 @@ def _slurm(table: SettingsTable) -> Slurm:
         _options(table, "report_options"),
         _template(table),
     )
+    if not (slurm.gpus_per_node or slurm.workers_per_node):
+        slurm = replace(slurm, gpus_per_node=resources.gpus_per_node_in(slurm.template or ""))
+    if slurm.cpus_per_worker and directives.by_name(slurm.options).keys() & resources.CPU_OPTIONS:
+        table.fail("cpus_per_worker", "the options ask for CPUs too. Keep one of the two.")
     if slurm.gpus_per_node and (slurm.workers_per_node or 0) > slurm.gpus_per_node:
         table.fail("workers_per_node", f"a node has only {slurm.gpus_per_node} GPUs.")
     return slurm
@@ -315,7 +364,7 @@ def _time(table: SettingsTable) -> str | None:
         return None
     text = str(value) if type(value) in (str, int, datetime.time) else ""
     # SLURM takes a limit of 0 for no limit.
-    if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", text) or not text.strip("0:-"):
+    if directives.time_limit_s(text) is None:
         table.expected("time", 'a limit as sbatch takes it, such as "00:30:00" or "1-12:00:00"')
     return text
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +26,19 @@ _HARMFUL = re.compile(
     r"S(QUEUE|CANCEL)_\w+|SBATCH_(ARRAY_INX|WAIT|REQUEUE|CLUSTERS)"
     r"|SLURM_(?!CONF|JWT|CLUSTERS$|ACCOUNT$|MPI_TYPE$|HINT$)\w+"
 )
-_NEVER_STARTS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|.*Max\w*PerJob.*")
+#: Reasons that waiting does not end: a request outside a limit, a spent budget, and a hold.
+_NEVER_STARTS = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit|M(in|ax)Nodes)|BadConstraints|MaxMemPerLimit|QOSMin\w+"
+    r"|\w*Max\w*Per(Job|Node)\w*|Invalid(QOS|Account)|(QOS|Account)NotAllowed"
+    r"|\w+Grp(\w*(?<!Run)Minutes(Limit)?|WallLimit)|DependencyNeverSatisfied|ReservationDeleted"
+    r"|DeadLine|JobHeld(Admin|User)|JobHoldMaxRequeue|.*requeued.held"
+)
+#: sbatch names the limit on a line of its own. Older releases give only the general sentence.
+_LIMIT_NAME = re.compile(r"\b(QOS|Assoc|Max)[A-Z]\w+")
+_GENERAL_LIMIT = "job submit limit"
+_JUST_ENDED_S = 5
 _EXPORT = re.compile(r"""^#SBATCH.*\s--export[= ]["']?([^\s"']+)""", re.MULTILINE)
+_GPU_VARIABLES = {f"SBATCH_{name}" for name in ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK")}
 _VARIABLE_OF = {"TIME": "TIMELIMIT"}
 _ANSWER_WAIT_S = 300
 
@@ -50,8 +63,12 @@ class QueuedJob:
         return self.state not in _ENDED  # A state that we do not know may still run.
 
     @property
+    def has_just_ended(self) -> bool:
+        return not self.is_active and time.time() - self.ended_s < _JUST_ENDED_S
+
+    @property
     def is_stuck(self) -> bool:
-        """Whether the job exceeds a limit, so that SLURM keeps it pending until that is raised."""
+        """Whether SLURM keeps the job pending until somebody changes something."""
         return self.state == "PENDING" and bool(_NEVER_STARTS.fullmatch(self.reason))
 
 
@@ -94,6 +111,22 @@ def read_queue() -> list[QueuedJob]:
     ]
 
 
+def allocation_end_s() -> float | None:
+    """Return when the allocation that we run in ends, in seconds since 1970, if SLURM says."""
+    with contextlib.suppress(ScalabilityError):  # A node need not have squeue.
+        for entry in read_queue():
+            if entry.id == os.environ.get("SLURM_JOB_ID"):
+                return entry.ended_s or None
+    stated = os.environ.get("SLURM_JOB_END_TIME", "")
+    return int(stated) if stated.isdecimal() else None
+
+
+def may_be_submit_limit(refusal: str) -> bool:
+    """Return whether sbatch may have refused a job for the number of jobs in the queue."""
+    named = _LIMIT_NAME.search(refusal)
+    return "Submit" in named[0] if named else _GENERAL_LIMIT in refusal
+
+
 def submit(
     script: Path,
     options: Sequence[str],
@@ -109,6 +142,8 @@ def submit(
     names = [option[2:].partition("=")[0].replace("-", "_").upper() for option in options]
     # These variables would win over the script's lines.
     rivals = {f"SBATCH_{_VARIABLE_OF.get(name, name)}" for name in names}
+    if rivals & _GPU_VARIABLES:
+        rivals |= _GPU_VARIABLES
     env = {name: value for name, value in _environment().items() if name not in rivals}
     with receipt.open("wb") as output:
         process = subprocess.Popen(

@@ -10,9 +10,20 @@ from pathlib import Path
 
 from scalability_profiling.shared.layout import LAYOUT_KEYS
 from scalability_profiling.shared.wording import counted
+from scalability_report.launch.allocation import Allocation
 from scalability_report.launch.placeholders import fill
 
-LAUNCHERS = ("torchrun", "mpirun", "slurm")
+LAUNCHERS = ("torchrun", "mpirun", "mpiexec", "slurm")
+#: The option of `record` that ends a job once its step time is known.
+STABLE_OPTION = "--stable-within"
+#: Placeholders whose values exist only once a job runs, and the variables that hold them.
+LATE_VALUES = {
+    "master_addr": "MASTER_ADDR",
+    "master_port": "MASTER_PORT",
+    "scratch": "SCALABILITY_SCRATCH",
+}
+#: Stands around such a variable's name until a script is written. It is a private-use character.
+LATE_MARK = "\ue000"
 #: An axis's value, or a placeholder's.
 Value = int | str
 #: Longer words for a combination are shortened, in the name of a job's folder and of its series.
@@ -53,6 +64,8 @@ class Strategy:
     splitting: tuple[str, ...] = ()
     #: What the user should know before the jobs start, such as what is skipped. Whole sentences.
     remarks: tuple[str, ...] = ()
+    #: The most workers on a node. None where the launcher decides that.
+    workers_per_node: int | None = None
 
     def jobs(self, workers: int, repeat: int) -> list[PlannedJob]:
         combinations = self.combinations.get(workers, [Combination()])
@@ -61,7 +74,7 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Slurm:
-    """A study's settings for SLURM."""
+    """A study's settings for SLURM. mpiexec uses the time and the workers of a node."""
 
     account: str | None = None
     partition: str | None = None
@@ -82,10 +95,7 @@ class Slurm:
         Returns None if neither the workers nor the GPUs per node are set.
         """
         room = self.workers_per_node or self.gpus_per_node
-        if room is None:
-            return None
-        nodes = -(-workers // room)
-        return nodes, -(-workers // nodes)
+        return spread(workers, room) if room else None
 
 
 @dataclass(frozen=True)
@@ -126,7 +136,10 @@ class PlannedJob:
 
     @property
     def values(self) -> dict[str, Value]:
-        own = {"workers": self.workers, "repeat": self.repeat}
+        own: dict[str, Value] = {"workers": self.workers, "repeat": self.repeat}
+        if room := self.strategy.workers_per_node:
+            own["nodes"], own["workers_per_node"] = spread(self.workers, room)
+        own |= {name: f"{LATE_MARK}{held}{LATE_MARK}" for name, held in LATE_VALUES.items()}
         return {**own, "strategy": self.strategy.name, **self.combination.values}
 
     def fill(self, text: str) -> str:
@@ -154,6 +167,21 @@ class Spec:
     slurm: Slurm = Slurm()
     #: The share of the layouts that a search may try. None runs them all.
     budget: float | None = None
+    #: The command that starts the ranks' Python. Empty for ours.
+    python: tuple[str, ...] = ()
+    #: The nodes at hand, on which the jobs run one after another.
+    allocation: Allocation | None = None
+    #: Without nodes at hand: whether to submit one SLURM job that runs all the others.
+    one_allocation: bool = False
+
+    @property
+    def is_submitted(self) -> bool:
+        """Whether the study goes through SLURM's queue."""
+        return self.launcher == "slurm" and self.allocation is None
+
+    @property
+    def largest_size(self) -> int:
+        return max(max(strategy.workers) for strategy in self.strategies)
 
     def jobs(self) -> list[PlannedJob]:
         """Return the jobs in launch order: every size once, then every size again for each repeat.
@@ -168,6 +196,12 @@ class Spec:
             if workers in strategy.workers
             for job in strategy.jobs(workers, repeat)
         ]
+
+
+def spread(workers: int, room: int) -> tuple[int, int]:
+    """Return the fewest nodes with `room` workers each, and the most that one then gets."""
+    nodes = -(-workers // room)
+    return nodes, -(-workers // nodes)
 
 
 def slug(name: str) -> str:

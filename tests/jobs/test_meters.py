@@ -131,7 +131,7 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(nvml_folder):
     )
     checks = {check["subject"]: check for check in json.loads(done.stdout)["checks"]}
     lacking = {name for name, check in checks.items() if not check["ok"]}
-    assert (len(checks), lacking) == (7, {"CPU energy", "Spool"})
+    assert (len(checks), lacking) == (8, {"CPU energy", "Spool"})
     assert "SCALABILITY_SPOOL" in checks["Spool"]["remedy"]
     assert "NVML lists 4 GPUs" in checks["GPU energy"]["found"]
     assert "torchrun: rank 1 of 4" in checks["Launcher"]["found"]

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from scalability_report import Study
 from scalability_report.cli import main
+from tests.support.bare_python import contained, make_bare_python
 from tests.support.processes import wait_for
 from tests.support.slurm import slurm_cluster
 from tests.support.study import (
@@ -171,3 +172,59 @@ def test_a_search_submits_round_after_round_until_its_budget_is_spent(store):
     assert len(set(tries())) == len(tries()) == 3
     assert len(reported()["points"]) + len(reported()["excluded"]) == 3
     assert queue() == []
+
+
+def test_the_gpt_example_runs_in_one_allocation_under_a_bare_python(tmp_path, store):
+    python = contained(make_bare_python(tmp_path / "bare"))
+    flags = ["--workers=1,2", "--axis=tp=1", "--axis=pp=1", "--axis=zero=0", "--one-allocation"]
+    flags += ["--workers-per-node=1", "--time=15", f"--python={python}", "--out=out", LOOPBACK]
+    done = invoke("study", str(EXAMPLE.with_name("gpt-layouts.toml")), *flags)
+    assert done.exit_code == 0, done.output
+    assert done.stderr.count("SLURM job") == 1
+    assert [point["world_size"] for point in reported()["points"]] == [1, 2]
+    assert all(point["tokens_per_s"] for point in reported()["points"])
+    assert "Report: " in Path("out/allocations/1/output.log").read_text()
+    assert Path("out/report.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_inside_an_allocation_a_study_stops_before_its_limit_and_goes_on_later(store):
+    def allocated(minutes):
+        salloc = ["salloc", "--nodes=2", "--exclusive", "--gres=gpu:2", f"--time={minutes}"]
+        study = [sys.executable, "-m", "scalability_report", "study", "--experiment=x", "--out=out"]
+        command = [
+            *salloc,
+            *study,
+            LOOPBACK,
+            "--gpus-per-node=2",
+            "--workers=1,3",
+            "--",
+            "train.py",
+        ]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    Path("hang-3").touch()
+    first = allocated(1)
+    assert (first.returncode, "run 1 was interrupted" in first.stderr) == (1, True), first.stderr
+    assert [point["world_size"] for point in reported()["points"]] == [1]
+    Path("hang-3").unlink()
+    assert allocated(10).returncode == 0
+    assert sizes_started() == [1, 3, 3]
+    ranks = [note["env"] for note in starts()]
+    assert len({env["SLURM_JOB_ID"] for env in ranks}) == 2
+    assert sorted(env["SLURMD_NODENAME"] for env in ranks[-3:]) == ["a", "a", "b"]
+    assert {env["SLURM_CPUS_PER_TASK"] for env in ranks} == {"2"}
+
+
+def test_a_queue_that_takes_one_job_gets_the_rest_as_its_place_comes_free(monkeypatch, store):
+    # The limit itself needs an accounting database, so this gives sbatch's answer to it.
+    refusal = "echo sbatch: error: QOSMaxSubmitJobPerUserLimit >&2; exit 1"
+    wrap("sbatch", f'if [ -n "$(squeue -h)" ]; then {refusal}; fi; exec $real "$@"', monkeypatch)
+    Path("job.sh").write_text(
+        "#!/bin/bash\n#SBATCH --gpus-per-node=2 --cpus-per-gpu=2\n{command}\n"
+    )
+    flags = [*COMMON, "--workers=1,2", "--repeats=2", "--template=job.sh"]
+    assert "3 jobs must wait" in invoke(*flags, "--no-wait", "--", "train.py").stderr
+    done = invoke(*flags, "--", "train.py")
+    assert done.exit_code == 0, done.output
+    assert sizes_started() == [1, 2, 1, 2]
+    assert not list(Path("out/jobs").glob("*/2"))

@@ -50,14 +50,14 @@ def test_a_search_keeps_to_its_budget_and_goes_on_with_a_larger_one():
     axis = "--axis=micro_batch=1,2,4,8,16,32,64,128"
     probe(axis, "--budget=0.375")
     assert len(tries()) == 3
-    probe(axis, "--budget=0.5")
-    assert len(set(tries())) == len(tries()) == 4
+    probe(axis, "--budget=0.625")
+    assert len(set(tries())) == len(tries()) == 5
     assert [best["layout"]["micro_batch"] for best in reported()["best_layouts"]] == [4]
-    assert any("at most 4 of 8 layouts" in warning for warning in reported()["warnings"])
+    assert any("at most 5 of 8 layouts" in warning for warning in reported()["warnings"])
 
 
 def test_the_gpt_example_names_the_best_layout_with_its_tokens_and_flops():
-    study(str(EXAMPLE), "--workers=1,2", "--max-steps=8", "--no-profile")
+    study(str(EXAMPLE), "--workers=1,2", "--max-steps=8")
     hidden, layers, sequence, vocabulary = 128, 4, 64, 1024
     in_products = 12 * layers * hidden**2 + hidden * vocabulary
     flops_per_token = 6 * in_products + 12 * layers * hidden * sequence

@@ -150,10 +150,11 @@ def test_a_template_keeps_its_lines_and_the_studys_directives_come_last():
     )
     text = '[slurm]\ntemplate = "own.sh"\ngpus_per_node = 4\nsetup = ["load"]\ntime = 00:10:00\n'
     job, report = preview(VALID + text, "--workers=6").stdout.split("### The report")
-    order = ["--nodes=9", "--nodes=2", "--gres=gpu:3", "--time=00:10:00", "echo 2 ${X}", "\nload\n"]
+    order = ["-A mine", "--nodes=2", "--time=00:10:00", "--gres=gpu:3", "echo 2 ${X}", "\nload\n"]
     places = [job.index(part) for part in [*order, "\nsrun ", "\nbye\n"]]
     assert places == sorted(places)
-    assert "#SBATCH -A mine" in report
+    assert "--nodes=9" not in job
+    assert "#SBATCH --account=mine" in report
     assert "gpu" not in report
 
 

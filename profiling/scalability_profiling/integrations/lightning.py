@@ -104,6 +104,8 @@ class ScalabilityCallback(_Callback):  # type: ignore[valid-type, misc]
 
     def _log_new_figures(self, trainer: Any, *, only_losses: bool = False) -> None:
         """Record the figures that the module has logged since the last look."""
+        if self._driver.recording is None:
+            return
         new = {
             name: value
             for name, value in _figures(trainer).items()

@@ -162,7 +162,8 @@ class LoopRecording:
 
     def out_of_steps(self) -> bool:
         """Return whether the job is at its limit of steps or, on a stream, of epochs."""
-        if self._supervisor.out_of_steps(self.steps):
+        is_stable = self.stopwatch.steps >= self.stopwatch.last_step
+        if is_stable or self._supervisor.out_of_steps(self.steps):
             return True
         # A stream has epochs only by the stated number of samples.
         stated, batch_size = self._settings.samples_per_epoch, self.loader.batch_size

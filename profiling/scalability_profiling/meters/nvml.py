@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.meters.base import Device, Reading
 from scalability_profiling.shared.gpu_models import is_superchip
+
+#: Where `scalability bundle` puts pynvml, out of the sight of the user's script.
+BUNDLED_BINDINGS = "scalability_profiling.meters.bundled_pynvml"
 
 # From nvml.h, since the oldest bindings that are supported lack some of these names.
 #: NVML_FI_DEV_POWER_AVERAGE: milliwatts over the last second, in a given scope.
@@ -22,10 +26,11 @@ class NvmlMeter:
     name = "NVML"
 
     def __init__(self) -> None:
-        try:
-            import pynvml
-        except ImportError:
-            raise ScalabilityError("the package nvidia-ml-py is not installed") from None
+        # The bundled copy comes first, since a container's own may be years old.
+        name = next(filter(importlib.util.find_spec, (BUNDLED_BINDINGS, "pynvml")), None)
+        if name is None:
+            raise ScalabilityError("the package nvidia-ml-py is not installed")
+        pynvml: Any = importlib.import_module(name)
         self._nvml = pynvml
         try:
             pynvml.nvmlInit()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from typing import Any
 
@@ -41,7 +42,8 @@ class CollectiveLog:
         self._last_ended: dict[tuple[Group, tuple[str, int]], Call] = {}
         self._state: object = None
         self._open = True
-        self._profiled: deque[tuple[Call, int, int]] = deque()
+        #: The training's thread and the spool's may both meet a new group.
+        self._numbering = threading.Lock()
         #: Told of each call as it begins, while a profile of a device is taken.
         self.on_call: Callable[[Call], None] | None = None
         self._flushes = 0
@@ -62,9 +64,9 @@ class CollectiveLog:
         """End the calls that the device has finished. Only a training thread may call this."""
         self._tracker.device.collect()
 
-    def add_profiled(self, call: Call, start_ns: int, duration_ns: int) -> None:
-        """Keep the times of a call's kernel. The start is a `perf_counter_ns` reading."""
-        self._profiled.append((call, start_ns, duration_ns))
+    def describe_marked(self, calls: Iterable[tuple[Call, int]]) -> list[list[int]]:
+        """Return `TracedWindow.calls` for calls with the `perf_counter_ns` of their marks."""
+        return [[*self._row(call)[:-1], at_ns - self._origin_ns] for call, at_ns in calls]
 
     def oldest_pending_ns(self) -> int | None:
         """Return when the oldest pending call on the host began, on the spool's clock, or None."""
@@ -87,10 +89,6 @@ class CollectiveLog:
         return self._keep
 
     def _flush(self) -> None:
-        for _ in range(len(self._profiled)):
-            call, start_ns, duration_ns = self._profiled.popleft()
-            times_ns = (start_ns - self._origin_ns, duration_ns)
-            self._spool.add(("profiled_calls", *self._row(call)[:-1], *times_ns))
         for _ in range(len(self._ended)):
             call = self._ended.popleft()
             self._last_ended[call.group, call.stream] = call
@@ -154,7 +152,15 @@ class CollectiveLog:
         """
         group = call.group
         if group not in self._indices:
-            self._indices[group] = len(self._indices)
+            self._number(group)
+        before = self._before[group].get(call.stream, 0) if group in self._before else 0
+        start_ns = call.start_ns - self._origin_ns
+        index, sequence = self._indices[group], call.sequence - before
+        return index, _CODES[call.operation], sequence, call.peer, call.size_bytes, start_ns
+
+    def _number(self, group: Group) -> None:
+        with self._numbering:
+            self._indices.setdefault(group, len(self._indices))
             self._spool.describe(
                 groups=[
                     {
@@ -167,7 +173,3 @@ class CollectiveLog:
                     for g in self._indices
                 ]
             )
-        before = self._before[group].get(call.stream, 0) if group in self._before else 0
-        start_ns = call.start_ns - self._origin_ns
-        index, sequence = self._indices[group], call.sequence - before
-        return index, _CODES[call.operation], sequence, call.peer, call.size_bytes, start_ns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Generic, TypeVar
 
@@ -73,7 +74,7 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
     loop = Loop(inspect_loader(source), id(source))
     begin, fetched, end = watch.begin_step, watch.fetched, watch.end_step
     supervisor = supervision.current
-    limit = supervisor.options.max_steps
+    limit = supervisor.options.max_steps or sys.maxsize
     if supervisor.stops or (watch.is_idle and _at_limit(watch)):
         supervisor.stop()
     watch.loop_ran_out = False
@@ -87,7 +88,8 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
             yield batch
             del batch  # Or it would stay in memory while the next one loads.
             end(loop)
-            if limit and timed and watch.steps >= limit and loop.steps != loop.work.steps:
+            is_due = watch.steps >= limit or watch.steps >= watch.last_step
+            if is_due and timed and loop.steps != loop.work.steps:
                 watch.end_loop(loop)
                 watch.end_epoch(cut=True, short=True)
                 supervisor.stop()
@@ -102,6 +104,8 @@ def timed_steps(watch: Stopwatch, source: Iterable[T]) -> Iterator[T]:
 def _at_limit(watch: Stopwatch) -> bool:
     supervisor = supervision.current
     steps = watch.steps or supervisor.updates
+    if watch.steps >= watch.last_step:
+        return True
     return supervisor.out_of_steps(steps) or supervisor.out_of_epochs(supervisor.epochs)
 
 

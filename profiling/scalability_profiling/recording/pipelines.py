@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-
-import msgspec
+from dataclasses import asdict, replace
 
 from scalability_profiling.launcher import initialised_distributed
 from scalability_profiling.recording.survey import LiveObjects
-from scalability_profiling.shared.job.info.pipeline import SeenPipeline
+from scalability_profiling.shared.layout import SeenPipeline
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
 
@@ -22,10 +21,10 @@ def describe_pipeline(spool: SpoolWriter, objects: LiveObjects) -> None:
     seen = found[0]
     # Of several schedules that train, nothing says which the steps use.
     if any(other.schedule != seen.schedule for other in found):
-        seen = msgspec.structs.replace(seen, schedule="")
+        seen = replace(seen, schedule="")
     if any(other.micro_batches != seen.micro_batches for other in found):
-        seen = msgspec.structs.replace(seen, micro_batches=None)
-    spool.describe(pipeline=msgspec.to_builtins(seen))
+        seen = replace(seen, micro_batches=None)
+    spool.describe(pipeline=asdict(seen))
 
 
 def _torch_schedules(objects: LiveObjects) -> Iterator[SeenPipeline]:

@@ -17,11 +17,14 @@ from scalability_profiling.device import cuda, cupti
 from scalability_profiling.device.timeline import DeviceTimeline
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.guard import guarded
+from scalability_profiling.shared.spool import unreduced
 from scalability_profiling.shared.spool.writer import SpoolWriter
 from scalability_profiling.shared.trace import CALL_MARK, LEAD_MARK, SECTION_MARK, STEP_MARK
+from scalability_profiling.shared.trace.window import TracedWindow
 
 #: Further collectives of a window are not timed by their kernels, to bound the spool's size.
 MAX_MARKED_CALLS = 20_000
+_REDUCED_LATER = "its trace is reduced once the job has ended"
 
 
 def foreign_profiler_running() -> bool:
@@ -143,25 +146,21 @@ class Capture:
 
     def reduce(self, spool: SpoolWriter, *, window: int) -> None:
         """Write what the trace shows to the spool, or else the reason why it shows nothing."""
-        from scalability_profiling.recording import reduction
-        from scalability_profiling.shared.trace.events import read_trace
-
+        calls = self._collectives.describe_marked(self._calls) if self._collectives else []
+        traced = TracedWindow(
+            window, self._first_step, self.steps, self.timeline is not None, self._cut_short, calls
+        )
         with tempfile.TemporaryDirectory(prefix="scalability-") as folder:
             path = Path(folder, "trace.json")
             self._profiler.export_chrome_trace(str(path))
-            trace = read_trace(path)
+            if unreduced.can_reduce_here():
+                _reduce(path, traced, spool)
+            elif spool.path:
+                unreduced.leave_for_later(spool.path, path, traced)
+                spool.describe(has_unreduced_trace=True, profile_reason=_REDUCED_LATER)
             if self._keep:
                 with guarded(spool, "Keeping the trace"):
                     spool.keep_trace(path)
-        if self.timeline and not trace.on_device:
-            spool.describe(profile_reason="the profiler saw no GPU work; is CUPTI in other use?")
-        elif not len(trace.spans):
-            spool.describe(profile_reason="the profiled steps ran no torch operator")
-        elif steps := reduction.usable_steps(trace, self.steps, spool, cut_short=self._cut_short):
-            reduction.write_profile(trace, steps, spool, window, self._first_step)
-            if self._collectives:
-                for timed in reduction.time_calls(trace, steps, self._calls):
-                    self._collectives.add_profiled(*timed)
 
     def _mark_call(self, call: Call) -> None:
         """Leave a mark in the trace, by which the call's kernel is found."""
@@ -187,3 +186,15 @@ class Capture:
 
         setattr(owner, method, preceded)
         self._undo.callback(setattr, owner, method, original)
+
+
+def _reduce(trace: Path, window: TracedWindow, spool: SpoolWriter) -> None:
+    from scalability_profiling.shared.trace.events import read_trace
+    from scalability_profiling.shared.trace.reduction import reduce_window
+
+    reduced = reduce_window(read_trace(trace), window)
+    for row in reduced.rows:
+        spool.add(row)
+    for note, is_printed in reduced.notes.items():
+        spool.note(note, log=is_printed)
+    spool.describe(**reduced.facts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib.util
 import os
 import shlex
 import subprocess
@@ -25,11 +26,22 @@ TRACEBACK_WAIT_S = 2.0
 #: How long rank 0 waits at its exit for the publisher to set one tag.
 EXIT_TAG_WAIT_S = 1.0
 
+_PUBLISHER_NEEDS = ("mlflow", "msgspec", "pyarrow")
+
 _log = get_logger()
 
 
 def publishing_is_on() -> bool:
-    return _setting() not in ("0", "false", "no", "off", "later")
+    return why_not_publishing() is None
+
+
+def why_not_publishing() -> str | None:
+    """Return why no publisher is started here, as a clause, or None if one is."""
+    if _setting() in ("0", "false", "no", "off", "later"):
+        return "SCALABILITY_PUBLISH is off"
+    if lacking := [name for name in _PUBLISHER_NEEDS if not importlib.util.find_spec(name)]:
+        return f"this Python has no {lacking[0]}"
+    return None
 
 
 def is_published_later() -> bool:

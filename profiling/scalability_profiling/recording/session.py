@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -15,9 +16,10 @@ from scalability_profiling.collectives.hook import GLOO_EXIT_WAIT_S
 from scalability_profiling.launcher import (
     detect_placement,
     initialised_distributed,
+    rank_and_size,
     require_world_size,
 )
-from scalability_profiling.recording import active, lifetime, publishing, supervision
+from scalability_profiling.recording import active, lifetime, publishing, stability, supervision
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.cpu_time import follow_cpu_time
 from scalability_profiling.recording.environment import describe_environment
@@ -179,6 +181,9 @@ class Session:
             with guarded(self.spool, "Finding the node's CPUs"):
                 self._sampler.attach_cpus()
         self._capture_collectives()
+        if within_pct := supervision.current.options.stable_within_pct:
+            with guarded(self.spool, "Watching the step time"):
+                self._end_when_stable(self._job_folder, within_pct)
         if self._rank == 0 and publishing.publishing_is_on() and self._settings.store_is_found:
             with guarded(self.spool, "Starting the publisher"):
                 publishing.start_publisher(self._job_folder, self._settings.tracking_uri)
@@ -193,6 +198,19 @@ class Session:
                     timeout_s,
                 )
                 self._watchdog.start()
+
+    def _end_when_stable(self, folder: Path, within_pct: float) -> None:
+        if self._rank:
+            follow = functools.partial(stability.follow_decision, self.stopwatch, folder)
+            self.spool.before_flush.append(follow)
+            return
+        judge = stability.StabilityJudge(self.stopwatch, folder, rank_and_size()[1], within_pct)
+
+        def see(steps: dict[str, list[int]]) -> None:
+            with guarded(self.spool, "Watching the step time"):
+                judge.see(steps)
+
+        self.spool.on_steps = see
 
     def _capture_collectives(self) -> None:
         wanted, dist = self._settings.collectives, sys.modules.get("torch.distributed")
@@ -272,7 +290,7 @@ class Session:
                 publishing.start_publisher(folder, uri)
             publishing.await_publisher(folder, uri, status, announce=self._rank == 0 or apart)
         elif self._rank == 0 and not publishing.is_published_later():
-            publishing.announce_sync(folder, uri, "SCALABILITY_PUBLISH is off")
+            publishing.announce_sync(folder, uri, str(publishing.why_not_publishing()))
 
 
 def record_early_failure(error: BaseException | None) -> None:

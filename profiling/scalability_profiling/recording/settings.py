@@ -25,6 +25,8 @@ MAX_HANG_TIMEOUT_S = 1_000_000
 _MAX_FLOPS = 1e30
 #: The words that `--collectives` takes, and the `collectives` of `Recorder` that each stands for.
 COLLECTIVES_MODES: dict[str, bool | str] = {"on": True, "off": False, "timed": "timed"}
+#: How precisely `--until-stable` wants the step time, in per cent, where the user does not say.
+DEFAULT_WITHIN_PCT = 1.0
 
 
 @dataclass(frozen=True)

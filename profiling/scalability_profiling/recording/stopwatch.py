@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from time import perf_counter_ns
 from typing import Any
 
+from scalability_profiling.recording import opened_files
 from scalability_profiling.recording.collective_log import CollectiveLog
 from scalability_profiling.recording.device_clock import DeviceClock
 from scalability_profiling.recording.gpus import Sampler
@@ -96,9 +97,12 @@ class Stopwatch:
         self._other_edges = 0  # of sections, and of epochs and steps that are not timed
 
         self._known_loop: Loop | None = None  # already entered into the current epoch
+        self._latest_loop: Loop | None = None
         self._open_loop: Loop | None = None  # whose step is running
         #: The number of timed steps that have ended.
         self.steps = 0
+        #: The job is to end after so many steps. Another thread may set this.
+        self.last_step = sys.maxsize
         self._start_ns = self._fetched_ns = self._flags = 0
         self._marks: list[Any] = []
         self._unread_steps = 0  # that the device has yet to finish
@@ -122,6 +126,24 @@ class Stopwatch:
         """
         steps = (self.steps, self._start_ns, self._fetched_ns)
         return *steps, self._epoch_position, self._other_edges
+
+    @property
+    def has_last_step(self) -> bool:
+        return self.last_step != sys.maxsize
+
+    @property
+    def awaits_profile(self) -> bool:
+        return self._window.is_due
+
+    def place_in_epoch(self) -> tuple[int, int | None, int]:
+        """Return the steps so far, an epoch's steps if known, and how many of those are left.
+
+        Any thread may call this.
+        """
+        loop, steps = self._latest_loop, self.steps
+        if loop is None or not loop.work.steps or not self._epochs:
+            return steps, None, 0
+        return steps, loop.work.steps, max(loop.work.steps - loop.steps, 0)
 
     def begin_epoch(self, number: int | None) -> bool:
         """Start timing an epoch. Returns False if it is inside a section, and so is not timed."""
@@ -363,6 +385,7 @@ class Stopwatch:
         """Describe what the script trains, once. By now it has built all that a step needs."""
         if not self._training.surveyed:
             start_ns = self.now_ns()
+            opened_files.note_training()
             self._training.survey()
             self._spool.add(("pauses", "survey", schema.PAUSE_RECORDER, start_ns, self.now_ns()))
 
@@ -385,7 +408,7 @@ class Stopwatch:
             self._flags |= schema.STEP_PROFILED
 
     def _enter_loop(self, loop: Loop) -> None:
-        self._known_loop = loop
+        self._known_loop = self._latest_loop = loop
         if not loop.timed:
             loop.timed = True
             self._flags = schema.STEP_FIRST

@@ -47,6 +47,8 @@ class RecordOptions:
     tokens_per_step: int | None = None
     flops_per_step: float | None = None
     layout: str | None = None
+    #: End the job once its step time is known within so many per cent.
+    stable_within_pct: float | None = None
 
 
 @dataclass

@@ -108,6 +108,11 @@ class ProfilerWindow:
     def is_open(self) -> bool:
         return self._capture is not None
 
+    @property
+    def is_due(self) -> bool:
+        """Whether a window is open, or one is still to be tried."""
+        return self.next_step != _NEVER
+
     def begin_loop(self, step: int, work: LoaderWork) -> None:
         """Fit the window's length to a new loop and, if the first loop is short, its start."""
         if self.next_step == _NEVER:
@@ -318,4 +323,4 @@ class ProfilerWindow:
 
     def _give_reason(self, reason: str) -> None:
         """Drop any earlier profile, and record why there is none unless a later one is written."""
-        self._spool.describe(profile=None, profile_reason=reason)
+        self._spool.describe(profile=None, profile_reason=reason, has_unreduced_trace=False)

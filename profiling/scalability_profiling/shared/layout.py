@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 
 from scalability_profiling.errors import InputError
@@ -16,6 +16,20 @@ DEGREES = ("dp", "tp", "pp", "cp")
 _LAST_ZERO_STAGE = 3
 #: Far above any degree, micro-batch or accumulation in use.
 _MAX_VALUE = 10**9
+
+
+@dataclass(frozen=True)
+class SeenPipeline:
+    """What a rank saw of its pipeline: its stages and their schedule."""
+
+    #: The schedule's class without the word "Schedule", such as "1F1B"; or "DeepSpeed".
+    schedule: str = ""
+    #: The number of ranks that a micro-batch passes through, and this rank's place among them.
+    depth: int = 1
+    position: int = 0
+    #: The stages that this rank runs, from 0. An interleaved schedule gives it several.
+    stages: list[int] = field(default_factory=list)
+    micro_batches: int | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ A file is a series of lines, each a CRC-32 in hexadecimal, a space and a JSON re
 from __future__ import annotations
 
 import fcntl
+import gzip
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -41,6 +43,15 @@ def create_file(path: Path) -> int:
         return fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, _STANDARD_STREAMS)
     finally:
         os.close(first)
+
+
+def compress(source: Path, target: Path) -> None:
+    """Write a gzipped copy of a file, so that no reader sees a part of it."""
+    target.parent.mkdir(exist_ok=True)
+    draft = target.with_suffix(".part")
+    with source.open("rb") as plain, gzip.open(draft, "wb", compresslevel=1) as packed:
+        shutil.copyfileobj(plain, packed)
+    draft.replace(target)
 
 
 def rank_file(job_folder: Path, rank: int) -> Path:

@@ -1,4 +1,4 @@
-"""The small files in a job's folder that say how far its publishing has come."""
+"""The small files in a job's folder that are written beside the ranks' own."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from scalability_profiling.shared.nesting import load_json
 
 _NAME = "publisher.json"
 _EXIT_FILE = "exit_ns"
+_REJECTION_FILE = "rejected.json"
 
 
 def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
@@ -28,6 +29,16 @@ def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
     with contextlib.suppress(OSError):
         draft.write_text(json.dumps(state))
         draft.replace(job_folder / name)
+
+
+def reject(job_folder: Path, reason: str) -> None:
+    """Have every reader take the job as failed, although its ranks ended well."""
+    write_state(job_folder, _REJECTION_FILE, reason=reason)
+
+
+def read_rejection(job_folder: Path) -> str | None:
+    """Return the reason that `reject` was given, if it was called."""
+    return read_state(job_folder, _REJECTION_FILE).get("reason")
 
 
 def write_exit(job_folder: Path, exit_ns: int) -> None:

@@ -22,16 +22,17 @@ from scalability_profiling.shared.job.info import RankInfo, decode_info
 from scalability_profiling.shared.job.packing import EMPTY, GrowingTable
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
-from scalability_profiling.shared.schema import KILLED, RUNNING, TABLES, TRACES_FOLDER
-from scalability_profiling.shared.spool import RANK_FILES, stacks_file
-from scalability_profiling.shared.spool.handover import read_exit
+from scalability_profiling.shared.schema import FAILED, KILLED, RUNNING, TABLES, TRACES_FOLDER
+from scalability_profiling.shared.spool import RANK_FILES, stacks_file, unreduced
+from scalability_profiling.shared.spool.handover import read_exit, read_rejection
 from scalability_profiling.shared.spool.stacks import read_frozen
+from scalability_profiling.shared.spool.writer import as_columns
 
 #: A rank on another machine counts as dead once its file has not grown for this long.
 SILENCE_LIMIT_S = 600.0
 
 _FILES_PER_TASK = 128
-_NEVER_JOBS = ("lost+found", TRACES_FOLDER)
+_NEVER_JOBS = ("lost+found", TRACES_FOLDER, unreduced.FOLDER)
 
 
 def find_jobs(spool: Path) -> list[Path]:
@@ -142,8 +143,9 @@ class JobReader:
         ranks = {}
         rank, paths = None, list_rank_files(self.folder)
         self._files = self._files or _read_in_parallel(paths)
+        rejection = read_rejection(self.folder)
         for path in paths:
-            rank = self._files.setdefault(path, _RankFile(path)).read(rank)
+            rank = self._files.setdefault(path, _RankFile(path)).read(rank, rejection)
             if rank is not None:
                 ranks[rank.number] = rank
         if not ranks:
@@ -176,8 +178,11 @@ class _RankFile:
         self._info: dict[str, Any] = {}
         self._tables = {name: GrowingTable(name) for name in TABLES}
 
-    def read(self, neighbour: Rank | None) -> Rank | None:
-        """Return the rank so far, or None if its file has no header."""
+    def read(self, neighbour: Rank | None, rejection: str | None = None) -> Rank | None:
+        """Return the rank so far, or None if its file has no header.
+
+        With a `rejection`, the rank has failed for that reason.
+        """
         self._catch_up()
         if "format_version" not in self._info:
             return None
@@ -186,12 +191,23 @@ class _RankFile:
             alive = self._is_alive()
             self._catch_up()  # It may have ended properly since we last looked.
             status = self._info.get("status", RUNNING if alive else KILLED)
+        if status != RUNNING and self._info.get("has_unreduced_trace"):
+            self._add_profile()
+        ending = {"status": FAILED, "error": rejection} if rejection else {"status": status}
         beside = neighbour.tables if neighbour else EMPTY
         tables = {name: table.whole(beside[name]) for name, table in self._tables.items()}
-        info = mask_facts({**self._info, "status": status})  # Earlier releases masked less.
+        info = mask_facts({**self._info, **ending})  # Earlier releases masked less.
         if "watchdog" in info and "status" not in self._info:
             info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
         return Rank(info, tables)
+
+    def _add_profile(self) -> None:
+        """Add what the rank would have written, had it been able to reduce its trace."""
+        reduced = unreduced.reduce_now(self._path)
+        notes = sorted({*self._info.get("notes", ()), *reduced.notes})
+        self._info.update(reduced.facts, notes=notes, has_unreduced_trace=False)
+        for name, columns in as_columns(reduced.rows).items():
+            self._tables[name].add(columns)
 
     def _is_alive(self) -> bool:
         alive = processes.is_alive(self._info["process"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from scalability_profiling.shared.announce import get_logger
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.schema import TABLES, TRACES_FOLDER
-from scalability_profiling.shared.spool import create_file, spare_spool
+from scalability_profiling.shared.spool import compress, create_file, spare_spool
 
 FLUSH_INTERVAL_S = 1.0
 #: An idle rank writes an empty record this often, so that other hosts see that it is alive.
@@ -30,6 +29,17 @@ MAX_UNWRITTEN_BYTES = 16 * 2**20
 _MAX_NOTES = 100
 
 _log = get_logger()
+
+
+def as_columns(rows: Iterable[Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """Return each table's columns by their names. A row starts with the name of its table."""
+    by_table: dict[str, list[Sequence[Any]]] = {}
+    for row in rows:
+        by_table.setdefault(row[0], []).append(row)
+    return {
+        table: dict(zip(TABLES[table], [*map(list, zip(*added, strict=True))][1:], strict=True))
+        for table, added in by_table.items()
+    }
 
 
 class SpoolWriter:
@@ -43,7 +53,7 @@ class SpoolWriter:
         self._steps: list[int] = []
         #: Add a row to the steps table. One flat list gives the garbage collector nothing to do.
         self.add_step: Callable[[tuple[int, ...]], None] = self._steps.extend
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._descriptor: int | None = None
         self._unwritten = bytearray()
         self._sequence = 0
@@ -54,6 +64,8 @@ class SpoolWriter:
         self._warned = False
         #: Run at the start of each flush, one at a time, to add rows and facts.
         self.before_flush: list[Callable[[], None]] = []
+        #: Gets the columns of the steps that a flush has written.
+        self.on_steps: Callable[[dict[str, list[int]]], None] | None = None
 
     def now_ns(self) -> int:
         """Return the time since the recording's origin."""
@@ -74,21 +86,16 @@ class SpoolWriter:
     def open(self, path: Path, header: dict[str, Any]) -> None:
         """Create the file, write the header as a record of its own, and start flushing."""
         self._descriptor = create_file(path)
-        self._path = path
+        self.path = path
         self._encode({"info": header})
         self.flush()
         threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
 
     def keep_trace(self, source: Path) -> None:
         """Put a compressed copy of a trace in the job's folder, in place of the rank's last one."""
-        if self._path is None:
+        if self.path is None:
             return
-        target = self._path.parent / TRACES_FOLDER / f"{self._path.stem}.json.gz"
-        target.parent.mkdir(exist_ok=True)
-        draft = target.with_suffix(".part")
-        with source.open("rb") as plain, gzip.open(draft, "wb", compresslevel=1) as packed:
-            shutil.copyfileobj(plain, packed)
-        draft.replace(target)
+        compress(source, self.path.parent / TRACES_FOLDER / f"{self.path.stem}.json.gz")
 
     def discard(self) -> None:
         """Give up on recording: rows are dropped from now on."""
@@ -111,6 +118,8 @@ class SpoolWriter:
             if record or time.monotonic() - self._last_record_s > HEARTBEAT_INTERVAL_S:
                 self._encode(record)
             self._write(self._descriptor)
+            if self.on_steps and "steps" in record:
+                self.on_steps(record["steps"])
 
     def close(self) -> None:
         self._closed.set()
@@ -126,12 +135,12 @@ class SpoolWriter:
 
         Returns the copy's job folder, or None if nothing was left unwritten.
         """
-        if self._path is None or not self._unwritten:
+        if self.path is None or not self._unwritten:
             return None
-        target = spare_spool() / self._path.parent.name / self._path.name
+        target = spare_spool() / self.path.parent.name / self.path.name
         target.parent.mkdir(exist_ok=True)
-        if target != self._path:
-            shutil.copyfile(self._path, target)
+        if target != self.path:
+            shutil.copyfile(self.path, target)
         with target.open("ab") as file:
             file.write(self._unwritten)
         self._unwritten.clear()
@@ -143,24 +152,18 @@ class SpoolWriter:
 
     def _drain(self) -> dict[str, Any]:
         """Take the waiting rows, and return them as one record with each table in columns."""
-        rows: dict[str, list[tuple[Any, ...]]] = {}
         take = self._queue.popleft
         # Counted together and in this order, so that no epoch is written before its steps.
         queued, values = len(self._queue), len(self._steps)
-        for _ in range(queued):
-            row = take()
-            rows.setdefault(row[0], []).append(row)
+        rows = [take() for _ in range(queued)]
         record: dict[str, Any] = {}
         if values:
             names = TABLES["steps"]
             record["steps"] = {n: self._steps[i : values : len(names)] for i, n in enumerate(names)}
             del self._steps[:values]
-        for _, facts in rows.pop("info", ()):
+        for _, facts in (row for row in rows if row[0] == "info"):
             record.setdefault("info", {}).update(facts)
-        for table, added in rows.items():
-            _, *columns = zip(*added, strict=True)
-            record[table] = dict(zip(TABLES[table], columns, strict=True))
-        return record
+        return record | as_columns(row for row in rows if row[0] != "info")
 
     def _encode(self, record: dict[str, Any]) -> None:
         """Number a record, mask its secrets, and add its line to the unwritten bytes."""
@@ -186,6 +189,6 @@ class SpoolWriter:
                 _log.warning(
                     "scalability: cannot write %s (%s). Training goes on, and measurements wait "
                     "in memory. Free some space, or point SCALABILITY_SPOOL elsewhere.",
-                    self._path,
+                    self.path,
                     error.strerror,
                 )

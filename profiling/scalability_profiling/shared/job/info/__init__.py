@@ -16,8 +16,8 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.info.attempt import Launch
 from scalability_profiling.shared.job.info.memory import SeenMemory
 from scalability_profiling.shared.job.info.model import SeenModel
-from scalability_profiling.shared.job.info.pipeline import SeenPipeline
 from scalability_profiling.shared.job.info.work import LoaderSizes, SeenLayout
+from scalability_profiling.shared.layout import SeenPipeline
 
 
 class Gpu(msgspec.Struct, frozen=True):

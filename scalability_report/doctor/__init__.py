@@ -8,8 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from scalability_profiling.errors import ScalabilityError
@@ -29,6 +28,9 @@ from scalability_profiling.shared.store.uri import (
 )
 from scalability_profiling.shared.store.versions import require_current_schema
 from scalability_profiling.shared.wording import counted, listing
+from scalability_report.doctor.capability import Capability
+from scalability_report.doctor.file_systems import check_locks, check_sharing, nearest_existing
+from scalability_report.doctor.ranks_python import check_python
 
 LEAST_FREE_BYTES = 100 * 2**20
 #: A torch that takes longer than this to load counts as hung. The message says "3 minutes".
@@ -53,24 +55,23 @@ listen(lambda call: None, time_devices=False)
 """
 
 
-@dataclass(frozen=True)
-class Capability:
-    """The result of one check: what was found, and what to do if it is not enough."""
+def examine_node(tracking_uri: str | None, python: Sequence[str] = ()) -> Iterator[Capability]:
+    """Yield the checks of PyTorch, GPU and CPU energy, the launcher, the spool and MLflow.
 
-    subject: str
-    ok: bool
-    found: str
-    remedy: str | None = None
-
-
-def examine_node(tracking_uri: str | None) -> Iterator[Capability]:
-    """Yield the checks of PyTorch, GPU and CPU energy, the launcher, the spool and MLflow."""
+    `python` holds the words that start the ranks' Python, if that is to be checked too.
+    """
     yield from _torch()
     yield _gpus()
     yield _cpus()
     yield _launcher()
-    yield _spool()
-    yield _mlflow(resolve_tracking_uri(tracking_uri))
+    yield (spool := _spool())
+    if spool.ok:
+        yield check_sharing(default_spool())
+    yield _mlflow(uri := resolve_tracking_uri(tracking_uri))
+    if (database := sqlite_path(uri)) and not _why_not_writable(database.parent):
+        yield check_locks(database.parent)
+    if python and spool.ok:
+        yield check_python(python, nearest_existing(default_spool()))
 
 
 def _torch() -> Iterator[Capability]:
@@ -192,7 +193,7 @@ def _mlflow(uri: str) -> Capability:
 
 def _why_not_writable(folder: Path) -> str | None:
     try:
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = nearest_existing(folder)
         tempfile.TemporaryFile(dir=existing).close()
         free_bytes = shutil.disk_usage(existing).free
     except OSError as error:

@@ -1,0 +1,51 @@
+"""Find the nodes that a scheduler has already given us, to run a study's jobs on some of them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalability_report.decoding import decode_text, read_limited
+
+#: Enough for a line for each of a million ranks.
+_MAX_HOST_FILE_BYTES = 64 * 2**20
+_HOST_LINE = re.compile(r"^[ \t]*([^\s#:]+)(?::([0-9]+)|[^#\n]*?\bslots=([0-9]+))?", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The nodes at hand."""
+
+    nodes: int
+    #: The GPUs or tasks of a node, where the scheduler states them.
+    slots: int | None = None
+    #: For mpiexec. srun finds the nodes by itself.
+    hosts: tuple[str, ...] = ()
+    #: The seconds that the user says are left, where no scheduler can be asked.
+    time_left_s: float | None = None
+
+
+def slurm_allocation() -> Allocation | None:
+    """Return the SLURM allocation that this process runs in, if it does."""
+    nodes = _number("SLURM_JOB_NUM_NODES")
+    if not (nodes and os.environ.get("SLURM_JOB_ID")):
+        return None
+    slots = _number("SLURM_GPUS_ON_NODE") or _number("SLURM_GPUS_PER_NODE")
+    return Allocation(nodes, slots or _number("SLURM_NTASKS_PER_NODE"))
+
+
+def read_host_file(path: Path) -> Allocation:
+    """Read hosts that are listed once for each slot, as PBS does, or as `a slots=4` or `a:4`."""
+    text = decode_text(read_limited(path, _MAX_HOST_FILE_BYTES, "Name a file of hosts."), "replace")
+    slots: Counter[str] = Counter()
+    for line in _HOST_LINE.finditer(text):
+        slots[line[1]] += int(line[2] or line[3] or 1)
+    return Allocation(len(slots), min(slots.values(), default=None), tuple(slots))
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").rpartition(":")[2]  # A GPU's type may come first.
+    return int(text) if text.isdecimal() else None

@@ -1,0 +1,86 @@
+"""Decide how a SLURM job asks for GPUs and CPUs: once each, and in the user's own way."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from scalability_report.launch import directives
+from scalability_report.launch.spec import Slurm, Spec
+
+#: The options that ask for GPUs, besides --gres.
+GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu")
+_GPUS_IN_GRES = re.compile(r"(?<![^,])(?:gres[:/])?gpu(?::[^,]*)?(?![^,])")
+
+
+def gpus_per_node_in(template: str) -> int | None:
+    """Return the GPUs of a node, if a template asks for them by the node with a plain number."""
+    stated = directives.by_name(directives.options_in(template))
+    in_gres = _GPUS_IN_GRES.search(stated.get("gres", ""))
+    count = (in_gres[0] if in_gres else stated.get("gpus-per-node", "")).rpartition(":")[2]
+    return int(count) or None if count.isdecimal() else None
+
+
+def asks_for_gpus(options: Mapping[str, str]) -> bool:
+    return bool(options.keys() & GPU_OPTIONS or _GPUS_IN_GRES.search(options.get("gres", "")))
+
+
+def gpu_options(slurm: Slurm, template: Mapping[str, str], workers: int) -> dict[str, str]:
+    """Return the options that give each worker a GPU, in the template's way and of its type.
+
+    They replace the template's own. There are none if the user's `options` ask for GPUs.
+    """
+    own, layout = directives.by_name(slurm.options), slurm.layout(workers)
+    if asks_for_gpus(own) or not (layout and slurm.gpus_per_node):
+        return {}
+    # These grow with the job as they are.
+    if kept := {k: template[k] for k in ("gpus-per-task", "gpus-per-socket") if k in template}:
+        return kept
+    for name, count in (("gpus-per-node", layout[1]), ("gpus", workers)):
+        if name in template:
+            return {name: _recounted(template[name], count)}
+    others = own.get("gres", template.get("gres", ""))
+    gres, found = _GPUS_IN_GRES.subn(lambda gpus: _recounted(gpus[0], layout[1]), others)
+    return {"gres": gres if found else ",".join(filter(None, [others, f"gpu:{layout[1]}"]))}
+
+
+def superseded(ours: Mapping[str, str], template: Mapping[str, str]) -> set[str]:
+    """Return the names of the template's options that would repeat or contradict ours."""
+    names = set(ours)
+    if asks_for_gpus(ours):
+        names |= {*GPU_OPTIONS, "ntasks-per-gpu"}
+        if _GPUS_IN_GRES.search(template.get("gres", "")):
+            names.add("gres")
+    if ours.keys() & CPU_OPTIONS:
+        names.update(CPU_OPTIONS)
+    return names
+
+
+def states_cpus(slurm: Slurm) -> bool:
+    """Return whether the user says how many CPUs a rank gets."""
+    stated = directives.by_name([*directives.options_in(slurm.template or ""), *slurm.options])
+    return bool(slurm.cpus_per_worker or stated.keys() & CPU_OPTIONS)
+
+
+def cpus_expression(spec: Spec) -> str | None:
+    """Return shell code for srun's CPUs per task, or None if srun should not be told.
+
+    By default a rank gets its share of a node, so that its loader is not starved. The share is the
+    same at every size.
+    """
+    if any(re.search(r"(mask|map)_cpu", word) for word in spec.launcher_args):
+        return None  # The masks say which CPUs a rank gets, from all of the node's.
+    slurm = spec.slurm
+    if slurm.cpus_per_worker:
+        return str(slurm.cpus_per_worker)
+    if states_cpus(slurm) or not (slurm.exclusive or spec.allocation or spec.one_allocation):
+        return "${SLURM_CPUS_PER_TASK:-}"  # Some releases of srun do not take it from the job.
+    ranks = slurm.workers_per_node or slurm.gpus_per_node or spec.largest_size
+    share = f"${{SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}} / {ranks}"
+    return f"$(({share} > {spec.threads} ? {share} : {spec.threads}))"
+
+
+def _recounted(request: str, count: int) -> str:
+    """Return a request such as `gpu:a100:2`, `a100:2` or `2` with another count."""
+    return ":".join([*filter(None, [re.sub(r"(^|:)[0-9]+$", "", request)]), str(count)])
