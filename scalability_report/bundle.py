@@ -23,6 +23,8 @@ _MAIN = b'''\
 import os
 import sys
 
+if sys.version_info < (3, 10):
+    sys.exit("scalability: this is Python %d.%d. Use 3.10 or later." % sys.version_info[:2])
 here = sys.path[0] = os.path.abspath(sys.path[0])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [here, os.environ.get("PYTHONPATH")]))
 os.execv(sys.executable, [sys.executable, "-m", "scalability_profiling.record"] + sys.argv[1:])

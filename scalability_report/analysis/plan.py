@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,9 @@ from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.wall import Checkpointing, advise_checkpoints
 from scalability_report.model import RATES, Exclusion
+
+#: The list of excluded runs gives a longer reason in full.
+_MAX_REASON_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -153,7 +157,7 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         first = min(part.failed)
         text = (
             f"size {listing(f'{size:,}' for size in part.failed)} was tried and gave no usable run "
-            f"({part.failed[first]:.80})."
+            f"({textwrap.shorten(part.failed[first], _MAX_REASON_LENGTH, placeholder='…')})."
         )
         if first > series.points[-1].world_size:
             text += " Find out why before you ask for more: no forecast allows for it."
