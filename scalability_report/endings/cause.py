@@ -10,22 +10,34 @@ from typing import Final, Literal, cast, get_args
 
 from scalability_profiling.shared.masking import known_secrets, mask
 from scalability_profiling.shared.wording import listing, named, printable
-from scalability_report.endings.clues import Clue, ErrorReport, Exit, Kind, Stop, Transcript
+from scalability_report.endings import spellings
+from scalability_report.endings.clues import Clue, ErrorReport, Exit, Kind, Setup, Stop, Transcript
 from scalability_report.endings.mismatches import compare_fingerprints
 from scalability_report.endings.standing import Standing, find_standing, ranks_of
 
 #: What tells failures of one kind apart, where they have different remedies.
 Detail = Literal[
-    "", "device", "host", "hardware", "sigkill", "crash", "node_failure", "outside", "unexplained"
+    "",
+    "device",
+    "host",
+    "hardware",
+    "sigkill",
+    "crash",
+    "node_failure",
+    "outside",
+    "unexplained",
+    "rendezvous",
+    Setup,
 ]
 
 #: So much of a line is quoted. CUDA's out-of-memory message gives its sizes within that.
 MAX_QUOTED: Final = 300
-_HARDWARE: Final = re.compile(r"ECC|fallen off|Xid|NVLink|nvlink|busy or unavailable|hardware")
 _ON_DEVICE: Final = re.compile(r"CUDA|Cuda|HIP|XPU|MPS|GPU|CUBLAS|CUDNN|OutOfMemoryError")
 _PEER: Final = re.compile(r"(?:peer|to) \[?([\w.-]+)\]?(?:<|:)\d+")
 #: Within an error's text, where its own words begin.
 _LOGGER: Final = re.compile(r".*?(?:terminated with exception: |what\(\): +|(?=NCCL WARN))")
+#: torch puts NCCL's reason last, behind more standard text than is quoted.
+_BEFORE_REASON: Final = re.compile(r"(?<=Error: ).*(?=Last error: \S)")
 #: Errors whose texts agree this far, apart from numbers, are one error on several ranks.
 _SAME_LENGTH: Final = 48
 _PREDICATES: Final[dict[Kind, str]] = {
@@ -38,6 +50,7 @@ _STOPPED: Final[dict[str, tuple[Kind, Detail, str]]] = {
     "node_failure": ("killed", "node_failure", "a node of the job failed"),
     "preempted": ("killed", "outside", "the job was preempted or requeued"),
     "cancelled": ("killed", "outside", "the job was ended from outside"),
+    "signalled": ("killed", "outside", "the job was ended from outside"),
 }
 
 
@@ -112,7 +125,7 @@ def first_cause(found: Transcript) -> Failure | None:
     cancelled = stops.get("cancelled")
     if cancelled and not any(one.order < cancelled.order for one in (*clues.exits, *clues.echoes)):
         return _of_stop(cancelled)
-    return _unexplained(clues)
+    return _unexplained(clues) or (_of_stop(stops["signalled"]) if "signalled" in stops else None)
 
 
 def _failure(
@@ -120,12 +133,15 @@ def _failure(
 ) -> Failure:
     logger = _LOGGER.match(clue.text)
     code_line = clue.code_line if isinstance(clue, ErrorReport) else None
+    text = clue.text[logger.end() :] if logger else clue.text
+    if len(text) > MAX_QUOTED:
+        text = _BEFORE_REASON.sub("... ", text, count=1)
     return Failure(
         kind=kind,
         ranks=tuple(sorted(ranks)),
         hosts=tuple(dict.fromkeys(filter(None, hosts))),
         summary=printable(summary),
-        message=quote(clue.text[logger.end() :] if logger else clue.text),
+        message=quote(text),
         file=printable(str(clue.speaker.file)),
         code_line=code_line and quote(code_line),
     )
@@ -168,11 +184,17 @@ def _of_errors(first: ErrorReport, clues: Standing) -> Failure:
     first = next((one for one in same if one.code_line), first)
     ranks = ranks_of(same) or _ranks_by_exits(same, clues)
     hosts = _hosts(ranks, clues, *same)
-    summary = f"{_who(ranks, hosts, first)} {_PREDICATES[kind]}"
-    failure = _failure(kind, ranks, hosts, summary, first)
+    setup = spellings.setup_fault(first.text)
+    predicate = "could not start" if setup == "command" else _PREDICATES[kind]
+    who = "the job" if setup == "command" and not ranks else _who(ranks, hosts, first)
+    failure = _failure(kind, ranks, hosts, f"{who} {predicate}", first)
+    if setup:
+        return replace(failure, detail=setup)
     if kind == "out_of_memory":
         return replace(failure, detail="device" if _ON_DEVICE.search(first.text) else "host")
-    is_hardware = kind == "device_error" and _HARDWARE.search(first.text)
+    is_hardware = kind == "device_error" and spellings.HARDWARE.search(
+        spellings.squeezed(first.text)
+    )
     return replace(failure, detail="hardware" if is_hardware else "")
 
 
@@ -202,6 +224,8 @@ def _of_interruption(error: ErrorReport, clues: Standing) -> Failure:
     hosts = _hosts(ranks, clues, error)
     summary = f"{_who(ranks, hosts)} lost a data loader's worker to a signal"
     failure = _failure("killed", ranks, hosts, summary, error)
+    if "Bus error" in error.text:
+        return replace(failure, detail="shared_memory")
     return replace(failure, detail="sigkill" if "Killed" in error.text else "crash")
 
 
@@ -237,6 +261,10 @@ def _of_signals(signals: list[Exit], clues: Standing) -> Failure:
 
 def _of_network(errors: list[ErrorReport], clues: Standing, found: Transcript) -> Failure:
     """Return the failure of a link. Ranks are named only if one host alone complains."""
+    if spellings.RENDEZVOUS.search(spellings.squeezed(errors[0].text)):
+        # Those that report it are the ones that came.
+        summary = "the job's processes never all met, so it did not start"
+        return replace(_failure("network", (), (), summary, errors[0]), detail="rendezvous")
     links = [(one.speaker.host, _peer(one, found)) for one in errors]
     reporters = {host for host, _ in links}
     first = errors[0]
@@ -278,7 +306,8 @@ def _unexplained(clues: Standing) -> Failure | None:
         # An excerpt may lack the error that would show this rank to be a victim.
         is_sure = first.code > 0 and len(ranks_of(quiet)) == 1
         ranks = ranks_of(quiet) if is_sure else set()
-        who = _who(ranks_of([first]), _hosts(ranks_of([first]), clues, first))
+        alike = ranks_of([one for one in quiet if one.code == first.code])
+        who = _who(alike, _hosts(alike, clues, first), first)
         summary = f"{who} {how}, and the output does not say why"
         kind: Kind = "killed" if first.code < 0 else "exception"
         failure = _failure(kind, ranks, _hosts(ranks, clues), summary, first)

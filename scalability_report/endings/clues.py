@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Literal
@@ -12,7 +13,17 @@ Kind = Literal[
 #: What a rank reports when another rank is the trouble: it waited in vain, or lost a peer.
 Echo = Literal["timeout", "closed"]
 ECHOES: Final = ("timeout", "closed")
-StopReason = Literal["time_limit", "oom_kill", "node_failure", "preempted", "cancelled", "cleanup"]
+#: What is wrong around a script, so that its own code is not what needs mending.
+Setup = Literal[
+    "shared_memory", "disk", "port", "gpu_choice", "installation", "download", "command"
+]
+#: "signalled" is a rank's own word, which it also gives when its launcher cleans up after a peer.
+StopReason = Literal[
+    "time_limit", "oom_kill", "node_failure", "preempted", "cancelled", "cleanup", "signalled"
+]
+#: Lightning and Hugging Face draw their full bar again after saying that training has ended.
+_FULL_BAR: Final = re.compile(r"(Epoch \d+: )?100%\|")
+_MAX_REDRAWS: Final = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,8 @@ class ErrorReport(Clue):
 
     kind: Kind | Echo = "exception"
     has_traceback: bool = False
+    #: Its form shows that it ended its process, as when a traceback begins at the script's top.
+    is_fatal: bool = False
     #: The innermost frame of the user's own code, as `file:line in function`.
     code_line: str | None = None
 
@@ -78,6 +91,8 @@ class Transcript:
     stops: list[Stop] = field(default_factory=list)
     #: The latest line that says that training is complete.
     finish: Clue | None = None
+    #: That line is a launcher's or a trainer's. A job script's `echo` also runs after a failure.
+    is_finish_vouched: bool = False
     #: How many lines of training progress each file has, and the last of all.
     progress: dict[Path, int] = field(default_factory=dict)
     last_progress: str | None = None
@@ -96,6 +111,13 @@ class Transcript:
     def is_empty(self) -> bool:
         """Whether nothing shows that this is a job's output."""
         return not (self.errors or self.exits or self.stops or self.finish or self.last_progress)
+
+    @property
+    def final_finish(self) -> Clue | None:
+        """The word that training is complete, unless more steps show that it was of one phase."""
+        later = self.progress_after(self.finish) if self.finish else 0
+        is_redrawn = later <= _MAX_REDRAWS and _FULL_BAR.match(self.last_progress or "")
+        return self.finish if not later or (is_redrawn and self.is_finish_vouched) else None
 
     def progress_after(self, clue: Clue) -> int:
         """Return how many lines of training progress follow a clue in its file."""

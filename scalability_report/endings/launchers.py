@@ -17,6 +17,7 @@ SIGNS: Final = (
     *("srun: ", "exitcode", "Root Cause", "(local_rank", "host  ", "host :", "=========="),
     *("closing signal", "Unable to shutdown", "terminated with", "exits with return code"),
     *("noticed that", "Process name:", "Exit code:", "Killed", "core dumped", "traceback :"),
+    *("died with <Signals", "returned non-zero exit status", "MPI_ABORT was invoked"),
 )
 #: srun gives a signal in the C library's words.
 _SIGNAL_OF_WORDS: Final = {
@@ -29,6 +30,8 @@ _SIGNAL_OF_WORDS: Final = {
     "Illegal instruction": 4,
     "Floating point exception": 8,
 }
+#: A shell or a container around a process exits with 128 plus the signal that killed it.
+_SIGNAL_OF_STATUS: Final = {135: -7, 137: -9, 139: -11}
 #: No node holds more tasks, so a longer range is damage.
 _MAX_TASKS_IN_RANGE: Final = 4096
 _WORDS: Final = "|".join(_SIGNAL_OF_WORDS)
@@ -51,6 +54,12 @@ _FIRST_EXITS: Final = tuple(
             r"\[rank: (?P<rank>\d{1,6})\] Child process with PID \d+ terminated with code "
             r"(?P<code>-?\d{1,3})",
             r"exits with return code = (?P<code>-?\d{1,3})",
+            # Older launchers raise this. The command in it is their last rank's, whichever failed.
+            r"CalledProcessError: Command .*'-u', .*"
+            r"(?:died with <Signals\.(?P<name>SIG[A-Z]+): \d+>"
+            r"|returned non-zero exit status (?P<code>\d{1,3}))",
+            r"MPI_ABORT was invoked on rank (?P<task>\d{1,6}) in communicator MPI_COMM_WORLD"
+            r"(?: with errorcode (?P<code>\d{1,3}))?",
             r"Process name: \[\[\d+,\d+\],(?P<task>\d{1,6})\]\s+Exit code: +(?P<code>\d{1,3})",
             r"Process name: \[[\w.@-]+,(?P<task>\d{1,6})\]\s+Exit code: +(?P<code>\d{1,3})",
         ),
@@ -149,7 +158,7 @@ class LauncherReader:
         if "name" in said:
             code = -getattr(signal, said["name"], signal.SIGKILL)
         else:
-            code = int(said["code"]) if "code" in said else -int(said["signal"])
+            code = -int(said["signal"]) if "signal" in said else int(said.get("code", 1))
         who = Speaker(
             speaker.file,
             rank=number("rank"),
@@ -173,6 +182,7 @@ class LauncherReader:
 
     def _add_exit(self, who: Speaker, text: str, code: int, *, is_first: bool = False) -> None:
         if code:
+            code = _SIGNAL_OF_STATUS.get(code, code)
             clue = self._clue(who, text)
             self._found.exits.append(Exit(**vars(clue), code=code, is_first=is_first))
 

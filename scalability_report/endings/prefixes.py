@@ -17,11 +17,12 @@ _PREFIX: Final = re.compile(
     r"|\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?:?"
     r"|(?P<label>\d{1,6}):(?=\s|$)|\[(?P<bracket>\d{1,6})\] "
     r"|\(\w+ pid=\d+[^)]*\)|[>|│+] |```|[-|]? ?\[?(?:ERROR|CRITICAL)\]?(?: [-|]|:)? "
-    # pdsh names the host, which has a digit as no word of a message does.
-    r"|(?P<host>(?=[\w.-]*\d)[a-z\d][a-z\d.-]{1,62}): "
+    # pdsh names the host, which has a digit as no word of a message does, or a rank behind it.
+    r"|(?P<host>(?=[\w.-]*\d|\w+-[\w.-]+: \[rank\d)[a-z\d][a-z\d.-]{1,62}): "
     r")"
 )
 _NCCL_PROCESS: Final = re.compile(r"(?<![\w.-])([\w.-]{1,80}):(\d{1,8}):\d+ \[\d+\] ")
+_SYSLOG_HOST: Final = re.compile(r"\d\d:\d\d:\d\d\S* ([\w.-]{1,80}) kernel: ")
 #: A place in the default group is a global rank. A bare `[Rank 1]` may be a place in any group.
 _IN_DEFAULT_GROUP: Final = re.compile(r"\[PG (?:ID 0 PG GUID )?0 ?(?:\(\w+\))? Rank (\d{1,6})\]")
 #: Where another rank's line begins within one that had not ended.
@@ -32,7 +33,7 @@ def split_spliced(line: str) -> list[str]:
     """Return the lines of different ranks that have run together into one."""
     parts = [""]
     for part in _SPLICE.split(line):
-        if _skip_prefixes(parts[-1], {}) < len(parts[-1].rstrip()):
+        if _skip_prefixes(parts[-1] + part, {}) < len(parts[-1].rstrip()):
             parts.append(part)
         else:
             parts[-1] += part
@@ -46,6 +47,8 @@ def strip_prefixes(line: str, file: Path) -> tuple[Speaker, str]:
     host, pid = said.get("host"), None
     if "NCCL " in text and (process := _NCCL_PROCESS.search(text)):
         host, pid = process[1], int(process[2])
+    if "NVRM" in text and (kernel := _SYSLOG_HOST.search(line)):
+        host = kernel[1]
     if "Rank " in text and (logged := _IN_DEFAULT_GROUP.search(text)):
         said.setdefault("rank", logged[1])
     numbers = (

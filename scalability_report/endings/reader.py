@@ -30,11 +30,16 @@ _MAX_LAUNCHER_LINES: Final = 300_000
 _MAX_LINE_BYTES, _MAX_WRAPPED_LINES = 4000, 14
 
 _PROGRESS, _ERROR, _LAUNCHER, _IDENTITY = range(4)
-_FINISH_SIGNS: Final = ("finished", "complete", "done", "ended", "train_runtime", "reached", "ully")
+_FINISH_SIGNS: Final = (
+    *("finished", "complete", "done", "ended", "ully"),
+    *("train_runtime", "reached", "run_stop"),
+)
 _IDENTITY_SIGN: Final = re.compile(rb"nranks \w+ cudaDev|Bootstrap ?: Using|OOB ")
 _COMMUNICATOR: Final = re.compile(r" rank (\d{1,6}) nranks (\d{1,6}) cudaDev")
 _ADDRESS: Final = re.compile(r"\w:(\d{1,3}(?:\.\d{1,3}){3})<")
 _COUNTED: Final = re.compile(r"(?i)(step|iter|iteration|epoch)[ :\[]+(\d+) ?/ *(\d+)")
+_CHILD: Final = re.compile(r"[Pp]rocess (\d+) (spawned with command|exits successfully)")
+_RESULT: Final = re.compile(r"(?i)loss|acc|done|finished|complete|100%")
 
 
 def _any_of(signs: tuple[str, ...]) -> re.Pattern[bytes]:
@@ -58,12 +63,12 @@ def _describe(line: bytes) -> Layouts:
     """Return what a line of this shape may be, in the form that the scanner asks for."""
     if b" NCCL INFO " in line and b"WARN" not in line and b"Error" not in line:
         return [(_IDENTITY, ())] if _IDENTITY_SIGN.search(line) else []
-    if _LAUNCHER_SIGN.search(line):
+    if _LAUNCHER_SIGN.search(line) or b" spawned with command" in line:
         return [(_LAUNCHER, ())]
     if _ERROR_SIGN.search(line):
         return [(_ERROR, ())]
     lowered = line.lower()
-    if _FINISH_SIGN.search(lowered) and spellings.FINISH.search(_decode(line, Path())[1]):
+    if _FINISH_SIGN.search(lowered) and spellings.says_finished(_decode(line, Path())[1]):
         return [(_LAUNCHER, ())]
     return [(_PROGRESS, ())] if spellings.PROGRESS.search(lowered) else []
 
@@ -88,6 +93,7 @@ class OutputReader:
         self._order = itertools.count()
         self._progress = 0
         self._error_lines = self._launcher_lines = 0
+        self._running: set[tuple[Path, str]] = set()
         self._communicator_size: dict[tuple[str, int], int] = {}
 
     def feed(self, path: Path, block: bytes) -> bool:
@@ -145,10 +151,23 @@ class OutputReader:
             if not is_error:
                 if self._launchers.read(speaker, text, next(_following(*after), "")):
                     continue
-                if spellings.FINISH.search(text) and not spellings.EXCEPTION.match(text):
+                if self._has_running_children(path, text):
+                    continue
+                if spellings.says_finished(text) and not spellings.EXCEPTION.match(text):
                     self.transcript.finish = self._clue(speaker, text)
+                    self.transcript.is_finish_vouched |= bool(spellings.VOUCHED_FINISH.search(text))
                     continue
             self._tracebacks.read(self._launchers.quoted_by(speaker), text, _following(*after))
+
+    def _has_running_children(self, path: Path, text: str) -> bool:
+        """Whether DeepSpeed's launcher tells of a rank's start or end, while others still run."""
+        if not (match := _CHILD.search(text)):
+            return False
+        if match[2].startswith("spawned"):
+            self._running.add((path, match[1]))
+        else:
+            self._running.discard((path, match[1]))
+        return bool(self._running)
 
     def _read_last_step(self, speaker: Speaker, text: str) -> None:
         """Keep the latest step. It shows the end if it is the last of a known number."""
@@ -157,7 +176,11 @@ class OutputReader:
         counts = _COUNTED.findall(text)
         names = {name.lower() for name, _, _ in counts}
         is_within_epoch = "epoch" in text.lower() and "epoch" not in names
-        if counts and not is_within_epoch and all(done == of for _, done, of in counts):
+        # An epoch's number without a result is the heading under which it begins.
+        is_heading = names == {"epoch"} and not _RESULT.search(text)
+        if is_within_epoch or is_heading or spellings.OTHER_PHASE.search(text):
+            return
+        if counts and all(done == of for _, done, of in counts):
             # Errors in this block were read before it, so its own place would mislead.
             last = replace(self._clue(speaker, text), order=-1)
             is_known = found.finish is not None and not found.progress_after(found.finish)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Final
 
-from scalability_report.endings.clues import Echo, Kind, StopReason
+from scalability_report.endings.clues import Echo, Kind, Setup, StopReason
 
 TRACEBACK: Final = "Traceback (most recent call last)"
 CHILD_FAILED: Final = "ChildFailedError"
@@ -41,6 +41,8 @@ STOPS: Final[dict[str, StopReason]] = {
     " CANCELLED AT ": "cancelled",
     "death signal, shutting down workers": "cancelled",
     " got signal: ": "cancelled",
+    "] Received SIGTERM: ": "signalled",
+    "Detected KeyboardInterrupt, attempting": "signalled",
     "srun: Terminating ": "cleanup",
     "srun: First task exited": "cleanup",
     "srun: Job step aborted": "cleanup",
@@ -57,6 +59,14 @@ def squeezed(text: str) -> str:
     return "".join(text.split())
 
 
+#: The driver's numbers for faults that end a process, from NVIDIA's catalogue of Xid errors.
+_XID: Final = r"Xid \([^)]*\): "
+_XIDS_OF_CODE, _XIDS_OF_HARDWARE = "13|31|43", "48|62|64|74|79|94|95|119|120|140"
+HARDWARE: Final = unwrapped(rf"ECC|fallen off|{_XID}({_XIDS_OF_HARDWARE}),|NVLink|nvlink|hardware")
+#: The processes never all met, so no collective was called.
+_RENDEZVOUS: Final = r"\d+/\d+ clients joined|RendezvousTimeoutError|client socket has timed out"
+RENDEZVOUS: Final = unwrapped(_RENDEZVOUS)
+
 #: The first that matches decides. An error of the device is often reported through NCCL.
 _MEANINGS: Final[dict[Kind | Echo, re.Pattern[str]]] = {
     "out_of_memory": unwrapped("|".join(re.escape(squeezed(text)) for text in NO_MEMORY)),
@@ -71,17 +81,19 @@ _MEANINGS: Final[dict[Kind | Echo, re.Pattern[str]]] = {
         r"|ncclUnhandledCudaError|AcceleratorError|CU(BLAS|DNN|SPARSE)_STATUS_|cuDNN error"
         r"|ECC error|illegal memory access|device-side assert|fallen off the bus"
         r"|Memory access fault by GPU|HSA_STATUS_ERROR"
+        rf"|{_XID}({_XIDS_OF_CODE}|{_XIDS_OF_HARDWARE}),"
     ),
     "network": unwrapped(
         r"Got completion|IBV_WC_\w+_ERR|Call to ibv_(modify|create|reg)\w+ failed|No route to host"
         r"|Network is unreachable|[Nn]o socket interface found|Unable to find address for"
-        r"|Name or service not known|client socket has (timed out|failed to connect)"
+        r"|Name or service not known|client socket has failed to connect"
         r"|NET/OFI.{0,80}completed with error|socket\w*Connect.{0,80}timed out"
+        rf"|{_RENDEZVOUS}"
     ),
     "timeout": unwrapped(
         r"collective operation timeout|Timed out waiting \d+ms for|Socket Timeout|wait timeout"
         r"|failed to pass monitoredBarrier|store based barrier|Timed out after \d+ seconds waiting"
-        r"|Application timeout caused pair closure|RendezvousTimeoutError|DistStoreError"
+        r"|Application timeout caused pair closure|DistStoreError"
         r"|watchdog got stuck|NCCL operations have failed or timed out|Operation timed out!"
     ),
     "closed": unwrapped(
@@ -94,20 +106,44 @@ _MEANINGS: Final[dict[Kind | Echo, re.Pattern[str]]] = {
 }
 #: NCCL failed, and does not say that the fault was this rank's.
 _VAGUE: Final = unwrapped(r"NCCL [Ee]rror|nccl(System|Internal)Error|gloo/transport|gloo::IoExc")
-#: These are the rank's own mistakes, although NCCL or the store reports them.
-_OWN_MISTAKE: Final = unwrapped(
-    r"ncclInvalid(Usage|Argument)|Duplicate GPU detected|invalid device ordinal"
-    r"|[Aa]ddress already in use|No space left on device"
+#: The shell, Python or argparse refused the command, so there is no traceback.
+NOT_STARTED: Final = re.compile(
+    r"\b(?:torchrun|python[\d.]*|deepspeed|accelerate|srun|mpirun): command not found"
+    r"|python[\d.]*: (?:can't open file|No module named)|execve\(\): \S+ No such file"
+    r"|\.py: error: (?:unrecognized arguments|the following arguments|argument )"
 )
+#: What is wrong around the script, whoever reports it. The first that matches decides.
+_SETUP: Final[dict[Setup, re.Pattern[str]]] = {
+    "shared_memory": unwrapped(
+        r"(creating|attaching to) shared memory segment|out of shared memory"
+        r"|(/dev/shm|</torch_).*No space left"
+    ),
+    "disk": unwrapped(r"No space left on device|Disk quota exceeded"),
+    "port": unwrapped(r"[Aa]ddress already in use"),
+    "gpu_choice": unwrapped(r"Duplicate GPU detected|invalid device ordinal|busy or unavailable"),
+    "installation": unwrapped(
+        r"no kernel image is available|driver version is insufficient|^ModuleNotFoundError"
+        r"|driver on your system is too old"
+    ),
+    "download": unwrapped(r"HTTPS?ConnectionPool|urlopen error|^(httpx|httpcore)\.Connect"),
+    "command": unwrapped(NOT_STARTED.pattern.replace(r"\b", "")),
+}
+_MISUSE: Final = unwrapped(r"ncclInvalid(Usage|Argument)")
+
+
+def setup_fault(text: str) -> Setup | None:
+    """Return what an error's text shows to be wrong with the job's setup, if anything."""
+    text = squeezed(text)
+    return next((fault for fault, pattern in _SETUP.items() if pattern.search(text)), None)
 
 
 def meaning(text: str) -> Kind | Echo | None:
     """Return what an error's text shows, or None if it is no error that we know."""
     text = squeezed(text)
-    if _OWN_MISTAKE.search(text):
-        return "exception"
     if text.startswith("KeyboardInterrupt") or "iskilledbysignal" in text:
         return "killed"
+    if setup_fault(text) or _MISUSE.search(text):
+        return "exception"
     found = next((kind for kind, pattern in _MEANINGS.items() if pattern.search(text)), None)
     return found or ("closed" if _VAGUE.search(text) else None)
 
@@ -129,12 +165,19 @@ NATIVE_ERROR: Final = re.compile(
     r"NCCL WARN|terminated with exception|what\(\):|terminate called after throwing"
     r"|Watchdog caught collective|watchdog got stuck|failed to pass monitoredBarrier"
     r"|found async exception|Memory access fault by GPU|NVRM: Xid"
+    r"|uncorrectable ECC error encountered"
     r"|^(?:CUDA|HIP) (?:error:|out of memory)|^Cuda failure"
 )
 FRAME: Final = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)(?:, in (?P<function>\S+))?')
 LIBRARY: Final = re.compile(r"(site|dist)-packages|^<|[/\\]lib[/\\]python\d|[/\\]torch[/\\]")
 #: Python goes on after the traceback that follows these.
 HARMLESS: Final = re.compile(r"Exception ignored|--- Logging error ---|Exception in thread")
+#: A logger's words before a traceback that is only a warning, as torch.compile prints them.
+WARNED: Final = re.compile(r"(?:\[?[WIV]\d{3,4} |.*\b(?:WARNING|DEBUG)\b).*Traceback \(most")
+#: multiprocessing prints what goes wrong in this function at exit, and goes on.
+FINALIZER: Final = "_run_finalizers"
+#: A traceback that begins in one of these has passed through the whole script.
+OUTERMOST: Final = ("<module>", "_run_module_as_main")
 CHAINED: Final = re.compile(r"During handling of the above exception|was the direct cause of")
 #: A script says so on the line after an error that it has caught.
 RECOVERY: Final = re.compile(r"(?i)\W*(re-?trying|trying|skipping|skipped|falling back|continuing)")
@@ -143,9 +186,29 @@ RECOVERY: Final = re.compile(r"(?i)\W*(re-?trying|trying|skipping|skipped|fallin
 PROGRESS: Final = re.compile(
     rb"(?:step|iter(?:ation)?|epoch|batch)[ :=#\[]+\d|loss['\"]?[ :=]+\d|\d(?:it/s|s/it)"
 )
-FINISH: Final = re.compile(
-    r"(?i)training (is |has |was )?(finished|completed?|done|ended)\b(?! epoch| step|:? *\d+ ?%)"
-    r"|(finished|completed|done) training(?! epoch| step| for epoch)|'train_runtime'"
-    r"|worker group successfully finished|max_(epochs|steps)=\d+` reached"
-    r"|(job|run) (finished|completed) successfully|Process \d+ exits successfully"
+#: A launcher or a trainer says this only if all went well.
+VOUCHED_FINISH: Final = re.compile(
+    r"'train_runtime'|train_runtime +=|worker group successfully finished"
+    r"|max_(epochs|steps)=\d+` reached|Process \d+ exits successfully|\[after training is done\]"
+    r'|"key": "run_stop".*"status": "success"'
 )
+_SAID_FINISH: Final = re.compile(
+    r"(?i)(training (is |has |was )?(finished|completed?|done|ended)\b"
+    r"|(finished|completed|done) training|(job|run) (finished|completed) successfully)"
+    r"(?! epoch| step| for epoch|:? *\d+ ?%| with (errors?|(exit|return) (code|status):? [1-9]))"
+)
+_NOT_YET: Final = re.compile(r"(?i)\b(until|when|once|after|before|if|not|never)( the)? $")
+#: Steps that are counted apart from those of training.
+OTHER_PHASE: Final = re.compile(
+    r"(?i)\b(warm-?up|val(id(ation|ating)?)?|eval(uation|uating)?|test(ing)?|sanity|calibrat\w+)"
+    r"\W*(step|iter|epoch)"
+)
+NO_NUMBER_LOSS: Final = re.compile(r"(?i)loss['\"]?[ :=]+(nan|-?inf)\b")
+
+
+def says_finished(text: str) -> bool:
+    """Whether a line says that training is complete, and does not just look forward to it."""
+    if VOUCHED_FINISH.search(text):
+        return True
+    said = _SAID_FINISH.search(text)
+    return said is not None and not _NOT_YET.search(text, 0, said.start())

@@ -57,7 +57,8 @@ def find_standing(found: Transcript) -> Standing:
     exits = _own_exits(launched, stops, found)
     errors = [roster.placed(one) for one in found.errors]
     # Being ended makes ranks raise errors. A kill for memory is only reported afterwards.
-    ended = next((one for one in stops if one.reason not in ("cleanup", "oom_kill")), None)
+    not_from_outside = ("cleanup", "oom_kill", "signalled")
+    ended = next((one for one in stops if one.reason not in not_from_outside), None)
     if ended and not any(one.order < ended.order for one in exits):
         errors = [one for one in errors if not _follows(one, ended)]
     # After a timeout has ended a rank, its workers and wrappers raise errors without a rank.
@@ -96,7 +97,7 @@ def _was_outlived(clue: Clue, found: Transcript) -> bool:
 
 def _own_exits(exits: list[Exit], stops: list[Stop], found: Transcript) -> list[Exit]:
     """Return the exits that no launcher or scheduler brought about."""
-    orders = [one for one in stops if one.reason != "oom_kill"][:1]
+    orders = [one for one in stops if one.reason not in ("oom_kill", "signalled")][:1]
     in_summary = {one.speaker.pid for one in exits if one.speaker.host and one.speaker.pid}
 
     def is_own(one: Exit) -> bool:
@@ -129,6 +130,11 @@ def _not_survived(
     finish = found.finish
 
     def is_last_word(one: ErrorReport) -> bool:
+        # A job script goes on to its closing `echo`, whatever became of the training.
+        is_final = one.is_fatal and not found.progress_after(one) and not found.is_finish_vouched
+        is_in_order = finish is None or finish.speaker.file == one.speaker.file
+        if is_final and (is_in_order or one.speaker.rank is not None):
+            return True
         if finish and not exits:
             # Another file's lines cannot be put in order, but a fatal error would have had echoes.
             is_elsewhere = finish.speaker.file != one.speaker.file and one.speaker.rank is None

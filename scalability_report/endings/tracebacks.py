@@ -15,6 +15,7 @@ SIGNS: Final = (
     *("Traceback", 'File "', "Error", "xception", "KeyboardInterrupt", "StopIteration"),
     *("NCCL WARN", "what():", "terminate called", "atchdog", "monitoredBarrier", "Logging error"),
     *("Memory access fault", "NVRM: Xid", " error:", " out of memory", "Cuda failure"),
+    *("ECC error", "command not found", "can't open file", "No module named"),
 )
 #: A line that begins like this is a message of its own, and not the rest of a wrapped one.
 _NEW_MESSAGE: Final = re.compile(
@@ -24,6 +25,7 @@ _NEW_MESSAGE: Final = re.compile(
 )
 #: Only these exceptions carry another library's long message, which may be wrapped.
 _CARRIER: Final = re.compile(r"RuntimeError|Dist\w*Error|AcceleratorError|OutOfMemoryError")
+_SIZE_ASKED_FOR: Final = spellings.unwrapped(r"Tried to allocate \d")
 #: An exception within a line, behind a progress bar or a logger's own prefix.
 _WITHIN: Final = re.compile(r"(?<![\w.])(?:[a-z_]\w*\.)*[A-Z]\w*Error: ")
 
@@ -35,6 +37,7 @@ class _Traceback:
     is_harmless: bool = False
     is_chained: bool = False
     has_frames: bool = False
+    is_from_top: bool = False
     code_line: str | None = None
 
 
@@ -49,7 +52,7 @@ class TracebackReader:
 
     def read(self, speaker: Speaker, text: str, following: Iterable[str]) -> None:
         """Read a line. `following` yields the next lines that the same process may have written."""
-        if spellings.HARMLESS.match(text):
+        if spellings.HARMLESS.match(text) or spellings.WARNED.match(text):
             self._open[speaker] = _Traceback(is_harmless=True)
         elif spellings.CHAINED.search(text):
             self._open[speaker] = _Traceback(is_chained=True)
@@ -60,6 +63,8 @@ class TracebackReader:
             self._read_frame(speaker, frame, following)
         elif name := spellings.EXCEPTION.match(text):
             self._read_exception(speaker, name["name"], text, following)
+        elif spellings.NOT_STARTED.search(text):
+            self._found.errors.append(ErrorReport(**vars(self._clue(speaker, text)), is_fatal=True))
         elif spellings.NATIVE_ERROR.search(text):
             self._read_native(speaker, text, following)
         elif speaker in self._open and (within := _WITHIN.search(text)):
@@ -67,6 +72,9 @@ class TracebackReader:
 
     def _read_frame(self, speaker: Speaker, frame: re.Match[str], following: Iterable[str]) -> None:
         traceback = self._open.setdefault(speaker, _Traceback())
+        if not traceback.has_frames:
+            traceback.is_from_top = frame["function"] in spellings.OUTERMOST
+            traceback.is_harmless |= frame["function"] == spellings.FINALIZER
         traceback.has_frames = True
         if not spellings.LIBRARY.search(frame["file"]):
             function = f" in {frame['function']}" if frame["function"] else ""
@@ -95,6 +103,7 @@ class TracebackReader:
             kind = spellings.meaning(whole)
             # The rest is only quoted if it says more, since it is often standard advice.
             says_more = kind != spellings.meaning(text) or kind in ("mismatch", "closed")
+            says_more |= _finer_meaning(whole) != _finer_meaning(text)
             text = whole if says_more or text.endswith(":") else text
         else:
             kind = spellings.meaning(text)
@@ -102,6 +111,7 @@ class TracebackReader:
             **vars(self._clue(speaker, text)),
             kind=kind or "exception",
             has_traceback=traceback is not None,
+            is_fatal=traceback is not None and traceback.is_from_top,
             code_line=traceback.code_line if traceback else None,
         )
         earlier = self._latest.get(speaker)
@@ -121,6 +131,13 @@ class TracebackReader:
             kind = "exception"
         if kind:
             self._found.errors.append(ErrorReport(**vars(self._clue(speaker, text)), kind=kind))
+
+
+def _finer_meaning(text: str) -> tuple[object, ...]:
+    """Return all that decides the remedy for an error, beyond its kind."""
+    words = spellings.squeezed(text)
+    signs = (spellings.HARDWARE, spellings.RENDEZVOUS, _SIZE_ASKED_FOR)
+    return spellings.setup_fault(text), *(bool(sign.search(words)) for sign in signs)
 
 
 def _rest_of_message(following: Iterable[str]) -> tuple[list[str], bool]:

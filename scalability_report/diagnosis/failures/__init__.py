@@ -11,6 +11,7 @@ from scalability_report.diagnosis.failures.recorded import recorded_failure
 from scalability_report.diagnosis.failures.timeouts import hang_of_timeouts, silent_ranks
 from scalability_report.diagnosis.hangs import Hang
 from scalability_report.endings import Failure, Transcript, first_cause, quote
+from scalability_report.endings.spellings import NO_NUMBER_LOSS
 from scalability_report.endings.standing import find_standing
 
 __all__ = ["Ending", "judge_ending"]
@@ -23,6 +24,10 @@ class Ending:
     failure: Failure | None = None
     #: The job's output or its recording says that it ran to its end.
     ended_well: bool = False
+    #: Training itself came to its end, whatever happened to the job afterwards.
+    has_trained: bool = False
+    #: The last loss that the output gives is NaN or infinite.
+    has_diverged: bool = False
     #: The output's last word on its progress, which is its end if it ended well.
     last_line: str | None = None
     #: The ranks that said nothing while their peers lost a connection or timed out.
@@ -52,13 +57,17 @@ def judge_ending(
         if hang and failure and failure.detail == "unexplained":
             failure = None
     states = [(rank, state) for evidence in found for rank, state in evidence.ranks.items()]
-    # If more steps follow the word that training is complete, it was about one phase only.
-    finish = output.finish if output.finish and not output.progress_after(output.finish) else None
+    finish = output.final_finish
+    # What a job script prints after a failure is no sign of progress.
+    if finish and any(one.is_fatal and one.order < finish.order for one in clues.causes):
+        finish = None
     has_finished = finish is not None or {state.status for _, state in states} == {FINISHED}
     last_line = finish.text if finish else output.last_progress
     ending = Ending(
         failure=failure,
         ended_well=has_finished and not (failure or hang),
+        has_trained=has_finished,
+        has_diverged=bool(NO_NUMBER_LOSS.search(output.last_progress or "")),
         last_line=last_line and quote(last_line),
         silent=silent_ranks(output, clues, size)[0],
         hosts=clues.roster.host_of_rank | {rank: s.host for rank, s in states if s.host},

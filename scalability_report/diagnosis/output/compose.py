@@ -14,6 +14,7 @@ from scalability_profiling.shared.wording import (
     number,
     percent,
 )
+from scalability_report.diagnosis.evidence import WATCHDOG
 from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.failures import Ending
 from scalability_report.diagnosis.hangs import Hang, last_operations
@@ -114,9 +115,10 @@ def _words(*titles: str) -> list[Column]:
 def _read(topology: Topology) -> str:
     """Return a sentence on how much was read from one source."""
     evidence = topology.evidence
+    at_least = "at least " if evidence.format == WATCHDOG and not evidence.world_size else ""
     return (
         f"Read {counted(len(evidence.operations), 'operation')} of {len(evidence.ranks):,} of "
-        f"{counted(topology.world_size, 'rank')} ({evidence.format})."
+        f"{at_least}{counted(topology.world_size, 'rank')} ({evidence.format})."
     )
 
 

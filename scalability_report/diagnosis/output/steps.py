@@ -11,6 +11,7 @@ from scalability_report.diagnosis.examination import Examination
 from scalability_report.diagnosis.hangs import Hang
 from scalability_report.diagnosis.output.verdicts import leading_failure
 from scalability_report.endings import Failure
+from scalability_report.endings.cause import Detail
 
 #: With more hosts than this at fault, the cause is not in the hosts.
 _MAX_EXCLUDED: Final = 8
@@ -32,6 +33,43 @@ _HOST_MEMORY: Final = (
     "Ask for more of the host's memory, as with `sbatch --mem=0` for all of it, or use fewer data "
     "loader workers and load checkpoints straight onto the GPU."
 )
+#: These failures are not in the script's code, or not where its traceback ends.
+_REMEDIES: Final[dict[Detail, str]] = {
+    "shared_memory": (
+        "Shared memory is probably full. Check `df -h /dev/shm` in the job, and give a container "
+        "more with `--shm-size` or `--ipc=host`, or use fewer data loader workers."
+    ),
+    "disk": (
+        "A disk or a quota is full. Check `df -h`, `df -i` and your quota where the job writes its "
+        "checkpoints, caches and temporary files."
+    ),
+    "port": (
+        "Another process holds the port, often another job on the node. Choose a free one with "
+        "MASTER_PORT or `torchrun --master-port`, and start only one launcher on each node."
+    ),
+    "gpu_choice": (
+        "Each rank needs a free GPU of its own. Start no more ranks on a node than it has GPUs in "
+        "CUDA_VISIBLE_DEVICES, call `torch.cuda.set_device(local_rank)` first, and look for other "
+        "processes with `nvidia-smi`."
+    ),
+    "installation": (
+        "The job's environment lacks a module, or has a build that does not fit the GPU or its "
+        "driver. Check PYTHONPATH, and run `python -m torch.utils.collect_env` in the job."
+    ),
+    "download": (
+        "The script could not reach a server, and compute nodes often have no internet. Download "
+        "the files beforehand and work offline, as with HF_HUB_OFFLINE=1 or WANDB_MODE=offline."
+    ),
+    "command": (
+        "Correct the command, its path or its arguments, and check that the job script activates "
+        "the environment."
+    ),
+    "rendezvous": (
+        "Check that every node started, that --nnodes or WORLD_SIZE is the number that you "
+        "started, and that all have the same MASTER_ADDR and port and can reach it. A node that "
+        "failed before it joined says why in its own output."
+    ),
+}
 
 
 def next_steps(found: Examination) -> list[str]:
@@ -74,6 +112,8 @@ def _after_failure(failure: Failure, found: Examination) -> Iterator[str]:
     place = f" at {failure.code_line}" if failure.code_line else ""
     if failure.detail == "unexplained":
         yield from _after_unexplained(failure, found)
+    elif failure.detail in _REMEDIES:
+        yield _REMEDIES[failure.detail]
     elif failure.kind == "exception":
         yield f"Fix the error{place or ' that this line shows'}."
         if failure.ranks:
@@ -109,6 +149,11 @@ def _after_failure(failure: Failure, found: Examination) -> Iterator[str]:
         yield f"The call is{place}. {_SAME_CALLS}" if place else _SAME_CALLS
         if "Detected mismatch" not in failure.message:
             yield _FINGERPRINTS
+    elif failure.kind == "time_limit" and found.ending.has_trained:
+        yield (
+            "Training had ended before the limit. Check that its last checkpoint is whole. Either "
+            "what follows training needs more time, or a rank hung on its way out."
+        )
     elif failure.kind == "time_limit":
         yield "Ask for more time, as with `sbatch --time`, or resume from the last checkpoint."
         yield (
@@ -146,7 +191,7 @@ def _after_kill(failure: Failure, found: Examination) -> Iterator[str]:
         yield _HOST_MEMORY
     elif failure.detail == "crash":
         yield "Native code crashed. Run it again with PYTHONFAULTHANDLER=1 to get the line of code."
-        if "SIGBUS" in failure.summary or "Bus error" in failure.message:
+        if "SIGBUS" in failure.summary:
             yield "A bus error often means that /dev/shm is full. Give the container more of it."
         yield from _exclusion(failure.hosts, "If it crashes only there,")
     elif failure.detail == "node_failure":
@@ -217,7 +262,12 @@ def _after_slowness(found: Examination) -> Iterator[str]:
 
 def _without_fault(found: Examination) -> Iterator[str]:
     is_measured = found.timing is not None and not found.blind_spots
-    if found.ending.ended_well:
+    if found.ending.has_diverged:
+        yield (
+            "The last loss is not a finite number. Go back to a checkpoint from before that, and "
+            "check the learning rate, the precision and the data."
+        )
+    elif found.ending.ended_well:
         yield "The job ended well, so there is nothing to repair."
     else:
         yield (

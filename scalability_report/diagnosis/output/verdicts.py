@@ -46,6 +46,8 @@ def headline(found: Examination) -> str:
         return found.hang.headline
     if not found.topologies:
         if found.ending.ended_well:
+            if found.ending.has_diverged:
+                return "The job ran to its end, but its last loss is not a finite number."
             return "The job ended well."
         return "No failure and no hang is in the output, which does not say that the job has ended."
     if found.test == "parallel":
