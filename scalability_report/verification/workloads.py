@@ -28,6 +28,8 @@ STEP_S = 0.02
 EPOCHS, STEPS_PER_EPOCH = 12, 25
 #: A run is as long as the recorder's interval between two readings of a GPU.
 OVERHEAD_PAIRS, STEPS_PER_RUN = 9, 10
+#: These come before a run's timed steps. Before the second, the recorder looks for the model, once.
+_WARM_UP_STEPS = 2
 #: In a loop of over 64 steps the recorder has several chances to open its profile window.
 MIX_STEPS = 70
 #: A slow rank shows in every step. On CPUs no profile is needed to see it, so fewer will do.
@@ -98,11 +100,11 @@ def run_overhead(device: WorkloadDevice) -> timings.Overhead:
             device.compute(products)
             ends.append(device.mark())
             dist.all_reduce(gradient)
-            if number == 0:  # This step only warms up.
+            if number == _WARM_UP_STEPS - 1:
                 background_s, first = _background_cpu_s(), device.mark()
                 start_s = device.synchronised_now_s()
         total_s, queued_s = device.synchronised_now_s() - start_s, device.mark().queued_s
-        compute = device.between(starts[1:], ends[1:])
+        compute = device.between(starts[_WARM_UP_STEPS:], ends[_WARM_UP_STEPS:])
         return timings.TimedSteps(
             step_s=total_s / STEPS_PER_RUN,
             compute_s=fmean(compute.time_s),
@@ -110,7 +112,7 @@ def run_overhead(device: WorkloadDevice) -> timings.Overhead:
             queued_s=(queued_s - first.queued_s - sum(compute.queued_s)) / STEPS_PER_RUN,
         )
 
-    numbers = range(1 + STEPS_PER_RUN)
+    numbers = range(_WARM_UP_STEPS + STEPS_PER_RUN)
     recorded, unrecorded = [], []
     for _ in range(OVERHEAD_PAIRS):
         unrecorded.append(run(numbers))

@@ -158,7 +158,9 @@ def _complete(job: Job, seen: SeenLayout, degrees: dict[str, int], left: int) ->
         degrees, left, source = {**degrees, "dp": dp}, left // dp, "Judging by its first batches"
     count = degrees["dp"]
     if left == 1:
-        repeats = _repeats(batches, count) if seen.has_process_group else ()
+        # Equal batches from a sampler that shards are only synthetic data.
+        is_sharded = (loader_of(job).replicas or 1) >= count
+        repeats = _repeats(batches, count) if seen.has_process_group and not is_sharded else ()
         return Replicas(count, Layout(**degrees), cautions=repeats)
     shared = f"{source}, the job's {job.world_size:,} ranks share {_batches(count)} in a step."
     if (seen.gradient_ranks or 1) > count * degrees.get("cp", 1):
