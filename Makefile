@@ -6,7 +6,7 @@ READY := $(VENV)/.installed
 OLD_MLFLOW := $(VENV)/mlflow2
 BENCHMARKS := step_cost itwinai_report startup overhead long_job large_job growth traces \
 	collectives diagnosis_speed findings devices diagnosis_accuracy forecasts refusals layouts \
-	training_logs failures until_stable
+	training_logs failures until_stable month
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: demo test faults integration lint benchmark install pins

@@ -1,7 +1,8 @@
 """Synthetic spools: what a DDP job on GPUs writes by default, for jobs too large to run here.
 
-Each rank has a record a second with its steps, an all-reduce per step, GPU samples and CPU times,
-and one profile with its operators. Every job carries the param `synthetic`.
+Each rank has records at the interval that its job's size calls for, with its steps, an all-reduce
+per step, GPU samples and CPU times, and one profile with its operators. Every job carries the
+param `synthetic`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from common import kept
 from scalability_profiling.recording import gpus
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.schema import encode_members
-from scalability_profiling.shared.spool import rank_file
+from scalability_profiling.shared.spool import rank_file, write_interval_s
+from scalability_profiling.shared.spool.thinning import whole_steps
 from scalability_profiling.shared.trace.reduction import MAX_OPERATORS
 
 GPUS_PER_NODE = 4
@@ -42,10 +44,13 @@ class SyntheticJob:
     #: As with Recorder(collectives="timed").
     timed: bool = False
     seed: int = 0
+    #: With a record every second whatever the job's size, as the first release wrote.
+    every_second: bool = False
 
     @property
     def name(self) -> str:
         shape = f"{self.ranks}x{self.steps}-{self.epochs}{'-timed' * self.timed}"
+        shape += "-every-second" if self.every_second else ""
         return f"synthetic-{self.strategy}-{shape}-{self.seed}"
 
 
@@ -65,12 +70,15 @@ def _write_job(spool: Path, experiment: str, job: SyntheticJob) -> None:
     for rank in range(job.ranks):
         random = np.random.default_rng([job.seed, rank])
         tables = _tables(job, rank, lengths_ns, random)
-        records = _records(tables)
+        records = _records(tables, 1 if job.every_second else write_interval_s(0, job.ranks))
         _add_facts(records, job, rank, members, tables)
-        records.insert(0, {"time_ns": 10**6, "info": _header(job, experiment, rank)})
+        records.insert(0, {"time_ns": 10**6, "info": header(job, experiment, rank)})
         bodies = (msgspec.json.encode({"sequence": i, **r}) for i, r in enumerate(records))
-        lines = (b"%08x %s\n" % (zlib.crc32(body), body) for body in bodies)
-        rank_file(folder, rank).write_bytes(b"".join(lines))
+        rank_file(folder, rank).write_bytes(b"".join(map(as_line, bodies)))
+
+
+def as_line(body: bytes) -> bytes:
+    return b"%08x %s\n" % (zlib.crc32(body), body)
 
 
 #: When each row is written, and the columns in the schema's order.
@@ -142,18 +150,19 @@ def _gpu_samples(rank: int, end_ns: int, edges: np.ndarray, random: np.random.Ge
         np.zeros(count, dtype=int),
     )
     energy_j = (1e6 + rank + 300 * times / SECOND).round(3)
-    return times, (_uuid(rank), times, energy_j, *(np.where(at_edge, None, r) for r in readings))
+    return times, (gpu_uuid(rank), times, energy_j, *(np.where(at_edge, None, r) for r in readings))
 
 
-def _records(tables: dict[str, _Rows]) -> list[dict[str, Any]]:
-    count = int(tables["gpu_samples"][0][-1] // SECOND) + 1
+def _records(tables: dict[str, _Rows], interval_s: float) -> list[dict[str, Any]]:
+    interval_ns, end_ns = round(interval_s * SECOND), int(tables["gpu_samples"][0][-1])
+    count = end_ns // interval_ns + 1
     records: list[dict[str, Any]] = [
-        {"time_ns": (second + 1) * SECOND, "info": {}} for second in range(count)
+        {"time_ns": min((index + 1) * interval_ns, end_ns), "info": {}} for index in range(count)
     ]
     for name, (written_ns, columns) in tables.items():
         lists = [np.broadcast_to(column, len(written_ns)).tolist() for column in columns]
         named = list(zip(schema.TABLES[name], lists, strict=True))
-        bounds = written_ns.searchsorted(np.arange(count + 1) * SECOND).tolist()
+        bounds = written_ns.searchsorted(np.arange(count + 1) * interval_ns).tolist()
         for record, first, last in zip(records, bounds, bounds[1:], strict=False):
             if first < last:
                 record[name] = {column: values[first:last] for column, values in named}
@@ -168,7 +177,7 @@ def _add_facts(
     tables: dict[str, _Rows],
 ) -> None:
     per_epoch = job.steps // (job.epochs or 1)
-    gpu = [{"uuid": _uuid(rank), "model": "Synthetic GPU"}]
+    gpu = [{"uuid": gpu_uuid(rank), "model": "Synthetic GPU"}]
     records[0]["info"].update(
         cpu_model="Synthetic CPU",
         cpu_cores=64,
@@ -207,10 +216,11 @@ def _add_facts(
     records[-1]["info"].update(status=schema.FINISHED, error=None, collective_totals=[totals])
 
 
-def _header(job: SyntheticJob, experiment: str, rank: int) -> dict[str, Any]:
+def header(job: SyntheticJob, experiment: str, rank: int) -> dict[str, Any]:
     host = f"node{rank // GPUS_PER_NODE:04d}"
     return {
-        "format_version": schema.FORMAT_VERSION,
+        "format_version": schema.WHOLE_FORMAT,
+        "whole_steps": None if job.every_second else whole_steps(job.ranks),
         "job_id": job.name,
         "experiment": experiment,
         "strategy": job.strategy,
@@ -229,5 +239,5 @@ def _header(job: SyntheticJob, experiment: str, rank: int) -> dict[str, Any]:
     }
 
 
-def _uuid(rank: int) -> str:
+def gpu_uuid(rank: int) -> str:
     return f"GPU-{rank:08x}-0000-0000-0000-000000000000"

@@ -10,6 +10,7 @@ import click
 from scalability_profiling.errors import InputError, ScalabilityError
 from scalability_profiling.shared.error_text import describe_error
 from scalability_report.cli.bundle import bundle
+from scalability_report.cli.clean import clean
 from scalability_report.cli.compare import compare
 from scalability_report.cli.console import fail
 from scalability_report.cli.demo import demo
@@ -45,6 +46,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         bundle,
+        clean,
         compare,
         demo,
         diagnose,

@@ -157,6 +157,17 @@ def job_folder(study: Path, job: str) -> Path:
     return study / "jobs" / job
 
 
+def study_holding(path: Path) -> Path | None:
+    """Return the study's folder, if the path is that or lies in one of its jobs' folders."""
+    place = path.resolve()
+    for folder in (place, *place.parents):
+        jobs = job_folder(folder, "")
+        is_within = folder == place or place.is_relative_to(jobs)
+        if is_within and any(Attempt(one).rank_script.exists() for one in jobs.glob("*/*")):
+            return folder
+    return None
+
+
 def attempts_in(folder: Path) -> list[Attempt]:
     """Return the attempts in a job's folder, oldest first."""
     numbered = [path for path in folder.glob("[0-9]*") if path.name.isdecimal()]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from scalability_profiling.shared.attribution.arrays import Mask
+from scalability_profiling.shared.attribution.arrays import Floats
 from scalability_profiling.shared.job.attempt import AttemptAccount
 from scalability_profiling.shared.job.course import Course
 from scalability_profiling.shared.job.info import RankInfo
@@ -18,11 +18,12 @@ from scalability_profiling.shared.job.quality import Quality, Score
 from scalability_profiling.shared.job.summary import Section
 from scalability_profiling.shared.job.wall import WallTime
 from scalability_profiling.shared.schema import FINISHED, KILLED, RUNNING
+from scalability_profiling.shared.spool import write_interval_s
 from scalability_profiling.shared.wording import listing
 from scalability_report.model import Exclusion, Measurement, Run
 
-#: A rank writes once a second, so a killed one may have trained for this long unrecorded.
-UNWRITTEN_S = 2.0
+#: A killed rank may have trained unrecorded for so many of the intervals at which it writes.
+_UNWRITTEN_INTERVALS = 2
 #: The clocks of two hosts may differ by this much.
 CLOCK_SKEW_S = 5.0
 #: Places in an epoch are fractions, which may be rounded differently.
@@ -146,7 +147,8 @@ def _leaves_hole(earlier: JobAttempt, later: JobAttempt) -> bool:
         return False
     reached, training_s = before.places[-1], before.training_ns.sum() / 1e9
     if earlier.run.status in (KILLED, RUNNING) and training_s > 0:
-        reached += (reached - before.places[0]) / training_s * UNWRITTEN_S
+        interval_s = write_interval_s(earlier.info.last_record_ns / 1e9, earlier.info.world_size)
+        reached += (reached - before.places[0]) / training_s * _UNWRITTEN_INTERVALS * interval_s
     return bool(after.places[0] > reached + _ROUNDING)
 
 
@@ -208,13 +210,18 @@ def _join_sections(runs: Sequence[Run]) -> tuple[Section, ...]:
     return tuple(sorted(totals.values(), key=lambda section: -section.total_s))
 
 
-def _redone(course: Course, later: Sequence[JobAttempt]) -> Mask | None:
-    """Mark the steps that one of the later attempts began before. None if one does not say."""
-    redone = np.zeros(len(course.training_ns), dtype=bool)
+def _redone(course: Course, later: Sequence[JobAttempt]) -> Floats | None:
+    """Return the share of each row's steps that a later attempt began before.
+
+    Returns None if one does not say where it began.
+    """
+    redone = np.zeros(len(course.training_ns))
+    per_step = np.maximum(np.diff(course.places) / course.steps, _ROUNDING)
     for other in filter(None, (one.account.course for one in later)):
         if not _are_comparable(course, other):
             return None
-        redone |= course.places[:-1] >= other.places[0] - _ROUNDING
+        kept = np.ceil((other.places[0] - _ROUNDING - course.places[:-1]) / per_step)
+        redone = np.maximum(redone, np.clip(1 - kept / course.steps, 0, 1))
     return redone
 
 
@@ -244,7 +251,7 @@ def _join_wall(chain: list[JobAttempt], trained: list[JobAttempt]) -> WallTime |
         redone = _redone(one.account.course, trained[index + 1 :])
         if redone is None:
             return replace(WallTime(**parts), lost=None)
-        lost_s += float(one.account.course.training_ns[redone].sum()) / 1e9
+        lost_s += float(one.account.course.training_ns @ redone) / 1e9
     return replace(WallTime(**parts), training=max(parts["training"] - lost_s, 0.0), lost=lost_s)
 
 
@@ -299,7 +306,7 @@ def _samples_kept(before: list[JobAttempt], attempt: JobAttempt) -> float | None
         redone = _redone(course, [*before[index + 1 :], attempt])
         if redone is None or course.samples is None:
             return None
-        total += float(course.samples[~redone].sum())
+        total += float(course.samples @ (1 - redone))
     return total
 
 

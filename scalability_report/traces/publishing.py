@@ -83,7 +83,7 @@ def _job(traces: list[RankTrace], labels: Labels) -> Job:
         int(min(t.path.stat().st_mtime for t in traces) * 1000), int(time.time() * 1000)
     )
     shared = {
-        "format_version": schema.FORMAT_VERSION,
+        "format_version": schema.WHOLE_FORMAT,
         "source": schema.FROM_TRACES,
         "job_id": job_id,
         "experiment": labels.experiment,

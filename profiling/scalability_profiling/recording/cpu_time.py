@@ -6,8 +6,8 @@ import time
 
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
-#: The time between readings is the job's age over the divisor, but at most the maximum.
-_AGE_DIVISOR, MAX_INTERVAL_NS = 100, 60 * 10**9
+#: The time between readings is the job's age over this divisor.
+_AGE_DIVISOR = 100
 
 
 def follow_cpu_time(spool: SpoolWriter) -> None:
@@ -17,7 +17,7 @@ def follow_cpu_time(spool: SpoolWriter) -> None:
     def read() -> None:
         nonlocal due_ns
         if (now_ns := spool.now_ns()) >= due_ns:
-            due_ns = now_ns + min(now_ns // _AGE_DIVISOR, MAX_INTERVAL_NS)
+            due_ns = now_ns + now_ns // _AGE_DIVISOR
             spool.add(("cpu_times", now_ns, time.process_time_ns()))
 
     read()

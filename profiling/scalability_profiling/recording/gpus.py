@@ -13,6 +13,7 @@ from scalability_profiling.meters.base import Device, Meter, is_second_die
 from scalability_profiling.meters.choice import open_gpu_meter
 from scalability_profiling.meters.rapl import RaplMeter
 from scalability_profiling.recording.guard import guarded
+from scalability_profiling.shared.schema import reading_interval_ns
 from scalability_profiling.shared.spool.writer import SpoolWriter
 
 #: The time between samples. Short jobs need close samples; a week's job would drown in them.
@@ -35,6 +36,7 @@ class Sampler:
         self._asked: set[int | str] = set()
         self._answered: set[str] = set()
         self._last_edge_ns = -EDGE_SPACING_NS
+        self._cpus_due_ns = 0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="scalability-gpu", daemon=True)
         turned_off = chosen is not None and not chosen
@@ -76,6 +78,7 @@ class Sampler:
         if self._thread.is_alive():
             self._thread.join(timeout=2)
         if not self._thread.is_alive():
+            self._cpus_due_ns = 0
             self._sample()
             for meter in filter(None, (self._meter, self._cpus)):
                 meter.close()
@@ -142,11 +145,19 @@ class Sampler:
                         self._spool.note(
                             f"{gpu.uuid} stopped answering, so its readings have gaps."
                         )
-        with guarded(self._spool, "Reading a CPU"):
-            for index in range(cpus.count() if cpus else 0):
-                if cpus and (package := cpus.find(index)):
-                    energy_j = cpus.read(package).energy_j
-                    self._spool.add(("cpu_samples", package.uuid, self._spool.now_ns(), energy_j))
+        if cpus:
+            with guarded(self._spool, "Reading a CPU"):
+                self._sample_cpus(cpus, at_edge=energy_only)
+
+    def _sample_cpus(self, cpus: Meter, *, at_edge: bool) -> None:
+        """Read each package, since its counter soon wraps, but write ever fewer of the readings."""
+        now_ns = self._spool.now_ns()
+        if is_due := at_edge or now_ns >= self._cpus_due_ns:
+            self._cpus_due_ns = now_ns + reading_interval_ns(now_ns)
+        for package in filter(None, map(cpus.find, range(cpus.count()))):
+            energy_j = cpus.read(package).energy_j
+            if is_due:
+                self._spool.add(("cpu_samples", package.uuid, self._spool.now_ns(), energy_j))
 
 
 def own_gpu_names(cuda_devices: list[int], local_rank: int) -> list[str]:

@@ -240,7 +240,7 @@ class Session:
         folder.mkdir(exist_ok=True)
         launch = lifetime.current.describe_launch(self._origin_ns)
         header = {
-            "format_version": schema.FORMAT_VERSION,
+            "format_version": schema.WHOLE_FORMAT,
             "job_id": job_id,
             "experiment": settings.experiment,
             "strategy": strategy,

@@ -18,6 +18,7 @@ from scalability_profiling.recording.stopwatch import Stopwatch
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.announce import get_logger
 from scalability_profiling.shared.spool import RANK_FILES
+from scalability_profiling.shared.spool.handover import LAST_STEP_FILE
 from scalability_profiling.shared.spool.writer import FLUSH_INTERVAL_S
 
 #: Neighbouring steps are alike, so the interval comes from the means of so many runs of steps.
@@ -28,7 +29,6 @@ _T_95 = 2.262
 _LEAST_STEPS, _LEAST_TIME_S = 2 * _BATCHES, 3.0
 #: The time that the other ranks get to read the decision, and some steps more for slow steps.
 _NOTICE_S, _NOTICE_STEPS = 4 * FLUSH_INTERVAL_S, 2
-_LAST_STEP_FILE = "last-step"
 
 _log = get_logger()
 
@@ -69,7 +69,7 @@ class StabilityJudge:
         self._times = StepTimes()
         self._epoch = schema.NO_EPOCH
         # A file that exists is read afresh, but NFS remembers for a minute that a name was missing.
-        (job_folder / _LAST_STEP_FILE).touch()
+        (job_folder / LAST_STEP_FILE).touch()
 
     def see(self, steps: Mapping[str, Sequence[int]]) -> None:
         """Take the columns of the steps that have ended since the last call."""
@@ -88,7 +88,7 @@ class StabilityJudge:
             return
         # Ranks whose files are elsewhere would never learn of the decision.
         if (last := self._choose()) and len(list(self._folder.glob(RANK_FILES))) == self._ranks:
-            (self._folder / _LAST_STEP_FILE).write_text(f"{last}\n")
+            (self._folder / LAST_STEP_FILE).write_text(f"{last}\n")
             self._watch.last_step = last
             _log.warning(
                 "scalability: a step takes %.4g s, within %g %%, so the job ends after step %d.",
@@ -111,6 +111,6 @@ def follow_decision(watch: Stopwatch, job_folder: Path) -> None:
     """On the other ranks: take over the last step, once rank 0 has written all of it."""
     if not watch.has_last_step:
         with contextlib.suppress(OSError, ValueError):
-            text = (job_folder / _LAST_STEP_FILE).read_text()
+            text = (job_folder / LAST_STEP_FILE).read_text()
             if text.endswith("\n"):
                 watch.last_step = int(text)

@@ -7,7 +7,11 @@ monotonic clock. They cannot be compared between ranks.
 from collections.abc import Sequence
 from typing import Final
 
-FORMAT_VERSION: Final = 1
+#: A recording begins in the first format, and goes over to the second once its rows are thinned.
+WHOLE_FORMAT: Final = 1
+THINNED_FORMAT: Final = 2
+#: The newest format that this release reads.
+FORMAT_VERSION: Final = THINNED_FORMAT
 
 RUNNING: Final = "RUNNING"
 FINISHED: Final = "FINISHED"
@@ -23,6 +27,8 @@ TAG_MISSING_RANKS: Final = "scalability.missing_ranks"
 TAG_TABLES: Final = "scalability.tables"
 #: When rank 0's process ended, which is after the tables were uploaded.
 TAG_EXIT: Final = "scalability.exit_ns"
+#: How many ranks the metrics came from while the job ran, if not from all.
+TAG_FOLLOWED: Final = "scalability.followed_ranks"
 ARTIFACT_FOLDER: Final = "scalability"
 #: Raw profiler traces, in a job's spool folder and among its run's artifacts.
 TRACES_FOLDER: Final = "traces"
@@ -40,6 +46,12 @@ STEP_FIRST: Final = 1  # first of its loop, so it includes starting the loader
 STEP_PROFILED: Final = 2
 STEP_CUT: Final = 4  # the loop was left during it, so it may have done any share of its work
 STEP_SHORT: Final = 8  # it held only the batches that gradient accumulation left over
+STEP_LONG: Final = 16  # it kept its row for its length, and is no part of the sample
+STEP_LATEST: Final = 32  # it kept its row for being among the last, and is no part of the sample
+#: In a row that merges steps, the bits from this one on hold their number. Otherwise they are 0.
+MERGED_STEPS_SHIFT: Final = 32
+#: A record's key for the rows that follow the steps table. The next such record replaces them.
+LATEST_STEPS: Final = "latest_steps"
 
 # Bits of epochs.flags
 EPOCH_CUT: Final = 1  # the loop over epochs was left during it
@@ -136,12 +148,19 @@ TABLES: Final[dict[str, dict[str, type]]] = {
 #: in every 2, 4, 8, ..., changing as the count doubles. All ranks so keep the same calls.
 ALL_CALLS_BITS: Final = 14
 BURST_BITS: Final = 6
+#: With this, a month leaves about 10,000 readings of a device.
+READING_AGE_DIVISOR: Final = 1000
 
 
 def weight_of_call(sequence: int) -> int:
     """Return how many calls the row with this sequence number stands for; 0 if it is not kept."""
     stride = 1 << max(sequence.bit_length() - ALL_CALLS_BITS, 0)
     return 0 if (sequence >> BURST_BITS) % stride else stride
+
+
+def reading_interval_ns(age_ns: int) -> int:
+    """Return the least time between two stored readings of a device, at this age of a job."""
+    return age_ns // READING_AGE_DIVISOR
 
 
 def encode_members(members: Sequence[int]) -> str:

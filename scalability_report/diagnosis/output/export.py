@@ -6,6 +6,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from scalability_report.diagnosis.examination import Examination, count_gaps
 from scalability_report.diagnosis.hangs import last_operations
 from scalability_report.diagnosis.layout.topology import DP, PP, TP, Topology
@@ -93,6 +95,7 @@ def _steps(timing: Timing) -> dict[str, Any] | None:
     if (patterns := timing.patterns) is None:
         return None
     return {
+        "number": patterns.numbers_of(np.ones(len(patterns.step_s), dtype=bool)),
         "start_s": patterns.bounds_s[:-1].tolist(),
         "time_s": [None if math.isnan(time_s) else time_s for time_s in patterns.step_s.tolist()],
         "median_s": patterns.usual_s,

@@ -66,9 +66,10 @@ def headline(found: Examination) -> str:
         return f"{no_hang}Not enough evidence to look for slow ranks."
     verdict = "No hang, and no slow rank." if found.test == "all" else "No slow rank."
     if (patterns := timing.patterns) is not None:
-        long = np.flatnonzero(patterns.step_s > _LONG_RATIO * np.nanquantile(patterns.step_s, 0.25))
+        limit_s = _LONG_RATIO * np.nanquantile(patterns.step_s, 0.25)
+        long = patterns.numbers_of(patterns.step_s > limit_s)
         if len(long) >= _MIN_LONG_STEPS and np.mean(np.diff(long) == 1) > _CONSECUTIVE_SHARE:
-            verdict += f" Yet steps {format_numbers(long.tolist(), 3)} took longer than the rest."
+            verdict += f" Yet steps {format_numbers(long, 3)} took longer than the rest."
     return verdict
 
 

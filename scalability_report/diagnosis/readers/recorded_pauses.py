@@ -16,6 +16,7 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Integers, Mask
 from scalability_profiling.shared.attribution.pauses import REACH_STEPS
 from scalability_profiling.shared.job.data import Rank, Table
+from scalability_profiling.shared.job.merged_steps import align_steps, index_in_epoch
 from scalability_profiling.shared.job.timeline import pauses_of
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before
 
@@ -30,6 +31,7 @@ def find_excused(ranks: Sequence[Rank], calls: Sequence[Table]) -> list[Mask]:
     Each table in `calls` is in order of issue.
     """
     stepped = all(len(rank.tables["steps"]["epoch"]) for rank in ranks)
+    ranks = align_steps(ranks, by_epoch=True)
     # Without steps, the calls themselves are the order that ranks share.
     turns = [
         _steps(rank) if stepped else (table["start_ns"], np.arange(len(table["start_ns"])))
@@ -58,10 +60,9 @@ def find_excused(ranks: Sequence[Rank], calls: Sequence[Table]) -> list[Mask]:
 def _steps(rank: Rank) -> tuple[Integers, Integers]:
     """Return when each step began, in nanoseconds, and an id for it that all ranks share."""
     steps = rank.tables["steps"]
-    index = np.arange(len(steps["epoch"]))
     changes = np.diff(steps["epoch"], prepend=steps["epoch"][0]) != 0
     # Counted from each epoch's start, so that a rank with a batch more stays in line.
-    within = index - np.maximum.accumulate(np.where(changes, index, 0))
+    within = index_in_epoch(steps)
     return np.maximum.accumulate(steps["start_ns"]), (np.cumsum(changes) << 32) + within
 
 

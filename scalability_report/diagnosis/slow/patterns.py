@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.shared.attribution.arrays import Floats
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
 from scalability_profiling.shared.schema import OPERATIONS
 from scalability_report.diagnosis.evidence import CODES, MEGATRACE, UNKNOWN
 from scalability_report.diagnosis.layout.series import is_pairwise
@@ -69,6 +69,12 @@ class Patterns:
     #: NaN where the log has a gap, so that several steps may have passed.
     step_s: Floats
     periods: Sequence[RepeatingCall]
+    #: Each step's number in the run, where only a sample of them is known singly.
+    numbers: Integers | None = None
+
+    def numbers_of(self, chosen: Mask) -> list[int]:
+        at = np.flatnonzero(chosen)
+        return [int(step) for step in (at if self.numbers is None else self.numbers[at])]
 
     @property
     def usual_s(self) -> float:
@@ -80,7 +86,7 @@ class Patterns:
         """The numbers of the steps whose time is far from the median."""
         apart = np.abs(self.step_s - self.usual_s)
         limit = max(_OUTLIER_DEVIATIONS * float(np.nanmedian(apart)), _OUTLIER_SHARE * self.usual_s)
-        return [int(step) for step in np.flatnonzero(apart > limit)]
+        return self.numbers_of(apart > limit)
 
     @property
     def drift(self) -> float | None:
@@ -89,9 +95,13 @@ class Patterns:
         if len(known) < _MIN_DRIFT_STEPS:
             return None
         parts = np.array_split(known, _DRIFT_PARTS)
+        if self.numbers is not None:  # The sample thins out, and parts must be equally long.
+            numbers = self.numbers[np.isfinite(self.step_s)]
+            edges = np.linspace(numbers[0], numbers[-1], _DRIFT_PARTS + 1)[1:-1]
+            parts = np.split(known, numbers.searchsorted(edges))
         levels = np.array([np.median(part) for part in parts])
         change, rises = levels[-1] - levels[0], np.diff(levels)
-        noise = np.median(np.abs(np.diff(known))) / math.sqrt(len(parts[0]))
+        noise = np.median(np.abs(np.diff(known))) / math.sqrt(min(map(len, parts)))
         gradual = (rises * change > 0).all() and np.abs(rises).max() < _MAX_JUMP_SHARE * abs(change)
         if gradual and abs(change) > max(_DRIFT_NOISES * noise, _DRIFT_SHARE * levels[0]):
             # The first and last medians lie one part less than the whole run apart.

@@ -42,7 +42,7 @@ def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
 
     windows = Windows(bounds_s(judged.columns[judged.firsts], judged.columns[-1]), judged.steps)
     healthy_s = np.delete(judged.work_s, list(pace.slowness), axis=0)
-    excess_s = judged.work_s - lower_median(healthy_s)
+    excess_s = (judged.work_s - lower_median(healthy_s)) * judged.weight
     own_s = np.full((topology.world_size, len(judged.firsts)), np.nan)
     own_s[[rank.number for rank in timeline.ranks]] = excess_s.clip(0)
     arrivals = find_arrivals(topology)
@@ -50,7 +50,9 @@ def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
     patterns = None
     if len(steps):
         step_s = np.where(np.isin(steps, judged.columns), timeline.net_ns.max(0)[steps], np.nan)
-        patterns = Patterns(bounds_s(steps, steps[-1]), step_s / 1e9, ())
+        counts = timeline.steps_in(steps)[0]
+        numbers = np.cumsum(counts) - counts if timeline.is_merged.any() else None
+        patterns = Patterns(bounds_s(steps, steps[-1]), step_s / 1e9, (), numbers)
         if arrivals:
             shift_s = (first_call_ns - origin_ns) / 1e9
             patterns = replace(patterns, periods=_periods(arrivals, patterns, shift_s, timeline))
@@ -79,7 +81,8 @@ def _periods(
     """Return the calls that repeat, with the steps that lack one numbered as the recorded steps."""
     if (by_calls := find_patterns(arrivals)) is None:
         return []
-    if groups_on_device(timeline.ranks[0]).any():  # A host that runs ahead shows no step's edges.
+    # Neither a host that runs ahead nor a merged row shows a step's edges.
+    if groups_on_device(timeline.ranks[0]).any() or timeline.is_merged.any():
         return [replace(period, missing_in=()) for period in by_calls.periods]
     middles_s = (by_calls.bounds_s[1:] + by_calls.bounds_s[:-1]) / 2 + shift_s
     step = patterns.bounds_s.searchsorted(middles_s) - 1
@@ -97,7 +100,8 @@ def _costs_s(pace: Pace) -> tuple[float, Floats]:
         each_s += delays.extra_work_s(work, slow) @ work.weight
         seen += [one.columns @ work.weight for one in slow.values()]
     # The steps that were judged stand in for the profiled ones, and for the warm-up.
-    scale = np.array([one.columns.sum() for one in pace.slowness.values()]) / np.maximum(seen, 1)
+    steps = np.maximum(pace.measured.timeline.steps, 1)
+    scale = np.array([one.columns @ steps for one in pace.slowness.values()]) / np.maximum(seen, 1)
     return float(joint_s * scale[each_s.argmax()]), np.minimum(each_s, joint_s) * scale
 
 
@@ -127,7 +131,7 @@ def _slow_ranks(
 
 def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
     """Yield sentences on waiting that is no slow rank's fault, and on what the verdict rests on."""
-    ranks, least_s = pace.measured.timeline.ranks, _NOTABLE_SHARE * judged.length_s.sum()
+    ranks, least_s = pace.measured.timeline.ranks, _NOTABLE_SHARE * judged.total_s
     found = [
         delays.find_delays(work, pace.measured.stall_s(split.columns), pace.slowness_in(split))
         for split, work in pace.works()
@@ -138,7 +142,7 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
             f"The others waited {number(serial_s)} s for occasional work on {alone}, such as a "
             "checkpoint. Inside recorder.section() it is reported apart."
         )
-    if (uneven_s := pace.jitter_share() * judged.length_s.sum()) > least_s:
+    if (uneven_s := pace.jitter_share() * judged.total_s) > least_s:
         lost = f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was"
         if pace.stragglers:
             lost = (
@@ -151,12 +155,17 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
         )
     imbalance_s, pipeline = sum(one.imbalance_s for one in found), pace.measured.pipeline
     least = LEAST_IMBALANCE if ranks[0].info.cuda_gpus else LEAST_IMBALANCE_ON_CPUS
-    if pipeline and imbalance_s > least * judged.length_s.sum():
+    if pipeline and imbalance_s > least * judged.total_s:
         busiest = int(np.sum([one.stage_work_s for one in found], axis=0).argmax())
         yield (
             f"{pipeline.describe_place(busiest)} has the most work, and even stages would "
             f"save {number(imbalance_s)} s. Move layers to the other stages. If they do hold equal "
             "work, then that stage's devices are slow."
+        )
+    if (timeline := pace.measured.timeline).is_merged.any():
+        yield (
+            f"The job ran {timeline.steps.sum():,} steps. It is judged by the first ones, the long "
+            "ones and a sample of the rest, and costs are scaled up to all."
         )
     if pace.rests_on_profile:
         yield (

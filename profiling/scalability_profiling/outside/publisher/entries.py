@@ -6,7 +6,9 @@ import re
 from dataclasses import asdict, fields
 from statistics import fmean
 
-from scalability_profiling.shared.job.data import Job
+import numpy as np
+
+from scalability_profiling.shared.job.data import Job, select
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.replicas import is_settled
 from scalability_profiling.shared.job.scores import logged_scores
@@ -25,6 +27,8 @@ _GPU_METRICS = (
 )
 #: The longest key that MLflow takes, and how many sections get a metric of their own.
 _LONGEST_KEY, _MOST_SECTIONS = 250, 100
+#: A chart gets so many points in a row, and half as many for each doubling after them.
+_ALL_CHARTED = 512
 #: The params that we set. A user's param with such a name is logged as `user.NAME`.
 _RESERVED = {"strategy", "world_size", *(field.name for field in fields(JobFacts))}
 _RESERVED -= {"layout", "replicas_unknown"}
@@ -49,11 +53,12 @@ def is_revisable(point: MetricValue) -> bool:
     return point.key.startswith(("computation_", "steady_", "peak_"))
 
 
-def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
+def job_params(job: Job, summary: JobSummary, *, is_sample: bool = False) -> dict[str, str]:
     """Return the job's MLflow params.
 
     A param cannot change, so facts are held back until the first period has fixed them. Those
-    that rest on evidence from all steps wait for the job's end.
+    that rest on evidence from all steps wait for the job's end. So does the amount of work, if
+    the job `is_sample` of its ranks.
     """
     params: dict[str, object] = {"strategy": job.info.strategy, "world_size": job.world_size}
     for key, value in job.info.params.items():
@@ -68,7 +73,7 @@ def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
         params.update({f"version.{name}": text for name, text in facts.pop("versions").items()})
         del facts["replicas_unknown"]
         facts["independent"] = facts["independent"] or None
-        if not is_settled(job):
+        if is_sample or not is_settled(job):
             facts.update(dict.fromkeys(_WORK))
         facts.update({f"layout.{key}": n for key, n in (facts.pop("layout") or {}).items()})
         if job.has_ended:
@@ -83,7 +88,8 @@ def job_params(job: Job, summary: JobSummary) -> dict[str, str]:
 def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
     """Return the job's MLflow metrics: each period's, the user's own, and the whole job's."""
     facts, points = summary.facts, []
-    for period, at_ms in zip(summary.periods, summary.ended_ms, strict=True):
+    for index in _charted(len(summary.periods), job):
+        period, at_ms = summary.periods[index], summary.ended_ms[index]
         samples = facts.samples_per_epoch if summary.has_epochs else facts.global_batch_size
         power_w = period.readings.get("power_w")
         values = {
@@ -108,8 +114,11 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
             MetricValue(k, v, at_ms, period.number) for k, v in values.items() if v is not None
         ]
     added, started_ms = next(iter(job.ranks.values())).tables["metrics"], job.info.started_ms
-    for name, step, time_ns, value in zip(*(added[c].tolist() for c in added), strict=True):
-        points.append(MetricValue(_key(name), value, started_ms + time_ns // 10**6, step))
+    for name in dict.fromkeys(added["name"].tolist()):
+        rows = np.flatnonzero(added["name"] == name)
+        shown = select(added, rows[_charted(len(rows), job)])
+        for _, step, time_ns, value in zip(*(shown[c].tolist() for c in shown), strict=True):
+            points.append(MetricValue(_key(name), value, started_ms + time_ns // 10**6, step))
     points += _score_metrics(job)
     if summary.periods or job.has_ended:
         # Also a param, but MLflow sorts those as text.
@@ -132,6 +141,20 @@ def job_metrics(job: Job, summary: JobSummary) -> list[MetricValue]:
             largest = max(own, key=lambda one: one.size_bytes)
             once[f"collective_busbw_gb_s/{operation}"] = largest.busbw_gb_s
     return points + [MetricValue(k, v, _ended_ms(job), 0) for k, v in once.items() if v is not None]
+
+
+def _charted(count: int, job: Job) -> list[int]:
+    """Return which of a series' points a chart gets. More points never change the earlier choice.
+
+    It has the first ones, then equally many for each doubling of their number, and the job's last.
+    """
+    chosen, index = [], 0
+    while index < count:
+        chosen.append(index)
+        index += 1 << (index // _ALL_CHARTED).bit_length()
+    if job.has_ended and count and chosen[-1] < count - 1:
+        chosen.append(count - 1)
+    return chosen
 
 
 def _score_metrics(job: Job) -> list[MetricValue]:

@@ -10,16 +10,17 @@ from typing import Any
 
 from scalability_profiling.outside.publisher.locking import publishing_lock
 from scalability_profiling.outside.publisher.publication import Publication, why_not_published
+from scalability_profiling.outside.publisher.sampling import SampledReader
 from scalability_profiling.shared import processes, schema
-from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.data import Job, count_rows
 from scalability_profiling.shared.spool.handover import read_exit, write_state
-from scalability_profiling.shared.spool.reader import JobReader
+from scalability_profiling.shared.spool.reader import JobReader, each_rank, list_rank_files
 from scalability_profiling.shared.store.writing import Writer
 
 #: The shortest and the longest pause between two readings of the spool.
 POLL_S, MAX_POLL_S = 0.2, 2.0
-#: Reading and publishing each take at most about this share of a core.
-DUTY = 0.02
+#: The shares of a core that reading, adding metrics and uploading tables take at most.
+_READING_DUTY, _LOGGING_DUTY, _UPLOADING_DUTY = 0.005, 0.01, 0.003
 #: The shortest pause between two attempts to publish, and the longest after failures.
 _MIN_PUBLISH_PAUSE_S, _MAX_BACKOFF_S = 1.0, 60
 #: How long to wait for another process that is publishing the job.
@@ -32,6 +33,8 @@ ABSENT_AT_START_S, ABSENT_AT_END_S = 60.0, 4.0
 FINAL_RETRY_S = 4.0
 #: The pause between two looks for rank 0's exit, which rank 0 then waits out.
 _EXIT_POLL_S = 0.05
+#: The tables whose new rows can give a chart a new point.
+_CHARTED = ("steps", "epochs", "scores", "metrics")
 
 
 def follow(job_folder: Path, tracking_uri: str) -> None:
@@ -50,7 +53,10 @@ class _Follower:
         self._uri = tracking_uri
         self._publication: Publication | None = None
         self._started_s = self._uploaded_s = time.monotonic()
-        self._has_uploaded = False
+        self._has_uploaded = self._has_all_files = False
+        self._upload_cpu_s = 0.0
+        self._reader = SampledReader(job_folder)
+        self._published_progress: object = None
         self._due_s = 0.0
         self._failures = 0
         self._uploaded_stuck: set[int] = set()
@@ -59,12 +65,11 @@ class _Follower:
         self._awaited: dict[str, Any] | None = None
 
     def run(self) -> None:
-        reader = JobReader(self._folder)
         status, ended_s = schema.RUNNING, None
         while True:
             cpu_s = time.process_time()
-            job = reader.read()
-            pause_s = min(max(POLL_S, (time.process_time() - cpu_s) / DUTY), MAX_POLL_S)
+            job = self._reader.read()
+            pause_s = min(max(POLL_S, (time.process_time() - cpu_s) / _READING_DUTY), MAX_POLL_S)
             now_s = time.monotonic()
             ended_s = (ended_s or now_s) if job.has_ended else None
             if ended_s is not None:
@@ -105,19 +110,17 @@ class _Follower:
         try:
             if self._publication is None:
                 self._publication = Publication(Writer(self._uri), job)
-            cpu_s = time.process_time()
             upload = (
                 final
                 # So that a node with another spool knows that these ranks still run.
-                or (bool(job.absent_ranks) and not self._has_uploaded)
+                or (not self._has_uploaded and self._lacks_ranks(job))
                 or stuck != self._uploaded_stuck
                 or job.status != self._publication.run.status
                 or now_s - self._uploaded_s > self._upload_interval_s(self._publication)
             )
-            all_here = not job.absent_ranks or now_s - self._started_s > ABSENT_AT_START_S
-            self._publication.update(job, with_metrics=final or all_here, with_artifacts=upload)
+            cpu_s = self._update(self._publication, job, final=final, upload=upload)
         except Exception as error:
-            self._publication = None
+            self._publication = self._published_progress = None
             self._failures += 1
             self._due_s = time.monotonic() + min(2**self._failures, _MAX_BACKOFF_S)
             self._report_state(error=why_not_published(error))
@@ -125,9 +128,7 @@ class _Follower:
         self._failures = 0
         if upload:
             self._uploaded_s, self._uploaded_stuck, self._has_uploaded = now_s, stuck, True
-        self._due_s = time.monotonic() + max(
-            _MIN_PUBLISH_PAUSE_S, (time.process_time() - cpu_s) / DUTY
-        )
+        self._due_s = time.monotonic() + max(_MIN_PUBLISH_PAUSE_S, cpu_s / _LOGGING_DUTY)
         if final and job.exit_ns is None and 0 in job.ranks and job.info.launch:
             self._awaited = job.ranks[0].stored["process"]
         self._report_state(
@@ -138,17 +139,59 @@ class _Follower:
         )
         return True
 
+    def _update(self, publication: Publication, job: Job, *, final: bool, upload: bool) -> float:
+        """Write what is new to the run. Returns the CPU seconds that the next update may take."""
+        cpu_s, progress = time.process_time(), _progress(job)
+        is_new = progress != self._published_progress
+        if not self._reader.is_sample:
+            has_waited = time.monotonic() - self._started_s > ABSENT_AT_START_S
+            with_metrics = final or has_waited or not job.absent_ranks
+            if upload or is_new:
+                publication.update(job, with_metrics=with_metrics, with_artifacts=upload)
+            self._published_progress = progress if with_metrics else None
+            return time.process_time() - cpu_s
+        if is_new:
+            publication.update_from_sample(job)
+            self._published_progress = progress
+        logged_cpu_s = time.process_time()
+        if upload:
+            if self._lacks_ranks(job) or job.status != publication.run.status:
+                whole = JobReader(self._folder).read()
+                publication.update(whole, with_metrics=False, with_artifacts=True)
+            else:
+                publication.upload_ranks(each_rank(self._folder))
+            self._upload_cpu_s = time.process_time() - logged_cpu_s
+        return logged_cpu_s - cpu_s
+
+    def _lacks_ranks(self, job: Job) -> bool:
+        """Return whether ranks have no file here. A large job's get a while to make theirs."""
+        if not self._reader.is_sample:
+            return bool(job.absent_ranks)
+        if self._has_all_files or time.monotonic() - self._started_s < ABSENT_AT_START_S:
+            return False
+        self._has_all_files = len(list_rank_files(self._folder)) >= job.world_size
+        return not self._has_all_files
+
     def _upload_interval_s(self, publication: Publication) -> float:
         """Return the time between uploads of the tables.
 
-        Where the store keeps every upload, the interval grows with the job, so that all of them
-        together are only a few times as large as the last.
+        Where the store keeps every upload, or each must read the spool anew, the interval grows
+        with the job. All of them together then cost only a few times as much as the last.
         """
-        half_s = (self._uploaded_s - self._started_s) / 2
-        return max(ARTIFACT_INTERVAL_S, half_s if publication.keeps_every_upload else 0)
+        is_costly = publication.keeps_every_upload or self._reader.is_sample
+        half_s = (self._uploaded_s - self._started_s) / 2 if is_costly else 0
+        return max(ARTIFACT_INTERVAL_S, half_s, self._upload_cpu_s / _UPLOADING_DUTY)
 
     def _report_state(self, **state: object) -> None:
         """Write the publisher's state to the job's folder for the ranks to read, if it changed."""
         if state != self._state:
             self._state = state
             write_state(self._folder, process=processes.identify(os.getpid()), **state)
+
+
+def _progress(job: Job) -> object:
+    """Return a value that changes whenever a running job may have a new param or metric."""
+    return [
+        (rank.status, bool(rank.info.profile), [count_rows(rank.tables[name]) for name in _CHARTED])
+        for rank in job.ranks.values()
+    ]

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import filelock
 
+LOCK_FILE = "publisher.lock"
+
 
 @contextlib.contextmanager
 def publishing_lock(job_folder: Path, wait_s: float) -> Iterator[bool]:
     """Hold the job's lock, and yield False if another process held it throughout `wait_s`."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(job_folder / "publisher.lock", timeout=wait_s))
+            stack.enter_context(filelock.FileLock(job_folder / LOCK_FILE, timeout=wait_s))
             acquired = True
         except filelock.Timeout:
             acquired = False

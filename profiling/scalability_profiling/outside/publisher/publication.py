@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from scalability_profiling.errors import DamagedRunError, ScalabilityError
@@ -15,7 +16,7 @@ from scalability_profiling.outside.publisher.uploads import Uploads
 from scalability_profiling.outside.publisher.view import experiment_tags
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.error_text import describe_error
-from scalability_profiling.shared.job.data import Job, check_version
+from scalability_profiling.shared.job.data import Job, Rank, check_version
 from scalability_profiling.shared.job.summary import JobSummary, summarise_job
 from scalability_profiling.shared.store.base import StoredExperiment
 from scalability_profiling.shared.store.retrying import pause
@@ -33,6 +34,8 @@ MAX_ROUNDS, _PAUSE_PER_ROUND_S = 10, 0.2
 MAX_SEARCHED = 200
 #: How many ranges of missing ranks are listed, since the length of a tag is limited.
 _MOST_RANGES = 300
+#: The job ids that we write. No other is put into a query.
+JOB_ID = re.compile(r"[\w-]+")
 
 
 class PurgedError(ScalabilityError):
@@ -53,7 +56,7 @@ class Publication:
         self, writer: Writer, job: Job, *, anywhere: bool = False, again: bool = False
     ) -> None:
         info = job.info
-        if not re.fullmatch(r"[\w-]+", info.job_id):
+        if not JOB_ID.fullmatch(info.job_id):
             raise DamagedRunError(f"its job id {info.job_id!r} is not one that we write")
         self._writer, self._job_id = writer, info.job_id
         self._writes = 0
@@ -70,7 +73,7 @@ class Publication:
         #: The run's experiment. Its name may have changed since the job was recorded.
         self.experiment = experiment
         if not runs:
-            tags = {schema.TAG_JOB_ID: self._job_id, schema.TAG_FORMAT: str(schema.FORMAT_VERSION)}
+            tags = {schema.TAG_JOB_ID: self._job_id, schema.TAG_FORMAT: str(job.format_version)}
             made = writer.create_run(experiment.experiment_id, info.run_name, tags, info.started_ms)
             self._writes += 1
             runs = self._search() or [made]
@@ -117,6 +120,21 @@ class Publication:
             self._adopt(runs)
         raise ScalabilityError("other nodes kept changing its run")
 
+    def update_from_sample(self, sample: Job) -> None:
+        """Add the metrics of a running job, going by some of its ranks.
+
+        Those that differ from the whole job's are superseded once it has ended.
+        """
+        if not self.run.deleted:
+            if schema.TAG_FOLLOWED not in self.run.tags:
+                self.run.log([], {}, {schema.TAG_FOLLOWED: str(len(sample.ranks))})
+            self._log(sample, summarise_job(sample, brief=True), is_sample=True)
+
+    def upload_ranks(self, ranks: Iterable[Rank]) -> None:
+        """Upload the tables of a running job, given all its ranks one after another."""
+        if not self.run.deleted:
+            Uploads(self.run).store_ranks(ranks)
+
     def _write(self, job: Job, with_metrics: bool) -> None:
         """Write the artifacts and metrics, then the status, so that an ended run is whole."""
         for copy in self._copies:
@@ -131,7 +149,8 @@ class Publication:
         while self._copies:
             self._copies.pop().delete()  # Where that is not allowed, readers skip the copy.
         if summary:
-            complete = uploads.has_parts and job.has_ended and not job.absent_ranks
+            was_partial = uploads.has_parts or schema.TAG_FOLLOWED in self.run.tags
+            complete = was_partial and job.has_ended and not job.absent_ranks
             self._log(job, summary.result(), correct=complete)
             if job.has_ended and uploads.store_preview(
                 PREVIEW_NAME, preview(job, summary.result())
@@ -169,12 +188,15 @@ class Publication:
         self._copies = [run for run in runs[1:] if not run.deleted]
         self._logged = {(point.key, point.step): point for point in self.run.points()}
 
-    def _log(self, job: Job, summary: JobSummary, *, correct: bool = False) -> None:
+    def _log(
+        self, job: Job, summary: JobSummary, *, correct: bool = False, is_sample: bool = False
+    ) -> None:
         """Log the params, metrics and tags that the run lacks.
 
-        `correct` supersedes the figures that were logged from only some nodes.
+        `correct` supersedes the figures that were logged from only some ranks.
         """
-        params = {k: v for k, v in job_params(job, summary).items() if k not in self.run.params}
+        params = job_params(job, summary, is_sample=is_sample)
+        params = {key: value for key, value in params.items() if key not in self.run.params}
         points: dict[tuple[str, int], MetricValue] = {}
         # Of several values for one step, the first counts.
         for point in {(p.key, p.step): p for p in reversed(job_metrics(job, summary))}.values():
@@ -186,6 +208,8 @@ class Publication:
                 later_ms = max(point.timestamp_ms, known.timestamp_ms + 1)
                 points[point.key, point.step] = point._replace(timestamp_ms=later_ms)
         tags = {}
+        if job.format_version > int(self.run.tags.get(schema.TAG_FORMAT, job.format_version)):
+            tags[schema.TAG_FORMAT] = str(job.format_version)
         if job.status != schema.RUNNING:
             lost = [n for n, r in job.ranks.items() if r.status == schema.KILLED]
             missing = format_numbers(job.absent_ranks + lost, most_ranges=_MOST_RANGES)
@@ -208,7 +232,7 @@ class Publication:
                 self.run.refresh()
                 if self.run.params.isdisjoint(params):
                     raise
-                self._log(job, summary, correct=correct)
+                self._log(job, summary, correct=correct, is_sample=is_sample)
                 return
             self._logged.update(points)
             self._writes += 1

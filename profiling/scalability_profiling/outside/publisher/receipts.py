@@ -16,6 +16,8 @@ from scalability_profiling.shared.store.writing import OwnRun, Writer
 
 #: MLflow makes this experiment along with a store, so its age tells one store from its successor.
 _FIRST_EXPERIMENT = "0"
+#: The receipts' names in a job's folder.
+FILES = "published-*.json"
 
 
 @dataclass(frozen=True)
@@ -91,4 +93,4 @@ def _read(folder: Path, writer: Writer) -> Receipt | None:
 def _name(writer: Writer) -> str:
     """Return the file name of the receipt for this store and workspace."""
     place = f"{redact(writer.uri).rstrip('/')} {settings.workspace()}"
-    return f"published-{hashlib.sha256(place.encode(errors='replace')).hexdigest()[:12]}.json"
+    return FILES.replace("*", hashlib.sha256(place.encode(errors="replace")).hexdigest()[:12])

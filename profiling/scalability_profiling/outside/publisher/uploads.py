@@ -15,6 +15,7 @@ import io
 import tempfile
 import uuid
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from scalability_profiling.errors import DamagedRunError
@@ -25,7 +26,7 @@ from scalability_profiling.shared.job.artifacts import (
     tables_folder,
     write_artifacts,
 )
-from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.data import Job, Rank
 from scalability_profiling.shared.store.writing import OwnRun
 
 PARTS_FOLDER = f"{schema.ARTIFACT_FOLDER}/parts"
@@ -42,6 +43,10 @@ class Uploads:
         self.changed = False
         self.has_parts = False
         self._manifest: bytes | None = None
+
+    def stored(self) -> Job | None:
+        """Return the job as reports would read it, or None if its tables are missing or damaged."""
+        return self._tables(self._run.files_in(schema.ARTIFACT_FOLDER))[0]
 
     def with_stored(self, job: Job) -> Job:
         """Return the job together with every rank that the run holds."""
@@ -66,6 +71,11 @@ class Uploads:
             if paths[-1].read_bytes() != self._manifest:
                 self._store_tables(paths)
         self._store_traces(job)
+
+    def store_ranks(self, ranks: Iterable[Rank]) -> None:
+        """Replace the tables with those of all of a job's ranks, holding few of them at a time."""
+        with tempfile.TemporaryDirectory(prefix="scalability-") as scratch:
+            self._store_tables(write_artifacts(ranks, Path(scratch)))
 
     def store_preview(self, name: str, content: bytes) -> bool:
         """Put a file at the top of the run's artifacts, and return whether that changed them."""

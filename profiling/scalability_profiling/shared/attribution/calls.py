@@ -13,6 +13,8 @@ from scalability_profiling.shared.attribution.arrays import Floats, Integers, Ma
 
 #: A call with less than this share of the mean size of those it overlaps says nothing of its speed.
 _TELLING_SHARE = 0.125
+#: Once only some calls are kept, a rank's held time is judged over so many: eight bursts.
+_LEAST_KEPT_CALLS = 512
 
 
 def fresh_ns(starts_ns: Integers, lengths_ns: Floats) -> Floats:
@@ -56,16 +58,24 @@ def shared_transfers_ns(
     return transfers_ns
 
 
-def spread_evenly(held_s: Floats, kept_calls: Floats, is_step: Mask, least_calls: int) -> Floats:
-    """Average a ranks × columns matrix over stretches of steps that each hold so many calls.
+def spread_evenly(
+    values: Floats,
+    kept_calls: Floats,
+    steps: Mask | Integers,
+    least_calls: int = _LEAST_KEPT_CALLS,
+    covered: Floats | None = None,
+) -> Floats:
+    """Average a rows × columns matrix over stretches of steps that each hold so many calls.
 
     Where only some calls were kept, each standing for many, a single column is mostly chance.
+    `steps` counts each column's steps, and `covered` those that its values are of, if other.
     """
     before = np.cumsum(kept_calls) - kept_calls
-    stretch = np.minimum(before // least_calls, max(kept_calls.sum() // least_calls - 1, 0))
+    last = max(kept_calls.sum() // least_calls - 1, 0)
+    stretch = np.minimum(before // least_calls, last)
     # The calls that were left out come after those that stand for them.
-    stretch = np.maximum.accumulate(np.where((kept_calls > 0) & is_step, stretch, 0))
+    stretch = np.maximum.accumulate(np.where((kept_calls > 0) & (steps > 0), stretch, 0))
     firsts = np.flatnonzero(np.diff(stretch, prepend=-1))
-    steps = np.maximum(np.add.reduceat(is_step, firsts, dtype=float), 1)
-    means_s = np.add.reduceat(held_s, firsts, axis=1) / steps
-    return np.asarray(np.repeat(means_s, np.diff(firsts, append=len(stretch)), axis=1) * is_step)
+    totals = np.add.reduceat(steps if covered is None else covered, firsts, dtype=float)
+    means = np.add.reduceat(values, firsts, axis=1) / np.maximum(totals, 1)
+    return np.asarray(np.repeat(means, np.diff(firsts, append=len(stretch)), axis=1) * steps)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from numpy.typing import NDArray
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import (
+    BATCH_ROWS,
     Job,
     Rank,
     Table,
-    batches,
     check_version,
     concatenate,
     count_rows,
@@ -32,6 +33,8 @@ from scalability_profiling.shared.nesting import load_json
 MANIFEST = "manifest.json"
 
 _TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
+_RANKS = pa.schema({"rank": pa.int64(), **dict.fromkeys(("host", "status", "info"), pa.string())})
+_RANKS_PER_GROUP = 4096
 
 
 def tables_folder(tags: Mapping[str, str]) -> str:
@@ -40,50 +43,80 @@ def tables_folder(tags: Mapping[str, str]) -> str:
     return f"{schema.ARTIFACT_FOLDER}/{latest}" if latest.isalnum() else schema.ARTIFACT_FOLDER
 
 
-def write_artifacts(job: Job, folder: Path) -> list[Path]:
-    """Write the job into the folder, and return the paths of its files.
+def write_artifacts(job: Job | Iterable[Rank], folder: Path) -> list[Path]:
+    """Write a job, or its ranks one after another, into the folder. Returns the files' paths.
 
     The manifest comes last, and must be uploaded last.
     """
-    ranks = list(job.ranks.values())
-    listed = {
-        "rank": [rank.number for rank in ranks],
-        "host": [rank.info.host for rank in ranks],
-        "status": [rank.status for rank in ranks],
-        "info": [json.dumps(rank.stored, sort_keys=True) for rank in ranks],
-    }
-    paths = [folder / "ranks.parquet"]
-    pq.write_table(pa.table(listed), paths[0], compression="zstd")
-    for name in schema.TABLES:
-        if having := [rank for rank in ranks if count_rows(rank.tables[name])]:
-            paths.append(folder / f"{name}.parquet")
-            _write_table(name, having, paths[-1])
-    manifest = {
-        "format_version": schema.FORMAT_VERSION,
-        "sha256": {path.name: _digest(path) for path in paths},
-    }
+    version = schema.WHOLE_FORMAT
+    with contextlib.ExitStack() as stack:
+        files = {name: _TableFile(name, folder, stack) for name in schema.TABLES}
+        paths = [folder / "ranks.parquet"]
+        listing = stack.enter_context(pq.ParquetWriter(paths[0], _RANKS, compression="zstd"))
+        rows = []
+        for rank in job.ranks.values() if isinstance(job, Job) else job:
+            if len(rows) == _RANKS_PER_GROUP:
+                listing.write_table(pa.Table.from_pylist(rows, _RANKS))
+                rows.clear()
+            info = json.dumps(rank.stored, sort_keys=True)
+            rows.append(
+                {"rank": rank.number, "host": rank.info.host, "status": rank.status, "info": info}
+            )
+            version = max(version, rank.info.format_version)
+            for name, file in files.items():
+                file.add(rank.number, rank.tables[name])
+        listing.write_table(pa.Table.from_pylist(rows, _RANKS))
+        for file in files.values():
+            file.write_waiting()
+    paths += [file.path for file in files.values() if file.has_rows]
+    manifest = {"format_version": version, "sha256": {path.name: _digest(path) for path in paths}}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
     return [*paths, folder / MANIFEST]
 
 
-def _write_table(name: str, ranks: Sequence[Rank], path: Path) -> None:
-    """Write one table of all ranks, a row group at a time, so that it is never in memory twice."""
-    kinds = schema.TABLES[name]
-    fields = pa.schema({"rank": pa.int32(), **{c: _TYPES[kind] for c, kind in kinds.items()}})
-    # Times hardly ever repeat, so a dictionary of them is slow and large.
-    times = [c for c, kind in kinds.items() if kind is int and c.endswith("_ns")]
-    with pq.ParquetWriter(
-        path,
-        fields,
-        compression="zstd",
-        use_dictionary=[c for c in fields.names if not c.endswith(("_ns", "_j"))],
-        column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
-    ) as writer:
-        for batch in batches(ranks, name):
-            parts = [rank.tables[name] for rank in ranks[batch]]
-            numbers = np.array([rank.number for rank in ranks[batch]], dtype=np.int32)
-            owners = numbers.repeat([count_rows(part) for part in parts])
-            writer.write_table(pa.table({"rank": owners, **concatenate(name, parts)}, fields))
+class _TableFile:
+    """Writes one table of all ranks, a row group at a time, so that it is never in memory whole."""
+
+    def __init__(self, name: str, folder: Path, closing: contextlib.ExitStack) -> None:
+        self.path = folder / f"{name}.parquet"
+        self._name, self._closing = name, closing
+        self._waiting: dict[int, Table] = {}
+        self._waiting_rows = 0
+        self._writer: pq.ParquetWriter | None = None
+
+    @property
+    def has_rows(self) -> bool:
+        return self._writer is not None
+
+    def add(self, rank: int, table: Table) -> None:
+        if rows := count_rows(table):
+            self._waiting[rank] = table
+            self._waiting_rows += rows
+            if self._waiting_rows >= BATCH_ROWS:
+                self.write_waiting()
+
+    def write_waiting(self) -> None:
+        if not self._waiting:
+            return
+        self._writer = self._writer or self._closing.enter_context(self._open())
+        parts = list(self._waiting.values())
+        owners = np.array(list(self._waiting), dtype=np.int32).repeat([*map(count_rows, parts)])
+        rows = {"rank": owners, **concatenate(self._name, parts)}
+        self._writer.write_table(pa.table(rows, self._writer.schema))
+        self._waiting, self._waiting_rows = {}, 0
+
+    def _open(self) -> pq.ParquetWriter:
+        kinds = schema.TABLES[self._name]
+        fields = pa.schema({"rank": pa.int32(), **{c: _TYPES[kind] for c, kind in kinds.items()}})
+        # Times hardly ever repeat, so a dictionary of them is slow and large.
+        times = [c for c, kind in kinds.items() if kind is int and c.endswith("_ns")]
+        return pq.ParquetWriter(
+            self.path,
+            fields,
+            compression="zstd",
+            use_dictionary=[c for c in fields.names if not c.endswith(("_ns", "_j"))],
+            column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
+        )
 
 
 def _digest(path: Path) -> str:

@@ -11,6 +11,7 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats, Integers
 from scalability_profiling.shared.job.data import Rank, count_rows
 from scalability_profiling.shared.job.facts import JobFacts
+from scalability_profiling.shared.job.merged_steps import index_in_epoch, plain_flags, step_counts
 from scalability_profiling.shared.job.periods import first_settled
 from scalability_profiling.shared.job.timeline import STEP_SKIPPED, Timeline
 from scalability_profiling.shared.trace.intervals import covered_before
@@ -23,8 +24,13 @@ _LAST_FRESH_NUMBER = 1
 
 @dataclass(frozen=True)
 class Course:
-    """The steps that a rank trained, or its epochs if it timed no steps. Arrays are (steps,)."""
+    """The steps that a rank trained, or its epochs if it timed no steps. Arrays are (rows,).
 
+    A row is one step, except late in a long job.
+    """
+
+    #: How many steps each row holds.
+    steps: Integers
     begin_ns: Integers
     end_ns: Integers
     #: Each step's time, without pauses and without what warm-up or the profiler added to it.
@@ -33,7 +39,7 @@ class Course:
     warmup_ns: float | None
     #: The samples of all replicas. None if they are not known.
     samples: Floats | None
-    #: Where each step begins in the whole training, and where the last one ends: (steps + 1,).
+    #: Where each step begins in the whole training, and where the last one ends: (rows + 1,).
     places: Floats
     #: The unit of `places`. None if the job does not say where it began, so that they count from 0.
     counting: Counting | None
@@ -62,7 +68,7 @@ def _course_of_steps(timeline: Timeline, index: int, facts: JobFacts) -> Course 
     opens_loop = opens_epoch | ((steps["flags"] & schema.STEP_FIRST) != 0)
     begin_ns = np.where(opens_loop, np.maximum(steps["start_ns"], ended_before_ns), ended_before_ns)
     paused_ns = np.diff(covered_before(timeline.pauses[index], [begin_ns, end_ns]), axis=0)[0]
-    net_ns, flags = end_ns - begin_ns - paused_ns, steps["flags"].copy()
+    net_ns, flags = end_ns - begin_ns - paused_ns, plain_flags(steps["flags"])
     columns = np.flatnonzero(timeline.step_row[index] >= 0)
     rows = timeline.step_row[index, columns]
     net_ns[rows] -= timeline.waited_ns[index, columns]
@@ -72,20 +78,23 @@ def _course_of_steps(timeline: Timeline, index: int, facts: JobFacts) -> Course 
     if skipped == len(flags):
         return None
     firsts = np.flatnonzero(opens_epoch)
-    counts = np.diff(firsts, append=len(flags))
-    within = np.arange(len(flags)) - firsts.repeat(counts)
+    counts, within = step_counts(steps), index_in_epoch(steps)
+    in_epoch = np.add.reduceat(counts, firsts).repeat(np.diff(firsts, append=len(flags)))
     counting: Counting | None
     has_epochs = steps["epoch"].max() != schema.NO_EPOCH
     if has_epochs and info.first_epoch is not None and info.first_step is None:
         counting = "epoch"
-        places = _places_in_epochs(rank, within, counts.repeat(counts))
+        places = _places_in_epochs(rank, within, in_epoch)
     else:
         counting = "step" if info.first_step is not None or (skipped and not has_epochs) else None
-        places = (info.first_step or 0) + np.arange(len(flags) + 1, dtype=float)
+        places = (info.first_step or 0) + np.append(0.0, np.cumsum(counts))
     samples = _samples_of_steps(rank, within, facts)
-    training_ns, warmup_ns = _at_steady_rate(np.maximum(net_ns, 0)[skipped:], flags[skipped:])
+    training_ns, warmup_ns = _at_steady_rate(
+        np.maximum(net_ns, 0)[skipped:], flags[skipped:], counts[skipped:]
+    )
     whole_ns = end_ns[(flags & schema.STEP_CUT) == 0]
     return Course(
+        steps=counts[skipped:],
         begin_ns=begin_ns[skipped:],
         end_ns=end_ns[skipped:],
         training_ns=training_ns,
@@ -93,7 +102,7 @@ def _course_of_steps(timeline: Timeline, index: int, facts: JobFacts) -> Course 
         samples=None if samples is None else samples[skipped:],
         places=places[skipped:],
         counting=counting,
-        skipped=skipped,
+        skipped=int(counts[:skipped].sum()),
         is_resumed=info.is_resumed or bool(skipped) or bool(places[0] > _LAST_FRESH_NUMBER),
         last_whole_ns=int(whole_ns[-1] if len(whole_ns) else begin_ns[skipped]),
     )
@@ -102,11 +111,12 @@ def _course_of_steps(timeline: Timeline, index: int, facts: JobFacts) -> Course 
 def _course_of_epochs(timeline: Timeline, index: int, facts: JobFacts) -> Course:
     info, epochs = timeline.ranks[index].info, timeline.epochs
     net_ns = np.array([timeline.net_ns[index, e.head : e.tail + 1].sum() for e in epochs])
-    training_ns, warmup_ns = _at_steady_rate(net_ns, np.zeros_like(net_ns))
+    training_ns, warmup_ns = _at_steady_rate(net_ns, np.zeros_like(net_ns), np.ones_like(net_ns))
     numbers = [epoch.number for epoch in epochs]
     end_ns = timeline.end_ns[index, [epoch.tail for epoch in epochs]]
     samples = facts.samples_per_epoch
     return Course(
+        steps=np.ones_like(net_ns),
         begin_ns=timeline.begin_ns[index, [epoch.head for epoch in epochs]],
         end_ns=end_ns,
         training_ns=training_ns,
@@ -120,7 +130,9 @@ def _course_of_epochs(timeline: Timeline, index: int, facts: JobFacts) -> Course
     )
 
 
-def _at_steady_rate(net_ns: Integers, flags: Integers) -> tuple[Floats, float | None]:
+def _at_steady_rate(
+    net_ns: Integers, flags: Integers, counts: Integers
+) -> tuple[Floats, float | None]:
     """Return each step's time as training, and what the warm-up took beyond that.
 
     Steps that were profiled, or left midway as in a hang, count for a steady step at most.
@@ -130,14 +142,14 @@ def _at_steady_rate(net_ns: Integers, flags: Integers) -> tuple[Floats, float | 
     usable = np.flatnonzero(~is_profiled & ~is_cut)
     if not len(usable):
         return training_ns, None
-    first = first_settled(net_ns[usable])
-    steady_ns = float(net_ns[usable[first:]].mean())
+    first = first_settled(net_ns[usable] // counts[usable])
+    steady_ns = float(net_ns[usable[first:]].sum() / counts[usable[first:]].sum())
 
     def cap(rows: Integers) -> float:
-        total_ns, allowed_ns = float(training_ns[rows].sum()), len(rows) * steady_ns
+        total_ns, allowed_ns = float(training_ns[rows].sum()), float(counts[rows].sum() * steady_ns)
         if total_ns <= allowed_ns:
             return 0.0
-        training_ns[rows] = steady_ns
+        training_ns[rows] = counts[rows] * steady_ns
         return total_ns - allowed_ns
 
     cap(np.flatnonzero(is_profiled & ~is_cut))
@@ -160,7 +172,7 @@ def _places_in_epochs(rank: Rank, within: Integers, counts: Integers) -> Floats:
     has_ended = np.isin(positions, ended)
     usual = counts[has_ended][-1] if has_ended.any() else rank.info.work.steps or 0
     lengths = np.where(has_ended, counts, np.maximum(counts, usual))
-    last_end = numbers[-1] + (within[-1] + 1) / lengths[-1]
+    last_end = numbers[-1] + counts[-1] / lengths[-1]
     return np.append(numbers + within / lengths, last_end)
 
 
@@ -171,7 +183,8 @@ def _samples_of_steps(rank: Rank, within: Integers, facts: JobFacts) -> Floats |
     lengths = np.unique(planned[np.isfinite(planned)])
     if not batch or len(lengths) > 1:  # The batch may have changed between epochs.
         return None
-    samples = np.full(len(within), float(batch))
+    counts = step_counts(rank.tables["steps"])
+    samples = counts * float(batch)
     if per_epoch and len(lengths) and 0 < (rest := per_epoch - (lengths[0] - 1) * batch) < batch:
-        samples[within == lengths[0] - 1] = rest
+        samples[(within < lengths[0]) & (lengths[0] <= within + counts)] -= batch - rest
     return samples

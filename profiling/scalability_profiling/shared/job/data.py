@@ -69,6 +69,11 @@ class Job:
         return self.info.world_size
 
     @property
+    def format_version(self) -> int:
+        """The oldest format that can hold the job."""
+        return max(rank.info.format_version for rank in self.ranks.values())
+
+    @property
     def is_from_traces(self) -> bool:
         return self.info.source == schema.FROM_TRACES
 
@@ -109,10 +114,10 @@ def _reach(rank: Rank) -> tuple[int, bool]:
 
 
 def check_version(version: object) -> None:
-    """Raise DamagedRunError unless this is the stored format that this release reads."""
-    if str(version) != str(schema.FORMAT_VERSION):
+    """Raise DamagedRunError unless this is a stored format that this release reads."""
+    if str(version) not in map(str, range(1, schema.FORMAT_VERSION + 1)):
         raise DamagedRunError(
-            f"it is in format {version}, and this release reads format {schema.FORMAT_VERSION}; "
+            f"it is in format {version}, and this release reads up to {schema.FORMAT_VERSION}; "
             "upgrade scalability-report"
         )
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
-from scalability_profiling.shared.attribution.calls import fresh_ns
+from scalability_profiling.shared.attribution.calls import fresh_ns, spread_evenly
 from scalability_profiling.shared.bandwidth import SYMMETRIC
 from scalability_profiling.shared.job.calls import RECV, SEND, Calls, groups_on_device, match_calls
 from scalability_profiling.shared.job.timeline import Timeline
@@ -51,6 +51,8 @@ class Holding:
     timed_amounts: Floats
     #: From this column on, single columns of `held_ns` are chance, and only longer sums hold.
     whole_until: int
+    #: From this column on steps are merged, and all arrays hold means over longer stretches.
+    even_from: int
     transfers: list[Transfers]
     lateness: Lateness | None
 
@@ -86,9 +88,11 @@ def find_holding(timeline: Timeline, profiled: slice | None = None) -> Holding:
     slowing_flags = 0 if profiled else schema.STEP_PROFILED
     # These two have one more entry, for the calls outside the span.
     slowed = np.append(timeline.flags[span] & slowing_flags != 0, False)
-    disturbed = slowed | np.append(timeline.waited_ns[:, span].any(axis=0), True)
+    is_merged = timeline.is_merged[span]
+    disturbed = slowed | np.append(timeline.waited_ns[:, span].any(axis=0) & ~is_merged, True)
     held, waiting = (np.zeros((len(timeline.ranks), width)) for _ in range(2))
     amounts, timed_amounts = np.zeros((2, 2, width))
+    all_calls = np.zeros(width)
     on_device = any(groups_on_device(rank).any() for rank in timeline.ranks)
     whole_until, transfers, arrivals = width, [], []
     for calls in match_calls(timeline.ranks, "profiled_calls" if profiled else "collectives"):
@@ -97,6 +101,7 @@ def find_holding(timeline: Timeline, profiled: slice | None = None) -> Holding:
         whole_until = int(columns[counted & (calls.weight > 1)].min(initial=whole_until))
         transfers.append(transfers_of(calls, ~slowed[columns]))
         arrivals.append(_arrivals(calls, columns, disturbed, pairs_too=on_device))
+        all_calls += np.bincount(columns[counted], calls.weight[counted], width)
         durations_ns = calls.rows["duration_ns"]
         timed = counted & np.isfinite(durations_ns)
         for sums, chosen in ((amounts, counted), (timed_amounts, timed)):
@@ -107,13 +112,44 @@ def find_holding(timeline: Timeline, profiled: slice | None = None) -> Holding:
             for matrix, ns in ((held, durations_ns), (waiting, durations_ns - calls.shortest_ns)):
                 sums_ns = _sums_ns(calls, columns, timed, np.nan_to_num(ns), width)
                 matrix[calls.ranks] = np.maximum(sums_ns - excused_ns, 0)
+    even_from = int(np.append(is_merged, True).argmax())
+    whole_until = min(whole_until, even_from)
+    if even_from < width:
+        late = slice(span.start + even_from, span.stop)
+        counts, times = (
+            [m[:, even_from:] for m in ms] for ms in ((amounts, timed_amounts), (held, waiting))
+        )
+        _even_out(
+            timeline, late, all_calls[even_from:], counts, times if timed_amounts.any() else []
+        )
+    known = (amounts, timed_amounts, whole_until, even_from, transfers)
     if not timed_amounts.any():
-        return Holding(span, None, None, amounts, timed_amounts, whole_until, transfers, None)
+        return Holding(span, None, None, *known, None)
     if on_device and timeline.ranks[0].info.time_devices is None:
-        whole_until = 0  # Such a recording has the host's starts, which may be steps too early.
+        # Such a recording has the host's starts, which may be steps too early.
+        known = (amounts, timed_amounts, 0, even_from, transfers)
     whole = _nearly_all(timed_amounts, amounts)
     lateness = _lateness(timeline, span, arrivals, bool(profiled)) if whole else None
-    return Holding(span, held, waiting, amounts, timed_amounts, whole_until, transfers, lateness)
+    return Holding(span, held, waiting, *known, lateness)
+
+
+def _even_out(
+    timeline: Timeline, columns: slice, calls: Floats, amounts: list[Floats], times_ns: list[Floats]
+) -> None:
+    """Give each step its stretch's mean, in place, since few kept calls lie in the sampled steps.
+
+    `calls` are those that each column's kept ones stand for. A long step keeps its own times, so
+    that one stall does not make a rank seem slow for a whole stretch.
+    """
+    is_long = (timeline.flags[columns] & schema.STEP_LONG != 0) & ~timeline.is_merged[columns]
+    for matrix in times_ns:
+        matrix[:, is_long] = np.minimum(matrix[:, is_long], timeline.net_ns[:, columns][:, is_long])
+    at = np.flatnonzero((timeline.steps[columns] > 0) & ~is_long)
+    if calls[at].any():
+        kept, steps = amounts[0][0, at] / len(timeline.ranks), timeline.steps[columns][at]
+        covered = calls[at] * (steps.sum() / calls[at].sum())
+        for matrix in (*amounts, *times_ns):
+            matrix[:, at] = spread_evenly(matrix[:, at], kept, steps, covered=covered)
 
 
 def _nearly_all(timed_amounts: Floats, amounts: Floats) -> bool:

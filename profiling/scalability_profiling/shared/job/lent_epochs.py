@@ -8,6 +8,7 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job, Rank, count_rows, select
+from scalability_profiling.shared.job.merged_steps import count_steps, recut, step_counts
 
 
 def lend_epochs(job: Job) -> Job:
@@ -30,13 +31,14 @@ def _can_borrow(rank: Rank, lender: Rank) -> bool:
     if not len(own) or (own != schema.NO_EPOCH).any() or rank.info.gaps:
         return False
     have_finished = rank.status == lender.status == schema.FINISHED
-    return not have_finished or len(own) == count_rows(lender.tables["steps"])
+    return not have_finished or count_steps(rank) == count_steps(lender)
 
 
 def _borrow(rank: Rank, lender: Rank) -> Rank:
     theirs, epochs = lender.tables["steps"]["epoch"], lender.tables["epochs"]
-    count = min(len(theirs), count_rows(rank.tables["steps"]))
-    steps = {**select(rank.tables["steps"], slice(count)), "epoch": theirs[:count]}
+    stops = np.cumsum(step_counts(lender.tables["steps"]))
+    count = int(stops.searchsorted(count_steps(rank), side="right"))
+    steps = {**recut(rank.tables["steps"], stops[:count]), "epoch": theirs[:count]}
     # Only the epochs of which this rank has every step.
     is_whole = np.isin(epochs["epoch"], theirs[:count]) & ~np.isin(epochs["epoch"], theirs[count:])
     epochs = select(epochs, is_whole)

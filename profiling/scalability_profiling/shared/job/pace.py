@@ -69,6 +69,12 @@ class StepWindows:
     length_s: Floats
     #: Ranks × windows.
     work_s: Floats
+    #: How many times each window counts. Above 1 where its steps are a sample of merged ones.
+    weight: Floats
+
+    @property
+    def total_s(self) -> float:
+        return float(self.length_s @ self.weight)
 
     @property
     def steps(self) -> Floats:
@@ -133,11 +139,12 @@ class Pace:
         return lost_s / max(all_s, 1e-9)
 
     def works(self) -> Iterator[tuple[Split, Work]]:
-        """Yield the job's work after its warm-up, period by period, each column counted once."""
+        """Yield the job's work after its warm-up, period by period, each step counted once."""
+        stands_for = self.measured.timeline.stands_for
         for split in self.splits.values():
             if split and split.work and self.windows:
                 settled = split.columns >= self.windows.columns[0]
-                yield split, replace(split.work, weight=settled.astype(float))
+                yield split, replace(split.work, weight=settled * stands_for[split.columns])
 
     def times_in(self, period: Period) -> RankTimes | None:
         """Return the ranks' times in a period, with the cost of each delay where that is known."""
@@ -244,8 +251,10 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
                 assumed_s = -beyond_stage(-split.assumed_s, measured.places)[rest]
                 chance_s = assumed_s - np.median(assumed_s)
                 work_s[np.ix_(rest, at)] += np.outer(chance_s, counts)
-    length_s = np.add.reduceat(timeline.net_ns.max(axis=0)[columns], firsts) / 1e9
-    return StepWindows(columns, firsts, np.maximum(length_s, 1e-9), work_s)
+    lengths_s = timeline.net_ns.max(axis=0)[columns] / 1e9
+    length_s = np.maximum(np.add.reduceat(lengths_s, firsts), 1e-9)
+    weight = np.add.reduceat(lengths_s * timeline.stands_for[columns], firsts) / length_s
+    return StepWindows(columns, firsts, length_s, work_s, weight)
 
 
 def _slowness(
@@ -350,9 +359,11 @@ def _blind_spots(
     # A step that is long on some ranks only, or for a batch, has its explanation.
     busy_s = (timeline.net_ns - timeline.stall_ns).min(axis=0)[columns] / 1e9
     longest_s = float(window.lengths_s.max())
-    extra_s = busy_s[busy_s > (1 + LEAST_LEAD) * longest_s] - longest_s
-    if extra_s.sum() > _UNSEEN_SHARE * windows.length_s.sum():
+    longer_steps = timeline.stands_for[columns] * (busy_s > (1 + LEAST_LEAD) * longest_s)
+    extra_s = (busy_s - longest_s) @ longer_steps
+    if extra_s > _UNSEEN_SHARE * windows.total_s:
+        steps = timeline.stands_for[windows.columns].sum()
         yield (
-            f"{len(extra_s):,} of {len(windows.columns):,} steps took longer than any profiled "
-            f"one, by {extra_s.sum():.3g} s in all, and nothing shows on which rank. {remedy}"
+            f"{longer_steps.sum():,.0f} of {steps:,.0f} steps took longer than any profiled "
+            f"one, by {extra_s:.3g} s in all, and nothing shows on which rank. {remedy}"
         )

@@ -81,14 +81,15 @@ def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
     steps = np.flatnonzero(timeline.lacks(UNUSABLE))
     if not len(steps):
         return None
-    first = first_settled(timeline.net_ns[:, steps].max(axis=0))
+    first = first_settled(timeline.net_ns.max(axis=0)[steps] // timeline.steps[steps])
     pool = steps[first:]
+    left_out = int(timeline.steps_before[pool[0]])
     if not timeline.epochs:
-        return steps_period(timeline, pool), int(pool[0])
+        return steps_period(timeline, pool), left_out
     epoch = timeline.epochs[0]
     replaced = ~np.isin(np.arange(epoch.head + 1, epoch.tail), pool)
     period = _epoch_period(timeline, epoch, _planned_steps(timeline)[0], pool, replaced, pool[0])
-    return period, int(pool[0]) - 1
+    return period, left_out
 
 
 def block_periods(timeline: Timeline, *, complete: bool) -> list[Period]:
@@ -98,9 +99,12 @@ def block_periods(timeline: Timeline, *, complete: bool) -> list[Period]:
     """
     usable = timeline.lacks(UNUSABLE)
     if not complete:
-        usable &= (timeline.step_row >= 0).all(axis=0)
+        usable &= (timeline.step_row >= 0).all(axis=0) & timeline.lacks(schema.STEP_LATEST)
     steps = np.flatnonzero(usable)
-    blocks = np.cumsum(timeline.net_ns[:, steps].max(axis=0)) // BLOCK_NS
+    # By the first rank, so that blocks are the same whichever other ranks are read. A recording
+    # without `whole_steps` has been published in blocks by the slowest.
+    ranks = slice(1 if timeline.ranks[0].info.whole_steps else None)
+    blocks = np.cumsum(timeline.net_ns[ranks].max(axis=0)[steps]) // BLOCK_NS
     pools = np.split(steps, np.flatnonzero(np.diff(blocks)) + 1)
     return [steps_period(timeline, p) for p in (pools if complete else pools[:-1]) if len(p)]
 
@@ -132,7 +136,7 @@ def _planned_steps(timeline: Timeline) -> list[Floats | None]:
     for epoch in epochs:
         was_cut = _was_cut(timeline, epoch)
         if not was_cut:  # A loader that ran out did all there was, whatever its length claimed.
-            last_whole = (timeline.step_row[:, epoch.steps] >= 0).sum(axis=1).astype(float)
+            last_whole = timeline.steps_in(epoch.steps).sum(axis=1).astype(float)
         stated = epoch.rows["planned_steps"]
         planned.append(stated if was_cut and np.isfinite(stated).all() else last_whole)
     return planned
@@ -152,7 +156,7 @@ def _epoch_period(
     first_column: int | None = None,
 ) -> Period:
     """Return an epoch's period. The mean of `pool` stands in for steps replaced or not run."""
-    present = timeline.step_row[:, epoch.steps] >= 0
+    present = timeline.steps_in(epoch.steps)
     done = present.sum(axis=1)
     not_run = np.zeros(len(done)) if planned is None else np.maximum(planned - done, 0)
     stood_in = present[:, replaced].sum(axis=1)
@@ -211,13 +215,14 @@ def steps_period(timeline: Timeline, pool: Integers) -> Period:
     """Return the mean of the steps in these columns."""
     took_part = (timeline.step_row[:, pool] >= 0).any(axis=1)
     time_s = float(_means_s(timeline, timeline.net_ns, pool).max())
+    steps = int(timeline.steps[pool].sum())
     return Period(
-        number=int(pool[-1]),
+        number=int(timeline.steps_before[pool[-1]] + timeline.steps[pool[-1]]) - 1,
         columns=slice(int(pool[0]), int(pool[-1]) + 1),
         time_s=time_s,
         full_time_s=time_s,
-        steps=len(pool),
-        full_steps=len(pool),
+        steps=steps,
+        full_steps=steps,
         step_time_s=time_s,
         fetch_s=float(_means_s(timeline, timeline.fetch_ns, pool)[took_part].mean()),
         data_loading_s=float(_means_s(timeline, timeline.stall_ns, pool)[took_part].mean()),
@@ -226,5 +231,5 @@ def steps_period(timeline: Timeline, pool: Integers) -> Period:
 
 def _means_s(timeline: Timeline, matrix: Integers, pool: Integers) -> Floats:
     """Return each rank's mean over the columns of `pool` in which it has a step; 0 if none."""
-    counts = (timeline.step_row[:, pool] >= 0).sum(axis=1)
+    counts = timeline.steps_in(pool).sum(axis=1)
     return np.asarray(matrix[:, pool].sum(axis=1) / np.maximum(counts, 1) / 1e9)

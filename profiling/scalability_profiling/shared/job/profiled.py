@@ -11,8 +11,10 @@ from scalability_profiling.shared.attribution.arrays import Floats, Integers
 from scalability_profiling.shared.attribution.replay import Program
 from scalability_profiling.shared.attribution.window import Window, usual_s, without_head_start
 from scalability_profiling.shared.job.calls import match_calls
+from scalability_profiling.shared.job.data import Rank
 from scalability_profiling.shared.job.holding import Holding
 from scalability_profiling.shared.job.info import ProfiledSteps
+from scalability_profiling.shared.job.merged_steps import is_thinned, step_counts
 from scalability_profiling.shared.job.timeline import Timeline
 
 #: Compute only, overlap, exposed communication, exposed memory and idle, in this order.
@@ -113,8 +115,16 @@ def _profiles(timeline: Timeline) -> Iterator[_Profile]:
     for index, rank in enumerate(timeline.ranks):
         profile = rank.info.profile
         if profile and not rank.info.gaps:
-            offsets = timeline.step_row[index] - profile.first_step
+            offsets = timeline.step_row[index] - _first_row(rank, profile)
             yield index, profile, np.flatnonzero((offsets >= 0) & (offsets < profile.steps))
+
+
+def _first_row(rank: Rank, profile: ProfiledSteps) -> int:
+    """Return the row of the profile's first step in the rank's table of steps."""
+    if not is_thinned(rank):
+        return profile.first_step
+    done = np.cumsum(step_counts(rank.tables["steps"]))
+    return int(done.searchsorted(profile.first_step, side="right"))
 
 
 def _step_exposed_s(
@@ -125,7 +135,7 @@ def _step_exposed_s(
         return None
     exposed_s = np.full((len(timeline.ranks), len(shared)), np.nan)
     for index, profile, _ in profiles:
-        offsets = timeline.step_row[index, shared] - profile.first_step
+        offsets = timeline.step_row[index, shared] - _first_row(timeline.ranks[index], profile)
         own_ns = np.take(profile.step_exposed_ns or [], offsets) - timeline.waited_ns[index, shared]
         exposed_s[index] = np.maximum(own_ns, 0) / 1e9
     return _filled(exposed_s)

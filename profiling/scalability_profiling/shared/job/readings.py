@@ -14,6 +14,7 @@ from scalability_profiling.shared.gpu_models import is_superchip
 from scalability_profiling.shared.job.cards import find_cards
 from scalability_profiling.shared.job.data import Job, Rank, Table, select
 from scalability_profiling.shared.job.info import Gpu
+from scalability_profiling.shared.job.merged_steps import is_thinned
 from scalability_profiling.shared.job.timeline import STEP_SKIPPED, Timeline
 
 #: Nothing is known of the time between two samples that are further apart than this.
@@ -178,6 +179,9 @@ class CountedTime:
 
     def __init__(self, timeline: Timeline, rank_index: int, ranges: Sequence[slice]) -> None:
         bounds = np.array([(r.start, r.stop) for r in ranges], dtype=np.int64).reshape(-1, 2)
+        is_merged = is_thinned(timeline.ranks[rank_index])
+        #: How much further apart merged readings are, as a share of the job's age.
+        self._gap_per_age = 1 / schema.READING_AGE_DIVISOR if is_merged else 0.0
         counts = _counted_columns(timeline, rank_index, bounds)
         begin, end = timeline.begin_ns[rank_index], timeline.end_ns[rank_index]
         # Columns that touch are taken as one span, so that few edges are left to look up.
@@ -211,7 +215,8 @@ class CountedTime:
             own_ns, own = times_ns[known], values[rows].compress(known, axis=1)
             gaps_ns = own_ns[1:] - own_ns[:-1]
             areas = (own[:, 1:] + own[:, :-1]) / 2 * gaps_ns
-            means[rows], coverages[rows] = self._means(own_ns, areas, gaps_ns <= MAX_SAMPLE_GAP_NS)
+            longest_ns = MAX_SAMPLE_GAP_NS + own_ns[1:] * self._gap_per_age
+            means[rows], coverages[rows] = self._means(own_ns, areas, gaps_ns <= longest_ns)
         return means, coverages
 
     def rate_of_counter(self, times_ns: Floats, counts: Floats) -> tuple[Floats, Floats]:

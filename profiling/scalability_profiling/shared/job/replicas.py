@@ -16,6 +16,7 @@ from scalability_profiling.errors import InputError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job, Rank, count_rows
 from scalability_profiling.shared.job.info.work import LoaderSizes, SeenLayout
+from scalability_profiling.shared.job.merged_steps import count_steps
 from scalability_profiling.shared.layout import DEGREES, Layout, complete_layout
 
 _SPLITS = ("pp", "tp", "cp")
@@ -226,7 +227,7 @@ def _never_communicate(job: Job, seen: SeenLayout) -> bool:
     return all(
         rank.status == schema.FINISHED
         and rank.info.time_devices is not None
-        and _steps(rank) > _UNSEEN_STEPS
+        and count_steps(rank) > _UNSEEN_STEPS
         and _trains_in_silence(rank)
         for rank in job.ranks.values()
     )
@@ -243,7 +244,7 @@ def _trains_in_silence(rank: Rank) -> bool:
     )
     in_training = (begun == ended) & (calls["start_ns"] >= rank.tables["steps"]["start_ns"][0])
     sizes = calls["size_bytes"][in_training]
-    return bool((sizes <= _SCALAR_BYTES).all()) and len(sizes) < _steps(rank) - _UNSEEN_STEPS
+    return bool((sizes <= _SCALAR_BYTES).all()) and len(sizes) < count_steps(rank) - _UNSEEN_STEPS
 
 
 def _calls(rank: Rank, operations: tuple[str, ...], *, scalars: bool = False) -> list[list[int]]:
@@ -257,12 +258,12 @@ def _calls(rank: Rank, operations: tuple[str, ...], *, scalars: bool = False) ->
 
 def _in_every_step(rank: Rank, operations: tuple[str, ...]) -> bool:
     calls = sum(count for _, count, _ in _calls(rank, operations))
-    return calls >= max(_steps(rank) - _UNSEEN_STEPS, 1)
+    return calls >= max(count_steps(rank) - _UNSEEN_STEPS, 1)
 
 
 def _reduces_gradients(rank: Rank) -> bool:
     """Return whether the rank reduces as many bytes as its gradients hold, step after step."""
-    steps, total = _steps(rank), sum(size for _, _, size in _calls(rank, _REDUCTIONS))
+    steps, total = count_steps(rank), sum(size for _, _, size in _calls(rank, _REDUCTIONS))
     rounds = total / _gradient_bytes(rank)
     least, most = max(steps - _UNSEEN_STEPS, 1), steps * (1 + _BYTES_TOLERANCE)
     # Once a step, once a batch, or once a step at half the precision.
@@ -275,7 +276,3 @@ def _gradient_bytes(rank: Rank) -> int:
 
 def _first(job: Job) -> Rank:
     return next(iter(job.ranks.values()))
-
-
-def _steps(rank: Rank) -> int:
-    return count_rows(rank.tables["steps"])

@@ -40,10 +40,11 @@ def gather_quality(job: Job, timeline: Timeline, facts: JobFacts) -> Quality:
             times_s = elapsed_s(rank, course, rows["time_ns"]).tolist()
             if course.samples is not None:
                 if count_rows(rank.tables["steps"]):
-                    done = (rows["step"] - course.skipped).clip(0, len(course.samples))
+                    done = rows["step"] - course.skipped
                 else:
                     done = course.begin_ns.searchsorted(rows["time_ns"])
-                samples = np.append(0, np.cumsum(course.samples))[done].tolist()
+                steps, seen = (np.append(0, np.cumsum(a)) for a in (course.steps, course.samples))
+                samples = np.interp(done, steps, seen).tolist()
         scores[name] = tuple(map(Score, rows["value"].tolist(), times_s, samples))
     return Quality(scores)
 

@@ -18,6 +18,7 @@ from scalability_profiling.shared.attribution.stragglers import Straggler
 from scalability_profiling.shared.attribution.window import Window
 from scalability_profiling.shared.job.calls import groups_on_device
 from scalability_profiling.shared.job.holding import Holding, Lateness, find_holding
+from scalability_profiling.shared.job.merged_steps import STEP_MERGED, UNSAMPLED
 from scalability_profiling.shared.job.periods import Period
 from scalability_profiling.shared.job.pipeline import Pipeline
 from scalability_profiling.shared.job.profiled import make_window, profiled_span
@@ -28,8 +29,6 @@ from scalability_profiling.shared.schema import STEP_FIRST
 
 #: Steps that are longer than the profiled ones by more than this hold other work.
 _MOST_SLOWER = 1.5
-#: Once only some calls are kept, a rank's held time is judged over so many: eight bursts.
-_LEAST_KEPT_CALLS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +178,8 @@ class Measured:
             (timeline.net_ns[rows] - timeline.stall_ns[rows]).max(axis=0)
             for rows in row_blocks(timeline.net_ns)
         ]
-        return np.asarray(np.max(lengths_ns, axis=0)[timeline.lacks(UNUSABLE | STEP_FIRST)] / 1e9)
+        is_ordinary = timeline.lacks(UNUSABLE | UNSAMPLED | STEP_MERGED)
+        return np.asarray(np.max(lengths_ns, axis=0)[is_ordinary] / 1e9)
 
     @cached_property
     def inflation_s(self) -> float:
@@ -241,19 +241,25 @@ class Measured:
         """Return the period's usable columns, weighted so that they add up to its full time."""
         timeline = self.timeline
         columns = np.arange(*period.columns.indices(timeline.columns))
-        columns = columns[(timeline.flags[columns] & UNUSABLE) == 0]
-        is_step = np.asarray((timeline.step_row[:, columns] >= 0).any(axis=0))
+        has_merged = timeline.is_merged[columns].any()
+        columns = columns[(timeline.flags[columns] & (UNUSABLE | STEP_MERGED)) == 0]
+        is_step, stands_for = timeline.steps[columns] > 0, timeline.stands_for[columns]
+        # Ordinary steps stand in for those profiled, merged or not run. The rest counts once.
+        singled_out = UNSAMPLED if has_merged else STEP_FIRST
+        ordinary = is_step & ((timeline.flags[columns] & singled_out) == 0)
+        if has_merged and not ordinary.any():
+            return None
         net_s = timeline.net_ns[:, columns] / 1e9
         if not net_s.any():
             return None
-        # Ordinary steps stand in for those profiled or not run. The rest counts once.
-        ordinary = is_step & ((timeline.flags[columns] & STEP_FIRST) == 0)
-        once_s, ordinary_s = net_s @ ~ordinary, net_s @ ordinary
+        if not has_merged:
+            stands_for = np.ones(len(columns))
+        once_s, ordinary_s = net_s @ ~ordinary, net_s @ (stands_for * ordinary)
         if timeline.epochs and ordinary_s.any() and once_s.max() < period.full_time_s:
             room = (period.full_time_s - once_s)[ordinary_s > 0] / ordinary_s[ordinary_s > 0]
-            weight = np.where(ordinary, room.min(), 1.0)
+            weight = np.where(ordinary, room.min() * stands_for, 1.0)
         else:
-            weight = np.full(len(columns), period.full_time_s / net_s.sum(axis=1).max())
+            weight = stands_for * period.full_time_s / (net_s @ stands_for).max()
         return _Cells(columns, is_step, weight, net_s, self.stall_s(columns))
 
     def _by_calls(self, cells: _Cells, window: Window | None) -> _Exposure:
@@ -269,8 +275,9 @@ class Measured:
         if columns[-1] < holding.whole_until or not cells.steps:
             work_s = np.maximum(net_s - works.exposed_by_calls(held, weight, exposed_s), stall_s)
         else:
-            kept = holding.amounts[0, columns] / len(held)
-            held = spread_evenly(held, kept, is_step, _LEAST_KEPT_CALLS)
+            if (uneven := slice(columns.searchsorted(holding.even_from))).stop:
+                kept = holding.amounts[0, columns[uneven]] / len(held)
+                held[:, uneven] = spread_evenly(held[:, uneven], kept, is_step[uneven])
             work_s = self._work_s(cells, works.exposed_by_calls(held, weight, exposed_s))
         if self.in_background and window is None:
             return _Exposure("collectives", work_s, None, None, held_s, waiting_s)

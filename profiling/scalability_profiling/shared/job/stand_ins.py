@@ -35,7 +35,8 @@ def stand_ins(timeline: Timeline, epoch: EpochSpan, plain: Mask) -> Integers:
     own = np.arange(epoch.head + 1, epoch.tail)
     pool = own[plain[own]]
     warm_up = timeline.epochs[0]
-    if len(pool) < max(_ENOUGH, len(own) // 2) and epoch is not warm_up:
+    enough = max(_ENOUGH, timeline.steps[own].sum() // 2)
+    if timeline.steps[pool].sum() < enough and epoch is not warm_up:
         pool = warm_up.tail + np.flatnonzero(plain[warm_up.tail : epoch.tail])
         pool = pool[-max(_BORROWED_STEPS, len(own)) :]
         if len(pool) < _ENOUGH:
@@ -55,6 +56,8 @@ def whole_cycles(timeline: Timeline, pool: Integers) -> Integers:
     It does so with gradient accumulation.
     """
     if not 4 <= len(pool) <= _MOST_CYCLES * _LONGEST_CYCLE:  # Two cycles take four steps.
+        return pool
+    if timeline.is_merged[pool].any():
         return pool
     heads = np.array([epoch.head for epoch in timeline.epochs])
     positions = pool - heads[heads.searchsorted(pool) - 1]

@@ -146,13 +146,18 @@ def summarise_job(job: Job, *, brief: bool = False) -> JobSummary:
     measured = measure_ranks(timeline, parts_s, find_pipeline(timeline.ranks, facts.layout))
     counted = [settled] if settled else periods[1:]
     steady = slice((counted or periods)[0].columns.start if periods else 0, timeline.columns)
-    shown = [*periods, *([settled] if settled else [])]
+    # Blocks of steps only serve MLflow's charts.
+    shown = [*(periods if has_epochs or brief else []), *([settled] if settled else [])]
     if brief:
         splits = map(measured.split, shown if measured.holding.held_ns is not None else [])
         times, doubts = [split.times if split else None for split in splits], []
     else:
         pace = find_pace(measured, periods if has_epochs else None)
         times, doubts = [pace.times_in(period) for period in shown], pace.blind_spots + pace.limits
+        for index in range(1, len(periods) if has_epochs else 0):
+            # An epoch without a sampled step is taken to be like the last that had one.
+            if times[index] is None and timeline.is_merged[periods[index].columns].any():
+                times[index] = times[index - 1]
     return JobSummary(
         facts=facts,
         training=gather_training(job, facts),
@@ -266,6 +271,12 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
         warnings.append(
             "The profiled steps held no communication, so the computation fraction is 1."
             + ("" if job.is_from_traces else advice)
+        )
+    if timeline.is_merged.any():
+        single = timeline.steps[~timeline.is_merged].sum()
+        warnings.append(
+            f"Times and totals cover all {timeline.steps.sum():,} steps. Their split into causes "
+            f"comes from the {single:,} that were kept singly."
         )
     timed = {rank.number for rank in timeline.ranks}
     if silent := [number for number in range(job.world_size) if number not in timed]:

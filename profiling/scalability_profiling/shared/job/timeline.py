@@ -2,12 +2,14 @@
 
 Ranks share no clock, but they share the order of their steps. A timeline is a matrix with a row
 per rank and a column per piece of the job: for each epoch its head (before the first step), its
-steps and its tail. A job without epochs has only step columns.
+steps and its tail. A job without epochs has only step columns. Late in a long job, a column may
+merge many steps.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from statistics import median_low
 
@@ -15,9 +17,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.attribution.arrays import Integers, Mask
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
 from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
 from scalability_profiling.shared.job.data import Job, Rank, Table, select
+from scalability_profiling.shared.job.merged_steps import (
+    STEP_MERGED,
+    align_steps,
+    is_thinned,
+    plain_flags,
+    sample_weights,
+    step_counts,
+)
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
 from scalability_profiling.shared.wording import format_numbers
 
@@ -72,6 +82,8 @@ class Timeline:
     stall_ns: Integers
     #: The row of the rank's steps table, or -1 where it has no step.
     step_row: NDArray[np.int32]
+    #: How many steps that row holds. None unless the job is long enough for its steps to be merged.
+    counts: Integers | None
     #: Per column, the step flags of all ranks together.
     flags: Integers
     pauses: list[Intervals]
@@ -83,9 +95,32 @@ class Timeline:
     def columns(self) -> int:
         return len(self.flags)
 
+    def steps_in(self, columns: Integers | slice) -> Integers | Mask:
+        """Return how many steps each rank has in each of these columns."""
+        return self.step_row[:, columns] >= 0 if self.counts is None else self.counts[:, columns]
+
+    @cached_property
+    def steps(self) -> Integers:
+        """Per column, the most steps that a rank has in it."""
+        return np.asarray(self.steps_in(slice(None)).max(axis=0), dtype=np.int64)
+
+    @cached_property
+    def steps_before(self) -> Integers:
+        return np.asarray(np.cumsum(self.steps) - self.steps)
+
+    @cached_property
+    def is_merged(self) -> Mask:
+        return np.asarray(self.flags & STEP_MERGED != 0)
+
+    @cached_property
+    def stands_for(self) -> Floats:
+        """Per column, how often it counts where only single steps can be judged."""
+        is_usable = self.lacks(schema.STEP_PROFILED | schema.STEP_CUT | STEP_SKIPPED)
+        return sample_weights(self.flags, self.steps, is_usable)
+
     def lacks(self, flags: int) -> Mask:
         """Mark the step columns in which no rank has one of these flags."""
-        return np.asarray(((self.flags & flags) == 0) & (self.step_row >= 0).any(axis=0))
+        return np.asarray(((self.flags & flags) == 0) & (self.steps > 0))
 
 
 def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
@@ -94,10 +129,11 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     Without `by_epoch` the timeline has only steps, and so also those of an epoch that never ended.
     """
     ranks = [rank for rank in job.ranks.values() if _has_timings(rank)] or [*job.ranks.values()]
-    ranks = [_flag_skipped_steps(rank) for rank in ranks]
-    warnings: list[str] = []
     by_epoch = by_epoch and not any(rank.info.no_epochs for rank in ranks)
-    if by_epoch and any(map(_has_epochs, ranks)):
+    by_epoch = by_epoch and any(map(_has_epochs, ranks))
+    ranks = [_flag_skipped_steps(rank) for rank in align_steps(ranks, by_epoch=by_epoch)]
+    warnings: list[str] = []
+    if by_epoch:
         epochs = _lay_out_epochs(ranks, job.status, warnings)
         columns = epochs[-1].tail + 1 if epochs else 0
     else:
@@ -105,6 +141,7 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     shape = (len(ranks), columns)
     begin, end, net, paused, fetch, stall = (np.zeros(shape, dtype=np.int64) for _ in range(6))
     step_row = np.full(shape, -1, dtype=np.int32)
+    counts = np.zeros(shape, dtype=np.int64) if any(map(is_thinned, ranks)) else None
     flags = np.zeros(columns, dtype=np.int64)
     pauses = [pauses_of(rank) for rank in ranks]
     between = []
@@ -119,6 +156,8 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
         step_row[r, at] = rows
         fetch[r, at], stall[r, at] = steps["fetch_ns"][rows], steps["stall_ns"][rows]
         flags[at] |= steps["flags"][rows]
+        if counts is not None:
+            counts[r, at] = step_counts(steps)[rows]
         paused_by_begin, paused_by_end = covered_before(pauses[r], [begin[r], end[r]])
         net[r] = end[r] - begin[r] - (paused_by_end - paused_by_begin)
         paused[r] = np.diff(paused_by_end, prepend=0)
@@ -127,13 +166,14 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
         gaps[1:] = (begin[r] - paused_by_begin)[1:] - (end[r] - paused_by_end)[:-1]
         paused[r] += np.maximum(gaps, 0)
         between.append(gaps[heads] if epochs else gaps[gaps > 0])
+    flags = plain_flags(flags)
     groups = [epoch.steps for epoch in epochs] or [slice(0, columns)]
     ordinary = (flags == 0) & (step_row >= 0).all(axis=0)
     waited = waiting_for_pauses(net, paused, ordinary, groups)
     net -= waited
     return Timeline(
         *(ranks, epochs, begin, end, net, waited, fetch, stall),
-        *(step_row, flags, pauses, between, warnings),
+        *(step_row, counts, flags, pauses, between, warnings),
     )
 
 
@@ -147,6 +187,7 @@ def _flag_skipped_steps(rank: Rank) -> Rank:
     bodies_ns = steps["duration_ns"] - steps["stall_ns"]
     if not (bodies_ns[:_FIRST_STEPS] < _LONGEST_SKIP_NS).any():
         return rank
+    bodies_ns //= step_counts(steps)
     real_ns = np.quantile(bodies_ns[-_LAST_STEPS:], _REAL_QUANTILE)
     idle = bodies_ns < min(real_ns / _SKIPPED_STEP_RATIO, _LONGEST_SKIP_NS)
     if real_ns < _SHORTEST_REAL_NS or not idle[:_FIRST_STEPS].any():

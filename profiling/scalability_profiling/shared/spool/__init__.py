@@ -14,7 +14,19 @@ from pathlib import Path
 
 RANK_FILES = "rank-*.spool"
 
+#: The shortest and the longest time between two records of a rank that is at work.
+SHORTEST_WRITE_INTERVAL_S, LONGEST_WRITE_INTERVAL_S = 1.0, 60.0
+#: Between those, a killed job loses one part in so many of its length, and all ranks together
+#: write so many times a second.
+_LOST_ONE_IN, _WRITES_PER_S = 1000, 1000
+
 _STANDARD_STREAMS = 3
+
+
+def write_interval_s(age_s: float, world_size: int) -> float:
+    """Return the time between two records of a rank, in a job of this age and size."""
+    wanted_s = max(age_s / _LOST_ONE_IN, world_size / _WRITES_PER_S)
+    return min(max(wanted_s, SHORTEST_WRITE_INTERVAL_S), LONGEST_WRITE_INTERVAL_S)
 
 
 def default_spool() -> Path:

@@ -13,6 +13,9 @@ from scalability_profiling.shared.nesting import load_json
 _NAME = "publisher.json"
 _EXIT_FILE = "exit_ns"
 _REJECTION_FILE = "rejected.json"
+#: With `--until-stable`: the step after which all ranks end.
+LAST_STEP_FILE = "last-step"
+FILES = (_NAME, _EXIT_FILE, _REJECTION_FILE, LAST_STEP_FILE)
 
 
 def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:

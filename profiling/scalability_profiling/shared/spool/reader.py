@@ -9,6 +9,7 @@ import os
 import tempfile
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,13 +18,26 @@ import msgspec
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.shared import processes
 from scalability_profiling.shared.forking import forkable_cores, forked_map
-from scalability_profiling.shared.job.data import Job, Rank, check_version
+from scalability_profiling.shared.job.data import (
+    Job,
+    Rank,
+    check_version,
+    concatenate,
+    make_table,
+)
 from scalability_profiling.shared.job.info import RankInfo, decode_info
 from scalability_profiling.shared.job.packing import EMPTY, GrowingTable
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
-from scalability_profiling.shared.schema import FAILED, KILLED, RUNNING, TABLES, TRACES_FOLDER
-from scalability_profiling.shared.spool import RANK_FILES, stacks_file, unreduced
+from scalability_profiling.shared.schema import (
+    FAILED,
+    KILLED,
+    LATEST_STEPS,
+    RUNNING,
+    TABLES,
+    TRACES_FOLDER,
+)
+from scalability_profiling.shared.spool import RANK_FILES, rank_file, stacks_file, unreduced
 from scalability_profiling.shared.spool.handover import read_exit, read_rejection
 from scalability_profiling.shared.spool.stacks import read_frozen
 from scalability_profiling.shared.spool.writer import as_columns
@@ -31,7 +45,8 @@ from scalability_profiling.shared.spool.writer import as_columns
 #: A rank on another machine counts as dead once its file has not grown for this long.
 SILENCE_LIMIT_S = 600.0
 
-_FILES_PER_TASK = 128
+#: A process reads so many files at a time, or as many as hold so many bytes.
+_FILES_PER_TASK, _BYTES_PER_TASK = 128, 2**26
 _NEVER_JOBS = ("lost+found", TRACES_FOLDER, unreduced.FOLDER)
 
 
@@ -138,14 +153,23 @@ class JobReader:
         self.folder = folder
         self._files: dict[Path, _RankFile] = {}
 
-    def read(self) -> Job:
-        """Return the job so far. Raises DamagedRunError if no file has a readable header."""
-        ranks = {}
-        rank, paths = None, list_rank_files(self.folder)
-        self._files = self._files or _read_in_parallel(paths)
+    def read(self, only: range | None = None) -> Job:
+        """Return the job so far. Raises DamagedRunError if no file has a readable header.
+
+        With `only`, it has just the ranks of these numbers, and the others are forgotten.
+        """
+        ranks, rank = {}, None
+        if only is None:
+            paths = list_rank_files(self.folder)
+        else:
+            paths = [path for n in only if (path := rank_file(self.folder, n)).exists()]
+            self._files = {path: self._files[path] for path in paths if path in self._files}
+        self._files |= _read_in_parallel([path for path in paths if path not in self._files])
         rejection = read_rejection(self.folder)
         for path in paths:
-            rank = self._files.setdefault(path, _RankFile(path)).read(rank, rejection)
+            if path not in self._files:
+                self._files[path] = _RankFile(path)
+            rank = self._files[path].read(rank, rejection)
             if rank is not None:
                 ranks[rank.number] = rank
         if not ranks:
@@ -153,11 +177,25 @@ class JobReader:
         return Job(dict(sorted(ranks.items())), self.folder, read_exit(self.folder))
 
 
+def each_rank(job_folder: Path) -> Iterator[Rank]:
+    """Yield a job's ranks one at a time, for a caller that has no room for all of them."""
+    rejection = read_rejection(job_folder)
+    for path in list_rank_files(job_folder):
+        if rank := _RankFile(path).read(None, rejection):
+            yield rank
+
+
 def _read_in_parallel(paths: list[Path]) -> dict[Path, _RankFile]:
     """Read a large job's files in several processes. A small job's are left for later."""
-    if len(paths) < 2 * _FILES_PER_TASK or (cores := forkable_cores()) < 2:
+    if len(paths) < 2 or (cores := forkable_cores()) < 2:
         return {}
-    tasks = [paths[at : at + _FILES_PER_TASK] for at in range(0, len(paths), _FILES_PER_TASK)]
+    try:
+        files = min(_BYTES_PER_TASK // (paths[0].stat().st_size + 1) + 1, _FILES_PER_TASK)
+    except OSError as error:
+        raise _unreadable(paths[0], error) from None
+    if len(paths) < 2 * files:
+        return {}
+    tasks = [paths[at : at + files] for at in range(0, len(paths), files)]
     return {p: file for some in forked_map(_read_files, tasks, cores) for p, file in some.items()}
 
 
@@ -176,7 +214,8 @@ class _RankFile:
         self._offset = 0
         self._sequence = -1
         self._info: dict[str, Any] = {}
-        self._tables = {name: GrowingTable(name) for name in TABLES}
+        self._tables: dict[str, GrowingTable] = {}
+        self._latest_steps: dict[str, list[int]] | None = None
 
     def read(self, neighbour: Rank | None, rejection: str | None = None) -> Rank | None:
         """Return the rank so far, or None if its file has no header.
@@ -195,7 +234,10 @@ class _RankFile:
             self._add_profile()
         ending = {"status": FAILED, "error": rejection} if rejection else {"status": status}
         beside = neighbour.tables if neighbour else EMPTY
-        tables = {name: table.whole(beside[name]) for name, table in self._tables.items()}
+        tables = EMPTY | {name: table.whole(beside[name]) for name, table in self._tables.items()}
+        if self._latest_steps:
+            latest = make_table("steps", self._latest_steps)
+            tables["steps"] = concatenate("steps", [tables["steps"], latest])
         info = mask_facts({**self._info, **ending})  # Earlier releases masked less.
         if "watchdog" in info and "status" not in self._info:
             info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
@@ -207,7 +249,12 @@ class _RankFile:
         notes = sorted({*self._info.get("notes", ()), *reduced.notes})
         self._info.update(reduced.facts, notes=notes, has_unreduced_trace=False)
         for name, columns in as_columns(reduced.rows).items():
-            self._tables[name].add(columns)
+            self._add_rows(name, columns)
+
+    def _add_rows(self, name: str, columns: dict[str, list[Any]]) -> None:
+        if name not in self._tables:
+            self._tables[name] = GrowingTable(name)
+        self._tables[name].add(columns)
 
     def _is_alive(self) -> bool:
         alive = processes.is_alive(self._info["process"])
@@ -239,9 +286,12 @@ class _RankFile:
         if record["sequence"] <= self._sequence:
             return
         if record["sequence"] != self._sequence + 1:
-            gap = [self._info.get("last_record_ns", 0), record["time_ns"]]
+            # The lost record may have held the final rows of the steps that were the latest.
+            latest_ns = self._latest_steps["start_ns"][:1] if self._latest_steps else []
+            gap = [min([self._info.get("last_record_ns", 0), *latest_ns]), record["time_ns"]]
             self._info["gaps"] = [*self._info.get("gaps", []), gap]
         self._sequence = record["sequence"]
         self._info.update(info, last_record_ns=record["time_ns"])
         for name in TABLES.keys() & record.keys():
-            self._tables[name].add(record[name])
+            self._add_rows(name, record[name])
+        self._latest_steps = record.get(LATEST_STEPS, self._latest_steps)

@@ -17,9 +17,11 @@ from typing import Any
 from scalability_profiling.shared.announce import get_logger
 from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.masking import mask_facts
-from scalability_profiling.shared.schema import TABLES, TRACES_FOLDER
-from scalability_profiling.shared.spool import compress, create_file, spare_spool
+from scalability_profiling.shared.schema import LATEST_STEPS, TABLES, TRACES_FOLDER
+from scalability_profiling.shared.spool import compress, create_file, spare_spool, write_interval_s
+from scalability_profiling.shared.spool.thinning import Thinner, whole_steps
 
+#: How often the background thread takes in what was added. It writes that when a record is due.
 FLUSH_INTERVAL_S = 1.0
 #: An idle rank writes an empty record this often, so that other hosts see that it is alive.
 HEARTBEAT_INTERVAL_S = 30.0
@@ -42,6 +44,18 @@ def as_columns(rows: Iterable[Sequence[Any]]) -> dict[str, dict[str, Any]]:
     }
 
 
+def _extend(record: dict[str, Any], later: dict[str, Any]) -> None:
+    """Add a later record's rows and facts to a record."""
+    for name, part in later.items():
+        if name not in record or name == LATEST_STEPS:
+            record[name] = part
+        elif name == "info":
+            record[name].update(part)
+        else:
+            for column, values in part.items():
+                record[name][column] += values
+
+
 class SpoolWriter:
     """Takes rows from any thread, and keeps them in memory until `open` names the file."""
 
@@ -55,6 +69,9 @@ class SpoolWriter:
         self.add_step: Callable[[tuple[int, ...]], None] = self._steps.extend
         self.path: Path | None = None
         self._descriptor: int | None = None
+        self._world_size, self._opened_s = 1, 0.0
+        self._thinner = Thinner(whole_steps(self._world_size))
+        self._next_record: dict[str, Any] = {}
         self._unwritten = bytearray()
         self._sequence = 0
         self._last_record_s = 0.0
@@ -64,7 +81,7 @@ class SpoolWriter:
         self._warned = False
         #: Run at the start of each flush, one at a time, to add rows and facts.
         self.before_flush: list[Callable[[], None]] = []
-        #: Gets the columns of the steps that a flush has written.
+        #: Gets the columns of the steps that a flush has taken in.
         self.on_steps: Callable[[dict[str, list[int]]], None] | None = None
 
     def now_ns(self) -> int:
@@ -87,7 +104,10 @@ class SpoolWriter:
         """Create the file, write the header as a record of its own, and start flushing."""
         self._descriptor = create_file(path)
         self.path = path
-        self._encode({"info": header})
+        self._world_size, self._opened_s = header.get("world_size", 1), time.monotonic()
+        whole = whole_steps(self._world_size)
+        self._thinner = Thinner(whole)
+        self._encode({"info": {**header, "whole_steps": whole}})
         self.flush()
         threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
 
@@ -103,8 +123,11 @@ class SpoolWriter:
         self._steps.clear()
         self.add = self.add_step = deque[tuple[Any, ...]](maxlen=0).append
 
-    def flush(self) -> None:
-        """Write the rows that have been added, or a heartbeat if one is due."""
+    def flush(self, *, only_if_due: bool = False) -> None:
+        """Write the rows that have been added, or a heartbeat if one is due.
+
+        With `only_if_due`, they wait for the next record that the job's age and size call for.
+        """
         with self._lock:
             for prepare in list(self.before_flush):
                 try:
@@ -115,8 +138,14 @@ class SpoolWriter:
             if self._descriptor is None:
                 return
             record = self._drain()
-            if record or time.monotonic() - self._last_record_s > HEARTBEAT_INTERVAL_S:
-                self._encode(record)
+            _extend(self._next_record, self._thinner.thin(record, is_last=self._closed.is_set()))
+            now_s = time.monotonic()
+            silent_s = now_s - self._last_record_s
+            interval_s = write_interval_s(now_s - self._opened_s, self._world_size)
+            is_due = not only_if_due or silent_s + FLUSH_INTERVAL_S > interval_s
+            if is_due and (self._next_record or silent_s > HEARTBEAT_INTERVAL_S):
+                self._encode(self._next_record)
+                self._next_record = {}
             self._write(self._descriptor)
             if self.on_steps and "steps" in record:
                 self.on_steps(record["steps"])
@@ -148,7 +177,7 @@ class SpoolWriter:
 
     def _keep_flushing(self) -> None:
         while not self._closed.wait(FLUSH_INTERVAL_S):
-            self.flush()
+            self.flush(only_if_due=True)
 
     def _drain(self) -> dict[str, Any]:
         """Take the waiting rows, and return them as one record with each table in columns."""

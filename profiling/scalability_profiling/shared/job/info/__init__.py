@@ -42,7 +42,7 @@ class ProcessGroup(msgspec.Struct, frozen=True):
 class ProfiledSteps(msgspec.Struct, frozen=True):
     """The profiler's window. Its five parts are nanoseconds over all its steps."""
 
-    #: The row of its first step in the rank's table of steps, and the number of steps.
+    #: How many of the rank's steps came before it, and the number of its own.
     first_step: int
     steps: int
     compute_only_ns: float
@@ -100,6 +100,10 @@ class RankInfo(msgspec.Struct, frozen=True):
     stated_layout: dict[str, int] | None = None
     #: `schema.FROM_TRACES` for a job that was made from profiler traces.
     source: str | None = None
+
+    format_version: int = schema.WHOLE_FORMAT
+    #: How many of its first steps keep a row each. None if all do, however many they are.
+    whole_steps: int | None = None
 
     #: Milliseconds since 1970 at which the recording started, by the rank's own host.
     started_ms: int = 0

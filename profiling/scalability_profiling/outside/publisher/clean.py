@@ -1,0 +1,168 @@
+"""Remove the jobs of a spool that MLflow holds whole, after comparing the two copies."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from scalability_profiling.errors import DamagedRunError
+from scalability_profiling.outside.publisher import receipts
+from scalability_profiling.outside.publisher.locking import LOCK_FILE, publishing_lock
+from scalability_profiling.outside.publisher.publication import JOB_ID, why_not_published
+from scalability_profiling.outside.publisher.uploads import Uploads
+from scalability_profiling.shared import processes, schema
+from scalability_profiling.shared.error_text import describe_error, redact
+from scalability_profiling.shared.job.data import Job, Rank
+from scalability_profiling.shared.spool import RANK_FILES, handover, unreduced
+from scalability_profiling.shared.spool.reader import JobReader, find_jobs, list_rank_files
+from scalability_profiling.shared.store import settings
+from scalability_profiling.shared.store.uri import local_path, resolve_tracking_uri, sqlite_path
+from scalability_profiling.shared.store.writing import OwnRun, Writer
+
+#: A job on other hosts that left no ending may only be suspended, until it is silent for this long.
+SUSPENSION_LIMIT_S = 86_400
+
+_SYNC = "; `scalability sync` publishes it"
+#: What ranks and publishers write into a job's folder. Anything else is the user's, and stays.
+_OWN_FILES = (
+    *("rank-*.stacks", f"{schema.TRACES_FOLDER}/rank-*", f"{unreduced.FOLDER}/rank-*"),
+    # In this order, so that a removal that is cut short can be checked again.
+    *(RANK_FILES, *handover.FILES, receipts.FILES, LOCK_FILE),
+)
+
+
+@dataclass(frozen=True)
+class CleanResult:
+    """What became of one job, or would."""
+
+    job: str
+    #: Why it stays, as a clause. None if it is wholly published, and so may go.
+    kept_because: str | None = None
+    size_bytes: int = 0
+    #: Whether it stays because its spool or its store could not be read.
+    is_fault: bool = False
+
+
+def clean_spool(
+    spool: Path, tracking_uri: str | None = None, *, dry_run: bool = False
+) -> Iterator[CleanResult]:
+    """Remove each job that has ended and is wholly in MLflow, and yield what became of it.
+
+    The store is chosen as for `sync_spool`. Nothing is written to it.
+    """
+    chosen = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    unreachable: dict[str, str] = {}
+    for folder in find_jobs(spool):
+        try:
+            job = JobReader(folder).read()
+        except (DamagedRunError, OSError) as error:
+            yield CleanResult(folder.name, describe_error(error), is_fault=True)
+            continue
+        name, uri = job.info.run_name, resolve_tracking_uri(chosen or job.info.tracking_uri)
+        if reason := _why_in_use(job, folder):
+            yield CleanResult(name, reason)
+        elif uri in unreachable:
+            yield CleanResult(name, unreachable[uri], is_fault=True)
+        else:
+            try:
+                reason = _why_not_whole(job, folder, uri)
+            except Exception as error:
+                reason = f"{redact(uri)} could not be read: {why_not_published(error)}"
+                if "API request to" in str(error):  # Do not wait for a dead server once per job.
+                    unreachable[uri] = reason
+                yield CleanResult(name, reason, is_fault=True)
+            else:
+                yield CleanResult(name, reason) if reason else _remove(name, folder, dry_run)
+
+
+def _why_in_use(job: Job, folder: Path) -> str | None:
+    """Return why something may still write to the job's folder, or None."""
+    if not job.has_ended:
+        return "it is still running"
+    alive = [processes.is_alive(rank.stored.get("process", {})) for rank in job.ranks.values()]
+    if 0 in job.ranks and alive[0] and job.exit_ns is None:
+        return "its script is still running"
+    if processes.is_alive(handover.read_state(folder).get("process", {})):
+        return "another process is publishing it"
+    statuses = (rank.status for rank in job.ranks.values())
+    if (None, schema.KILLED) in zip(alive, statuses, strict=True):
+        written_s = max(path.stat().st_mtime for path in list_rank_files(folder))
+        if time.time() - written_s < SUSPENSION_LIMIT_S:
+            return "it stopped on another host, and may only be suspended; try again after a day"
+    return None
+
+
+def _why_not_whole(job: Job, folder: Path, uri: str) -> str | None:
+    """Return what the store lacks of the job, or None if it has all that the folder does."""
+    if (place := sqlite_path(uri) or local_path(uri)) and not place.exists():
+        return f"there is no store at {redact(uri)}"  # Opening it would make one.
+    workspace = job.info.workspace
+    with settings.defaults({settings.WORKSPACE: workspace} if workspace else {}):
+        run = _find_run(job, Writer(uri))
+        if run is None:
+            return f"it is not in {redact(uri)}{_SYNC}"
+        if run.deleted:
+            return "its run was deleted in MLflow, so this is the only copy"
+        stored = Uploads(run).stored()
+        traces = sorted((folder / schema.TRACES_FOLDER).glob("*.json.gz"))
+        sizes = run.files_in(schema.TRACES_FOLDER) if traces else {}
+    if stored is None:
+        return f"its run's tables are missing or damaged{_SYNC}"
+    is_whole = (
+        run.status == stored.status != schema.RUNNING
+        and all(_is_same(rank, stored.ranks.get(number)) for number, rank in job.ranks.items())
+        and all(sizes.get(path.name) == path.stat().st_size for path in traces)
+        and (job.exit_ns is None or run.tags.get(schema.TAG_EXIT) == str(job.exit_ns))
+    )
+    if not is_whole:
+        return f"MLflow holds only a part of it{_SYNC}"
+    if len(list_rank_files(folder)) > len(job.ranks):
+        return "some of its files cannot be read, and so were not published"
+    return None
+
+
+def _find_run(job: Job, writer: Writer) -> OwnRun | None:
+    if run := receipts.remembered_run(job, writer):
+        return run
+    experiment = writer.experiment_named(job.info.experiment)
+    if experiment is None or not JOB_ID.fullmatch(job.info.job_id):
+        return None
+    runs = writer.runs_tagged([experiment.experiment_id], schema.TAG_JOB_ID, job.info.job_id)
+    return runs[0] if runs else None
+
+
+def _is_same(rank: Rank, stored: Rank | None) -> bool:
+    """Return whether the stored rank has this one's ending and every value of its tables."""
+    if stored is None or stored.status != rank.status:
+        return False
+    return stored.info.last_record_ns == rank.info.last_record_ns and all(
+        np.array_equal(values, stored.tables[name][column], equal_nan=values.dtype.kind == "f")
+        for name, table in rank.tables.items()
+        for column, values in table.items()
+    )
+
+
+def _remove(name: str, folder: Path, dry_run: bool) -> CleanResult:
+    def own_files() -> list[Path]:
+        return [path for pattern in _OWN_FILES for path in sorted(folder.glob(pattern))]
+
+    size_bytes = sum(path.lstat().st_size for path in own_files())
+    if dry_run:
+        return CleanResult(name, size_bytes=size_bytes)
+    try:
+        with publishing_lock(folder, wait_s=0) as acquired:
+            if not acquired:
+                return CleanResult(name, "another process is publishing it")
+            for path in own_files():
+                path.unlink()
+        for own in (folder / schema.TRACES_FOLDER, folder / unreduced.FOLDER, folder):
+            if own.is_dir() and not own.is_symlink() and not any(own.iterdir()):
+                own.resolve().rmdir()
+    except OSError as error:
+        return CleanResult(name, describe_error(error), is_fault=True)
+    return CleanResult(name, size_bytes=size_bytes)
