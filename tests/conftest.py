@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from scalability_profiling.integrations import script
 from tests.support.clock import FakeClock
 from tests.support.server import mlflow_server
 
@@ -42,6 +43,16 @@ def isolated(tmp_path, monkeypatch):
     gc.unfreeze()
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_silent_exit():
+    """A script that a limit ends may end its process with status 0, which here is pytest's."""
+    pid, exit_now = os.getpid(), os._exit
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(script, "GRACE_S", 86_400)
+        patch.setattr(os, "_exit", lambda code: exit_now(code or int(os.getpid() == pid)))
+        yield
 
 
 @pytest.fixture
