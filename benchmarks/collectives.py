@@ -93,7 +93,7 @@ def main() -> int:
     from scalability_profiling import StragglerDetector
 
     met = []
-    for size, most in ((1, 80), (2, 1)):
+    for size, most in ((1, 50), (2, 1)):
         for what, pairs in json.loads(measure([*torchrun(size), __file__]).output).items():
             added = [(on - off) * (1e6 if size == 1 else 100 / off) for off, on in pairs]
             low, _, high = quantiles(added)

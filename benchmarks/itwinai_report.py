@@ -90,11 +90,11 @@ def main() -> bool:
         print(f"{name:28} {typical(some)}")
     return all(
         [
-            judge("Times faster than itwinai", peer.wall_s / ours.wall_s, least=10),
+            judge("Times faster than itwinai", peer.wall_s / ours.wall_s, least=25),
             judge("Memory, as a share of itwinai's", ours.peak_mib / peer.peak_mib, most=1),
             judge("The full report, times faster", peer.wall_s / full.wall_s, least=5),
             judge("Ten times the runs, times the time", large.wall_s / ours.wall_s, most=10),
-            judge("In our own layout, times faster", peer.wall_s / own.wall_s, least=15),
+            judge("In our own layout, times faster", peer.wall_s / own.wall_s, least=25),
         ]
     )
 

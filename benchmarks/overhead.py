@@ -3,6 +3,10 @@
 Two ranks on gloo train with and without it by turns. Each recording takes a profile, captures
 collectives and has its own publisher. A sleep stands for the device, and no GPU is sampled. The
 first epoch holds what happens once; the second shows the lasting cost.
+
+That epoch is timed in blocks of a second, so that each holds one write of the spool, and the median
+block counts, so that a stall of this machine does not. The rank's added CPU time, on all its threads,
+is a second measure, which such stalls do not touch.
 """
 
 from __future__ import annotations
@@ -16,12 +20,12 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 
 from common import judge, measure, torchrun
 
-PAIRS = 6
-STEPS = 100
+PAIRS = 8
+STEPS, BLOCK_STEPS = 140, 20
 JOB_S = 1800
 
 
@@ -45,16 +49,20 @@ def rank_main() -> None:
         optimizer.step()
 
     def train(recorded: bool) -> list[float]:
-        """The start with the first epoch, the second epoch, and the exit."""
+        """Return the first epoch with the start, the second, the exit, a block and its CPU time."""
         dist.barrier()
         marks = [time.perf_counter()]
         with Recorder("overhead", strategy="ddp") if recorded else contextlib.nullcontext() as on:
             for _ in on.epochs(2) if on else range(2):
-                for (batch,) in on.steps(loader) if on else loader:
+                blocks = [(time.perf_counter(), time.process_time())]
+                for done, (batch,) in enumerate(on.steps(loader) if on else loader, 1):
                     step(batch)
+                    if done % BLOCK_STEPS == 0:
+                        blocks.append((time.perf_counter(), time.process_time()))
                 marks.append(time.perf_counter())
         marks.append(time.perf_counter())
-        return [after - before for before, after in pairwise(marks)]
+        block = (median(b - a for a, b in pairwise(clock)) for clock in zip(*blocks, strict=True))
+        return [*(after - before for before, after in pairwise(marks)), *block]
 
     for _ in range(10):
         step(torch.ones(8, 256))
@@ -76,9 +84,11 @@ def main() -> bool:
             statuses = [status for (status,) in database.execute("SELECT status FROM runs")]
     assert statuses == ["FINISHED"] * PAIRS, statuses
     plain_s = [off[1] for off, _ in pairs]
-    slower = [100 * (on[1] / off[1] - 1) for off, on in pairs]
-    met = judge("% slower after the first epoch", median(slower), most=1)
-    print("  each pair:", *(f"{percent:+.2f}" for percent in slower))
+    slower = [100 * (on[3] / off[3] - 1) for off, on in pairs]
+    met = judge("% slower after the first epoch", fmean(slower), most=0.5)
+    print(f"  standard error {stdev(slower) / PAIRS**0.5:.2f}:", *(f"{p:+.2f}" for p in slower))
+    busier = [100 * (on[4] - off[4]) / off[3] for off, on in pairs]
+    print(f"  added CPU time: {fmean(busier):.2f} % of a step, ± {stdev(busier) / PAIRS**0.5:.2f}")
     noise = 100 * (max(plain_s) - min(plain_s)) / median(plain_s)
     print(
         f"  unrecorded steps take {median(plain_s) / STEPS * 1000:.2f} ms; runs span {noise:.2f} %"
@@ -89,7 +99,7 @@ def main() -> bool:
     print(
         f"  once per job: {start_s:.2f} s to start and profile, {exit_s:.2f} s to publish at exit"
     )
-    whole = median(slower) + 100 * (start_s + exit_s) / JOB_S
+    whole = fmean(slower) + 100 * (start_s + exit_s) / JOB_S
     return (
         judge(f"% slower with those, worked out for {JOB_S // 60} minutes", whole, most=1) and met
     )

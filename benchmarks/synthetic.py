@@ -18,6 +18,7 @@ from common import kept
 
 from scalability_profiling.recording import gpus
 from scalability_profiling.shared import schema
+from scalability_profiling.shared.forking import forkable_cores, forked_map
 from scalability_profiling.shared.schema import encode_members
 from scalability_profiling.shared.spool import rank_file, write_interval_s
 from scalability_profiling.shared.spool.thinning import whole_steps
@@ -67,7 +68,8 @@ def _write_job(spool: Path, experiment: str, job: SyntheticJob) -> None:
     lengths_ns = job.step_s * SECOND * np.random.default_rng(job.seed).normal(1, 0.01, job.steps)
     lengths_ns[0] += SECOND
     members = encode_members(tuple(range(job.ranks)))
-    for rank in range(job.ranks):
+
+    def write(rank: int) -> None:
         random = np.random.default_rng([job.seed, rank])
         tables = _tables(job, rank, lengths_ns, random)
         records = _records(tables, 1 if job.every_second else write_interval_s(0, job.ranks))
@@ -75,6 +77,9 @@ def _write_job(spool: Path, experiment: str, job: SyntheticJob) -> None:
         records.insert(0, {"time_ns": 10**6, "info": header(job, experiment, rank)})
         bodies = (msgspec.json.encode({"sequence": i, **r}) for i, r in enumerate(records))
         rank_file(folder, rank).write_bytes(b"".join(map(as_line, bodies)))
+
+    shares = [range(first, job.ranks, 16) for first in range(16)]
+    list(forked_map(lambda ranks: [*map(write, ranks)], shares, forkable_cores()))
 
 
 def as_line(body: bytes) -> bytes:

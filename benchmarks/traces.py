@@ -60,7 +60,7 @@ def compare(name: str, python: str) -> bool:
     print(f"  decompression alone {unpack_s:.3f} s, so ours is {ours_s / unpack_s:.1f} times that")
     return all(
         [
-            judge("  Times less CPU", peer_s / ours_s, least=12),
+            judge("  Times less CPU", peer_s / ours_s, least=20),
             judge("  Times faster as a process", theirs.wall_s / own.wall_s, least=6),
             judge("  Memory, as a share of HTA's", own.peak_mib / theirs.peak_mib, most=0.5),
         ]

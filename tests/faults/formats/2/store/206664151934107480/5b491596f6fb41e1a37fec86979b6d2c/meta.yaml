@@ -1,0 +1,14 @@
+artifact_uri: file:///mnt/store/206664151934107480/5b491596f6fb41e1a37fec86979b6d2c/artifacts
+end_time: 1798675664037
+entry_point_name: ''
+experiment_id: '206664151934107480'
+lifecycle_stage: active
+run_id: 5b491596f6fb41e1a37fec86979b6d2c
+run_name: sample
+source_name: ''
+source_type: 4
+source_version: ''
+start_time: 1798675646381
+status: 3
+tags: []
+user_id: unknown

@@ -1,0 +1,9 @@
+artifact_location: file:///mnt/store/206664151934107480
+creation_time: 1798675669704
+effective_trace_archival_retention: null
+experiment_id: '206664151934107480'
+last_update_time: 1798675669704
+lifecycle_stage: active
+name: sample
+trace_location: null
+workspace: default
