@@ -5,8 +5,8 @@ collectives and has its own publisher. A sleep stands for the device, and no GPU
 first epoch holds what happens once; the second shows the lasting cost.
 
 That epoch is timed in blocks of a second, so that each holds one write of the spool, and the median
-block counts, so that a stall of this machine does not. The rank's added CPU time, on all its threads,
-is a second measure, which such stalls do not touch.
+block counts, so that a stall of this machine does not. The CPU time that it adds, on all
+threads, is a second measure, which such stalls do not touch.
 """
 
 from __future__ import annotations

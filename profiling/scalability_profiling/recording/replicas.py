@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,10 @@ _OTHER_CHANNELS = (
     *("horovod", "mpi4py.MPI", "byteps", "bagua", "hivemind", "smdistributed", "torchcomms"),
     *("torchft", "torch_xla", "cupy.cuda.nccl", "ray.util.collective"),
 )
+
+
+#: The data-parallel wrappers whose parameters a recording of this process has seen trained.
+_surveyed_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def describe_layout(spool: SpoolWriter, objects: LiveObjects) -> None:
@@ -141,11 +146,11 @@ def _wrappers(objects: LiveObjects) -> dict[str, int]:
 
 def _gradient_groups(objects: LiveObjects) -> Iterator[tuple[int, int]]:
     """Yield the number of ranks and the ZeRO stage of each data-parallel wrapper."""
-    for module in objects.of("torch.nn.parallel", "DistributedDataParallel"):
+    for module in _in_use(objects, "torch.nn.parallel", "DistributedDataParallel"):
         yield module.process_group.size(), 0
     for optimizer in objects.of("torch.distributed.optim", "ZeroRedundancyOptimizer"):
         yield optimizer.world_size, 1
-    for module in objects.of("torch.distributed.fsdp", "FullyShardedDataParallel"):
+    for module in _in_use(objects, "torch.distributed.fsdp", "FullyShardedDataParallel"):
         across_nodes = vars(module).get("_inter_node_pg")  # Hybrid sharding's replicas.
         size = module.world_size * (across_nodes.size() if across_nodes else 1)
         yield size, _FSDP1_ZERO_STAGES.get(module.sharding_strategy.name, 3)
@@ -154,6 +159,21 @@ def _gradient_groups(objects: LiveObjects) -> Iterator[tuple[int, int]]:
         frees = group.post_forward_mesh_info or getattr(state, "_auto_reshard_after_forward", None)
         shards = group.mesh_info.shard_mesh_dim is not None
         yield group.mesh_info.mesh.size(), (3 if frees else 2) if shards else 0
+
+
+def _in_use(objects: LiveObjects, module: str, name: str) -> list[Any]:
+    """Return a class's wrappers, but for an earlier recording's that are no longer trained.
+
+    torch's hooks can keep a wrapper alive for good.
+    """
+    wrappers, trained = objects.of(module, name), set(map(id, _trained(objects)))
+    in_use = [
+        one
+        for one in wrappers
+        if one not in _surveyed_wrappers or not trained.isdisjoint(map(id, one.parameters()))
+    ]
+    _surveyed_wrappers.update(one for one in wrappers if trained & set(map(id, one.parameters())))
+    return in_use
 
 
 def _fsdp2_groups(objects: LiveObjects) -> Iterator[tuple[Any, Any]]:

@@ -19,8 +19,6 @@ _PLAIN = frozenset((tuple, dict, list, set, type, weakref.ref, types.FunctionTyp
 class LiveObjects:
     """The objects of this process, listed when first asked for."""
 
-    _has_listed = False
-
     def forget(self) -> None:
         """Let go of the objects. They include this one, so dropping it would not free them."""
         vars(self).pop("_by_type", {}).clear()
@@ -35,9 +33,6 @@ class LiveObjects:
 
     @cached_property
     def _by_type(self) -> dict[type, list[Any]]:
-        if LiveObjects._has_listed:
-            gc.collect()  # The model of an earlier recording would be taken for a part of this one.
-        LiveObjects._has_listed = True
         found = _list_objects()
         module = getattr(sys.modules.get("torch.nn"), "Module", None)
         if gc.get_freeze_count() and not any(module in kind.__mro__ for kind in found):

@@ -241,9 +241,10 @@ class CountedTime:
         running[0, 1:], running[1:, 1:] = times_ns[1:] - times_ns[:-1], areas
         running[:, 1:] *= valid
         running.cumsum(axis=1, out=running)
-        sums = self._per_range(
-            np.array([np.interp(self._instants_ns, times_ns, row) for row in running])
-        )
+        places = np.interp(self._instants_ns, times_ns, np.arange(len(times_ns)))
+        before = np.minimum(places.astype(np.intp), len(times_ns) - 2)
+        low, high = running.take(before, axis=1), running.take(before + 1, axis=1)
+        sums = self._per_range(low + (high - low) * (places - before))
         return sums[1:] / np.where(sums[0] >= 1, sums[0], np.nan), sums[0] / self._length_ns
 
     def _per_range(self, at_instants: Floats) -> Floats:

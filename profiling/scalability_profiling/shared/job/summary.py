@@ -208,6 +208,8 @@ def _sections(job: Job, timeline: Timeline) -> list[Section]:
     for rank in job.ranks.values():
         table = rank.tables["pauses"]
         is_section = table["kind"] != schema.PAUSE_RECORDER
+        if not is_section.any():
+            continue
         names, which = np.unique(table["name"][is_section], return_inverse=True)
         totals_s = np.bincount(which, (table["end_ns"] - table["start_ns"])[is_section] / 1e9)
         for name, calls, total_s in zip(names, np.bincount(which), totals_s, strict=True):

@@ -145,11 +145,12 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     flags = np.zeros(columns, dtype=np.int64)
     pauses = [pauses_of(rank) for rank in ranks]
     between = []
-    heads = [b.head for a, b in pairwise(epochs) if b.position == a.position + 1]
+    heads = np.array([b.head for a, b in pairwise(epochs) if b.position == a.position + 1], int)
+    grid = _EpochGrid(epochs) if epochs else None
     for r, rank in enumerate(ranks if columns else []):
         steps = rank.tables["steps"]
-        if epochs:
-            rows, at = _place_in_epochs(steps, epochs, r, begin[r], end[r])
+        if grid:
+            rows, at = grid.place(steps, r, begin[r], end[r])
         else:
             rows = at = np.arange(_steps_before_damage(rank))
             _place_in_sequence(select(steps, rows), begin[r], end[r])
@@ -235,12 +236,16 @@ def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list
             "every rank recorded it whole."
         )
     positions = positions[counts == len(ranks)]
-    tables = [select(table, _among(table["epoch"], positions)) for table in tables]
+    tables = [
+        t if len(t["epoch"]) == len(positions) else select(t, _among(t["epoch"], positions))
+        for t in tables
+    ]
     rows = {column: np.stack([table[column] for table in tables]) for column in tables[0]}
     steps = np.zeros(len(positions), dtype=np.int64)
     whole_steps = steps.copy()
-    for rank in ranks:
-        table = rank.tables["steps"]
+    # Most ranks share these two columns with their neighbours.
+    alike = {(id(t["epoch"]), id(t["flags"])): t for t in (rank.tables["steps"] for rank in ranks)}
+    for table in alike.values():
         whole = table["epoch"][(table["flags"] & (schema.STEP_CUT | STEP_SKIPPED)) == 0]
         steps = np.maximum(steps, _occurrences(table["epoch"], positions))
         whole_steps = np.maximum(whole_steps, _occurrences(whole, positions))
@@ -290,33 +295,49 @@ def _skipped(lengths_ns: Integers) -> Mask:
     return np.asarray(lengths_ns < max(_LONGEST_SKIP_NS, median_low(real) / _SKIPPED_EPOCH_RATIO))
 
 
-def _place_in_epochs(
-    steps: Table, epochs: list[EpochSpan], rank_index: int, begin: Integers, end: Integers
-) -> tuple[Integers, Integers]:
-    """Fill in one rank's `begin` and `end`, so that each epoch's columns tile it.
+class _EpochGrid:
+    """Places the ranks' steps in the columns of their epochs, one rank after another."""
 
-    Returns the rows of the steps that were placed, and the column of each.
-    """
-    positions, starts, ends = (
-        np.array([epoch.rows[column][rank_index] for epoch in epochs])
-        for column in ("epoch", "start_ns", "end_ns")
-    )
-    heads, tails = np.array([(epoch.head, epoch.tail) for epoch in epochs]).T
-    rows = np.flatnonzero(_among(steps["epoch"], positions))
-    rows = rows[np.argsort(steps["epoch"][rows], kind="stable")]
-    owner = positions.searchsorted(steps["epoch"][rows])
-    order = np.arange(len(rows)) - owner.searchsorted(owner)
-    at = heads[owner] + 1 + order
-    # A device's clock may stray a little from the host's, so keep steps inside their epoch.
-    limits = (starts[owner], ends[owner])
-    end[heads] = starts
-    end[at[order == 0] - 1] = np.clip(steps["start_ns"][rows], *limits)[order == 0]
-    end[at] = np.clip(steps["start_ns"][rows] + steps["duration_ns"][rows], *limits)
-    end[tails] = ends
-    np.maximum.accumulate(end, out=end)
-    begin[1:] = end[:-1]
-    begin[heads] = starts
-    return rows, at
+    def __init__(self, epochs: list[EpochSpan]) -> None:
+        self._positions = np.array([epoch.position for epoch in epochs])
+        self._heads, self._tails = np.array([(epoch.head, epoch.tail) for epoch in epochs]).T
+        self._starts, self._ends = (
+            np.column_stack([epoch.rows[edge] for epoch in epochs])
+            for edge in ("start_ns", "end_ns")
+        )
+        self._arranged: Integers | None = None
+
+    def place(
+        self, steps: Table, rank_index: int, begin: Integers, end: Integers
+    ) -> tuple[Integers, Integers]:
+        """Fill in one rank's `begin` and `end`, so that each epoch's columns tile it.
+
+        Returns the rows of the steps that were placed, and the column of each.
+        """
+        if steps["epoch"] is not self._arranged:
+            self._arrange(steps["epoch"])
+        rows, at, firsts = self._rows, self._at, self._firsts
+        starts, ends = self._starts[rank_index], self._ends[rank_index]
+        # A device's clock may stray a little from the host's, so keep steps inside their epoch.
+        earliest, latest = starts[self._owner], ends[self._owner]
+        start_ns = steps["start_ns"][rows]
+        end[self._heads] = starts
+        end[at[firsts] - 1] = np.minimum(np.maximum(start_ns, earliest), latest)[firsts]
+        end[at] = np.minimum(np.maximum(start_ns + steps["duration_ns"][rows], earliest), latest)
+        end[self._tails] = ends
+        np.maximum.accumulate(end, out=end)
+        begin[1:] = end[:-1]
+        begin[self._heads] = starts
+        return rows, at
+
+    def _arrange(self, epoch_of_step: Integers) -> None:
+        """Work out the rows and columns for steps in these epochs, which most ranks share."""
+        rows = np.flatnonzero(_among(epoch_of_step, self._positions))
+        self._rows = rows[np.argsort(epoch_of_step[rows], kind="stable")]
+        self._owner = self._positions.searchsorted(epoch_of_step[self._rows])
+        order = np.arange(len(rows)) - self._owner.searchsorted(self._owner)
+        self._at, self._firsts = self._heads[self._owner] + 1 + order, np.flatnonzero(order == 0)
+        self._arranged = epoch_of_step
 
 
 def _place_in_sequence(steps: Table, begin: Integers, end: Integers) -> None:
