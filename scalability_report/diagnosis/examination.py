@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.wording import counted, format_numbers, number
+from scalability_profiling.shared.wording import counted, format_numbers, listing, number
 from scalability_report.diagnosis.evidence import (
     FLIGHT_RECORDER,
     MAX_WORLD_SIZE,
@@ -81,6 +81,12 @@ def examine(
         # These are about the search for a hang, which the failure has made needless.
         needless = hang_cautions(result.topologies[0], result.hang)
         warnings = [warning for warning in warnings if warning not in needless]
+    if output and len(jobs := output.slurm_jobs) > 1:
+        mixed = (
+            f"This is the output of {len(jobs):,} SLURM jobs ({listing(jobs, 3)}), but it was "
+            "judged as that of one. Give one job's files at a time."
+        )
+        warnings = [mixed, *warnings]
     return replace(result, hang=hang, ending=ending, warnings=warnings)
 
 

@@ -24,6 +24,9 @@ StopReason = Literal[
 #: Lightning and Hugging Face draw their full bar again after saying that training has ended.
 _FULL_BAR: Final = re.compile(r"(Epoch \d+: )?100%\|")
 _MAX_REDRAWS: Final = 3
+#: A job's number, in SLURM's own lines and in the name that it gives to an output file.
+_JOB_IN_LINE: Final = re.compile(r"(?:\*\*\* (?:JOB|STEP) |StepId=)(\d+)")
+_JOB_IN_NAME: Final = re.compile(r"slurm-(\d+(?:_\d+)?)\.")
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class Transcript:
     #: How many lines of training progress each file has, and the last of all.
     progress: dict[Path, int] = field(default_factory=dict)
     last_progress: str | None = None
+    last_progress_of: dict[Path, str] = field(default_factory=dict)
     #: The processes that torchrun signalled, and those that it then had to kill.
     signalled: set[Speaker] = field(default_factory=set)
     unresponsive: set[Speaker] = field(default_factory=set)
@@ -111,6 +115,16 @@ class Transcript:
     def is_empty(self) -> bool:
         """Whether nothing shows that this is a job's output."""
         return not (self.errors or self.exits or self.stops or self.finish or self.last_progress)
+
+    @property
+    def slurm_jobs(self) -> list[str]:
+        """The SLURM jobs that the output shows, by its lines or else by its files' names.
+
+        The two are not mixed, because an array's task has another number in each.
+        """
+        in_lines = {m[1] for stop in self.stops if (m := _JOB_IN_LINE.search(stop.text))}
+        in_names = {m[1] for path in self.progress if (m := _JOB_IN_NAME.match(path.name))}
+        return sorted(max(in_lines, in_names, key=len))
 
     @property
     def final_finish(self) -> Clue | None:

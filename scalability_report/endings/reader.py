@@ -172,7 +172,7 @@ class OutputReader:
     def _read_last_step(self, speaker: Speaker, text: str) -> None:
         """Keep the latest step. It shows the end if it is the last of a known number."""
         found = self.transcript
-        found.last_progress = text
+        found.last_progress = found.last_progress_of[speaker.file] = text
         counts = _COUNTED.findall(text)
         names = {name.lower() for name, _, _ in counts}
         is_within_epoch = "epoch" in text.lower() and "epoch" not in names

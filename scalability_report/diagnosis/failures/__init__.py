@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from scalability_profiling.shared.schema import FINISHED
 from scalability_report.diagnosis.evidence import WATCHDOG, Evidence
@@ -63,6 +64,8 @@ def judge_ending(
         finish = None
     has_finished = finish is not None or {state.status for _, state in states} == {FINISHED}
     last_line = finish.text if finish else output.last_progress
+    if failure and len(output.slurm_jobs) > 1:  # Another job's progress says nothing of this one.
+        last_line = output.last_progress_of.get(Path(failure.file))
     ending = Ending(
         failure=failure,
         ended_well=has_finished and not (failure or hang),

@@ -94,7 +94,7 @@ def compose(
     if warnings and found.warnings:
         blocks += [Heading("Warnings"), Items(tuple(map(Item, found.warnings)))]
     blocks += [Heading("What to do next"), Items(tuple(map(Item, next_steps(found))))]
-    read = " ".join(map(_read, found.topologies)) or "Read the job's output."
+    read = " ".join(map(_read, found.topologies)) or "This rests on the job's output."
     if found.layout is not None and found.test != "parallel":
         read += f" {layout_sentence(found)}"
     return Document(headline(found), read, tuple(blocks))
