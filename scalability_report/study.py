@@ -18,7 +18,7 @@ from scalability_report.analysis.targets import parse_target
 from scalability_report.model import Exclusion, FileResult, Records, Scaling
 from scalability_report.render.terminal import format_table
 from scalability_report.report import export, plan_rows
-from scalability_report.report.tables import summary_table
+from scalability_report.report.tables import summary_tables
 from scalability_report.sources.metrics import MetricKeys
 from scalability_report.sources.mlflow import Progress, read_mlflow
 from scalability_report.sources.nccl_tests import read_nccl_tests
@@ -400,8 +400,7 @@ class Study:
         return replace(written, run_id=publish_report(written.files, experiment, uri, read))
 
     def __str__(self) -> str:
-        results = self._results
-        return "\n\n".join(format_table(summary_table(results, basis)) for basis in results.bases)
+        return "\n\n".join(map(format_table, summary_tables(self._results)))
 
     def _repr_html_(self) -> str:
         from scalability_report.render.html import as_html

@@ -121,7 +121,13 @@ def _about_mfu(point: Point) -> str | None:
         return f"FLOPs were not counted, so there is no MFU: {reason}."
     if not point.rates.flops_per_s or first.run.facts.gpus == 0:
         return None
-    gpu, precision = first.workload.gpu_model or "the GPU", first.workload.precision
+    gpu, precision = first.workload.gpu_model, first.workload.precision
+    if gpu is None and first.run.source in ("log", "table"):
+        return (
+            "There is no MFU, since the GPU is not named. Name it as in --set gpu_model=H100, or "
+            "give its peak with --peak-tflops."
+        )
+    gpu = gpu or "the GPU"
     what = f"{gpu} in {precision}" if precision else f"{gpu} at the precision used"
     return f"There is no MFU, since the peak of {what} is not known. Give it with --peak-tflops."
 

@@ -169,7 +169,10 @@ class Series:
 
 def size_label(series: Sequence[Series]) -> str:
     """Return the title of a column or axis of these series' sizes."""
-    return "Nodes" if series and all(one.worker == "node" for one in series) else "Workers"
+    units = {one.worker for one in series}
+    if len(units) > 1:
+        return "Workers or nodes"
+    return "Nodes" if units == {"node"} else "Workers"
 
 
 def infer_law(sizes: Sequence[Replicates]) -> Law:

@@ -227,7 +227,9 @@ def report(
         for prefix, skipped in (("Read", False), ("Skipped", True)):
             alike = group_by((f for f in study.files if f.skipped == skipped), lambda f: f.what)
             lines = [
-                f"{listing((f.name for f in same), 3)}: {what}." for what, same in alike.items()
+                f"{'each of ' if same[1:] and not skipped else ''}"
+                f"{listing((f.name for f in same), 3)}: {what}."
+                for what, same in alike.items()
             ]
             tell_all(prefix, lines, "see report.json")
     elif spool is not None:
@@ -247,7 +249,9 @@ def present(study: Study, out: Path, **options: Any) -> None:
 
     written = study.report(out, **options)
     result("\n\n".join(filter(None, [str(study), written.verdict])))
-    tell_all("Warning", written.warnings, "see report.json")
+    # The terminal shows a forecast only if one was asked for. The PDF has the other's warnings.
+    unshown = () if options.get("forecast") else written.forecast_warnings
+    tell_all("Warning", [w for w in written.warnings if w not in unshown], "see report.json")
     excluded = [f"{runs}: {reason}" for runs, reason in exclusions_by_reason(study.excluded)]
     tell_all("Excluded", excluded, "see report.json")
     result(f"\nReport: {written.pdf}")

@@ -50,7 +50,7 @@ def plan_charts(results: Results) -> list[Chart]:
     spread = _WHISKERS if any(len(p.runs) > 1 for _, p in results.points) else ""
     summed = any(steady.run.source == "itwinai" for steady in results.runs)
     communication = "communication" if summed else "the communication that it does not hide"
-    compared = _with_targets(drawn)
+    compared = _without_lone_points(_with_targets(drawn))
     charts = [
         _speedup(compared, spread),
         _curve_chart(
@@ -247,6 +247,20 @@ def _with_targets(drawn: Drawn) -> Drawn:
             both.append((replace(look, label=f"{look.label}, by throughput", faint=True), series))
             both.append((replace(look, label=f"{look.label}, by time to target"), series.judged))
     return [(look, series) for look, series in both if not series.no_speedup]
+
+
+def _without_lone_points(drawn: Drawn) -> Drawn:
+    """Leave out series of one size beside real curves: they would seem to scale perfectly.
+
+    A single worker stays, since it can be the baseline of the others.
+    """
+    if all(len(series.curve) == 1 for _, series in drawn):
+        return drawn
+    return [
+        (look, series)
+        for look, series in drawn
+        if series.curve[-1].world_size == 1 or series.curve[1:]
+    ]
 
 
 def _percent(fraction: float | None) -> float | None:

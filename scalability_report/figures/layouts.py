@@ -34,25 +34,31 @@ _SPEEDS = {
 
 
 def speed_unit(points: Sequence[Point]) -> str:
-    """Return the unit in which all the points know their speed."""
+    """Return the unit in which all the points know their speed, or samples if there is none."""
     known = (
         unit for unit, (name, _) in _SPEEDS.items() if all(getattr(p.rates, name) for p in points)
     )
-    return next(known, "Epochs/h")
+    bases = {point.runs[0].run.basis for point in points}
+    return next(known, f"{bases.pop().capitalize()}s/h" if len(bases) == 1 else "Samples/s")
 
 
-def speed_per_worker(point: Point, unit: str) -> float:
-    """Return the point's speed in a unit that `speed_unit` gave, divided by its workers."""
+def speed_per_worker(point: Point, unit: str) -> float | None:
+    """Return the point's speed in a unit that `speed_unit` gave, divided by its workers.
+
+    It is None where the point does not know its speed in that unit.
+    """
     if unit not in _SPEEDS:
         return 3600 / point.time_s / point.world_size
     name, amount = _SPEEDS[unit]
-    return float(getattr(point.rates, name) / amount / point.world_size)
+    rate = getattr(point.rates, name)
+    return float(rate / amount / point.world_size) if rate else None
 
 
 def worker_name(points: Sequence[Point]) -> str:
-    """Return what the points' sizes count: "GPU", "node" or "worker"."""
-    if all(point.runs[0].run.in_nodes for point in points):
-        return "node"
+    """Return what the points' sizes count: "GPU", "node", "worker", or "worker or node"."""
+    in_nodes = [point.runs[0].run.in_nodes for point in points]
+    if any(in_nodes):
+        return "node" if all(in_nodes) else "worker or node"
     return "GPU" if all(p.gpu_hours == p.worker_hours for p in points) else "worker"
 
 
@@ -93,7 +99,7 @@ def _draw_panel(axes: Axes, look: Look, best: BestLayouts) -> None:
     others = [point for contest in best.contests for point in contest.points[1:]]
     winners = best.series.points
     unit = speed_unit([*winners, *others])
-    speeds = [speed_per_worker(point, unit) for point in winners]
+    speeds = [speed_per_worker(point, unit) or 0 for point in winners]
     sizes = [point.world_size for point in winners]
     axes.plot(sizes, speeds, color=look.colour, marker=look.marker, ms=5, lw=1.4)
     is_crowded = len(others) > _CROWD * len(best.contests)
@@ -101,7 +107,7 @@ def _draw_panel(axes: Axes, look: Look, best: BestLayouts) -> None:
     shifts = np.random.default_rng(0).uniform(-width / 2, width / 2, len(others))
     axes.scatter(
         np.array([point.world_size for point in others]) * 2**shifts,
-        [speed_per_worker(point, unit) for point in others],
+        [speed_per_worker(point, unit) or 0 for point in others],
         s=5 if is_crowded else 16,
         color=look.colour,
         alpha=0.4,

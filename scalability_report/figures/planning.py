@@ -82,13 +82,13 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
             for p, n in shares
         ]
         lines.append((look, spots))
-    on_gpus = {p.gpu_hours is not None for _, part in drawn for p in part.series.points}
-    cost = " or ".join("GPU" if gpu else "worker" for gpu in sorted(on_gpus, reverse=True))
+    billed = {"GPU" if p.gpu_hours is not None else s.worker for s in judged for p in s.points}
+    cost = " or ".join(sorted(billed))
     request = plan.request if all(planned) else Request()
     grows = any(is_uneven(series, request) for series in judged)
     caption = (
-        "Each measured size, labelled with its workers. Lower is cheaper, and further left is "
-        "faster. Both axes are logarithmic."
+        f"Each measured size, labelled with its {size_label(judged).lower()}. Lower is cheaper, "
+        "and further left is faster. Both axes are logarithmic."
         + (" Every size is shown for the work of its baseline." if grows else "")
     )
     return Chart(

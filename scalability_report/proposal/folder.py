@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scalability_profiling.shared.wording import printable
+from scalability_profiling.shared.wording import listing, printable
 from scalability_report.analysis.cautions import not_measured
 from scalability_report.figures.fonts import Fonts, choose_fonts
 from scalability_report.figures.style import save, styled
@@ -34,6 +34,12 @@ from scalability_report.sources.table.jobs import COUNTS_NODES
 
 #: What calls allow for the technical part of a proposal.
 MAX_PAGES = 2
+#: The key of a plan that states each of a run's overheads.
+_OVERHEAD_KEYS = {
+    "start-up": "startup_s",
+    "validation": "validation_s",
+    "checkpoints": "checkpoint_s",
+}
 #: The sizes of text in points that are tried in turn, each with the pages that it must fit. A few
 #: lines are not left alone on a second page, and text below 8 points is hard to read.
 _FITS = ((10, 1), (9.5, 1), *((size_pt, MAX_PAGES) for size_pt in (10.5, 10, 9.5, 9, 8.5, 8)))
@@ -91,9 +97,14 @@ def _typeset(document: Document, fonts: Fonts, stage: Path) -> tuple[Document, i
 def _warnings(budget: Budget) -> Iterator[str]:
     """Yield what the applicant should check or could mend. The page says what a reader needs."""
     if lacking := " ".join(unmeasured(budget)):
+        keys = [
+            key
+            for name, key in _OVERHEAD_KEYS.items()
+            if any(row.time.overheads[name] is None for row in budget.rows)
+        ]
         yield (
-            f"{lacking} The total leaves that out. Under [[runs]], give startup_s, validation_s or "
-            "checkpoint_s, with 0 for what your runs do not have."
+            f"{lacking} The total leaves that out. Under [[runs]], give {listing(keys)}, with 0 "
+            "for what your runs do not have."
         )
     if lacks_gpu_model(budget):
         remedy = "Name it in the plan's description."

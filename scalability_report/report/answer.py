@@ -16,6 +16,9 @@ from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS
 from scalability_report.render.document import Item, Items
 
+#: Up to this many series of one size are named beside the advice.
+_MAX_LONE = 3
+
 
 def limit(request: Request) -> str:
     """Return the minimum efficiency as text, such as `70 %`."""
@@ -74,13 +77,17 @@ def recommendations(plan: Plan, most: int | None = None) -> Items | None:
     ]
     if most is not None and len(items) > most:
         items[most:] = [
-            Item(f"{len(items) - most:,} more series are under “Allocation” in the report.")
+            Item(
+                f"{len(items) - most:,} more series are under “Sizes and their cost” in the report."
+            )
         ]
     lone = [p.series for p in plan.parts if not (p.advice or p.only_lends or p.series.no_speedup)]
     if items and lone:
         lone.sort(key=lambda series: series.points[0].time_s)
-        texts = (_measured(series, plan.request) for series in lone)
-        items.append(Item(f"{listing(texts, 2)}.", "Measured at one size only:"))
+        texts = [_measured(series, plan.request) for series in lone]
+        if len(lone) > _MAX_LONE:  # Their workloads may differ, so the fastest few say nothing.
+            texts = [f"{len(lone):,} series, which the table of measurements lists"]
+        items.append(Item(f"{'; '.join(texts)}.", "Measured at one size only:"))
     return Items(tuple(items)) if items else None
 
 
@@ -106,9 +113,9 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
             merit = "reached the target"
         text += f", the {base_words}: no larger size {merit} and holds {limit(request)}."
     else:
-        base = series.baseline.world_size
+        base = _count(series, series.baseline, request)
         opening = ". That is" if series.strategy == BEST else ","
-        text += f"{opening} {percent(point.efficiency)}\u00a0% as efficient as {base:,}."
+        text += f"{opening} {percent(point.efficiency)}\u00a0% as efficient as {base}."
     for row in part.allocations:
         if row.world_size == point.world_size:
             text += f" It takes {_totals(row, point, request)}"
@@ -218,11 +225,20 @@ def _named(series: Series, point: Point, request: Request) -> str:
 
 
 def _size(series: Series, point: Point, request: Request) -> str:
-    gpus, nodes = footprint(series, point, request.gpus_per_node)
+    """Return a size and its nodes, such as `16 GPUs (2 nodes)`."""
+    _, nodes = footprint(series, point, request.gpus_per_node)
+    text = _count(series, point, request)
+    if nodes and nodes > 1 and not point.runs[0].run.in_nodes:
+        return f"{text} ({counted(round(nodes), 'node')})"
+    return text
+
+
+def _count(series: Series, point: Point, request: Request) -> str:
+    """Return a size in the unit that its source counts, such as `16 GPUs`."""
     if point.runs[0].run.in_nodes:
         return counted(point.world_size, "node")
-    text = counted(point.world_size, "GPU" if gpus == point.world_size else "worker")
-    return f"{text} ({counted(round(nodes), 'node')})" if nodes and nodes > 1 else text
+    gpus, _ = footprint(series, point, request.gpus_per_node)
+    return counted(point.world_size, "GPU" if gpus == point.world_size else "worker")
 
 
 def method(plan: Plan) -> Iterator[Item]:

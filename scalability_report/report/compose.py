@@ -100,7 +100,7 @@ def compose(
             "Measurements",
             Paragraph(prose.scope(results, len(notes))),
             prose.headlines(results),
-            *(tables.summary_table(results, basis) for basis in results.bases),
+            *tables.summary_tables(results),
             timing.target_table(results),
             Items((missing,)) if missing else None,
             *(pictures(EFFICIENCY, TIME) if has_curve else []),
@@ -212,7 +212,7 @@ def _advice(plan: Plan, advised: Items | None) -> list[Block]:
 def overview(results: Results, plan: Plan) -> Document:
     """Return what a notebook shows of a study. It has no figures, so that it appears at once."""
     blocks: list[Block | None] = [
-        *(tables.summary_table(results, basis) for basis in results.bases),
+        *tables.summary_tables(results),
         timing.target_table(results),
         models.winners_table(results),
         *_advice(plan, answer.recommendations(plan)),

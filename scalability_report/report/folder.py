@@ -37,6 +37,8 @@ class Report:
     verdict: str = field(default="", repr=False)
     #: The MLflow run that holds the files, if they were published.
     run_id: str | None = None
+    #: Those of `warnings` that are about forecasts.
+    forecast_warnings: tuple[str, ...] = field(default=(), repr=False)
 
 
 def write_report(
@@ -89,5 +91,6 @@ def write_report(
         html=folder / "report.html",
         files=tuple(folder / name for name in names),
         warnings=results.warnings,
+        forecast_warnings=plan.forecast_warnings,
         verdict=verdict(results, plan),
     )

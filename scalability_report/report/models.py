@@ -12,6 +12,7 @@ from scalability_report.figures.layouts import speed_per_worker, speed_unit, wor
 from scalability_report.model import Exclusion
 from scalability_report.render.document import Column, Item, RowGroup, TextTable
 from scalability_report.report.export import GIB
+from scalability_report.report.tables import size_column
 
 #: Up to this many layouts, the report lists them all. report.json always does.
 _MAX_LISTED = 40
@@ -43,7 +44,8 @@ def winners_table(results: Results) -> TextTable | None:
         "The fastest layout at each size. Efficiency is against the fastest at the smallest size. "
         "DP, TP, PP, CP and EP are data, tensor, pipeline, context and expert parallelism."
     )
-    titles = (Column("Workers"), Column("Best layout", numeric=False), *columns)
+    size = size_column([best.series for best in results.choices])
+    titles = (size, Column("Best layout", numeric=False), *columns)
     return _table(caption + _memory_caption(points), (*titles, *_COUNTS), groups)
 
 
@@ -68,7 +70,8 @@ def layouts_table(results: Results) -> TextTable | None:
         RowGroup(best.series.workload, "", tuple(row for c in best.contests for row in rows(c)))
         for best in results.choices
     ]
-    titles = (Column("Workers"), Column("Layout", numeric=False), *columns)
+    size = size_column([best.series for best in results.choices])
+    titles = (size, Column("Layout", numeric=False), *columns)
     return _table("Every layout that was tried, the fastest of each size first.", titles, groups)
 
 
@@ -77,12 +80,16 @@ def training_table(results: Results) -> TextTable | None:
     chosen = {id(best.series) for best in results.choices}
     listed = {id(p) for best in results.choices for c in best.contests for p in c.points}
     series = [s for s in results.series if id(s) not in chosen and id(s.points[0]) not in listed]
+    too_large = [one for one in results.excluded if one.kind == "out_of_memory" and one.world_size]
+    series = [
+        one
+        for one in series
+        if any(map(_tells_of_model, one.points)) or any(map(one.was_tried_by, too_large))
+    ]
     points = [point for one in series for point in one.points]
     columns = _rate_columns(points)
-    has_tokens = any(point.rates.tokens_per_s for point in points)
-    if not has_tokens:  # Samples are in the summary.
+    if speed_unit(points) not in ("Tokens/s", "TFLOP/s"):  # The summary has these.
         columns.pop(next(iter(columns)))
-    too_large = [one for one in results.excluded if one.kind == "out_of_memory" and one.world_size]
     if not (too_large or any(c != NOT_MEASURED for p in points for c in _cells(columns, p))):
         return None
 
@@ -97,8 +104,15 @@ def training_table(results: Results) -> TextTable | None:
         return tuple((f"{size:,}", *cells) for size, cells in sorted(by_size.items()))
 
     groups = [RowGroup(one.label, _model(one), rows(one)) for one in series]
-    titles = (Column("Workers"), Column("Layout", numeric=False), *columns)
+    titles = (size_column(series), Column("Layout", numeric=False), *columns)
     return _table(f"How each size trains its model.{_memory_caption(points)}", titles, groups)
+
+
+def _tells_of_model(point: Point) -> bool:
+    """Return whether the point has anything for the table of how it trains."""
+    rates = point.rates
+    known = (rates.tokens_per_s, rates.flops_per_s, rates.mfu, rates.peak_memory_bytes)
+    return point.layout is not None or any(known)
 
 
 def method(results: Results) -> Iterator[Item]:

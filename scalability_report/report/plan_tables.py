@@ -69,7 +69,7 @@ def allocation_table(plan: Plan) -> TextTable | None:
     """Return the table of what the planned work takes at each size, or None without any."""
     parts = [part for part in plan.parts if part.allocations]
     columns: Columns[Allocation] = {
-        Column("Workers"): lambda row: f"{row.world_size:,}",
+        size_column([part.series for part in parts]): lambda row: f"{row.world_size:,}",
         Column("Basis", numeric=False): lambda row: "forecast" if row.forecast else "measured",
         Column("Efficiency", "%"): lambda row: (
             (_FORECAST if row.forecast else "") + percent(row.efficiency)
@@ -106,8 +106,9 @@ def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
 
     unit = speed_unit_of(basis)
     what = "throughput" if basis in RATES else f"{basis} time"
+    parts = [part for part in plan.parts if part.series.basis == basis and part.forecasts]
     columns: Columns[Forecast] = {
-        Column("Workers"): lambda f: f"{f.world_size:,}",
+        size_column([part.series for part in parts]): lambda f: f"{f.world_size:,}",
         Column(f"Forecast {what}", unit): lambda f: _FORECAST + number(value(f.time_s)),
         Column("Interval", unit): interval,
         Column("Efficiency", "%"): lambda f: _FORECAST + percent(f.efficiency, 0),
@@ -115,7 +116,6 @@ def forecast_table(plan: Plan, basis: Basis) -> TextTable | None:
             "interpolated" if f.interpolated else percent(f.backtest_error)
         ),
     }
-    parts = [part for part in plan.parts if part.series.basis == basis and part.forecasts]
     groups = [_group(part, part.forecasts, columns, _backtested(part)) for part in parts]
     caption = (
         "Forecasts, not measurements. An interval aims to hold the truth 9 times in 10. The "

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series, size_label
+from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
 from scalability_report.model import RATES, UNITS, Exclusion, Measurement, speed, speed_unit_of
 from scalability_report.render.document import Item, Items
 
 #: Up to this many runs that were excluded for one reason are listed one by one.
 _MAX_ALIKE = 10
+#: Up to this many series of one size each get a sentence. More would only repeat the table.
+_MAX_LONE = 3
 _TIMES = {
     "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "
     "that they cause on other ranks. Profiled steps never count.",
@@ -28,15 +30,18 @@ _TIMES = {
 def scope(results: Results, notes: int) -> str:
     """Return the paragraph that says which runs, sizes and hardware the report rests on."""
     runs = results.runs
-    sizes = sorted({steady.run.world_size for steady in runs})
-    span = f"{sizes[0]:,} to " if len(sizes) > 1 else ""
+    spans = []
+    for in_nodes, alike in group_by(runs, lambda steady: steady.run.in_nodes).items():
+        sizes = sorted({steady.run.world_size for steady in alike})
+        start = f"{sizes[0]:,} to " if len(sizes) > 1 else ""
+        spans.append(start + counted(sizes[-1], "node" if in_nodes else "worker"))
     hardware = sorted({model for steady in runs if (model := steady.run.facts.gpu_model)})
     if all(steady.run.facts.gpus == 0 for steady in runs):
         hardware = ["CPUs"]
     where = f" on {listing(hardware)}" if hardware else ""
     text = (
-        f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with {span}"
-        f"{counted(sizes[-1], size_label(results.series)[:-1].lower())}{where}."
+        f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with "
+        f"{' or '.join(spans)}{where}."
     )
     if results.unshown:
         text += f" It leaves out {len(results.unshown):,} series, which summary.csv has."
@@ -62,7 +67,12 @@ def exclusions_by_reason(excluded: Sequence[Exclusion]) -> list[tuple[str, str]]
 
 def headlines(results: Results) -> Items:
     """Return one item for each series, on how it scales from its baseline to its largest size."""
-    return Items(tuple(Item(_headline(series), f"{series.label}:") for series in results.series))
+    lone = sum(len(series.all_points) == 1 for series in results.series)
+    told = [s for s in results.series if lone <= _MAX_LONE or len(s.all_points) > 1]
+    items = [Item(_headline(series), f"{series.label}:") for series in told]
+    if lone > _MAX_LONE:
+        items.append(Item(f"{lone:,} series have one size only, and so no speedup."))
+    return Items(tuple(items))
 
 
 def _headline(series: Series) -> str:
@@ -71,9 +81,17 @@ def _headline(series: Series) -> str:
     leads = {"epoch": "an epoch takes", "step": "a step takes", "run": "a run takes"}
     lead = leads.get(series.basis, "throughput is")
     is_plain = series.law.regular and not by_rate
+    # Where the work follows no rule, the ratio of two times is not the speedup.
+    by_samples = not (series.law.regular or by_rate) and all(
+        point.samples_per_s for point in series.all_points
+    )
+    if by_samples:
+        lead = "throughput is"
 
     def at(point: Point) -> str:
         shown = f"{number(speed(series.basis, point.time_s))} {speed_unit_of(series.basis)}"
+        if by_samples:
+            shown = f"{number(point.samples_per_s)} samples/s"
         return f"{shown} on {counted(point.world_size, series.worker)}"
 
     if series.no_speedup:
@@ -86,6 +104,9 @@ def _headline(series: Series) -> str:
         f"{percent(last.efficiency)}\u00a0% {f'{series.law.scaling}-scaling ' if is_plain else ''}"
         "efficiency."
     )
+    reached = series.judged.at(last.world_size)
+    if series.judged is not series and series.basis != "run" and reached:
+        text += f" By time to target, the efficiency is {percent(reached.efficiency)}\u00a0%."
     fastest = max(series.curve, key=lambda point: point.speedup)
     if fastest is not last:
         text += f" It is fastest on {counted(fastest.world_size, series.worker)}."

@@ -11,7 +11,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series, size_label
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
-from scalability_report.model import RATES, UNITS, Basis, speed, speed_unit_of
+from scalability_report.model import RATES, UNITS, speed, speed_unit_of
 from scalability_report.render.document import Column, RowGroup, TextTable
 
 Cell = Callable[[Point], str]
@@ -22,9 +22,28 @@ _SCALED, _ESTIMATED = "*", "~"
 _MAX_SECTIONS = 20
 
 
-def summary_table(results: Results, basis: Basis) -> TextTable:
-    """Return the main table of time, speedup, cost and energy for the series timed by `basis`."""
-    series = [one for one in results.series if one.basis == basis]
+def summary_tables(results: Results) -> list[TextTable]:
+    """Return the main tables. Series share one if their times and their sizes have one unit."""
+    alike = group_by(results.series, lambda one: (one.basis, one.worker))
+    models = {_model_name(one) for one in results.series}
+
+    def remark(series: Series) -> str:
+        """Say how a series scales, after its model if there are several and its label lacks it."""
+        name = _model_name(series)
+        if len(models) > 1 and name not in series.label:
+            return f"{name}; {describe_law(series)}"
+        return describe_law(series)
+
+    return [_summary_table(series, remark) for series in alike.values()]
+
+
+def _model_name(series: Series) -> str:
+    return series.points[0].runs[0].workload.name
+
+
+def _summary_table(series: Sequence[Series], remark: Callable[[Series], str]) -> TextTable:
+    """Return the table of time, speedup, cost and energy for series that have the same units."""
+    basis = series[0].basis
     points = [point for one in series for point in one.points]
     on_gpus = any(point.gpu_hours is not None for point in points)
     amount, unit = UNITS[basis]
@@ -72,7 +91,7 @@ def summary_table(results: Results, basis: Basis) -> TextTable:
         caption += " ± is the standard deviation between runs."
     if any(point.scaled_up for point in points):
         caption += f" {_SCALED} marks a time scaled up from epochs that were cut short."
-    table = _by_point(caption, columns, series, describe_law).narrowed()
+    table = _by_point(caption, columns, series, remark).narrowed()
     if any(NOT_MEASURED in row for group in table.groups for row in group.rows):
         return replace(table, caption=f"{caption} A dash means not measured.")
     return table
@@ -118,7 +137,7 @@ def work_table(results: Results) -> TextTable | None:
         known.pop(Column("Step time", "ms"), None)
     if all(series.judged is not series for series in results.series):
         known.pop(Column("Global batch"), None)  # The table of the target has it.
-    if not known:
+    if not known or [*known] == [Column("Nodes")]:  # The advice and the CSV file give the nodes.
         return None
     loading = any(point.data_loading_s is not None for _, point in results.points)
     return _by_point(
@@ -126,8 +145,14 @@ def work_table(results: Results) -> TextTable | None:
         + (" Data loading is the time that a device sat idle for a batch." if loading else ""),
         {size_column(results.series): lambda p: f"{p.world_size:,}", **known},
         results.series,
-        lambda series: series.workload,
+        _workload_beyond_label,
     )
+
+
+def _workload_beyond_label(series: Series) -> str:
+    """Return the words for a series' workload that its label does not have already."""
+    in_label = series.label.removeprefix(series.strategy).strip(" ()").split(", ")
+    return ", ".join(word for word in series.workload.split(", ") if word not in in_label)
 
 
 def sections_table(results: Results) -> TextTable | None:

@@ -12,7 +12,7 @@ from scalability_profiling.shared.job.data import Job, Rank, concatenate, make_t
 from scalability_profiling.shared.job.readings import gpu_samples
 from scalability_report.itwinai.data import _gpu_frames
 from scalability_report.itwinai.utils import _mean_of_jobs
-from scalability_report.report.tables import summary_table
+from scalability_report.report.tables import summary_tables
 from scalability_report.sources.itwinai.layout import POWER
 from scalability_report.sources.recorded import read_attempt
 from tests.support.recording import only_job, record_job
@@ -87,7 +87,7 @@ def test_each_card_of_two_dies_counts_once(clock, places, watts, scaled_from, fo
     else:
         assert "scaled up" not in warnings
     assert "samples of power" not in energy_method(study)
-    caption = summary_table(study._results, "epoch").caption
+    caption = summary_tables(study._results)[0].caption
     assert [FOREIGN in text for text in (warnings, energy_method(study), caption)] == [
         foreign > 0
     ] * 3

@@ -50,6 +50,12 @@ def test_a_folder_mixes_kinds_and_each_file_is_accounted_for(clock):
     assert "Skipped: model.bin: it is not text." in done.stderr
 
 
+def test_files_that_are_alike_are_each_said_to_hold_their_run():
+    write("logs/a", megatron(8, 500))
+    write("logs/b", megatron(8, 510))
+    assert "Read: each of a and b: a log of Megatron, with 1 run" in report("logs").stderr
+
+
 def test_a_name_pattern_gives_what_the_logs_leave_open():
     for nodes, step_ms in ((1, 800), (4, 250)):
         lines = (megatron_step(step, step_ms) + "\n" for step in range(1, 9))

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from pypdf import PdfReader
@@ -13,8 +14,10 @@ from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.memory import Memory
 from scalability_profiling.shared.job.training import Training
 from scalability_profiling.shared.layout import Layout
+from scalability_report import Study
 from scalability_report.analysis.peaks import peak_tflops
 from scalability_report.model import Exclusion, Measurement
+from scalability_report.report.models import winners_table
 from tests.support.studies import make_run, make_study
 
 GIB = 2**30
@@ -217,3 +220,10 @@ def test_averaged_runs_with_different_arguments_are_pointed_out():
     assert not any("arguments" in warning for warning in seeds.warnings)
     data = make_study(with_arguments("--lr", "1", "--data", "a"), with_arguments("--lr", "1"))
     assert any("different arguments (--data a)" in warning for warning in data.warnings)
+
+
+def test_layouts_that_are_timed_by_the_run_have_their_speed_in_runs():
+    Path("t.csv").write_text("GPUs,tp,Time to train (min)\n2,1,60\n2,2,30\n")
+    found = winners_table(Study.from_files("t.csv").results)
+    cells = dict(zip((c.title for c in found.columns), found.groups[0].rows[0], strict=True))
+    assert cells["Runs/h"] == "1.00"  # Two runs an hour, on two GPUs.

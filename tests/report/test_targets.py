@@ -15,6 +15,7 @@ from scalability_profiling.shared.job.quality import Quality
 from scalability_profiling.shared.job.wall import WallTime
 from scalability_report import Study
 from scalability_report.analysis.targets import parse_target
+from scalability_report.report.prose import headlines
 from scalability_report.report.timing import target_table
 from tests.support.studies import make_run, make_study
 from tests.support.training_logs import megatron
@@ -53,6 +54,12 @@ def test_time_to_target_decides_and_a_size_that_never_gets_there_is_listed():
     assert "Throughput alone would suggest 8 GPUs." in " ".join(written.verdict.split())
     assert any("never reached the target" in warning for warning in written.warnings)
     assert table(text, target="val_loss<3.3").summary().time_to_target_s.count() == 2
+
+
+def test_a_headline_gives_the_efficiency_to_the_target_too():
+    text = epochs({1: (5, 3), 4: (5, 4, 4, 3)}, {1: 80, 4: 20})
+    (headline,) = headlines(table(text, target="val_loss<=3").results).items
+    assert "By time to target, the efficiency is 50.0 %." in " ".join(headline.text.split())
 
 
 def test_a_size_that_never_reached_the_target_is_not_advised():
