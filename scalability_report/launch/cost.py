@@ -5,38 +5,54 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import counted
-from scalability_report.launch import sbatch
+from scalability_report.launch import resources, sbatch
 from scalability_report.launch.spec import PlannedJob, Spec
 
 
 def describe_cost(spec: Spec, jobs: Sequence[PlannedJob], most_jobs: int) -> str:
     """Return a sentence on the cost, if up to `most_jobs` of these jobs run to their limits."""
-    gpus_per_node = spec.slurm.gpus_per_node
+    limit_s = sbatch.time_limit_s(spec) if spec.is_submitted else spec.timeout_s
+    in_one = spec.one_allocation
     sizes = sorted((job.workers for job in jobs), reverse=True)[:most_jobs]
-    held = [_units_held(spec, size) for size in sizes]
-    count = len(sizes)
-    if spec.allocation:  # All its nodes are paid for, whichever size runs.
-        per_node = gpus_per_node or spec.slurm.workers_per_node or 1
-        held, limit_s = [spec.allocation.nodes * per_node] * count, spec.timeout_s
-    elif spec.launcher != "slurm":
-        limit_s = spec.timeout_s
-    else:
-        limit_s = sbatch.time_limit_s(spec)
-        held = [_units_held(spec, spec.largest_size)] if spec.one_allocation else held
-    unit = "GPU-hours" if gpus_per_node else "worker-hours (GPU-hours, with a GPU for each worker)"
+    if spec.allocation and (left_s := spec.allocation.time_left_s):
+        in_one = limit_s is None or left_s < len(sizes) * limit_s
+        limit_s = left_s if in_one else limit_s
     if limit_s is None:
-        flag = "--time" if spec.launcher == "slurm" and not spec.allocation else "--timeout"
+        if spec.allocation:
+            return "Only the allocation's own time limit bounds the cost."
+        flag = "--time" if spec.is_submitted else "--timeout"
         return f"Nothing limits the cost. With {flag}, this gives the most GPU-hours."
-    what = "the allocation runs" if len(held) < count else f"{counted(count, 'job')} run"
-    what = "the job runs" if count == 1 else what
+    what = "the job runs" if len(sizes) == 1 else f"{counted(len(sizes), 'job')} run"
+    if in_one:
+        what, sizes = "the allocation runs", [sbatch.allocation_size(spec)]
+    held = [_gpus_held(spec, size) or 0 for size in sizes]
+    unit = "GPU-hours"
+    if not all(held):
+        held = [_places_held(spec, size) for size in sizes]
+        unit = "worker-hours (GPU-hours, with a GPU for each worker)"
     hours = float(f"{sum(held) * limit_s / 3600:.3g}")
-    return f"At most {hours:,.10g} {unit}, if {what} to the time limit."
+    sentence = f"At most {hours:,.10g} {unit}, if {what} to the time limit."
+    if spec.is_submitted and spec.slurm.exclusive and not spec.slurm.layout(1):
+        sentence += " Jobs hold whole nodes, though. Add --gpus-per-node to count their idle GPUs."
+    return sentence
 
 
-def _units_held(spec: Spec, workers: int) -> int:
-    """Return the GPUs, or else the workers' places, that a job of this size is charged for."""
+def _gpus_held(spec: Spec, workers: int) -> int | None:
+    """Return the GPUs that a job of this size is charged for, or None if nothing states them."""
+    if spec.is_submitted:
+        return resources.gpus_held(spec.slurm, sbatch.requests(spec, workers))
+    if not spec.slurm.gpus_per_node:
+        return None
+    # All nodes of an allocation are paid for, whichever size runs.
+    return spec.allocation.nodes * spec.slurm.gpus_per_node if spec.allocation else workers
+
+
+def _places_held(spec: Spec, workers: int) -> int:
+    """Return the workers' places that a job of this size is charged for."""
     slurm = spec.slurm
-    if spec.launcher != "slurm" or not (layout := slurm.layout(workers)):
+    if spec.allocation:
+        return spec.allocation.nodes * (slurm.workers_per_node or 1)
+    if not (spec.is_submitted and (layout := slurm.layout(workers))):
         return workers
-    whole_node = slurm.gpus_per_node or slurm.workers_per_node
-    return layout[0] * (whole_node if slurm.exclusive and whole_node else layout[1])
+    nodes, per_node = layout
+    return nodes * (slurm.workers_per_node or per_node) if slurm.exclusive else nodes * per_node

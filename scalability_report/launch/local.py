@@ -141,9 +141,12 @@ def _open_mpi_options(given: tuple[str, ...]) -> list[str]:
     return options
 
 
-@functools.cache
 def _is_open_mpi(program: str) -> bool:
-    if shutil.which(program) is None:
-        return False
-    version = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
+    path = shutil.which(program)
+    return path is not None and _names_open_mpi(path)
+
+
+@functools.cache
+def _names_open_mpi(path: str) -> bool:
+    version = subprocess.run([path, "--version"], capture_output=True, check=False).stdout
     return b"Open MPI" in version or b"OpenRTE" in version

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from scalability_report.launch import directives
 from scalability_report.launch.spec import Slurm, Spec
@@ -14,12 +15,29 @@ CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu")
 _GPUS_IN_GRES = re.compile(r"(?<![^,])(?:gres[:/])?gpu(?::[^,]*)?(?![^,])")
 
 
-def gpus_per_node_in(template: str) -> int | None:
-    """Return the GPUs of a node, if a template asks for them by the node with a plain number."""
-    stated = directives.by_name(directives.options_in(template))
-    in_gres = _GPUS_IN_GRES.search(stated.get("gres", ""))
-    count = (in_gres[0] if in_gres else stated.get("gpus-per-node", "")).rpartition(":")[2]
-    return int(count) or None if count.isdecimal() else None
+def with_node_size(slurm: Slurm) -> Slurm:
+    """Return the settings with a node's GPUs or workers as the template states them, if it does."""
+    if slurm.gpus_per_node or slurm.workers_per_node:
+        return slurm
+    stated = directives.by_name(directives.options_in(slurm.template or ""))
+    if gpus := _gpus_per_node(stated):
+        return replace(slurm, gpus_per_node=gpus)
+    gpus, nodes = _count(stated.get("gpus")), _count(stated.get("nodes"))
+    if gpus and nodes and gpus % nodes == 0:
+        return replace(slurm, gpus_per_node=gpus // nodes)
+    return replace(slurm, workers_per_node=_count(stated.get("ntasks-per-node")))
+
+
+def gpus_held(slurm: Slurm, options: Mapping[str, str]) -> int | None:
+    """Return the GPUs that a job with these sbatch options keeps from others, if that is known."""
+    nodes, tasks = _count(options.get("nodes")), _count(options.get("ntasks")) or 1
+    per_task = _count(options.get("gpus-per-task")) or 0
+    counts = [_count(options.get("gpus")) or 0, per_task * tasks]
+    if nodes:
+        counts.append(nodes * (_gpus_per_node(options) or 0))
+    if nodes and "exclusive" in options:
+        counts.append(nodes * (slurm.gpus_per_node or per_task * (slurm.workers_per_node or 0)))
+    return max(counts) or None
 
 
 def asks_for_gpus(options: Mapping[str, str]) -> bool:
@@ -45,9 +63,11 @@ def gpu_options(slurm: Slurm, template: Mapping[str, str], workers: int) -> dict
     return {"gres": gres if found else ",".join(filter(None, [others, f"gpu:{layout[1]}"]))}
 
 
-def superseded(ours: Mapping[str, str], template: Mapping[str, str]) -> set[str]:
+def superseded(slurm: Slurm, ours: Mapping[str, str], template: Mapping[str, str]) -> set[str]:
     """Return the names of the template's options that would repeat or contradict ours."""
     names = set(ours)
+    if not slurm.exclusive:
+        names.add("exclusive")
     if asks_for_gpus(ours):
         names |= {*GPU_OPTIONS, "ntasks-per-gpu"}
         if _GPUS_IN_GRES.search(template.get("gres", "")):
@@ -79,6 +99,17 @@ def cpus_expression(spec: Spec) -> str | None:
     ranks = slurm.workers_per_node or slurm.gpus_per_node or spec.largest_size
     share = f"${{SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}} / {ranks}"
     return f"$(({share} > {spec.threads} ? {share} : {spec.threads}))"
+
+
+def _gpus_per_node(options: Mapping[str, str]) -> int | None:
+    in_gres = _GPUS_IN_GRES.search(options.get("gres", ""))
+    return _count(in_gres[0] if in_gres else options.get("gpus-per-node"))
+
+
+def _count(request: str | None) -> int | None:
+    """Return the number in a request such as `gpu:a100:2` or `2`, if it has a plain one above 0."""
+    count = (request or "").rpartition(":")[2]
+    return int(count) or None if count.isdecimal() else None
 
 
 def _recounted(request: str, count: int) -> str:

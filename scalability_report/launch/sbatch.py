@@ -88,6 +88,18 @@ def time_limit_s(spec: Spec) -> float | None:
 
 def job_options(spec: Spec, workers: int, attempt: Attempt, name: str) -> list[str]:
     """Return the sbatch options of a job that holds the nodes for so many workers."""
+    return [*_common_options(spec, name, str(attempt.log)), *_resource_options(spec, workers)]
+
+
+def requests(spec: Spec, workers: int) -> dict[str, str]:
+    """Return by name what such a job asks for, with what remains of the template's options."""
+    ours = directives.by_name(_resource_options(spec, workers))
+    template = _template_options(spec, workers)
+    replaced = resources.superseded(spec.slurm, ours, template)
+    return {name: value for name, value in template.items() if name not in replaced} | ours
+
+
+def _resource_options(spec: Spec, workers: int) -> list[str]:
     slurm, template = spec.slurm, _template_options(spec, workers)
     nodes, per_node = slurm.layout(workers) or (None, None)
     threads = None if resources.states_cpus(slurm) or spec.threads == 1 else spec.threads
@@ -102,7 +114,6 @@ def job_options(spec: Spec, workers: int, attempt: Attempt, name: str) -> list[s
     own = [option for option in slurm.options if directives.name_of(option) not in gpus]
     values = {key: value for key, value in values.items() if key not in directives.by_name(own)}
     return [
-        *_common_options(spec, name, str(attempt.log)),
         *(f"--{key}={value}" for key, value in {**values, **gpus}.items() if value),
         *(["--exclusive"] if slurm.exclusive else []),
         *own,
@@ -112,7 +123,7 @@ def job_options(spec: Spec, workers: int, attempt: Attempt, name: str) -> list[s
 def job_script(spec: Spec, job: PlannedJob, attempt: Attempt, name: str) -> str:
     """Return a training job's sbatch script, from the user's template or the default one."""
     head, body = _around(spec, job, _srun(spec, job, attempt))
-    return f"{_head(head, job_options(spec, job.workers, attempt, name))}\n\n{body}"
+    return f"{_head(spec, head, job_options(spec, job.workers, attempt, name))}\n\n{body}"
 
 
 def step_script(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
@@ -123,10 +134,15 @@ def step_script(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
 
 def allocation_options(spec: Spec, attempt: Attempt, name: str) -> list[str]:
     """Return the sbatch options of the one job that runs all others. It holds whole nodes."""
+    return job_options(spec, allocation_size(spec), attempt, name)
+
+
+def allocation_size(spec: Spec) -> int:
+    """Return the workers that the one allocation has room for."""
     slurm = spec.slurm
     nodes, _ = slurm.layout(spec.largest_size) or (1, 1)
     room = min(slurm.workers_per_node or slurm.gpus_per_node or 1, spec.largest_size)
-    return job_options(spec, nodes * room, attempt, name)
+    return nodes * room
 
 
 def allocation_script(
@@ -137,7 +153,7 @@ def allocation_script(
     job = PlannedJob(spec.strategies[0], spec.largest_size, 1)
     head, body = _around(spec, job, "{command}")
     options = allocation_options(spec, attempt, name)
-    before, after = _COMMAND.split(hide(f"{_head(head, options)}\n\n{body}"))
+    before, after = _COMMAND.split(hide(f"{_head(spec, head, options)}\n\n{body}"))
     return f"{before}cd {shlex.quote(str(Path.cwd()))} && {study} {arguments}{after}"
 
 
@@ -189,11 +205,11 @@ def _around(spec: Spec, job: PlannedJob, command: str) -> tuple[str, str]:
     return head, f"{before}{command}{after}"
 
 
-def _head(template: str, options: Sequence[str]) -> str:
+def _head(spec: Spec, template: str, options: Sequence[str]) -> str:
     """Return a template's leading comments with our options, less those that ours replace."""
     stated = directives.by_name(directives.options_in(template))
-    kept = directives.without(template, resources.superseded(directives.by_name(options), stated))
-    return f"{kept.rstrip()}\n{directives.as_lines(options)}"
+    replaced = resources.superseded(spec.slurm, directives.by_name(options), stated)
+    return f"{directives.without(template, replaced).rstrip()}\n{directives.as_lines(options)}"
 
 
 def _default_minutes(spec: Spec) -> int | None:

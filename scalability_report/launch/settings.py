@@ -349,8 +349,7 @@ def _slurm(table: SettingsTable) -> Slurm:
         _options(table, "report_options"),
         _template(table),
     )
-    if not (slurm.gpus_per_node or slurm.workers_per_node):
-        slurm = replace(slurm, gpus_per_node=resources.gpus_per_node_in(slurm.template or ""))
+    slurm = resources.with_node_size(slurm)
     if slurm.cpus_per_worker and directives.by_name(slurm.options).keys() & resources.CPU_OPTIONS:
         table.fail("cpus_per_worker", "the options ask for CPUs too. Keep one of the two.")
     if slurm.gpus_per_node and (slurm.workers_per_node or 0) > slurm.gpus_per_node:

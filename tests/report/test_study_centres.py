@@ -105,6 +105,56 @@ def test_a_dry_run_gives_the_most_that_a_study_can_cost(flags, expected):
     assert preview("--workers=1,2,8", *flags).stdout.splitlines()[-1].startswith(expected)
 
 
+@pytest.mark.parametrize(
+    ("flags", "template", "gpus"),
+    [
+        # The GPUs that the jobs of 1 and of 8 workers hold together.
+        ([], ["--gpus-per-task=1", "--ntasks-per-node=4"], 4 + 8),
+        ([], ["--gpus-per-task=2", "--ntasks-per-node=2"], 4 + 16),
+        ([], ["--gpus=8", "-N 2"], 4 + 8),
+        (["--workers-per-node=4"], ["--gpus-per-node=8"], 8 + 16),
+        ([*SLURM, "--no-exclusive", "--sbatch-option=--gres=gpu:a100:4"], [], 4 + 8),
+        ([*SLURM, "--no-exclusive"], ["--exclusive"], 1 + 8),
+    ],
+)
+def test_the_cost_counts_the_gpus_that_the_scripts_ask_for(flags, template, gpus):
+    done = preview("--launcher=slurm", "--workers=1,8", "--time=60", *flags, template=template)
+    assert done.stdout.splitlines()[-1].startswith(f"At most {gpus} GPU-hours")
+
+
+def test_the_cost_says_when_idle_gpus_are_not_counted():
+    done = preview("--launcher=slurm", "--workers=1,8", "--time=60")
+    assert "Add --gpus-per-node" in done.stdout.splitlines()[-1]
+
+
+def test_the_time_that_is_left_bounds_the_cost_under_pbs():
+    Path("hosts").write_text("a\nb\n")
+    flags = ["--hostfile=hosts", "--gpus-per-node=4", "--workers=1,2,8", "--time=30"]
+    assert preview(*flags).stdout.splitlines()[-1].startswith("At most 4 GPU-hours")
+    shorter = preview(*flags, "--timeout=300")
+    assert shorter.stdout.splitlines()[-1].startswith("At most 2 GPU-hours")
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (["--gpus=8", "-N 2"], ["--gpus=1", "--nodes=1", "--ntasks-per-node=1"]),
+        (
+            ["--gpus-per-task=1", "--ntasks-per-node=4"],
+            ["--gpus-per-task=1", "--nodes=1", "--ntasks-per-node=1"],
+        ),
+    ],
+)
+def test_a_template_for_a_larger_job_is_cut_down_to_one_worker(template, expected):
+    done = preview("--launcher=slurm", "--workers=1", template=template)
+    assert requests(done, "gpu", "node", "-N") == expected
+
+
+def test_sharing_nodes_replaces_a_templates_exclusive():
+    done = preview(*SLURM, "--workers=1", "--no-exclusive", template=["--exclusive"])
+    assert requests(done, "exclusive") == []
+
+
 @given(st.integers(0, 30), st.integers(0, 23), st.integers(0, 59), st.integers(1, 59))
 def test_every_spelling_of_a_time_limit_is_read(days, hours, minutes, seconds):
     read = directives.time_limit_s
