@@ -124,7 +124,7 @@ class Transcript:
         """
         in_lines = {m[1] for stop in self.stops if (m := _JOB_IN_LINE.search(stop.text))}
         in_names = {m[1] for path in self.progress if (m := _JOB_IN_NAME.match(path.name))}
-        return sorted(max(in_lines, in_names, key=len))
+        return sorted(in_lines if len(in_lines) >= len(in_names) else in_names)
 
     @property
     def final_finish(self) -> Clue | None:
