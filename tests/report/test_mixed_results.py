@@ -148,3 +148,13 @@ def test_jobs_are_also_told_apart_by_their_files_names(names, is_mixed):
     for name in names:
         Path(name).write_text("step 7 loss 1.0\n" + cancelled(9))
     assert any("SLURM jobs" in warning for warning in diagnose(list(names)).warnings) is is_mixed
+
+
+def test_the_example_plan_totals_what_the_readme_says():
+    root = Path(__file__).parents[2]
+    done = CliRunner().invoke(main, ["proposal", str(root / "examples/playbook-plan.toml")])
+    ablations = 12 * 8 * (20e9 / (64 * 6555) + 180 + 6 * 40)
+    final = 32 * (1e12 / (256 * 5428) + 9 * 300 + 199 * 40)
+    sentence = f"We request {1.15 * (ablations + final) / 3600:,.0f} node-hours"
+    assert sentence in plain(done.stdout)
+    assert sentence in (root / "README.md").read_text()
