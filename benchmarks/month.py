@@ -22,6 +22,7 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.forking import forked_map
 from scalability_profiling.shared.spool import rank_file, write_interval_s
 from scalability_profiling.shared.spool.writer import SpoolWriter
+from scalability_profiling.shared.store.settings import configure_process
 
 RANKS, DAYS, DAY_S, STEP_S, EPOCH_S = 64, 30, 86_400, 0.05, 3600
 JOB = SyntheticJob(RANKS, round(DAYS * DAY_S / STEP_S), epochs=DAYS * DAY_S // EPOCH_S)
@@ -145,15 +146,14 @@ def _append(folder: Path, pieces: list[list[bytes]]) -> None:
 
 def follow_main(originals: Path, folder: Path, uri: str) -> None:
     """Print, for each piece of the month, what the publisher's tasks cost."""
+    configure_process()
     from scalability_profiling.outside.publisher import follow
-    from scalability_profiling.shared.store.settings import configure_process
 
     def cpu_s(task) -> float:
         start_s = time.process_time()
         task()
         return time.process_time() - start_s
 
-    configure_process()
     follow.ARTIFACT_INTERVAL_S, follower, pieces = np.inf, None, []
     for day in grow(originals, folder):
         follower = follower or follow._Follower(folder, uri)

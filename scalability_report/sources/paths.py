@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from scalability_profiling.errors import InputError
-from scalability_profiling.shared.spool import RANK_FILES
+from scalability_profiling.shared.spool import RANK_FILES, STATE_FILES
 from scalability_profiling.shared.wording import counted, listing
 from scalability_report import files
 from scalability_report.decoding import as_utf8, read_limited
@@ -117,7 +117,7 @@ class _Reader:
             if path.match(RANK_FILES):
                 is_one_job = not self._named.isdisjoint((path, path.parent))
                 self._spools[path.parent if is_one_job else path.parent.parent] = None
-            else:
+            elif not _is_part_of_spool(path):
                 self._refuse_copies(path)
                 self._read_content(path)
         except (_SkippedError, FileError) as error:
@@ -315,3 +315,8 @@ def _with_line_breaks(pieces: _Kept) -> Iterator[bytes]:
         if unbroken_bytes > _MAX_UNBROKEN_BYTES:
             raise FileError(f"it has a line of over {_MAX_UNBROKEN_BYTES // 2**20} MiB")
         yield piece
+
+
+def _is_part_of_spool(path: Path) -> bool:
+    """Return whether this is one of the small files beside the ranks' own in a job's folder."""
+    return any(map(path.match, STATE_FILES)) and any(path.parent.glob(RANK_FILES))

@@ -47,8 +47,10 @@ def test_a_published_job_goes_and_its_report_stays_the_same(folder):
 def test_the_users_own_files_stay(folder):
     sync()
     (folder / "notes.txt").write_text("mine")
+    (folder / "traces").mkdir()
+    (folder / "traces" / "rank-00000.json").write_text("unpacked")
     clean()
-    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+    assert {path.name for path in folder.rglob("*")} == {"notes.txt", "traces", "rank-00000.json"}
 
 
 def never_published(folder, store):
@@ -94,8 +96,8 @@ def publisher_at_work(folder, store):
         (never_published, "it is not in sqlite"),
         (deleted, "this is the only copy"),
         (damaged, "missing or damaged"),
-        (published_without_a_rank, "only a part"),
-        (trace_added, "only a part"),
+        (published_without_a_rank, "differs"),
+        (trace_added, "differs"),
         (unreadable_file, "cannot be read"),
         (publisher_at_work, "another process"),
     ],

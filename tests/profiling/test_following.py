@@ -32,7 +32,7 @@ def growing(tmp_path):
 
 def test_ever_fewer_ranks_are_read_until_the_job_ends(growing, monkeypatch):
     folder, grow_to = growing
-    monkeypatch.setattr(sampling, "MOST_ROWS", 7000)
+    monkeypatch.setattr(sampling, "MOST_ROWS", 2500)
     reader, followed = sampling.SampledReader(folder), []
     for share in (0.1, 0.4, 0.9, 1):
         grow_to(share)

@@ -65,8 +65,9 @@ def test_a_rank_that_becomes_slow_late_is_named_with_its_cost(written):
     cost_s = 60  # It works 64 s more, of which the others' slow batches hide up to 10.
     found = diagnose(folder).to_dict()
     assert [(one["rank"], one["lost_s"]) for one in found["slow_ranks"]] == [
-        (2, approx(cost_s, rel=0.15))
+        (2, approx(cost_s, abs=10))
     ]
+    assert found["slow_ranks"][0]["from_s"] == approx(job.start[job.steps * 2 // 3] / 1e9, rel=0.08)
     assert job.stalled_step in found["steps"]["outliers"]
 
 

@@ -93,7 +93,7 @@ from scalability_profiling.shared.spool import reader
 (folder,) = reader.find_jobs(Path(sys.argv[1]))
 one_by_one = reader.JobReader(folder).read()
 reader._FILES_PER_TASK, reader.forkable_cores = 2, lambda: 2
-assert len(reader._read_in_parallel(sorted(folder.glob("*.spool")))) == 5
+assert len(reader._read_in_parallel(sorted(folder.glob("*.spool")), {"steps"})) == 5
 for number, rank in reader.JobReader(folder).read().ranks.items():
     known = one_by_one.ranks[number]
     np.testing.assert_equal((rank.stored, rank.tables), (known.stored, known.tables))

@@ -16,7 +16,8 @@ from scalability_profiling.shared.spool.writer import SpoolWriter
 
 #: Beyond so many kinds of call, totals are kept by the power of two that a size reaches.
 MAX_KINDS = 256
-TOTALS_INTERVAL_NS = 60 * 10**9
+#: Totals are written at this interval or, if that is sooner, at the job's age over the divisor.
+TOTALS_INTERVAL_NS, _TOTALS_AGE_DIVISOR = 60 * 10**9, 100
 #: A wait that begins this long after its call was issued had work before it, and gets a row.
 _LATE_WAIT_NS = 200_000
 
@@ -118,7 +119,8 @@ class CollectiveLog:
         if not self._open or self._flushes % (1 + len(self._last) // MAX_UNFINISHED) == 0:
             self._describe_state()  # With very many peers it is large, and is written less often.
         if self._totals and perf_counter_ns() >= self._totals_due_ns:
-            self._totals_due_ns = perf_counter_ns() + TOTALS_INTERVAL_NS
+            interval_ns = min(self._spool.now_ns() // _TOTALS_AGE_DIVISOR, TOTALS_INTERVAL_NS)
+            self._totals_due_ns = perf_counter_ns() + interval_ns
             self._spool.describe(collective_totals=[[*k, *v] for k, v in self._totals.items()])
         if self._tracker.fault:
             self._spool.note(

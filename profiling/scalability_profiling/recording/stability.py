@@ -17,8 +17,7 @@ from statistics import fmean, stdev
 from scalability_profiling.recording.stopwatch import Stopwatch
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.announce import get_logger
-from scalability_profiling.shared.spool import RANK_FILES
-from scalability_profiling.shared.spool.handover import LAST_STEP_FILE
+from scalability_profiling.shared.spool import LAST_STEP_FILE, RANK_FILES
 from scalability_profiling.shared.spool.writer import FLUSH_INTERVAL_S
 
 #: Neighbouring steps are alike, so the interval comes from the means of so many runs of steps.

@@ -69,8 +69,9 @@ class Patterns:
     #: NaN where the log has a gap, so that several steps may have passed.
     step_s: Floats
     periods: Sequence[RepeatingCall]
-    #: Each step's number in the run, where only a sample of them is known singly.
+    #: Where only a sample of the steps is known: their numbers, and how many each stands for.
     numbers: Integers | None = None
+    weights: Floats | None = None
 
     def numbers_of(self, chosen: Mask) -> list[int]:
         at = np.flatnonzero(chosen)
@@ -79,7 +80,11 @@ class Patterns:
     @property
     def usual_s(self) -> float:
         """The median step time."""
-        return float(np.nanmedian(self.step_s))
+        if self.weights is None:
+            return float(np.nanmedian(self.step_s))
+        order = np.argsort(self.step_s)[: np.isfinite(self.step_s).sum()]
+        reached = np.cumsum(self.weights[order])
+        return float(self.step_s[order[reached.searchsorted(reached[-1] / 2)]])
 
     @property
     def outliers(self) -> list[int]:

@@ -14,6 +14,7 @@ from scalability_profiling.shared.job.calls import groups_on_device
 from scalability_profiling.shared.job.pace import Pace, StepWindows
 from scalability_profiling.shared.job.pipeline import LEAST_IMBALANCE, LEAST_IMBALANCE_ON_CPUS
 from scalability_profiling.shared.job.timeline import Timeline
+from scalability_profiling.shared.schema import STEP_LONG
 from scalability_profiling.shared.wording import named, number
 from scalability_report.diagnosis.layout.topology import Topology
 from scalability_report.diagnosis.slow import statistics
@@ -42,17 +43,23 @@ def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
 
     windows = Windows(bounds_s(judged.columns[judged.firsts], judged.columns[-1]), judged.steps)
     healthy_s = np.delete(judged.work_s, list(pace.slowness), axis=0)
-    excess_s = (judged.work_s - lower_median(healthy_s)) * judged.weight
+    excess_s = judged.work_s - lower_median(healthy_s)
     own_s = np.full((topology.world_size, len(judged.firsts)), np.nan)
     own_s[[rank.number for rank in timeline.ranks]] = excess_s.clip(0)
     arrivals = find_arrivals(topology)
     arrivals = arrivals if arrivals and arrivals.grids else None
     patterns = None
     if len(steps):
-        step_s = np.where(np.isin(steps, judged.columns), timeline.net_ns.max(0)[steps], np.nan)
-        counts = timeline.steps_in(steps)[0]
-        numbers = np.cumsum(counts) - counts if timeline.is_merged.any() else None
-        patterns = Patterns(bounds_s(steps, steps[-1]), step_s / 1e9, (), numbers)
+        # A step that was long on one rank is merged on the others.
+        is_long = (timeline.flags & STEP_LONG != 0) & (timeline.steps == 1)
+        is_known = np.isin(steps, judged.columns) | is_long[steps]
+        step_s = np.where(is_known, timeline.net_ns.max(0)[steps], np.nan) / 1e9
+        patterns = Patterns(bounds_s(steps, steps[-1]), step_s, ())
+        if timeline.is_merged.any():
+            counts = timeline.steps_in(steps)[0]
+            patterns = replace(
+                patterns, numbers=np.cumsum(counts) - counts, weights=timeline.stands_for[steps]
+            )
         if arrivals:
             shift_s = (first_call_ns - origin_ns) / 1e9
             patterns = replace(patterns, periods=_periods(arrivals, patterns, shift_s, timeline))
@@ -131,7 +138,7 @@ def _slow_ranks(
 
 def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
     """Yield sentences on waiting that is no slow rank's fault, and on what the verdict rests on."""
-    ranks, least_s = pace.measured.timeline.ranks, _NOTABLE_SHARE * judged.total_s
+    ranks, least_s = pace.measured.timeline.ranks, _NOTABLE_SHARE * judged.length_s.sum()
     found = [
         delays.find_delays(work, pace.measured.stall_s(split.columns), pace.slowness_in(split))
         for split, work in pace.works()
@@ -142,7 +149,7 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
             f"The others waited {number(serial_s)} s for occasional work on {alone}, such as a "
             "checkpoint. Inside recorder.section() it is reported apart."
         )
-    if (uneven_s := pace.jitter_share() * judged.total_s) > least_s:
+    if (uneven_s := pace.jitter_share() * judged.length_s.sum()) > least_s:
         lost = f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was"
         if pace.stragglers:
             lost = (
@@ -155,7 +162,7 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
         )
     imbalance_s, pipeline = sum(one.imbalance_s for one in found), pace.measured.pipeline
     least = LEAST_IMBALANCE if ranks[0].info.cuda_gpus else LEAST_IMBALANCE_ON_CPUS
-    if pipeline and imbalance_s > least * judged.total_s:
+    if pipeline and imbalance_s > least * judged.length_s.sum():
         busiest = int(np.sum([one.stage_work_s for one in found], axis=0).argmax())
         yield (
             f"{pipeline.describe_place(busiest)} has the most work, and even stages would "

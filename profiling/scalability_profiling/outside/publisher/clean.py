@@ -12,13 +12,13 @@ import numpy as np
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.outside.publisher import receipts
-from scalability_profiling.outside.publisher.locking import LOCK_FILE, publishing_lock
+from scalability_profiling.outside.publisher.locking import publishing_lock
 from scalability_profiling.outside.publisher.publication import JOB_ID, why_not_published
 from scalability_profiling.outside.publisher.uploads import Uploads
 from scalability_profiling.shared import processes, schema
 from scalability_profiling.shared.error_text import describe_error, redact
 from scalability_profiling.shared.job.data import Job, Rank
-from scalability_profiling.shared.spool import RANK_FILES, handover, unreduced
+from scalability_profiling.shared.spool import RANK_FILES, STATE_FILES, handover, unreduced
 from scalability_profiling.shared.spool.reader import JobReader, find_jobs, list_rank_files
 from scalability_profiling.shared.store import settings
 from scalability_profiling.shared.store.uri import local_path, resolve_tracking_uri, sqlite_path
@@ -30,9 +30,10 @@ SUSPENSION_LIMIT_S = 86_400
 _SYNC = "; `scalability sync` publishes it"
 #: What ranks and publishers write into a job's folder. Anything else is the user's, and stays.
 _OWN_FILES = (
-    *("rank-*.stacks", f"{schema.TRACES_FOLDER}/rank-*", f"{unreduced.FOLDER}/rank-*"),
+    *("rank-*[0-9].stacks", f"{schema.TRACES_FOLDER}/rank-*[0-9].json.gz"),
+    *(f"{unreduced.FOLDER}/rank-*[0-9].{suffix}" for suffix in ("gz", "window", "reduced")),
     # In this order, so that a removal that is cut short can be checked again.
-    *(RANK_FILES, *handover.FILES, receipts.FILES, LOCK_FILE),
+    *(RANK_FILES, *STATE_FILES),
 )
 
 
@@ -120,7 +121,7 @@ def _why_not_whole(job: Job, folder: Path, uri: str) -> str | None:
         and (job.exit_ns is None or run.tags.get(schema.TAG_EXIT) == str(job.exit_ns))
     )
     if not is_whole:
-        return f"MLflow holds only a part of it{_SYNC}"
+        return "MLflow's copy differs from it; `scalability sync` adds what that lacks"
     if len(list_rank_files(folder)) > len(job.ranks):
         return "some of its files cannot be read, and so were not published"
     return None
@@ -137,10 +138,10 @@ def _find_run(job: Job, writer: Writer) -> OwnRun | None:
 
 
 def _is_same(rank: Rank, stored: Rank | None) -> bool:
-    """Return whether the stored rank has this one's ending and every value of its tables."""
-    if stored is None or stored.status != rank.status:
+    """Return whether the stored rank has this one's facts and every value of its tables."""
+    if stored is None or stored.info != rank.info:
         return False
-    return stored.info.last_record_ns == rank.info.last_record_ns and all(
+    return all(
         np.array_equal(values, stored.tables[name][column], equal_nan=values.dtype.kind == "f")
         for name, table in rank.tables.items()
         for column, values in table.items()

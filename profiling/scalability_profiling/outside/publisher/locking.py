@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-LOCK_FILE = "publisher.lock"
+from scalability_profiling.shared.spool import LOCK_FILE
 
 
 @contextlib.contextmanager

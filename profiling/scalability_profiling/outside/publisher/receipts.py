@@ -9,6 +9,7 @@ from pathlib import Path
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.error_text import redact
 from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.spool import RECEIPT_FILES
 from scalability_profiling.shared.spool.handover import read_state, write_state
 from scalability_profiling.shared.store import settings
 from scalability_profiling.shared.store.uri import resolve_tracking_uri
@@ -16,8 +17,6 @@ from scalability_profiling.shared.store.writing import OwnRun, Writer
 
 #: MLflow makes this experiment along with a store, so its age tells one store from its successor.
 _FIRST_EXPERIMENT = "0"
-#: The receipts' names in a job's folder.
-FILES = "published-*.json"
 
 
 @dataclass(frozen=True)
@@ -93,4 +92,5 @@ def _read(folder: Path, writer: Writer) -> Receipt | None:
 def _name(writer: Writer) -> str:
     """Return the file name of the receipt for this store and workspace."""
     place = f"{redact(writer.uri).rstrip('/')} {settings.workspace()}"
-    return FILES.replace("*", hashlib.sha256(place.encode(errors="replace")).hexdigest()[:12])
+    digest = hashlib.sha256(place.encode(errors="replace")).hexdigest()[:12]
+    return RECEIPT_FILES.replace("*", digest)

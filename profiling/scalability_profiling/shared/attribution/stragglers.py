@@ -135,7 +135,7 @@ def _is_confined(excess_s: Floats, length_s: Floats, during: slice) -> bool:
     if few_outside and length_s[during].sum() > _CONCENTRATED * length_s.sum():
         return False
     usual_lead = float(np.median(np.delete(excess_s / length_s, during)))
-    beyond_s = excess_s - usual_lead * length_s
+    (beyond_s,) = _without_outliers((excess_s - usual_lead * length_s)[None])
     return usual_lead < LEAST_LEAD and beyond_s[during].sum() >= _CONCENTRATED * beyond_s.sum()
 
 

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import (
-    BATCH_ROWS,
     Job,
     Rank,
     Table,
@@ -25,6 +24,7 @@ from scalability_profiling.shared.job.data import (
     concatenate,
     count_rows,
     make_table,
+    select,
 )
 from scalability_profiling.shared.job.packing import EMPTY, shared
 from scalability_profiling.shared.masking import mask_facts
@@ -34,7 +34,8 @@ MANIFEST = "manifest.json"
 
 _TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
 _RANKS = pa.schema({"rank": pa.int64(), **dict.fromkeys(("host", "status", "info"), pa.string())})
-_RANKS_PER_GROUP = 4096
+#: Row groups are small, since the live publisher has one of each table in memory.
+_ROWS_PER_GROUP, _RANKS_PER_GROUP = 2**15, 1024
 
 
 def tables_folder(tags: Mapping[str, str]) -> str:
@@ -53,7 +54,7 @@ def write_artifacts(job: Job | Iterable[Rank], folder: Path) -> list[Path]:
         files = {name: _TableFile(name, folder, stack) for name in schema.TABLES}
         paths = [folder / "ranks.parquet"]
         listing = stack.enter_context(pq.ParquetWriter(paths[0], _RANKS, compression="zstd"))
-        rows = []
+        rows: list[dict[str, object]] = []
         for rank in job.ranks.values() if isinstance(job, Job) else job:
             if len(rows) == _RANKS_PER_GROUP:
                 listing.write_table(pa.Table.from_pylist(rows, _RANKS))
@@ -65,6 +66,7 @@ def write_artifacts(job: Job | Iterable[Rank], folder: Path) -> list[Path]:
             version = max(version, rank.info.format_version)
             for name, file in files.items():
                 file.add(rank.number, rank.tables[name])
+            del rank  # Before the next one is read.
         listing.write_table(pa.Table.from_pylist(rows, _RANKS))
         for file in files.values():
             file.write_waiting()
@@ -89,10 +91,13 @@ class _TableFile:
         return self._writer is not None
 
     def add(self, rank: int, table: Table) -> None:
-        if rows := count_rows(table):
-            self._waiting[rank] = table
-            self._waiting_rows += rows
-            if self._waiting_rows >= BATCH_ROWS:
+        rows = count_rows(table)
+        for first in range(0, rows, _ROWS_PER_GROUP):
+            is_whole = rows <= _ROWS_PER_GROUP
+            part = table if is_whole else select(table, slice(first, first + _ROWS_PER_GROUP))
+            self._waiting[rank] = part
+            self._waiting_rows += count_rows(part)
+            if self._waiting_rows >= _ROWS_PER_GROUP or not is_whole:
                 self.write_waiting()
 
     def write_waiting(self) -> None:

@@ -184,7 +184,7 @@ def _samples_of_steps(rank: Rank, within: Integers, facts: JobFacts) -> Floats |
     if not batch or len(lengths) > 1:  # The batch may have changed between epochs.
         return None
     counts = step_counts(rank.tables["steps"])
-    samples = counts * float(batch)
+    samples = counts.astype(np.float64) * batch
     if per_epoch and len(lengths) and 0 < (rest := per_epoch - (lengths[0] - 1) * batch) < batch:
         samples[(within < lengths[0]) & (lengths[0] <= within + counts)] -= batch - rest
     return samples

@@ -17,8 +17,10 @@ STEP_MERGED = 1 << 17
 UNSAMPLED = schema.STEP_FIRST | schema.STEP_LONG | schema.STEP_LATEST
 
 _FLAG_BITS = (1 << schema.MERGED_STEPS_SHIFT) - 1
-#: The flags of steps that a rank keeps whether or not its peers do, and that need no column.
+#: The flags of steps that a rank keeps whether or not its peers do.
 _OWN_CHOICE = schema.STEP_LONG | schema.STEP_LATEST
+#: Of the long steps of the ranks after the first, so many of the longest get a column.
+_MOST_PEERS_LONG_STEPS = 256
 #: A step's place holds its index in its epoch below this bit, and the epoch above.
 _EPOCH_SHIFT = 40
 
@@ -60,11 +62,20 @@ def align_steps(ranks: Sequence[Rank], *, by_epoch: bool) -> list[Rank]:
     if len(stepped) < 2 or not any(map(is_thinned, stepped)):
         return list(ranks)
     cuts = [_places_after(stepped[0].tables["steps"], by_epoch)]
+    long_places, long_ns = [], []
     for rank in stepped[1:]:
         steps = rank.tables["steps"]
         after = _places_after(steps, by_epoch)
         marked = after[steps["flags"] & _FLAG_BITS & ~_OWN_CHOICE != 0]
         cuts += [marked - 1, marked]
+        is_long = steps["flags"] & schema.STEP_LONG != 0
+        long_places.append(after[is_long])
+        long_ns.append(steps["duration_ns"][is_long])
+    by_length = np.concatenate(long_places)[np.argsort(-np.concatenate(long_ns), kind="stable")]
+    longest = by_length[
+        np.sort(np.unique(by_length, return_index=True)[1])[:_MOST_PEERS_LONG_STEPS]
+    ]
+    cuts += [longest - 1, longest]
     places = np.unique(np.concatenate(cuts))
     return [_recut_by_places(rank, places, by_epoch) for rank in ranks]
 
@@ -138,4 +149,5 @@ def sample_weights(flags: Integers, counts: Integers, is_usable: Mask) -> Floats
     opens_burst[at[1:]] = is_sample[at[1:]] & is_merged[at[:-1]]
     burst = np.cumsum(opens_burst)
     merged, sampled = (np.bincount(burst, own) for own in (counts * is_merged, is_sample))
-    return np.where(is_sample, 1 + (merged / np.maximum(sampled, 1))[burst], ~is_merged)
+    per_step = 1 + merged / np.maximum(sampled, 1)
+    return np.asarray(np.where(is_sample, per_step[burst], ~is_merged))

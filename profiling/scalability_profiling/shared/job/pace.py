@@ -69,17 +69,9 @@ class StepWindows:
     length_s: Floats
     #: Ranks × windows.
     work_s: Floats
-    #: How many times each window counts. Above 1 where its steps are a sample of merged ones.
-    weight: Floats
-
-    @property
-    def total_s(self) -> float:
-        return float(self.length_s @ self.weight)
-
-    @property
-    def steps(self) -> Floats:
-        """The number of steps in each window."""
-        return np.diff(self.firsts, append=len(self.columns)).astype(float)
+    #: The number of steps in each window. All figures include the merged steps that a sample
+    #: stands for, so that windows are equally long throughout a long job.
+    steps: Floats
 
     def columns_of(self, during: slice) -> slice:
         """Return the windows' stretch of the timeline, which is open at the job's start and end."""
@@ -230,7 +222,11 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
     timeline = measured.timeline
     if not splits or not len(columns := _judged_columns(timeline, splits)):
         return None
-    firsts = stragglers.first_of_each_window(len(columns))
+    weight = timeline.stands_for[columns]
+    wanted = stragglers.first_of_each_window(round(weight.sum()))
+    firsts = np.unique(
+        np.cumsum(weight).searchsorted(wanted, side="right").clip(max=len(weight) - 1)
+    )
     window_of = np.full(timeline.columns, -1)
     window_of[columns] = firsts.searchsorted(np.arange(len(columns)), side="right") - 1
     work_s = np.zeros((len(timeline.ranks), len(firsts)))
@@ -239,10 +235,10 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
         own = window_of[split.columns]
         if split.work is None or not len(chosen := np.flatnonzero(own >= 0)):
             continue
-        at, starts, counts = np.unique(own[chosen], return_index=True, return_counts=True)
-        own_s = split.work.comparable_s
+        at, starts = np.unique(own[chosen], return_index=True)
+        own_s, stands_for = split.work.comparable_s, timeline.stands_for[split.columns[chosen]]
         for rows in row_blocks(own_s):
-            work_s[rows, at] += np.add.reduceat(own_s[rows, chosen], starts, axis=1)
+            work_s[rows, at] += np.add.reduceat(own_s[rows, chosen] * stands_for, starts, axis=1)
         if split.assumed_s is not None:
             # Differences that the profiled steps do not bear out would seem to recur in every step.
             # A straggler's are borne out, and serial work has been set aside already.
@@ -250,11 +246,10 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
             if len(rest):
                 assumed_s = -beyond_stage(-split.assumed_s, measured.places)[rest]
                 chance_s = assumed_s - np.median(assumed_s)
-                work_s[np.ix_(rest, at)] += np.outer(chance_s, counts)
-    lengths_s = timeline.net_ns.max(axis=0)[columns] / 1e9
-    length_s = np.maximum(np.add.reduceat(lengths_s, firsts), 1e-9)
-    weight = np.add.reduceat(lengths_s * timeline.stands_for[columns], firsts) / length_s
-    return StepWindows(columns, firsts, length_s, work_s, weight)
+                work_s[np.ix_(rest, at)] += np.outer(chance_s, np.add.reduceat(stands_for, starts))
+    length_s = np.add.reduceat(timeline.net_ns.max(axis=0)[columns] * weight, firsts) / 1e9
+    steps = np.add.reduceat(weight, firsts)
+    return StepWindows(columns, firsts, np.maximum(length_s, 1e-9), work_s, steps)
 
 
 def _slowness(
@@ -361,8 +356,8 @@ def _blind_spots(
     longest_s = float(window.lengths_s.max())
     longer_steps = timeline.stands_for[columns] * (busy_s > (1 + LEAST_LEAD) * longest_s)
     extra_s = (busy_s - longest_s) @ longer_steps
-    if extra_s > _UNSEEN_SHARE * windows.total_s:
-        steps = timeline.stands_for[windows.columns].sum()
+    if extra_s > _UNSEEN_SHARE * windows.length_s.sum():
+        steps = windows.steps.sum()
         yield (
             f"{longer_steps.sum():,.0f} of {steps:,.0f} steps took longer than any profiled "
             f"one, by {extra_s:.3g} s in all, and nothing shows on which rank. {remedy}"

@@ -13,6 +13,10 @@ import tempfile
 from pathlib import Path
 
 RANK_FILES = "rank-*.spool"
+#: The small files beside the ranks' own. docs/formats.md says what each holds.
+PUBLISHER_FILE, EXIT_FILE, REJECTION_FILE = "publisher.json", "exit_ns", "rejected.json"
+LAST_STEP_FILE, RECEIPT_FILES, LOCK_FILE = "last-step", "published-*.json", "publisher.lock"
+STATE_FILES = (PUBLISHER_FILE, EXIT_FILE, REJECTION_FILE, LAST_STEP_FILE, RECEIPT_FILES, LOCK_FILE)
 
 #: The shortest and the longest time between two records of a rank that is at work.
 SHORTEST_WRITE_INTERVAL_S, LONGEST_WRITE_INTERVAL_S = 1.0, 60.0

@@ -9,16 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from scalability_profiling.shared.nesting import load_json
-
-_NAME = "publisher.json"
-_EXIT_FILE = "exit_ns"
-_REJECTION_FILE = "rejected.json"
-#: With `--until-stable`: the step after which all ranks end.
-LAST_STEP_FILE = "last-step"
-FILES = (_NAME, _EXIT_FILE, _REJECTION_FILE, LAST_STEP_FILE)
+from scalability_profiling.shared.spool import EXIT_FILE, PUBLISHER_FILE, REJECTION_FILE
 
 
-def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
+def read_state(job_folder: Path, name: str = PUBLISHER_FILE) -> dict[str, Any]:
     """Return what a state file holds, or an empty dict if it is missing or damaged."""
     try:
         return dict(load_json((job_folder / name).read_text()))
@@ -26,7 +20,7 @@ def read_state(job_folder: Path, name: str = _NAME) -> dict[str, Any]:
         return {}
 
 
-def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
+def write_state(job_folder: Path, name: str = PUBLISHER_FILE, /, **state: Any) -> None:
     """Replace a state file atomically. A read-only folder or a full disk is ignored."""
     draft = job_folder / f".{name}.{os.getpid()}"
     with contextlib.suppress(OSError):
@@ -36,25 +30,25 @@ def write_state(job_folder: Path, name: str = _NAME, /, **state: Any) -> None:
 
 def reject(job_folder: Path, reason: str) -> None:
     """Have every reader take the job as failed, although its ranks ended well."""
-    write_state(job_folder, _REJECTION_FILE, reason=reason)
+    write_state(job_folder, REJECTION_FILE, reason=reason)
 
 
 def read_rejection(job_folder: Path) -> str | None:
     """Return the reason that `reject` was given, if it was called."""
-    return read_state(job_folder, _REJECTION_FILE).get("reason")
+    return read_state(job_folder, REJECTION_FILE).get("reason")
 
 
 def write_exit(job_folder: Path, exit_ns: int) -> None:
     """Note when rank 0's process ends, which may be long after its spool file was closed."""
-    draft = job_folder / f".{_EXIT_FILE}"
+    draft = job_folder / f".{EXIT_FILE}"
     with contextlib.suppress(OSError):
         draft.write_text(f"{exit_ns}\n")
-        draft.replace(job_folder / _EXIT_FILE)
+        draft.replace(job_folder / EXIT_FILE)
 
 
 def read_exit(job_folder: Path) -> int | None:
     """Return what `write_exit` noted, or None if it has not."""
     try:
-        return int((job_folder / _EXIT_FILE).read_text())
+        return int((job_folder / EXIT_FILE).read_text())
     except (OSError, ValueError):
         return None

@@ -9,7 +9,7 @@ import os
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -147,10 +147,14 @@ def _clock_lead_s(folder: Path) -> float:
 
 
 class JobReader:
-    """Reads a job's folder. Each call to `read` parses only what was appended since the last."""
+    """Reads a job's folder. Each call to `read` parses only what was appended since the last.
 
-    def __init__(self, folder: Path) -> None:
+    The tables in `skip` are left empty.
+    """
+
+    def __init__(self, folder: Path, skip: Collection[str] = ()) -> None:
         self.folder = folder
+        self._names = TABLES.keys() - skip
         self._files: dict[Path, _RankFile] = {}
 
     def read(self, only: range | None = None) -> Job:
@@ -164,11 +168,11 @@ class JobReader:
         else:
             paths = [path for n in only if (path := rank_file(self.folder, n)).exists()]
             self._files = {path: self._files[path] for path in paths if path in self._files}
-        self._files |= _read_in_parallel([path for path in paths if path not in self._files])
+        self._files |= _read_in_parallel([p for p in paths if p not in self._files], self._names)
         rejection = read_rejection(self.folder)
         for path in paths:
             if path not in self._files:
-                self._files[path] = _RankFile(path)
+                self._files[path] = _RankFile(path, self._names)
             rank = self._files[path].read(rank, rejection)
             if rank is not None:
                 ranks[rank.number] = rank
@@ -181,11 +185,10 @@ def each_rank(job_folder: Path) -> Iterator[Rank]:
     """Yield a job's ranks one at a time, for a caller that has no room for all of them."""
     rejection = read_rejection(job_folder)
     for path in list_rank_files(job_folder):
-        if rank := _RankFile(path).read(None, rejection):
-            yield rank
+        yield from filter(None, [_RankFile(path, set(TABLES)).read(None, rejection)])
 
 
-def _read_in_parallel(paths: list[Path]) -> dict[Path, _RankFile]:
+def _read_in_parallel(paths: list[Path], names: set[str]) -> dict[Path, _RankFile]:
     """Read a large job's files in several processes. A small job's are left for later."""
     if len(paths) < 2 or (cores := forkable_cores()) < 2:
         return {}
@@ -196,21 +199,23 @@ def _read_in_parallel(paths: list[Path]) -> dict[Path, _RankFile]:
     if len(paths) < 2 * files:
         return {}
     tasks = [paths[at : at + files] for at in range(0, len(paths), files)]
-    return {p: file for some in forked_map(_read_files, tasks, cores) for p, file in some.items()}
+    parts = forked_map(functools.partial(_read_files, names=names), tasks, cores)
+    return {path: file for part in parts for path, file in part.items()}
 
 
-def _read_files(paths: list[Path]) -> dict[Path, _RankFile]:
-    files, rank = {path: _RankFile(path) for path in paths}, None
+def _read_files(paths: list[Path], names: set[str]) -> dict[Path, _RankFile]:
+    files, rank = {path: _RankFile(path, names) for path in paths}, None
     for file in files.values():
         rank = file.read(rank)
     return files
 
 
 class _RankFile:
-    """One rank's spool file, and what has been read of it."""
+    """One rank's spool file, and what has been read of its facts and of the tables in `names`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, names: set[str]) -> None:
         self._path = path
+        self._names = names
         self._offset = 0
         self._sequence = -1
         self._info: dict[str, Any] = {}
@@ -292,6 +297,6 @@ class _RankFile:
             self._info["gaps"] = [*self._info.get("gaps", []), gap]
         self._sequence = record["sequence"]
         self._info.update(info, last_record_ns=record["time_ns"])
-        for name in TABLES.keys() & record.keys():
+        for name in self._names & record.keys():
             self._add_rows(name, record[name])
         self._latest_steps = record.get(LATEST_STEPS, self._latest_steps)

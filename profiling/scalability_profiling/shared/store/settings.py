@@ -19,6 +19,8 @@ def configure_process() -> None:
     """Turn off MLflow's telemetry and its chatter, for good. Only for processes of our own."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    # Arrow's own allocator keeps tens of megabytes that nothing else can use.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 @contextlib.contextmanager
