@@ -13,7 +13,6 @@ from pathlib import Path
 import scalability_profiling
 from scalability_profiling.errors import InputError
 from scalability_profiling.meters.nvml import BUNDLED_BINDINGS
-from scalability_profiling.shared.error_text import describe_error
 
 #: What a study's ranks run before the recorder.
 _LAUNCH_MODULES = ("__init__", "attempts", "inputs", "rank")
@@ -31,7 +30,7 @@ os.execv(sys.executable, [sys.executable, "-m", "scalability_profiling.record"] 
 '''
 # This runs under the user's words, where nothing of ours may be visible and Python may be old.
 _BOOTSTRAP = """\
-import os, sys
+import importlib.util, os, sys
 bundle, variables = sys.argv[1:3]
 if sys.version_info < (3, 10):
     sys.exit("scalability: --python gives Python %d.%d. Use 3.10 or later." % sys.version_info[:2])
@@ -39,6 +38,10 @@ if not os.path.isdir(bundle):
     folder = os.path.dirname(os.path.dirname(bundle))
     sys.exit("scalability: the ranks cannot see %s. Bind it at the same path in --python, "
              "such as with --bind %s, or name a folder that they share." % (folder, folder))
+for name in ("torch", "numpy"):
+    if importlib.util.find_spec(name) is None:
+        sys.exit("scalability: --python gives %s, which has no %s. Name a Python with torch and "
+                 "NumPy, or load its module first." % (sys.executable, name))
 for line in variables.splitlines():
     name, _, value = line.partition("=")
     os.environ.setdefault(name, value)
@@ -76,7 +79,7 @@ def write_bundle(folder: Path) -> None:
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise InputError(
-            f"The training side cannot go into {folder} ({describe_error(error)}). Name a new or "
+            f"The training side cannot go into {folder} ({error.strerror}). Name a new or "
             "empty folder that you may write."
         ) from None
 

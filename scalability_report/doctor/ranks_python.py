@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from scalability_report.bundle import bundle_folder, python_script, write_bundle
 from scalability_report.doctor.capability import Capability
 
 _SUBJECT = "Ranks' Python"
+_OUR_PREFIX = "scalability: "
 #: A container's first start may unpack its image.
 _TIMEOUT_S = 600
 _TRAINING = """
@@ -35,6 +37,9 @@ with Recorder("doctor", profile=2) as recorder:
 
 def check_python(words: Sequence[str], folder: Path) -> Capability:
     """Record under the Python that these words start, with temporary files in `folder`."""
+    if shutil.which(words[0]) is None:
+        found = mask(f"there is no program {words[0]}", known_secrets())
+        return Capability(_SUBJECT, False, found, "Check the name, or load its module.")
     with tempfile.TemporaryDirectory(dir=folder, prefix=".scalability-") as name:
         bundle, spool = bundle_folder(Path(name)), Path(name, "spool")
         write_bundle(bundle)
@@ -52,6 +57,8 @@ def check_python(words: Sequence[str], folder: Path) -> Capability:
         if done.returncode:
             said = os.fsdecode(done.stderr).strip().rpartition("\n")[2].replace(name, str(folder))
             remedy = f"Give it Python 3.10 or later with torch and NumPy, and let it see {folder}."
+            if said.startswith(_OUR_PREFIX):  # It goes on to a remedy, which has its own line here.
+                said = said.removeprefix(_OUR_PREFIX).rsplit(". ", 1)[0]
             return Capability(_SUBJECT, False, mask(said, known_secrets()), remedy)
         try:
             info = JobReader(find_jobs(spool)[0]).read().info

@@ -26,6 +26,8 @@ class Allocation:
     hosts: tuple[str, ...] = ()
     #: The seconds that the user says are left, where no scheduler can be asked.
     time_left_s: float | None = None
+    #: Whether nothing states the workers of a node, so that the largest size is spread over all.
+    is_spread: bool = False
 
 
 def slurm_allocation() -> Allocation | None:
@@ -37,9 +39,9 @@ def slurm_allocation() -> Allocation | None:
     return Allocation(nodes, slots or _number("SLURM_NTASKS_PER_NODE"))
 
 
-def read_host_file(path: Path) -> Allocation:
+def read_host_file(path: Path, remedy: str = "Name a file of hosts.") -> Allocation:
     """Read hosts that are listed once for each slot, as PBS does, or as `a slots=4` or `a:4`."""
-    text = decode_text(read_limited(path, _MAX_HOST_FILE_BYTES, "Name a file of hosts."), "replace")
+    text = decode_text(read_limited(path, _MAX_HOST_FILE_BYTES, remedy), "replace")
     slots: Counter[str] = Counter()
     for line in _HOST_LINE.finditer(text):
         slots[line[1]] += int(line[2] or line[3] or 1)

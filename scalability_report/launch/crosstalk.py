@@ -90,8 +90,8 @@ class Crosstalk:
             if writer := self._writer(modified_ns, attempt):
                 return (
                     f"read {name}, which was written while {writer.folder.parent.name} trained, so "
-                    "it may have resumed from there. Have the script write to {scratch}, or remove "
-                    "that file. If it cannot affect the times, add --accept-changes"
+                    "it may have resumed from there. Have the script write to {scratch}, and start "
+                    "a new study. If that file cannot affect the times, add --accept-changes"
                 )
         return None
 

@@ -38,7 +38,10 @@ def check_launcher(spec: Spec) -> None:
         raise InputError("mpiexec needs hosts. Run this in a PBS job, or name them in --hostfile.")
     if spec.python:
         if spec.launcher == "torchrun" and shutil.which(spec.python[0]) is None:
-            raise InputError(f"--python: there is no program {spec.python[0]}. Load its module.")
+            raise InputError(
+                f"--python: there is no program {spec.python[0]}. Check the name, or load its "
+                "module."
+            )
     elif spec.launcher == "torchrun" and importlib.util.find_spec("torch") is None:
         raise InputError("torchrun is part of PyTorch, which is missing. Run `pip install torch`.")
 

@@ -52,6 +52,9 @@ def unescape_others(text: str, values: Mapping[str, int | str]) -> str:
 
 
 def _calculate(body: str, values: Mapping[str, int | str]) -> int:
+    for name in _NAME.findall(body):
+        if isinstance(values.get(name), str):
+            raise InputError(f"{{{body}}} cannot be worked out. Use {{{name}}} by itself.")
     parts = re.split(r"\s*([*/])\s*", body)
     result = Fraction(1)
     for operator, term in zip(["*", *parts[1::2]], parts[::2], strict=True):

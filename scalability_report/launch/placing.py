@@ -48,6 +48,7 @@ def find_allocation(
             top.fail("one_allocation", "add --gpus-per-node or --workers-per-node, for its size.")
         return None, slurm
     per_node = stated or allocation.slots or -(-largest // allocation.nodes)
+    allocation = replace(allocation, is_spread=not (stated or allocation.slots))
     fits = largest <= per_node * allocation.nodes
     if launcher == "slurm":
         # A notebook's or a shell's allocation is often only where the study is started from.
@@ -65,6 +66,13 @@ def find_allocation(
 
 
 def _listed_hosts(top: SettingsTable) -> Allocation | None:
-    named = top.path("hostfile") or os.environ.get("PBS_NODEFILE")
-    allocation = read_host_file(Path(named)) if named else None
-    return allocation if allocation and allocation.nodes else None
+    if named := top.path("hostfile"):
+        allocation = read_host_file(named)
+        if not allocation.nodes:
+            top.fail("hostfile", f"{named} lists no host. Write one on each line.")
+        return allocation
+    if not (listed := os.environ.get("PBS_NODEFILE")):
+        return None
+    remedy = "PBS_NODEFILE names it. Unset that, or give --hostfile or --launcher torchrun."
+    allocation = read_host_file(Path(listed), remedy)
+    return allocation if allocation.nodes else None

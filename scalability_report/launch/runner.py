@@ -147,6 +147,8 @@ class Runner:
     def preview(self) -> Iterator[str]:
         """Yield the launch commands and scripts of the missing jobs, without storing anything."""
         spec, missing = self.spec, self.missing()
+        if missing and spec.launcher == "mpiexec" and not spec.allocation:
+            self._tell("No hosts are known here. In a PBS job, each command also gets a host file.")
         for job in missing:
             attempt, files, secrets = self._draft(job)
             launch = (
@@ -211,6 +213,11 @@ class Runner:
             f"{counted(per_node, 'worker')} on each. "
             + (f"It ends in {span(left_s)}." if left_s else "Its time limit is not known.")
         )
+        if allocation.is_spread:
+            self._tell(
+                "SLURM does not state a node's GPUs here, so the largest size is spread over all "
+                "nodes. To fill each node first, add --gpus-per-node or --workers-per-node."
+            )
         if left_s is None:
             return None
         reserve_s = min(max(_RESERVE_SHARE * left_s, _LEAST_RESERVE_S), _MOST_RESERVE_S)

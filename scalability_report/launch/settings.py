@@ -114,7 +114,8 @@ def _check_keys_suit(top: SettingsTable, launcher: str) -> None:
         # The report has a use for the GPUs per node.
         usable = _MPIEXEC_KEYS if launcher == "mpiexec" else {"gpus_per_node"}
         for key in top.flags.keys() & set(SLURM_KEYS) - usable:
-            top.fail(key, "it needs --launcher slurm.")
+            launchers = "slurm or mpiexec" if key in _MPIEXEC_KEYS else "slurm"
+            top.fail(key, f"it needs --launcher {launchers}.")
         if top.switch("one_allocation"):
             top.fail("one_allocation", "it needs --launcher slurm.")
 

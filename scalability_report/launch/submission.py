@@ -16,6 +16,7 @@ from scalability_report.launch import attempts, sbatch, slurm
 from scalability_report.launch.attempts import Attempt
 from scalability_report.launch.estimate import expected_times_s, span
 from scalability_report.launch.hiding import Hider
+from scalability_report.launch.outcomes import JobOutcome
 from scalability_report.launch.results import ORDER_FILE, ReportOrder
 from scalability_report.launch.runner import Runner
 from scalability_report.launch.spec import PlannedJob
@@ -24,6 +25,7 @@ from scalability_report.render.ownership import check_replaceable, is_ours
 #: The pause between two squeue calls grows by 1 s for each `_POLL_GROWTH_S`, up to a limit.
 _POLL_GROWTH_S, _MAX_POLL_S = 30.0, 30.0
 _REPORT_SCRIPT, _REPORT_RECEIPT = "report.sbatch", "report.slurm-id"
+_ALLOCATIONS = "allocations"
 
 
 class Submitter:
@@ -114,12 +116,23 @@ class Submitter:
                     # The report job is then another command's, with more sizes.
                     wanted = any(one.state == "active" for one in runner.other_jobs(queue))
                     if wanted or not self._report_jobs(queue):
+                        self._explain_early_end(queue)
                         return
                     slurm.cancel_if_pending(self._report_jobs(queue))
             if status != shown:
                 self._tell(shown := status)
             # Quick at first, for short jobs, and then light on the controller.
             time.sleep(min(1 + (time.monotonic() - began) / _POLL_GROWTH_S, _MAX_POLL_S))
+
+    def _explain_early_end(self, queue: list[slurm.QueuedJob]) -> None:
+        """If the one allocation has left jobs undone, say so, with the end of its log."""
+        undone = self._runner.having("new")
+        made = attempts.attempts_in(self._spec.folder / _ALLOCATIONS)
+        if not (self._spec.one_allocation and undone and made):
+            return
+        state = next((f" as {one.state}" for one in queue if one.id == made[-1].slurm_id()), "")
+        reason = f"The allocation ended{state} before it had run {counted(len(undone), 'job')}"
+        self._tell(JobOutcome("failed", made[-1], reason).explain())
 
     def _submit_job(self, job: PlannedJob, place: str, lock: int) -> bool:
         """Submit one job. Returns False, and leaves nothing, if the queue has no place for it."""
@@ -156,7 +169,7 @@ class Submitter:
         return entry is not None
 
     def _next_allocation(self) -> Attempt:
-        folder = self._spec.folder / "allocations"
+        folder = self._spec.folder / _ALLOCATIONS
         earlier = attempts.attempts_in(folder)
         return attempts.following(folder, earlier[-1] if earlier else None)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,3 +100,14 @@ def test_doctor_says_whether_a_python_can_record(python):
     assert "with a profile" in check(python)["found"]
     lacking = check(f"{python} -S -c 'import torch'")
     assert (lacking["ok"], "No module named 'torch'" in lacking["found"]) == (False, True)
+
+
+def test_a_python_without_torch_is_named():
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "empty"], check=True)
+    done = study("empty/bin/python")
+    assert (done.exit_code, "empty/bin/python, which has no torch" in done.stderr) == (1, True)
+
+
+def test_doctor_names_a_python_that_does_not_exist():
+    check = json.loads(invoke("doctor", "--json", "--python=no-such-python").stdout)["checks"][-1]
+    assert (check["ok"], check["found"]) == (False, "there is no program no-such-python")

@@ -187,6 +187,21 @@ def test_the_gpt_example_runs_in_one_allocation_under_a_bare_python(tmp_path, st
     assert Path("out/report.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_an_allocation_that_fails_in_its_set_up_shows_why():
+    flags = ["--workers=1,2", "--workers-per-node=1", "--one-allocation", "--setup=no-such-module"]
+    done = invoke(*COMMON, *flags, "--", "train.py")
+    assert done.exit_code == 1
+    assert "The allocation ended as FAILED before it had run 2 jobs" in done.stderr
+    assert "no-such-module: command not found" in done.stderr
+
+
+def test_an_allocation_that_states_no_gpus_per_node_is_said_to_be_spread_over():
+    salloc = ["salloc", "--nodes=2", "--gres=gpu:2"]
+    study = [sys.executable, "-m", "scalability_report", *COMMON, "--workers=1", "--setup=exit 1"]
+    done = subprocess.run([*salloc, *study, "--", "train.py"], capture_output=True, text=True)
+    assert "add --gpus-per-node or --workers-per-node" in done.stderr
+
+
 def test_inside_an_allocation_a_study_stops_before_its_limit_and_goes_on_later(store):
     def allocated(minutes):
         salloc = ["salloc", "--nodes=2", "--exclusive", "--gres=gpu:2", f"--time={minutes}"]

@@ -262,3 +262,24 @@ def test_doctor_judges_locks_and_sharing_by_the_mount(mount, locks, shared, monk
     checks = file_systems.check_locks(folder / "new"), file_systems.check_sharing(folder / "spool")
     assert [check.ok for check in checks] == [locks, shared]
     assert all(check.ok or check.remedy for check in checks)
+
+
+def test_a_host_file_without_hosts_is_refused():
+    Path("hosts").write_text("# none\n")
+    done = preview("--workers=2", "--hostfile=hosts")
+    assert (done.exit_code, "lists no host" in done.stderr) == (2, True)
+
+
+def test_a_stale_pbs_nodefile_is_named(monkeypatch):
+    monkeypatch.setenv("PBS_NODEFILE", "gone")
+    assert "PBS_NODEFILE" in preview("--workers=2").stderr
+    assert preview("--workers=2", "--launcher=torchrun").exit_code == 0
+
+
+def test_a_dry_run_outside_pbs_says_that_the_hosts_are_missing():
+    assert "No hosts are known" in preview("--workers=2", "--launcher=mpiexec").stderr
+
+
+def test_a_port_cannot_be_calculated_with():
+    done = preview("--workers=2", arguments=["{master_port+1}"])
+    assert (done.exit_code, "Use {master_port} by itself" in done.stderr) == (2, True)
