@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from typing import Any
 
@@ -27,6 +28,11 @@ from scalability_report.cli.trace import trace
 from scalability_report.cli.ui import ui
 
 __all__ = ["main"]
+
+#: These commands build millions of objects, hardly any of them garbage, and then end. Python's
+#: collector, which by default runs after every 700 new ones, would take a fifth of their time.
+_ANALYSES = (compare, diagnose, generate_scalability_report, proposal, report, sync, trace)
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class _Commands(click.Group):
@@ -64,5 +70,8 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="scalability-report")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Find out how well distributed PyTorch training scales."""
+    if context.invoked_subcommand in (command.name for command in _ANALYSES):
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)

@@ -75,7 +75,7 @@ def test_a_killed_job_keeps_its_long_step_and_its_latest_ones(tmp_path):
     job = LongJob(ranks=3)
     rank = JobReader(job.write(tmp_path / "job", WHOLE, until=40_001)).read().ranks[1]
     steps = rank.tables["steps"]
-    assert count_steps(rank) == 40_001 and len(steps["epoch"]) < 2 * WHOLE
+    assert count_steps(rank) == 40_001 and len(steps["epoch"]) < 3 * WHOLE
     assert steps["duration_ns"][-16:].tolist() == job.length[40_001 - 16 : 40_001].tolist()
     assert steps["fetch_ns"][step_counts(steps) == 1].max() == STALL_NS
     assert steps["fetch_ns"].sum() == job.fetch[1, :40_001].sum()

@@ -150,6 +150,9 @@ def _even_out(
         covered = calls[at] * (steps.sum() / calls[at].sum())
         for matrix in (*amounts, *times_ns):
             matrix[:, at] = spread_evenly(matrix[:, at], kept, steps, covered=covered)
+        for matrix in times_ns:  # A longer step has that much more of its stretch's time.
+            net_ns = timeline.net_ns[:, columns][:, at].astype(float)
+            matrix[:, at] *= net_ns / np.maximum(spread_evenly(net_ns, kept, steps), 1)
 
 
 def _nearly_all(timed_amounts: Floats, amounts: Floats) -> bool:

@@ -18,8 +18,9 @@ Columns = dict[str, list[Any]]
 
 #: The steps of a burst, and how many of the latest steps are on disk whatever happens.
 BURST_STEPS, LATEST_STEPS = 16, 16
-#: The bursts of each doubling hold one part in so many of the steps that are kept whole.
-_BURSTS_ONE_IN = 8
+#: The bursts of each doubling hold one part in so many of the steps that are kept whole, but no
+#: fewer steps than the second number: a slow rank's start is known only to the next burst.
+_BURSTS_ONE_IN, _LEAST_SAMPLED_STEPS = 8, 512
 #: A job keeps between these numbers of steps whole: fewer, once all ranks' exceed the third.
 _LEAST_WHOLE_STEPS, _MOST_WHOLE_STEPS, _WHOLE_STEPS_OF_ALL_RANKS = 2**10, 2**14, 2**24
 #: A step is long from this many times the mean. In each doubling of the job's length, so many long
@@ -46,8 +47,9 @@ def sampled_steps(first: int, stop: int, whole: int) -> Iterator[int]:
 
     A burst has no fixed place, since it would then always or never hold every 1,024th step.
     """
+    one_in = min(max(whole // _LEAST_SAMPLED_STEPS, 2), _BURSTS_ONE_IN)
     while first < stop:
-        period = BURST_STEPS * _BURSTS_ONE_IN << (first.bit_length() - whole.bit_length())
+        period = BURST_STEPS * one_in << (first.bit_length() - whole.bit_length())
         cell = first // period
         start = cell * period + (cell * _GOLDEN % 2**32 * (period // 2) >> 32)
         yield from range(max(start, first), min(start + BURST_STEPS, stop))
