@@ -21,7 +21,7 @@ from scalability_profiling.shared import schema
 from scalability_profiling.shared.forking import forkable_cores, forked_map
 from scalability_profiling.shared.schema import encode_members
 from scalability_profiling.shared.spool import rank_file, write_interval_s
-from scalability_profiling.shared.spool.thinning import whole_steps
+from scalability_profiling.shared.spool.thinning import keeps_operators, whole_steps
 from scalability_profiling.shared.trace.reduction import MAX_OPERATORS
 
 GPUS_PER_NODE = 4
@@ -74,6 +74,8 @@ def _write_job(spool: Path, experiment: str, job: SyntheticJob) -> None:
         tables = _tables(job, rank, lengths_ns, random)
         records = _records(tables, 1 if job.every_second else write_interval_s(0, job.ranks))
         _add_facts(records, job, rank, members, tables)
+        if not (job.every_second or keeps_operators(rank, job.ranks)):
+            records = [{k: v for k, v in one.items() if k != "operators"} for one in records]
         records.insert(0, {"time_ns": 10**6, "info": header(job, experiment, rank)})
         bodies = (msgspec.json.encode({"sequence": i, **r}) for i, r in enumerate(records))
         rank_file(folder, rank).write_bytes(b"".join(map(as_line, bodies)))

@@ -172,6 +172,7 @@ def study(
     if dry_run:
         texts = list(runner.preview())
         if texts:
+            texts.append("Jobs:\n" + "".join(f"  {job.label}\n" for job in runner.missing()))
             texts += [*(submitter.preview() if spec.is_submitted else ()), runner.most_cost()]
         for text in texts:
             click.echo(text.encode(errors="surrogateescape"))

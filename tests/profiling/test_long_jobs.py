@@ -160,6 +160,11 @@ def test_merged_readings_keep_the_energy_of_a_gpu_without_a_counter(clock, monke
     assert len(only_job().ranks[0].tables["gpu_samples"]["uuid"]) < 5000
 
 
+def test_at_most_1024_ranks_list_their_operators():
+    for size, listing in ((1024, 1024), (100_000, 1021)):
+        assert sum(thinning.keeps_operators(rank, size) for rank in range(size)) == listing
+
+
 def test_ranks_write_less_often_in_an_old_or_large_job():
     assert write_interval_s(600, 64) == 1
     assert write_interval_s(10_000, 64) == write_interval_s(1, 10_000) == 10

@@ -26,7 +26,7 @@ from scalability_profiling.shared.job.data import (
     make_table,
     select,
 )
-from scalability_profiling.shared.job.packing import EMPTY, shared
+from scalability_profiling.shared.job.packing import EMPTY, shared, shared_facts
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 
@@ -162,7 +162,9 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
     if listed is None:
         raise DamagedRunError(f"its {MANIFEST} lists no ranks.parquet")
     infos = map(load_json, listed.read(["info"], use_threads=False)["info"].to_pylist())
-    ranks = {info["rank"]: Rank(mask_facts(info), dict(EMPTY)) for info in infos}
+    ranks, rank = {}, None
+    for info in infos:
+        rank = ranks[info["rank"]] = Rank(shared_facts(mask_facts(info), rank), dict(EMPTY))
     for name in schema.TABLES:
         before: Table = {}
         for number, part in _parts_by_rank(name, load(name)):

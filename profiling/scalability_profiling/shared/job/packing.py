@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Table, concatenate, make_table
+from scalability_profiling.shared.job.data import Rank, Table, concatenate, make_table
 
 #: Each table without rows, by its name.
 EMPTY = {name: concatenate(name, []) for name in schema.TABLES}
@@ -47,8 +47,11 @@ class GrowingTable:
         """Return all rows so far, sharing the columns that equal those of the neighbouring rank."""
         if self._waiting or len(self._chunks) > 1:
             self._pack_waiting()
-            table = concatenate(self._name, self._chunks)
-            self._chunks = [{c: shared(values, neighbours.get(c)) for c, values in table.items()}]
+            chunks, self._chunks = [*map(dict, self._chunks)], [{}]
+            for column in list(chunks[0]):  # One at a time, so that no table is in memory twice.
+                parts = [chunk.pop(column) for chunk in chunks]
+                values = np.concatenate(parts) if len(parts) > 1 else parts[0]
+                self._chunks[0][column] = shared(values, neighbours.get(column))
         return self._chunks[0] if self._chunks else EMPTY[self._name]
 
     def _pack_waiting(self) -> None:
@@ -87,3 +90,12 @@ def shared(values: NDArray[Any], neighbours: NDArray[Any] | None) -> NDArray[Any
     start = neighbours if len(values) == len(neighbours) else neighbours[: len(values)]
     # As bytes, so that NaN equals NaN. Strings are then equal only if they are one object.
     return start if values.tobytes() == start.tobytes() else values
+
+
+def shared_facts(facts: dict[str, Any], neighbour: Rank | None) -> dict[str, Any]:
+    """Return a rank's facts, with the neighbouring rank's objects for those that are equal."""
+    known = neighbour.stored if neighbour else {}
+    return {
+        sys.intern(key): known[key] if key in known and known[key] == value else value
+        for key, value in facts.items()
+    }

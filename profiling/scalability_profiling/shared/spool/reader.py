@@ -26,7 +26,7 @@ from scalability_profiling.shared.job.data import (
     make_table,
 )
 from scalability_profiling.shared.job.info import RankInfo, decode_info
-from scalability_profiling.shared.job.packing import EMPTY, GrowingTable
+from scalability_profiling.shared.job.packing import EMPTY, GrowingTable, shared_facts
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.schema import (
@@ -155,7 +155,8 @@ class JobReader:
     def __init__(self, folder: Path, skip: Collection[str] = ()) -> None:
         self.folder = folder
         self._names = TABLES.keys() - skip
-        self._files: dict[Path, _RankFile] = {}
+        #: A rank that has ended for good takes the place of its file.
+        self._files: dict[Path, _RankFile | Rank] = {}
 
     def read(self, only: range | None = None) -> Job:
         """Return the job so far. Raises DamagedRunError if no file has a readable header.
@@ -171,9 +172,11 @@ class JobReader:
         self._files |= _read_in_parallel([p for p in paths if p not in self._files], self._names)
         rejection = read_rejection(self.folder)
         for path in paths:
-            if path not in self._files:
-                self._files[path] = _RankFile(path, self._names)
-            rank = self._files[path].read(rank, rejection)
+            file = self._files.get(path) or _RankFile(path, self._names)
+            rank, self._files[path] = _read_on(file, rank)
+            if rank is not None and rejection:
+                ending = mask_facts({"status": FAILED, "error": rejection})
+                rank = Rank({**rank.stored, **ending}, rank.tables)
             if rank is not None:
                 ranks[rank.number] = rank
         if not ranks:
@@ -182,13 +185,12 @@ class JobReader:
 
 
 def each_rank(job_folder: Path) -> Iterator[Rank]:
-    """Yield a job's ranks one at a time, for a caller that has no room for all of them."""
-    rejection = read_rejection(job_folder)
+    """Yield a running job's ranks one at a time, for a caller that has no room for all of them."""
     for path in list_rank_files(job_folder):
-        yield from filter(None, [_RankFile(path, set(TABLES)).read(None, rejection)])
+        yield from filter(None, [_RankFile(path, set(TABLES)).read(None)])
 
 
-def _read_in_parallel(paths: list[Path], names: set[str]) -> dict[Path, _RankFile]:
+def _read_in_parallel(paths: list[Path], names: set[str]) -> dict[Path, _RankFile | Rank]:
     """Read a large job's files in several processes. A small job's are left for later."""
     if len(paths) < 2 or (cores := forkable_cores()) < 2:
         return {}
@@ -203,11 +205,21 @@ def _read_in_parallel(paths: list[Path], names: set[str]) -> dict[Path, _RankFil
     return {path: file for part in parts for path, file in part.items()}
 
 
-def _read_files(paths: list[Path], names: set[str]) -> dict[Path, _RankFile]:
-    files, rank = {path: _RankFile(path, names) for path in paths}, None
-    for file in files.values():
-        rank = file.read(rank)
+def _read_files(paths: list[Path], names: set[str]) -> dict[Path, _RankFile | Rank]:
+    files, rank = {}, None
+    for path in paths:
+        rank, files[path] = _read_on(_RankFile(path, names), rank)
     return files
+
+
+def _read_on(
+    file: _RankFile | Rank, neighbour: Rank | None
+) -> tuple[Rank | None, _RankFile | Rank]:
+    """Return the rank so far, and what to read on from next time."""
+    if isinstance(file, Rank):
+        return file, file
+    rank = file.read(neighbour)
+    return rank, rank if rank and file.has_ended else file
 
 
 class _RankFile:
@@ -222,11 +234,13 @@ class _RankFile:
         self._tables: dict[str, GrowingTable] = {}
         self._latest_steps: dict[str, list[int]] | None = None
 
-    def read(self, neighbour: Rank | None, rejection: str | None = None) -> Rank | None:
-        """Return the rank so far, or None if its file has no header.
+    @property
+    def has_ended(self) -> bool:
+        """Whether the rank's last record has been read."""
+        return "status" in self._info
 
-        With a `rejection`, the rank has failed for that reason.
-        """
+    def read(self, neighbour: Rank | None) -> Rank | None:
+        """Return the rank so far, or None if its file has no header."""
         self._catch_up()
         if "format_version" not in self._info:
             return None
@@ -237,16 +251,15 @@ class _RankFile:
             status = self._info.get("status", RUNNING if alive else KILLED)
         if status != RUNNING and self._info.get("has_unreduced_trace"):
             self._add_profile()
-        ending = {"status": FAILED, "error": rejection} if rejection else {"status": status}
         beside = neighbour.tables if neighbour else EMPTY
         tables = EMPTY | {name: table.whole(beside[name]) for name, table in self._tables.items()}
         if self._latest_steps:
             latest = make_table("steps", self._latest_steps)
             tables["steps"] = concatenate("steps", [tables["steps"], latest])
-        info = mask_facts({**self._info, **ending})  # Earlier releases masked less.
-        if "watchdog" in info and "status" not in self._info:
+        info = mask_facts({**self._info, "status": status})  # Earlier releases masked less.
+        if "watchdog" in info and not self.has_ended:
             info["stuck"] = read_frozen(stacks_file(self._path), info) or info.get("stuck")
-        return Rank(info, tables)
+        return Rank(shared_facts(info, neighbour), tables)
 
     def _add_profile(self) -> None:
         """Add what the rank would have written, had it been able to reduce its trace."""
@@ -272,7 +285,7 @@ class _RankFile:
         return alive
 
     def _catch_up(self) -> None:
-        if "status" in self._info:
+        if self.has_ended:
             return
         with _open(self._path) as file:
             file.seek(self._offset)

@@ -26,6 +26,8 @@ _LEAST_WHOLE_STEPS, _MOST_WHOLE_STEPS, _WHOLE_STEPS_OF_ALL_RANKS = 2**10, 2**14,
 #: A step is long from this many times the mean. In each doubling of the job's length, so many long
 #: steps keep their rows for each doubling of their own length. A rare one is so never lost.
 _LONG_RATIO, _LONG_STEPS_KEPT = 2, 64
+#: A list of operators is as large as some 400 steps, and nearly the same on all ranks.
+_MOST_RANKS_WITH_OPERATORS = 1024
 #: The multiplier of Fibonacci hashing, which scatters the bursts.
 _GOLDEN = 2654435769
 #: Readings come a second apart, so a shorter stretch than this has none to merge.
@@ -40,6 +42,11 @@ def whole_steps(world_size: int) -> int:
     """Return how many of a job's first steps keep a row each. It is a power of two."""
     share = _WHOLE_STEPS_OF_ALL_RANKS >> (world_size - 1).bit_length()
     return min(max(share, _LEAST_WHOLE_STEPS), _MOST_WHOLE_STEPS)
+
+
+def keeps_operators(rank: int, world_size: int) -> bool:
+    """Return whether this rank lists its profile's operators, from which no figure is made."""
+    return rank % -(-world_size // _MOST_RANKS_WITH_OPERATORS) == 0
 
 
 def sampled_steps(first: int, stop: int, whole: int) -> Iterator[int]:
@@ -59,7 +66,8 @@ def sampled_steps(first: int, stop: int, whole: int) -> Iterator[int]:
 class Thinner:
     """Takes a rank's records in their order, and returns them with fewer rows."""
 
-    def __init__(self, whole: int) -> None:
+    def __init__(self, whole: int, *, with_operators: bool = True) -> None:
+        self._with_operators = with_operators
         self._steps = _Steps(whole)
         self._readings = _GpuReadings()
         self._has_thinned = False
@@ -67,6 +75,8 @@ class Thinner:
     def thin(self, record: dict[str, Any], *, is_last: bool = False) -> dict[str, Any]:
         """Return the record to write in place of this one. With `is_last`, no reading is held."""
         thinned = dict(record)
+        if not self._with_operators:
+            thinned.pop("operators", None)
         if "steps" in record:
             thinned["steps"] = self._steps.add(record["steps"])
             if latest := self._steps.latest():

@@ -19,7 +19,7 @@ from scalability_profiling.shared.error_text import describe_error
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.schema import LATEST_STEPS, TABLES, TRACES_FOLDER
 from scalability_profiling.shared.spool import compress, create_file, spare_spool, write_interval_s
-from scalability_profiling.shared.spool.thinning import Thinner, whole_steps
+from scalability_profiling.shared.spool.thinning import Thinner, keeps_operators, whole_steps
 
 #: How often the background thread takes in what was added. It writes that when a record is due.
 FLUSH_INTERVAL_S = 1.0
@@ -106,7 +106,8 @@ class SpoolWriter:
         self.path = path
         self._world_size, self._opened_s = header.get("world_size", 1), time.monotonic()
         whole = whole_steps(self._world_size)
-        self._thinner = Thinner(whole)
+        with_operators = keeps_operators(header.get("rank", 0), self._world_size)
+        self._thinner = Thinner(whole, with_operators=with_operators)
         self._encode({"info": {**header, "whole_steps": whole}})
         self.flush()
         threading.Thread(target=self._keep_flushing, name="scalability-spool", daemon=True).start()
