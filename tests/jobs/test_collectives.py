@@ -81,6 +81,7 @@ def test_the_straggler_table_splits_latency_into_transfer_and_waiting(found):
     assert "waited most for rank 3" in stragglers
 
 
+@pytest.mark.integration
 def test_a_recorded_job_gives_a_communication_section_and_the_detectors_metrics(store, shared_data):
     script = write_script("""
         import time, urllib.request, torch, torch.distributed as dist

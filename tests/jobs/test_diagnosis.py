@@ -92,6 +92,7 @@ def test_a_rank_that_calls_another_collective_is_named(case):
     assert diagnose()["hang"]["culprits"] == [2]
 
 
+@pytest.mark.integration
 def test_a_killed_rank_is_named_and_not_those_that_raised():
     assert run_to_end("killed") != 0
     assert diagnose()["hang"]["culprits"] == [2]
@@ -112,6 +113,7 @@ def test_a_call_that_stays_pending_is_reported_while_steps_go_on():
 
 
 @pytest.mark.parametrize(("case", "mark"), [("subgroups", "# stuck"), ("gil", "# gil")])
+@pytest.mark.integration
 def test_a_stuck_rank_and_its_line_are_named_after_the_job_is_killed(case, mark):
     hang_and_kill(case)
     assert diagnose()["hang"]["culprits"] == [2]
@@ -119,7 +121,8 @@ def test_a_stuck_rank_and_its_line_are_named_after_the_job_is_killed(case, mark)
     assert f"scalability diagnose {only_job().folder.resolve()}" in Path("output.txt").read_text()
 
 
-@pytest.mark.parametrize("case", [pytest.param("stuck", marks=pytest.mark.integration), "gil"])
+@pytest.mark.integration
+@pytest.mark.parametrize("case", ["stuck", "gil"])
 def test_a_hang_is_diagnosed_from_mlflow_alone(case, store):
     hang_and_kill(case, publish=True)
     wait_for(lambda: read_state(only_job().folder).get("complete"))

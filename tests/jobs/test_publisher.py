@@ -48,6 +48,7 @@ def test_the_run_appears_while_it_trains_and_is_complete_at_the_end(store):
     assert [run.info.status for run in runs_of(store)] == ["FINISHED"]
 
 
+@pytest.mark.integration
 def test_the_users_own_run_is_left_alone(store):
     script = write_script("""
         import mlflow, time
@@ -78,6 +79,7 @@ def test_a_script_without_a_with_block_ends_its_run_truthfully(store):
     assert [run.info.status for run in runs_of(store)] == ["FAILED"]
 
 
+@pytest.mark.integration
 def test_with_the_server_down_the_job_prints_a_line_that_works_later(store):
     down = f"http://me:hunter2@127.0.0.1:{free_port()}"
     stderr = run(write_script(SHORT), MLFLOW_TRACKING_URI=down).stderr
@@ -91,6 +93,7 @@ def test_with_the_server_down_the_job_prints_a_line_that_works_later(store):
     assert [run.info.status for run in runs_of(store)] == ["FINISHED"]
 
 
+@pytest.mark.integration
 def test_jobs_that_start_together_share_one_new_store(tmp_path):
     jobs = [subprocess.Popen([sys.executable, write_script(SHORT, f"{n}.py")]) for n in range(3)]
     assert [job.wait() for job in jobs] == [0] * 3

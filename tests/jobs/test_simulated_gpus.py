@@ -76,6 +76,7 @@ def test_a_rank_that_slows_down_after_the_first_epoch_is_not_slow_throughout():
     assert found["slow_ranks"][0]["lost_s"] == approx(48 * 0.05, rel=0.05)
 
 
+@pytest.mark.integration
 def test_a_starved_first_stage_costs_all_its_waiting():
     _, study, _ = recorded(Scenario("pipeline", slow_fetch_s={0: 0.2}))
     (finding,) = study.findings().itertuples()
@@ -84,6 +85,7 @@ def test_a_starved_first_stage_costs_all_its_waiting():
 
 
 @pytest.mark.parametrize("collectives", [True, "timed"])
+@pytest.mark.integration
 def test_a_pipeline_with_batched_sends_has_its_waiting_and_lateness(collectives):
     truth, study, _ = recorded(Scenario("pipeline"), collectives=collectives)
     waiting_s = truth.exposed_s - truth.exposed_transfer_s
@@ -138,6 +140,7 @@ def test_without_a_profile_hidden_communication_is_not_called_exposed():
     assert re.match("Slow: rank 1 .* cost at most", found["verdict"])
 
 
+@pytest.mark.integration
 def test_three_sizes_go_through_mlflow_to_a_pdf_that_matches_the_truth(store):
     truths = {
         size: record(Scenario(size=size, steps=96 // size, slow={3: 4 / 3}, busbw_gb_s=10), SPOOL)

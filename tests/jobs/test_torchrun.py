@@ -77,6 +77,7 @@ def test_one_ranks_fate_is_the_runs_status(store, fault, status):
     assert "epoch_time_s" in run.data.metrics
 
 
+@pytest.mark.integration
 def test_recording_changes_no_result_and_keeps_a_scripts_jobs_apart():
     script = write_script("""
         import torch, torch.distributed as dist

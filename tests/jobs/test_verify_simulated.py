@@ -105,6 +105,7 @@ TRUE_FIGURES = {
 
 
 @pytest.mark.parametrize("name", TRUE_FIGURES)
+@pytest.mark.integration
 def test_the_stopwatches_find_the_true_figures_of_several_gpus(on_three_gpus, name):
     assert on_three_gpus[name].expected == approx(TRUE_FIGURES[name], rel=0.02)
 
@@ -118,5 +119,6 @@ def test_the_stopwatches_find_the_true_figures_of_several_gpus(on_three_gpus, na
         "slow_rank_timed",
     ],
 )
+@pytest.mark.integration
 def test_several_gpus_pass(on_three_gpus, name):
     assert on_three_gpus[name].status == "pass", on_three_gpus[name]
