@@ -34,7 +34,10 @@ def test_bubbles_stages_and_slow_ranks_are_told_apart(monkeypatch):
         point, findings = reported(name)
         pipeline = point["pipeline"]
         assert not findings, name
-        assert pipeline["implied_bubble_s"] == approx(bubble_share * WORK_S, rel=0.3), name
+        # The schedule's own code adds a few milliseconds to each pass.
+        work_s = point["breakdown_s"]["compute"]
+        assert 0.9 * WORK_S < work_s < 2 * WORK_S, name
+        assert pipeline["implied_bubble_s"] == approx(bubble_share * work_s, rel=0.15), name
         assert pipeline["bubble_s"] == approx(pipeline["implied_bubble_s"], rel=0.5), name
         assert pipeline["bubble_s"] <= point["breakdown_s"]["waiting"], name
 
