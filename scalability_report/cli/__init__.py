@@ -30,7 +30,7 @@ from scalability_report.cli.ui import ui
 __all__ = ["main"]
 
 #: These commands build millions of objects, hardly any of them garbage, and then end. Python's
-#: collector, which by default runs after every 700 new ones, would take a fifth of their time.
+#: collector, which by default runs after every 700 new ones, would search them in vain.
 _ANALYSES = (compare, diagnose, generate_scalability_report, proposal, report, sync, trace)
 _OBJECTS_PER_COLLECTION = 200_000
 

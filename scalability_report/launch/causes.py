@@ -44,8 +44,7 @@ def tag_runs(attempt: Attempt, failure: Failure, tracking_uri: str | None) -> No
     with contextlib.suppress(InputError, DamagedRunError, OSError):
         jobs = [JobReader(folder).read() for folder in find_jobs(attempt.spool)]
     for job in jobs:
-        workspace = job.info.workspace
-        with settings.defaults({settings.WORKSPACE: workspace} if workspace else {}):
+        with settings.in_workspace(job.info.workspace):
             run = remembered_run(job, Writer(resolve_tracking_uri(tracking_uri)))
             if run and not run.deleted and not tags.items() <= run.tags.items():
                 run.log((), {}, tags)

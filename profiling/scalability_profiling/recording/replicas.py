@@ -167,13 +167,9 @@ def _in_use(objects: LiveObjects, module: str, name: str) -> list[Any]:
     torch's hooks can keep a wrapper alive for good.
     """
     wrappers, trained = objects.of(module, name), set(map(id, _trained(objects)))
-    in_use = [
-        one
-        for one in wrappers
-        if one not in _surveyed_wrappers or not trained.isdisjoint(map(id, one.parameters()))
-    ]
-    _surveyed_wrappers.update(one for one in wrappers if trained & set(map(id, one.parameters())))
-    return in_use
+    current = {one for one in wrappers if not trained.isdisjoint(map(id, one.parameters()))}
+    _surveyed_wrappers.update(current)
+    return [one for one in wrappers if one in current or one not in _surveyed_wrappers]
 
 
 def _fsdp2_groups(objects: LiveObjects) -> Iterator[tuple[Any, Any]]:

@@ -102,8 +102,7 @@ def _why_not_whole(job: Job, folder: Path, uri: str) -> str | None:
     """Return what the store lacks of the job, or None if it has all that the folder does."""
     if (place := sqlite_path(uri) or local_path(uri)) and not place.exists():
         return f"there is no store at {redact(uri)}"  # Opening it would make one.
-    workspace = job.info.workspace
-    with settings.defaults({settings.WORKSPACE: workspace} if workspace else {}):
+    with settings.in_workspace(job.info.workspace):
         run = _find_run(job, Writer(uri))
         if run is None:
             return f"it is not in {redact(uri)}{_SYNC}"

@@ -73,8 +73,7 @@ def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> st
         if not acquired and not has_ended:
             return "another process is publishing it"
         job = reader.read()
-        workspace = job.info.workspace
-        with settings.defaults({settings.WORKSPACE: workspace} if workspace else {}):
+        with settings.in_workspace(job.info.workspace):
             writer = Writer(uri)
             try:
                 publication = Publication(writer, job, anywhere=True, again=again)

@@ -122,15 +122,17 @@ def find_holding(timeline: Timeline, profiled: slice | None = None) -> Holding:
         _even_out(
             timeline, late, all_calls[even_from:], counts, times if timed_amounts.any() else []
         )
-    known = (amounts, timed_amounts, whole_until, even_from, transfers)
     if not timed_amounts.any():
-        return Holding(span, None, None, *known, None)
+        return Holding(
+            span, None, None, amounts, timed_amounts, whole_until, even_from, transfers, None
+        )
     if on_device and timeline.ranks[0].info.time_devices is None:
-        # Such a recording has the host's starts, which may be steps too early.
-        known = (amounts, timed_amounts, 0, even_from, transfers)
+        whole_until = 0  # Such a recording has the host's starts, which may be steps too early.
     whole = _nearly_all(timed_amounts, amounts)
     lateness = _lateness(timeline, span, arrivals, bool(profiled)) if whole else None
-    return Holding(span, held, waiting, *known, lateness)
+    return Holding(
+        span, held, waiting, amounts, timed_amounts, whole_until, even_from, transfers, lateness
+    )
 
 
 def _even_out(

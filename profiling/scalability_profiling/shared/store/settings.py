@@ -35,6 +35,11 @@ def defaults(variables: Mapping[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+def in_workspace(name: str | None) -> contextlib.AbstractContextManager[None]:
+    """Use a job's workspace within the block, if it has one and the user has named no other."""
+    return defaults({WORKSPACE: name} if name else {})
+
+
 def workspace() -> str:
     """Return the workspace in use. An experiment's name is unique only within one."""
     return os.environ.get(WORKSPACE, "").strip() or DEFAULT_WORKSPACE
