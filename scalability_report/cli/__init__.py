@@ -75,3 +75,5 @@ def main(context: click.Context) -> None:
     """Find out how well distributed PyTorch training scales."""
     if context.invoked_subcommand in (command.name for command in _ANALYSES):
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        # Their matrix products are small, so OpenBLAS's threads would only spin.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

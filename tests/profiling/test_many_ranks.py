@@ -10,8 +10,9 @@ import pytest
 
 from scalability_profiling.shared.job import artifacts, data
 from scalability_profiling.shared.job.data import Job, Rank, make_table
-from scalability_profiling.shared.job.packing import EMPTY, GrowingTable
+from scalability_profiling.shared.job.packing import EMPTY
 from scalability_profiling.shared.job.summary import DETAIL_TABLES, summarise_job
+from scalability_profiling.shared.spool.columns import GrowingTable, as_texts
 from tests.support.recording import SPOOL, only_job, record_job
 
 
@@ -43,7 +44,11 @@ def read_back(folder, skip=()):
 
 
 def tables_of(job):
-    return {number: rank.tables for number, rank in job.ranks.items()}
+    return {
+        (number, name): dict(table)
+        for number, rank in job.ranks.items()
+        for name, table in rank.tables.items()
+    }
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -78,9 +83,9 @@ def test_a_brief_summary_has_the_same_times_and_warnings(job, tmp_path):
 def test_many_records_keep_their_order_and_what_was_not_measured():
     table, values = GrowingTable("metrics"), [None if i % 7 else i / 2 for i in range(300)]
     for step, value in enumerate(values):
-        table.add({"name": ["a"], "step": [step], "time_ns": [2**62], "value": [value]})
+        table.add(as_texts({"name": ["a"], "step": [step], "time_ns": [2**62], "value": [value]}))
     columns = {"name": ["a"] * 300, "step": range(300), "time_ns": [2**62] * 300, "value": values}
-    np.testing.assert_equal(table.whole(EMPTY["metrics"]), make_table("metrics", columns))
+    np.testing.assert_equal(table.whole(), make_table("metrics", columns))
 
 
 def test_files_read_in_parallel_give_the_same_job(job):
@@ -93,10 +98,11 @@ from scalability_profiling.shared.spool import reader
 (folder,) = reader.find_jobs(Path(sys.argv[1]))
 one_by_one = reader.JobReader(folder).read()
 reader._FILES_PER_TASK, reader.forkable_cores = 2, lambda: 2
-assert len(reader._read_in_parallel(sorted(folder.glob("*.spool")), {"steps"})) == 5
 for number, rank in reader.JobReader(folder).read().ranks.items():
     known = one_by_one.ranks[number]
-    np.testing.assert_equal((rank.stored, rank.tables), (known.stored, known.tables))
+    assert rank.stored == known.stored
+    for name, table in rank.tables.items():
+        np.testing.assert_equal(dict(table), dict(known.tables[name]))
 """
     # In a process of its own, since a fork is unsafe beside other threads.
     subprocess.run([sys.executable, "-c", script, SPOOL], check=True)

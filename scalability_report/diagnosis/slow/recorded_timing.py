@@ -35,10 +35,11 @@ def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
     first_call_ns = (
         timeline.ranks[0].tables["collectives"]["start_ns"].min(initial=timeline.end_ns.max())
     )
-    origin_ns = min(timeline.begin_ns[0, 0], first_call_ns)
+    begin_ns = timeline.begin_ns(0)
+    origin_ns = min(begin_ns[0], first_call_ns)
 
     def bounds_s(columns: Integers, last: int) -> Floats:
-        edges_ns = np.append(timeline.begin_ns[0, columns], timeline.end_ns[0, last])
+        edges_ns = np.append(begin_ns[columns], timeline.end_ns[0, last])
         return np.asarray((edges_ns - origin_ns) / 1e9)
 
     windows = Windows(bounds_s(judged.columns[judged.firsts], judged.columns[-1]), judged.steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from scalability_profiling.shared.attribution.arrays import Floats
-from scalability_profiling.shared.job.readings import MAX_SAMPLE_GAP_NS
+from scalability_profiling.shared.job.counted_time import MAX_SAMPLE_GAP_NS
 from scalability_profiling.shared.store.base import History
 
 #: A gap is long if it exceeds both this many usual intervals and `MAX_SAMPLE_GAP_NS`.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,15 +11,46 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+#: Integers that may have only 32 bits. Sum them or combine them with `Integers`, not each other.
+Lengths = NDArray[np.signedinteger[Any]]
 
-#: A block of rows holds up to so many cells, or else a single row.
-_BLOCK_CELLS = 2**18
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
+#: A block of rows holds up to so many cells, which fit a core's cache, or else a single row.
+_BLOCK_CELLS = 2**15
+
+
+def rows_per_block(columns: int) -> int:
+    return max(_BLOCK_CELLS // max(columns, 1), 1)
 
 
 def row_blocks(matrix: NDArray[Any]) -> list[slice]:
     """Split a matrix's rows into blocks, so that what is derived from one block stays small."""
-    count = max(_BLOCK_CELLS // max(matrix.shape[1], 1), 1)
+    count = rows_per_block(matrix.shape[1])
     return [slice(first, first + count) for first in range(0, len(matrix), count)]
+
+
+def columns_of(matrix: NDArray[_Scalar], chosen: Integers | Mask | slice) -> NDArray[_Scalar]:
+    """Return `matrix[:, chosen]`, which may be a view.
+
+    NumPy's own indexing copies column by column, which is several times slower for many ranks.
+    """
+    if isinstance(chosen, slice):
+        return matrix[:, chosen]
+    at = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+    if len(at) and (np.diff(at) == 1).all():
+        return matrix[:, at[0] : at[-1] + 1]
+    return matrix.take(at, axis=1)
+
+
+def column_range(blocks: Iterable[NDArray[_Scalar]]) -> NDArray[_Scalar]:
+    """Return each column's least and greatest value over these blocks of rows, as two rows."""
+    ranges = (np.array([block.min(axis=0), block.max(axis=0)]) for block in blocks)
+    whole = next(ranges)
+    for least, greatest in ranges:
+        np.minimum(whole[0], least, out=whole[0])
+        np.maximum(whole[1], greatest, out=whole[1])
+    return whole
 
 
 def lower_median(values: Floats) -> Floats:

@@ -226,6 +226,8 @@ def _in_pipeline(found: Delays, stages: Stages | None, busy_s: Floats, stall_s: 
 
 def _path_s(matrix_s: Floats, weight: Floats, meetings: Integers) -> float:
     """Sum the longest work between each two meetings."""
+    if len(meetings) == len(weight):
+        return float(matrix_s.max(axis=0) @ weight)
     longest_s = [
         np.add.reduceat(matrix_s[rows] * weight, meetings, axis=1).max(axis=0)
         for rows in row_blocks(matrix_s)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from scalability_profiling.shared.attribution.arrays import Integers, Mask
+from scalability_profiling.shared.attribution.arrays import Integers, Lengths, Mask
 
 #: A peer's pause can hold a rank up this many steps later: the next collective may come only at
 #: the end of a cycle of gradient accumulation.
@@ -14,7 +14,7 @@ _NEGLIGIBLE_NS = 100_000
 
 
 def waiting_for_pauses(
-    net_ns: Integers, paused_ns: Integers, ordinary: Mask, groups: list[slice]
+    net_ns: Integers, paused_ns: Lengths, ordinary: Mask, groups: list[slice]
 ) -> Integers:
     """Return each rank's waiting for its peers' pauses, as (ranks, columns) in nanoseconds.
 
@@ -29,7 +29,7 @@ def waiting_for_pauses(
         groups: The columns of each epoch's steps, within which a usual step is judged.
     """
     waited = np.zeros(net_ns.shape, dtype=np.int64)  # Takes no memory until it is written.
-    uneven = np.flatnonzero(np.ptp(paused_ns, axis=0) > _NEGLIGIBLE_NS)
+    uneven = np.flatnonzero(paused_ns.max(axis=0) - _NEGLIGIBLE_NS > paused_ns.min(axis=0))
     if not len(uneven):
         return waited
     columns = net_ns.shape[1]

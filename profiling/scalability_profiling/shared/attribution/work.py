@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, row_blocks
+from scalability_profiling.shared.attribution.arrays import (
+    Floats,
+    Integers,
+    Mask,
+    column_range,
+    columns_of,
+    row_blocks,
+)
 from scalability_profiling.shared.attribution.window import Window
 
 #: A step that exceeds the short ones by this share holds something that they lack. The short
@@ -72,25 +79,20 @@ def work_from_lengths(
     short_s, short_stall_s, usual_s = (_short(m, is_step) for m in (net_s, stall_s, exposed_s))
     first, stop = int(columns[0]), int(columns[-1]) + 1
 
-    def total_s(rows: slice, start: int) -> Floats:
-        return np.asarray(np.cumsum(all_net_ns[rows, start:stop], axis=1) / 1e9)
-
-    def extremes_s(start: int) -> Floats:
-        each = np.array([(t.min(0), t.max(0)) for t in (total_s(rows, start) for rows in blocks)])
-        return np.array([each[:, 0].min(axis=0), each[:, 1].max(axis=0)])
+    def extremes_ns(start: int) -> Integers:
+        return column_range(all_net_ns[rows, start:stop].cumsum(axis=1) for rows in blocks)
 
     def stalled_s(rows: slice) -> Floats:
         return _beyond(stall_s[rows], short_stall_s[rows], is_step)
 
     # Ranks last met at the end of one of the columns before: the one after which they meet again.
-    ranges_s = {start: extremes_s(start) for start in (first, first - 1, first - 2) if start >= 0}
-    met = min(
-        ranges_s, key=lambda start: np.quantile(np.ptp(ranges_s[start], axis=0), _MEETING_SHARE)
-    )
+    ranges = {start: extremes_ns(start) for start in (first, first - 1, first - 2) if start >= 0}
+    met = min(ranges, key=lambda start: np.quantile(np.ptp(ranges[start], axis=0), _MEETING_SHARE))
     most_stalled_s = np.max([stalled_s(rows).max(axis=0) for rows in blocks], axis=0)
+    # By how much each column moved on the rank that is furthest behind.
+    hindmost_s = np.diff(ranges[met][1], prepend=0)[columns - met] / 1e9
     for rows in blocks:
-        lead_s = ranges_s[met][1] - total_s(rows, met)
-        caught_up_s = -np.diff(lead_s, axis=1, prepend=0)[:, columns - stop]
+        caught_up_s = net_s[rows] - hindmost_s
         waited_s = np.minimum(
             np.maximum(caught_up_s, most_stalled_s - stalled_s(rows)),
             _beyond(net_s[rows], short_s[rows], is_step),
@@ -105,10 +107,12 @@ def work_from_lengths(
 
 def _short(values_s: Floats, is_step: Mask) -> Floats:
     """Return each rank's value in a short step, as a column."""
-    steps_s = values_s.compress(is_step, axis=1)
-    return np.asarray(
-        np.quantile(steps_s, _SHORT_QUANTILE, axis=1, keepdims=True, overwrite_input=True)
-    )
+    steps_s = columns_of(values_s, is_step)
+    # As np.quantile, which is several times slower than sorting.
+    below, share = divmod(_SHORT_QUANTILE * (steps_s.shape[1] - 1), 1)
+    at = [int(below), int(below) + (share > 0)]
+    low, high = np.concatenate([np.sort(steps_s[rows])[:, at] for rows in row_blocks(steps_s)]).T
+    return np.asarray(low + (high - low) * share)[:, None]
 
 
 def _beyond(values_s: Floats, short_s: Floats, is_step: Mask) -> Floats:

@@ -26,7 +26,7 @@ from scalability_profiling.shared.job.data import (
     make_table,
     select,
 )
-from scalability_profiling.shared.job.packing import EMPTY, shared, shared_facts
+from scalability_profiling.shared.job.packing import EMPTY, share_rows, shared_facts
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 
@@ -112,15 +112,17 @@ class _TableFile:
 
     def _open(self) -> pq.ParquetWriter:
         kinds = schema.TABLES[self._name]
-        fields = pa.schema({"rank": pa.int32(), **{c: _TYPES[kind] for c, kind in kinds.items()}})
-        # Times hardly ever repeat, so a dictionary of them is slow and large.
-        times = [c for c, kind in kinds.items() if kind is int and c.endswith("_ns")]
+        types = {"rank": pa.int32(), **{c: _TYPES[kind] for c, kind in kinds.items()}}
+        whole_numbers = [c for c in types if pa.types.is_integer(types[c])]
+        # Times and counters hardly ever repeat, so a dictionary of them is slow and large.
+        repeating = [c for c in types if c not in whole_numbers and not c.endswith(("_ns", "_j"))]
         return pq.ParquetWriter(
             self.path,
-            fields,
+            pa.schema([pa.field(c, kind, nullable=False) for c, kind in types.items()]),
             compression="zstd",
-            use_dictionary=[c for c in fields.names if not c.endswith(("_ns", "_j"))],
-            column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
+            use_dictionary=repeating,
+            write_statistics=False,
+            column_encoding=dict.fromkeys(whole_numbers, "DELTA_BINARY_PACKED"),
         )
 
 
@@ -166,14 +168,13 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
     for info in infos:
         rank = ranks[info["rank"]] = Rank(shared_facts(mask_facts(info), rank), dict(EMPTY))
     for name in schema.TABLES:
-        before: Table = {}
         for number, part in _parts_by_rank(name, load(name)):
             if number not in ranks:
                 continue
             tables = ranks[number].tables
-            if count_rows(tables[name]):  # The rank began in the row group before.
+            if tables[name] is not EMPTY[name]:  # The rank began in the row group before.
                 part = concatenate(name, [tables[name], part])
-            tables[name] = before = {c: _keep(part[c], before.get(c)) for c in part}
+            tables[name] = part
     return Job(ranks)
 
 
@@ -185,18 +186,9 @@ def _parts_by_rank(name: str, file: pq.ParquetFile | None) -> Iterator[tuple[int
         group = file.read_row_group(index, use_threads=False)
         whole = make_table(name, {c: _to_numpy(group[c]) for c in group.column_names})
         owners = _to_numpy(group["rank"])
-        firsts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
-        for first, last in zip(firsts, [*firsts[1:], len(owners)], strict=False):
-            yield int(owners[first]), {c: values[first:last] for c, values in whole.items()}
-
-
-def _keep(view: NDArray[Any], neighbours: NDArray[Any] | None) -> NDArray[Any]:
-    """Return the neighbouring rank's column if it equals `view`, and otherwise a copy.
-
-    The view itself would keep its whole row group in memory.
-    """
-    values = shared(view, neighbours)
-    return view.copy() if values is view else values
+        firsts = np.flatnonzero(np.append(len(owners) > 0, owners[1:] != owners[:-1]))
+        counts = np.diff(firsts, append=len(owners)).tolist()
+        yield from zip(owners[firsts].tolist(), share_rows(whole, counts), strict=True)
 
 
 def _to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:

@@ -117,7 +117,7 @@ def _course_of_epochs(timeline: Timeline, index: int, facts: JobFacts) -> Course
     samples = facts.samples_per_epoch
     return Course(
         steps=np.ones_like(net_ns),
-        begin_ns=timeline.begin_ns[index, [epoch.head for epoch in epochs]],
+        begin_ns=timeline.begin_ns(index)[[epoch.head for epoch in epochs]],
         end_ns=end_ns,
         training_ns=training_ns,
         warmup_ns=warmup_ns,

@@ -16,12 +16,12 @@ from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.info import RankInfo, decode_info
 
-Table = dict[str, NDArray[Any]]
+Table = Mapping[str, NDArray[Any]]
 
 #: Work on all ranks takes about this many rows at a time, to bound its memory.
 BATCH_ROWS = 2**18
 
-_DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, str: object}
+DTYPES: dict[type, Any] = {int: np.int64, float: np.float64, str: object}
 #: What a rank raises when a peer vanished. It is then a victim, not the cause.
 PEER_LOST = re.compile(
     r"(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|Broken pipe"
@@ -128,7 +128,7 @@ def make_table(name: str, columns: Mapping[str, Any]) -> Table:
     if missing:
         raise DamagedRunError(f"its {name} table lacks the column {missing[0]}")
     return {
-        column: np.asarray(columns[column], dtype=_DTYPES[kind])
+        column: np.asarray(columns[column], dtype=DTYPES[kind])
         for column, kind in schema.TABLES[name].items()
     }
 
@@ -144,7 +144,7 @@ def concatenate(name: str, tables: Sequence[Table]) -> Table:
 
 
 def count_rows(table: Table) -> int:
-    return len(next(iter(table.values())))
+    return len(table[next(iter(table))])
 
 
 def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:

@@ -165,9 +165,10 @@ def _columns(timeline: Timeline, calls: Calls, span: slice) -> Integers:
     """Return the span's column in which each call began; -1 outside the span, and in a section."""
     columns = np.full(len(calls.weight), -1)
     bounds = pairwise(calls.bounds) if span.stop > span.start else ()
+    begins_ns = timeline.begin_ns(calls.ranks)[:, span]
     for index, (first, last) in enumerate(bounds, calls.ranks.start):
         starts = calls.rows["start_ns"][first:last]
-        begin_ns, end_ns = timeline.begin_ns[index, span], timeline.end_ns[index, span]
+        begin_ns, end_ns = begins_ns[index - calls.ranks.start], timeline.end_ns[index, span]
         at = end_ns.searchsorted(starts, side="right")
         inside = (at < len(end_ns)) & (starts >= begin_ns.take(at, mode="clip"))
         # Pauses are disjoint and in order, so an odd number of their edges means inside one.
@@ -203,7 +204,7 @@ def _lateness(
     timeline: Timeline, span: slice, arrivals: list[_Arrivals], from_profile: bool
 ) -> Lateness | None:
     """Average the arrivals into a heat map of ranks by time. Returns None if there are none."""
-    elapsed_ns = np.cumsum(timeline.net_ns[:, span].max(axis=0))
+    elapsed_ns = np.cumsum(timeline.longest_ns[span])
     met = np.zeros(len(elapsed_ns), dtype=bool)
     for batch in arrivals:
         met[batch.column] = True

@@ -45,7 +45,8 @@ def _borrow(rank: Rank, lender: Rank) -> Rank:
     order = np.argsort(steps["epoch"], kind="stable")
     first = order[steps["epoch"][order].searchsorted(epochs["epoch"])]
     last = order[steps["epoch"][order].searchsorted(epochs["epoch"], side="right") - 1]
-    epochs |= {
+    epochs = {
+        **epochs,
         "start_ns": steps["start_ns"][first],
         "end_ns": steps["start_ns"][last] + steps["duration_ns"][last],
     }

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from scalability_profiling.shared.job.readings import THROTTLE_BITS, CountedTime, gpu_samples
+from scalability_profiling.shared.job.counted_time import CountedTime, counted_times
+from scalability_profiling.shared.job.readings import gpu_samples, throttle_bits
 from scalability_profiling.shared.job.timeline import Timeline
 from scalability_profiling.shared.schema import decode_members
 
@@ -58,38 +60,42 @@ class Machines:
 
 def describe_machines(timeline: Timeline, columns: slice) -> Machines:
     """Return the hosts' use of their cores, and the GPUs' throttling, during these columns."""
-    throttles, free_mhz = [], []
+    throttled, free_mhz = [], []
     for index, samples in gpu_samples(timeline.ranks):
-        known = np.isfinite(samples["throttle_reasons"])
-        reasons = np.fmax(samples["throttle_reasons"], 0).astype(np.uint64) & np.uint64(
-            THROTTLE_BITS
-        )
-        faulty = (reasons & ~np.uint64(_POWER_CAP)) != 0
-        free_running = known & (reasons == 0) & ~(samples["utilization_pct"] < _IDLE_BELOW_PCT)
-        clocks = samples["clock_mhz"][free_running]
-        if len(clocks := np.sort(clocks[np.isfinite(clocks)])):
+        reasons, clocks = samples["throttle_reasons"], samples["clock_mhz"]
+        is_throttled = throttle_bits(reasons) != 0
+        is_free = ~(is_throttled | (samples["utilization_pct"] < _IDLE_BELOW_PCT))
+        if len(clocks := np.sort(clocks[is_free & np.isfinite(reasons + clocks)])):
             free_mhz.append(float(clocks[len(clocks) // 2] + clocks[(len(clocks) - 1) // 2]) / 2)
-        if not reasons.any():
-            continue
-        counted, times = CountedTime(timeline, index, [columns]), samples["time_ns"].astype(float)
-        flagged = (np.where(known, flag, np.nan) for flag in (faulty, reasons != 0))
-        means, _ = counted.means_of_samples(times, [*flagged, samples["clock_mhz"]])
-        faulty_share, any_share, clock_mhz = means[:, 0].tolist()
-        capped = not faulty_share > _LEAST_FAULTY_SHARE * any_share
-        seen = int(np.bitwise_or.reduce(reasons))
-        names = (name for bits, name in _REASONS.items() if seen & bits and not capped)
-        if any_share > 0:
-            throttles.append(
-                Throttle(
-                    timeline.ranks[index].number,
-                    any_share if capped else faulty_share,
-                    next(names, "its power limit"),
-                    capped,
-                    clock_mhz if clock_mhz > 0 else None,
-                )
-            )
+        if is_throttled.any():
+            throttled.append((index, samples))
+    batches = counted_times(timeline, throttled, [columns])
+    throttles = [one for counted in batches for one in _throttles(timeline, counted)]
     free = float(np.median(free_mhz)) if free_mhz else None
     return Machines(tuple(_hosts(timeline, columns)), tuple(throttles), free or None)
+
+
+def _throttles(timeline: Timeline, counted: CountedTime) -> Iterator[Throttle]:
+    """Yield those of these GPUs that were throttled within the counted time."""
+    reasons = counted.samples("throttle_reasons")
+    bits = throttle_bits(reasons)
+    flagged = (
+        np.where(np.isnan(reasons), np.nan, some != 0) for some in (bits & ~_POWER_CAP, bits)
+    )
+    means, _ = counted.means_of_samples([*flagged, counted.samples("clock_mhz")])
+    for (index, samples), own in zip(counted.devices, means[..., 0].T.tolist(), strict=True):
+        faulty_share, any_share, clock_mhz = own
+        capped = not faulty_share > _LEAST_FAULTY_SHARE * any_share
+        seen = int(np.bitwise_or.reduce(throttle_bits(samples["throttle_reasons"])))
+        names = (name for bits, name in _REASONS.items() if seen & bits and not capped)
+        if any_share > 0:
+            yield Throttle(
+                timeline.ranks[index].number,
+                any_share if capped else faulty_share,
+                next(names, "its power limit"),
+                capped,
+                clock_mhz if clock_mhz > 0 else None,
+            )
 
 
 def _hosts(timeline: Timeline, columns: slice) -> Iterator[Host]:
@@ -99,23 +105,27 @@ def _hosts(timeline: Timeline, columns: slice) -> Iterator[Host]:
             indices[rank.info.host].append(index)
     for name, own in indices.items():
         infos = [timeline.ranks[index].info for index in own]
-        sets = {info.cpu_set or "" for info in infos}
-        cores = len({core for text in sets for core in decode_members(text)}) if all(sets) else None
+        cores = _count_cores(frozenset(info.cpu_set or "" for info in infos))
         on_gpus = any(info.cuda_gpus for info in infos)
         threads = sum(info.threads or 1 for info in infos)
         # It is only of use where it can explain something, and takes time with many ranks.
         wanted = not on_gpus or (cores is not None and len(own) > cores)
-        busy = sum(_busy_cores(timeline, index, columns) for index in own) if wanted else np.nan
-        numbers = tuple(timeline.ranks[index].number for index in own)
+        busy = _busy_cores(timeline, own, columns) if wanted else np.nan
+        numbers = tuple(info.rank for info in infos)
         yield Host(name, numbers, cores, threads, busy if np.isfinite(busy) else None)
 
 
-def _busy_cores(timeline: Timeline, index: int, columns: slice) -> float:
-    """Return the CPU seconds per second that a rank used in these columns, or NaN if unknown."""
-    table = timeline.ranks[index].tables["cpu_times"]
-    if len(table["time_ns"]) < 2:
-        return np.nan
-    counted = CountedTime(timeline, index, [columns])
-    return float(
-        counted.rate_of_counter(table["time_ns"].astype(float), table["cpu_ns"] / 1e9)[0][0]
+@functools.lru_cache(maxsize=16)
+def _count_cores(cpu_sets: frozenset[str]) -> int | None:
+    """Return how many cores these sets hold between them, or None if one is not known."""
+    cores = {core for text in cpu_sets for core in decode_members(text)}
+    return len(cores) if all(cpu_sets) else None
+
+
+def _busy_cores(timeline: Timeline, indices: list[int], columns: slice) -> float:
+    """Return the CPU seconds per second that ranks used in these columns, or NaN if unknown."""
+    processes = [(index, timeline.ranks[index].tables["cpu_times"]) for index in indices]
+    return sum(
+        float(counted.rate_of_counter(counted.samples("cpu_ns") / 1e9)[0].sum())
+        for counted in counted_times(timeline, processes, [columns])
     )

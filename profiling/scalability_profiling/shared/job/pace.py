@@ -12,7 +12,7 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution import delays, stragglers
-from scalability_profiling.shared.attribution.arrays import Floats, Integers, row_blocks
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, columns_of, row_blocks
 from scalability_profiling.shared.attribution.delays import Slowness, Work
 from scalability_profiling.shared.attribution.replay import felt_share
 from scalability_profiling.shared.attribution.stages import Stages, beyond_stage
@@ -205,15 +205,14 @@ def _without_whole_stages(found: list[Straggler], stages: Stages, windows: int) 
 
 def _judged_columns(timeline: Timeline, splits: Sequence[Split]) -> Integers:
     """Return the steps that all ranks took, after their warm-up."""
-    columns = np.concatenate([split.columns for split in splits])
-    has_step = timeline.step_row[:, columns] >= 0
-    if not has_step.any():
+    columns: Integers = np.concatenate([split.columns for split in splits])
+    if not timeline.steps[columns].any():
         columns = columns[timeline.net_ns[:, columns].all(axis=0)]
         return columns[1:] if len(columns) > 1 else columns
-    columns = columns[has_step.all(axis=0)]
+    columns = columns[timeline.on_all_ranks[columns]]
     if len(columns) < 2:
         return columns
-    settled = first_settled(timeline.net_ns.max(axis=0)[columns])
+    settled = first_settled(timeline.longest_ns[columns])
     return columns[max(min(settled, len(columns) // _WARM_UP_ONE_IN), 1) :]
 
 
@@ -238,7 +237,8 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
         at, starts = np.unique(own[chosen], return_index=True)
         own_s, stands_for = split.work.comparable_s, timeline.stands_for[split.columns[chosen]]
         for rows in row_blocks(own_s):
-            work_s[rows, at] += np.add.reduceat(own_s[rows, chosen] * stands_for, starts, axis=1)
+            counted_s = columns_of(own_s[rows], chosen) * stands_for
+            work_s[rows, at] += np.add.reduceat(counted_s, starts, axis=1)
         if split.assumed_s is not None:
             # Differences that the profiled steps do not bear out would seem to recur in every step.
             # A straggler's are borne out, and serial work has been set aside already.
@@ -247,7 +247,7 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
                 assumed_s = -beyond_stage(-split.assumed_s, measured.places)[rest]
                 chance_s = assumed_s - np.median(assumed_s)
                 work_s[np.ix_(rest, at)] += np.outer(chance_s, np.add.reduceat(stands_for, starts))
-    length_s = np.add.reduceat(timeline.net_ns.max(axis=0)[columns] * weight, firsts) / 1e9
+    length_s = np.add.reduceat(timeline.longest_ns[columns] * weight, firsts) / 1e9
     steps = np.add.reduceat(weight, firsts)
     return StepWindows(columns, firsts, np.maximum(length_s, 1e-9), work_s, steps)
 
@@ -257,7 +257,7 @@ def _slowness(
 ) -> dict[int, Slowness]:
     """Return when each straggler was slow and how much of it counts, by its timeline position."""
     timeline, steps = measured.timeline, windows.steps
-    is_step = (timeline.step_row >= 0).any(axis=0)
+    is_step = timeline.steps > 0
     calm = np.ones(len(steps), dtype=bool)
     for one in found:
         calm[one.during] = False
@@ -352,7 +352,7 @@ def _blind_spots(
     columns = np.intersect1d(windows.columns, np.concatenate([s.columns for s in untimed]))
     columns = columns[timeline.flags[columns] & schema.STEP_FIRST == 0]
     # A step that is long on some ranks only, or for a batch, has its explanation.
-    busy_s = (timeline.net_ns - timeline.stall_ns).min(axis=0)[columns] / 1e9
+    busy_s = timeline.busy_range_ns[0, columns] / 1e9
     longest_s = float(window.lengths_s.max())
     longer_steps = timeline.stands_for[columns] * (busy_s > (1 + LEAST_LEAD) * longest_s)
     extra_s = (busy_s - longest_s) @ longer_steps

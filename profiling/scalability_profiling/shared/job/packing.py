@@ -1,95 +1,94 @@
-"""Keep the tables of many ranks small in memory, and quick to build."""
+"""Keep the tables of many ranks small in memory."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-import struct
 import sys
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Rank, Table, concatenate, make_table
+from scalability_profiling.shared.job.data import Rank, Table, concatenate, count_rows
 
 #: Each table without rows, by its name.
 EMPTY = {name: concatenate(name, []) for name in schema.TABLES}
 
-#: Waiting lists are turned into arrays after so many additions.
-_PACKED_ADDITIONS = 128
+#: What several ranks have in common in a column, and the rest. Either may be nothing.
+_Parts = tuple[NDArray[Any] | None, NDArray[Any] | None]
 
 
-class GrowingTable:
-    """A table that takes its rows as lists, and turns many of them into arrays at once."""
+class _SharedRows(Mapping[str, NDArray[Any]]):
+    """One rank's rows among those of its neighbours. A column must never be changed in place.
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._chunks: list[Table] = []
-        self._waiting: dict[str, list[Any]] = {}
-        self._additions = 0
-
-    def add(self, columns: dict[str, list[Any]]) -> None:
-        """Append rows, given as a list for each column. The lists may be kept and extended."""
-        # Extending, because lists that were kept would keep the garbage collector busy.
-        if waiting := self._waiting:
-            for column, values in columns.items():
-                if column in waiting:
-                    waiting[column] += values
-        else:
-            self._waiting = columns
-        self._additions += 1
-        if self._additions % _PACKED_ADDITIONS == 0:
-            self._pack_waiting()
-
-    def whole(self, neighbours: Table) -> Table:
-        """Return all rows so far, sharing the columns that equal those of the neighbouring rank."""
-        if self._waiting or len(self._chunks) > 1:
-            self._pack_waiting()
-            chunks, self._chunks = [*map(dict, self._chunks)], [{}]
-            for column in list(chunks[0]):  # One at a time, so that no table is in memory twice.
-                parts = [chunk.pop(column) for chunk in chunks]
-                values = np.concatenate(parts) if len(parts) > 1 else parts[0]
-                self._chunks[0][column] = shared(values, neighbours.get(column))
-        return self._chunks[0] if self._chunks else EMPTY[self._name]
-
-    def _pack_waiting(self) -> None:
-        if self._waiting:
-            kinds = schema.TABLES[self._name]
-            packed = {c: _pack(v, kinds[c]) for c, v in self._waiting.items() if c in kinds}
-            self._chunks.append(make_table(self._name, packed))
-            self._waiting = {}
-
-
-def _pack(values: list[Any], kind: type) -> Any:
-    """Convert a list to an array, several times faster than NumPy does, or else return the list."""
-    constant = values and values[0] == values[-1] and values.count(values[0]) == len(values)
-    if kind is str:
-        some = values[:1] if constant else values
-        texts = np.array([*map(sys.intern, map(str, some))], dtype=object)
-        return texts.repeat(len(values) if constant else 1)
-    if constant:
-        return np.array(values[:1], dtype=kind).repeat(len(values))
-    code = np.dtype(np.int64).char if kind is int else "d"
-    pack = struct.Struct(f"{len(values)}{code}").pack
-    with contextlib.suppress(struct.error):
-        return np.frombuffer(pack(*values), dtype=code)
-    with contextlib.suppress(struct.error):
-        return np.frombuffer(pack(*[math.nan if v is None else v for v in values]), dtype=code)
-    return values
-
-
-def shared(values: NDArray[Any], neighbours: NDArray[Any] | None) -> NDArray[Any]:
-    """Return the neighbouring rank's column if it has the same values, and otherwise `values`.
-
-    About half of all columns are the same. So a rank's columns must never be changed in place.
+    For each column, `store` has what the ranks have in common, and the rest of all their values.
     """
-    if neighbours is None or neighbours is values or len(values) > len(neighbours):
-        return values
-    start = neighbours if len(values) == len(neighbours) else neighbours[: len(values)]
-    # As bytes, so that NaN equals NaN. Strings are then equal only if they are one object.
-    return start if values.tobytes() == start.tobytes() else values
+
+    __slots__ = ("_first", "_last", "_store")
+
+    def __init__(self, store: dict[str, _Parts], first: int, last: int) -> None:
+        self._store, self._first, self._last = store, first, last
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        common, rest = self._store[column]
+        if rest is None:
+            assert common is not None
+            count = self._last - self._first
+            return common if len(common) == count else common[:count]
+        own = rest[self._first : self._last]
+        return own if common is None else own + common
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._store)
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+
+def share_rows(rows: Table, counts: Sequence[int]) -> list[Table]:
+    """Cut the rows of several ranks into a table for each, with so many rows.
+
+    Ranks run in step, so their columns are mostly equal or differ little. The tables keep only
+    the differences, and take less than half the memory of their arrays.
+    """
+    if len(counts) < 2:
+        return [rows] * len(counts)
+    return _cut({column: _split(values, counts) for column, values in rows.items()}, counts)
+
+
+def share_tables(tables: Sequence[Table]) -> list[Table]:
+    """Return several ranks' tables of one name in the form that `share_rows` gives them."""
+    counts = [*map(count_rows, tables)]
+    if len(tables) < 2 or not any(counts):
+        return list(tables)
+    store: dict[str, _Parts] = {}
+    for column, first in tables[0].items():
+        own = [table[column] for table in tables]
+        is_same = all(values is first for values in own)
+        store[column] = (first, None) if is_same else _split(np.concatenate(own), counts)
+    return _cut(store, counts)
+
+
+def _cut(store: dict[str, _Parts], counts: Sequence[int]) -> list[Table]:
+    bounds = pairwise(accumulate(counts, initial=0))
+    return [_SharedRows(store, first, last) for first, last in bounds]
+
+
+def _split(values: NDArray[Any], counts: Sequence[int]) -> _Parts:
+    """Return what the ranks' values in a column have in common, and the rest."""
+    is_even = min(counts) == max(counts)
+    rows = values.reshape(-1, counts[0] if is_even else 1)
+    first = rows[0].copy()
+    bits = rows.view(np.int64) if values.dtype == float else rows  # So that NaN equals NaN.
+    if (bits[-1] == bits[0]).all() and (bits == bits[0]).all():
+        return first if is_even else first.repeat(max(counts)), None
+    if values.dtype == np.int64:
+        rest = (rows - first).ravel()
+        if rest.min() >= -(2**31) and rest.max() < 2**31:
+            return first, rest.astype(np.int32)
+    return None, values
 
 
 def shared_facts(facts: dict[str, Any], neighbour: Rank | None) -> dict[str, Any]:

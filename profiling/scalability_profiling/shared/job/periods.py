@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
+from scalability_profiling.shared.attribution.arrays import (
+    Floats,
+    Integers,
+    Lengths,
+    Mask,
+    columns_of,
+)
+from scalability_profiling.shared.job.placing import EpochSpan
 from scalability_profiling.shared.job.stand_ins import UNUSABLE, stand_ins, whole_cycles
 from scalability_profiling.shared.job.timeline import (
     STEP_SKIPPED,
-    EpochSpan,
     Timeline,
 )
 
@@ -81,7 +87,7 @@ def settled_period(timeline: Timeline) -> tuple[Period, int] | None:
     steps = np.flatnonzero(timeline.lacks(UNUSABLE))
     if not len(steps):
         return None
-    first = first_settled(timeline.net_ns.max(axis=0)[steps] // timeline.steps[steps])
+    first = first_settled(timeline.longest_ns[steps] // timeline.steps[steps])
     pool = steps[first:]
     left_out = int(timeline.steps_before[pool[0]])
     if not timeline.epochs:
@@ -99,7 +105,7 @@ def block_periods(timeline: Timeline, *, complete: bool) -> list[Period]:
     """
     usable = timeline.lacks(UNUSABLE)
     if not complete:
-        usable &= (timeline.step_row >= 0).all(axis=0) & timeline.lacks(schema.STEP_LATEST)
+        usable &= timeline.on_all_ranks & timeline.lacks(schema.STEP_LATEST)
     steps = np.flatnonzero(usable)
     # By the first rank, so that blocks are the same whichever other ranks are read. A recording
     # without `whole_steps` has been published in blocks by the slowest.
@@ -163,7 +169,7 @@ def _epoch_period(
     if (stood_in + not_run).any():
         pool = whole_cycles(timeline, pool)
 
-    def total_s(matrix: Integers, extra_steps: Floats) -> Floats:
+    def total_s(matrix: Lengths, extra_steps: Floats) -> Floats:
         cells = matrix[:, epoch.head : epoch.tail + 1]
         kept = cells.sum(axis=1) - cells[:, 1:-1][:, replaced].sum(axis=1)
         return np.asarray(kept / 1e9 + (stood_in + extra_steps) * _means_s(timeline, matrix, pool))
@@ -213,7 +219,7 @@ def _caution(
 
 def steps_period(timeline: Timeline, pool: Integers) -> Period:
     """Return the mean of the steps in these columns."""
-    took_part = (timeline.step_row[:, pool] >= 0).any(axis=1)
+    took_part = timeline.steps_in(pool).any(axis=1)
     time_s = float(_means_s(timeline, timeline.net_ns, pool).max())
     steps = int(timeline.steps[pool].sum())
     return Period(
@@ -229,7 +235,8 @@ def steps_period(timeline: Timeline, pool: Integers) -> Period:
     )
 
 
-def _means_s(timeline: Timeline, matrix: Integers, pool: Integers) -> Floats:
+def _means_s(timeline: Timeline, matrix: Lengths, pool: Integers) -> Floats:
     """Return each rank's mean over the columns of `pool` in which it has a step; 0 if none."""
-    counts = timeline.steps_in(pool).sum(axis=1)
-    return np.asarray(matrix[:, pool].sum(axis=1) / np.maximum(counts, 1) / 1e9)
+    is_even = timeline.counts is None and timeline.on_all_ranks[pool].all()
+    counts = len(pool) if is_even else timeline.steps_in(pool).sum(axis=1)
+    return np.asarray(columns_of(matrix, pool).sum(axis=1) / np.maximum(counts, 1) / 1e9)

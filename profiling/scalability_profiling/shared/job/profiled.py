@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from scalability_profiling.shared.attribution.arrays import Floats, Integers
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Lengths
 from scalability_profiling.shared.attribution.replay import Program
 from scalability_profiling.shared.attribution.window import Window, usual_s, without_head_start
 from scalability_profiling.shared.job.calls import match_calls
@@ -28,10 +28,10 @@ def profiled_parts_s(timeline: Timeline) -> Floats | None:
     parts_s = np.full((len(timeline.ranks), _PARTS), np.nan)
     for index, profile, columns in _profiles(timeline):
         busy_ns = (profile.compute_only_ns, profile.overlap_ns, profile.exposed_comm_ns)
-        parts_ns = np.array([*busy_ns, profile.exposed_memory_ns, profile.idle_ns], dtype=float)
+        parts_ns = [*busy_ns, profile.exposed_memory_ns, profile.idle_ns]
         # Waiting for a peer's section or profiler looks like communication in the trace.
-        parts_ns[2] = max(parts_ns[2] - timeline.waited_ns[index, columns].sum(), 0)
-        parts_s[index] = parts_ns / profile.steps / 1e9
+        parts_ns[2] = max(parts_ns[2] - sum(timeline.waited_ns[index][columns].tolist()), 0)
+        parts_s[index] = [part_ns / profile.steps / 1e9 for part_ns in parts_ns]
     return None if np.isnan(parts_s).all() else _filled(parts_s)
 
 
@@ -50,16 +50,16 @@ def make_window(timeline: Timeline, parts_s: Floats, holding: Holding | None) ->
     """
     profiles = list(_profiles(timeline))
     shared = profiles[0][2]
-    for _, _, columns in profiles:
-        shared = shared if np.array_equal(shared, columns) else np.intersect1d(shared, columns)
+    for columns in {id(columns): columns for _, _, columns in profiles}.values():
+        shared = np.intersect1d(shared, columns)
     step_exposed_s = _step_exposed_s(timeline, profiles, shared)
     exposed_s, rest_s = parts_s[:, 2], parts_s[:, 3] + parts_s[:, 4]
 
-    def mean_s(matrix_ns: Floats | Integers, columns: Integers) -> Floats:
+    def mean_s(matrix_ns: Floats | Lengths, columns: Integers) -> Floats:
         return np.asarray(matrix_ns[:, columns].sum(axis=1) / max(len(columns), 1) / 1e9)
 
     if step_exposed_s is not None:
-        typical = without_head_start(timeline.net_ns[:, shared].max(axis=0))
+        typical = without_head_start(timeline.longest_ns[shared] / 1e9)
         rest_s = rest_s - mean_s(timeline.stall_ns, shared)
         shared, step_exposed_s = shared[typical], step_exposed_s[:, typical]
         exposed_s = step_exposed_s.mean(axis=1)
@@ -100,7 +100,7 @@ def profiled_programs(timeline: Timeline) -> list[Program] | None:
         start_ns, duration_ns = calls.rows["start_ns"], calls.rows["duration_ns"]
         for index, (first, last) in enumerate(pairwise(calls.bounds), calls.ranks.start):
             # The table also holds the calls of a window that was taken again.
-            latest = start_ns[first:last] >= timeline.begin_ns[index, span.start]
+            latest = start_ns[first:last] >= timeline.begin_ns(index)[span.start]
             at = first + np.flatnonzero(latest & np.isfinite(calls.shortest_ns[first:last]))
             own = (start_ns[at], duration_ns[at], calls.match[at], calls.shortest_ns[at])
             programs.append(Program(*own))
@@ -112,11 +112,14 @@ _Profile = tuple[int, ProfiledSteps, Integers]
 
 def _profiles(timeline: Timeline) -> Iterator[_Profile]:
     """Yield each rank that has a profile: its position, the profile, and its steps' columns."""
+    last = None
     for index, rank in enumerate(timeline.ranks):
         profile = rank.info.profile
         if profile and not rank.info.gaps:
-            offsets = timeline.step_row[index] - _first_row(rank, profile)
-            yield index, profile, np.flatnonzero((offsets >= 0) & (offsets < profile.steps))
+            rows, first = timeline.step_row[index], _first_row(rank, profile)
+            if last != (last := (first, profile.steps, rows.tobytes())):  # Most ranks agree.
+                columns = np.flatnonzero((rows >= first) & (rows < first + profile.steps))
+            yield index, profile, columns
 
 
 def _first_row(rank: Rank, profile: ProfiledSteps) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from scalability_profiling.shared.attribution import window as windows
 from scalability_profiling.shared.attribution import work as works
-from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, row_blocks
+from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, columns_of
 from scalability_profiling.shared.attribution.calls import spread_evenly
 from scalability_profiling.shared.attribution.delays import Delays, Work, separate_work
 from scalability_profiling.shared.attribution.stages import usual_by_stage
@@ -174,12 +174,8 @@ class Measured:
     def _ordinary_steps_s(self) -> Floats:
         """The lengths of the steps outside the profile, less the wait for their batches."""
         timeline = self.timeline
-        lengths_ns = [
-            (timeline.net_ns[rows] - timeline.stall_ns[rows]).max(axis=0)
-            for rows in row_blocks(timeline.net_ns)
-        ]
         is_ordinary = timeline.lacks(UNUSABLE | UNSAMPLED | STEP_MERGED)
-        return np.asarray(np.max(lengths_ns, axis=0)[is_ordinary] / 1e9)
+        return np.asarray(timeline.busy_range_ns[1, is_ordinary] / 1e9)
 
     @cached_property
     def inflation_s(self) -> float:
@@ -233,9 +229,12 @@ class Measured:
 
     def stall_s(self, columns: Integers) -> Floats:
         """Return each rank's wait for its batch, as a (ranks, columns) array in seconds."""
-        return np.asarray(
-            np.minimum(self.timeline.stall_ns[:, columns], self.timeline.net_ns[:, columns]) / 1e9
+        stall_ns, net_ns = self.timeline.stall_ns, self.timeline.net_ns
+        stall_s = np.minimum(
+            columns_of(stall_ns, columns), columns_of(net_ns, columns), dtype=float
         )
+        stall_s /= 1e9
+        return np.asarray(stall_s)
 
     def _cells(self, period: Period) -> _Cells | None:
         """Return the period's usable columns, weighted so that they add up to its full time."""
@@ -249,7 +248,7 @@ class Measured:
         ordinary = is_step & ((timeline.flags[columns] & singled_out) == 0)
         if has_merged and not ordinary.any():
             return None
-        net_s = timeline.net_ns[:, columns] / 1e9
+        net_s = columns_of(timeline.net_ns, columns) / 1e9
         if not net_s.any():
             return None
         if not has_merged:
@@ -266,8 +265,8 @@ class Measured:
         """Work out the exposed communication from timed collectives."""
         holding, (columns, is_step, weight, net_s, stall_s) = self.holding, cells
         assert holding.held_ns is not None and holding.waiting_ns is not None
-        held = holding.held_ns[:, columns] / 1e9
-        held_s, waiting_s = held @ weight, holding.waiting_ns[:, columns] @ weight / 1e9
+        held = columns_of(holding.held_ns, columns) / 1e9
+        held_s, waiting_s = held @ weight, columns_of(holding.waiting_ns, columns) @ weight / 1e9
         hidden = works.hidden_share(None if self._sends_on_host else window, held_s, cells.steps)
         exposed_s = np.minimum(held_s * (1 - hidden), (net_s - stall_s) @ weight)
         # The rank that comes last waits for no one, so all that it hides is transfer.
@@ -286,7 +285,7 @@ class Measured:
     def _by_profile(self, cells: _Cells, window: Window) -> _Exposure:
         """Work out the exposed communication by laying the profile's over all steps."""
         _, is_step, weight, net_s, stall_s = cells
-        busy_s = (net_s - stall_s)[:, is_step]
+        busy_s = columns_of(net_s - stall_s, is_step)
         window = windows.deflated(window, busy_s, has_stragglers=bool(self.window_stragglers))
         laid_s = works.exposed_as_profiled(window, net_s, is_step)
         assumed_s = laid_s @ is_step / is_step.sum()

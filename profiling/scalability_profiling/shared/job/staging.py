@@ -23,7 +23,7 @@ def weigh_stages(
         if split is None or split.work is None:
             continue
         busy_s = usual_by_stage(split.work.shared_s - measured.stall_s(split.columns), of_rank)
-        is_step = (measured.timeline.step_row[:, split.columns] >= 0).any(axis=0)
+        is_step = measured.timeline.steps[split.columns] > 0
         steps_s.append(busy_s[:, is_step] if is_step.any() else busy_s.sum(axis=1, keepdims=True))
         totals_s, times = busy_s @ split.work.weight, split.times
         idle_s = times.own_s.max() - (split.work.shared_s @ split.work.weight).max()

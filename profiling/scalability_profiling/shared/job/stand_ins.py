@@ -6,9 +6,9 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Integers, Mask
+from scalability_profiling.shared.job.placing import EpochSpan
 from scalability_profiling.shared.job.timeline import (
     STEP_SKIPPED,
-    EpochSpan,
     Timeline,
 )
 
@@ -61,7 +61,7 @@ def whole_cycles(timeline: Timeline, pool: Integers) -> Integers:
         return pool
     heads = np.array([epoch.head for epoch in timeline.epochs])
     positions = pool - heads[heads.searchsorted(pool) - 1]
-    times = timeline.net_ns[:, pool].max(axis=0).astype(float)
+    times = timeline.longest_ns[pool].astype(float)
     if times.std() < _EVEN_SPREAD * times.mean():
         return pool
     for cycle in range(2, min(_LONGEST_CYCLE, len(pool) // 2) + 1):

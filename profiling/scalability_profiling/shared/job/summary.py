@@ -200,11 +200,10 @@ def _profiles_communication(job: Job) -> bool:
 def _sections(job: Job, timeline: Timeline) -> list[Section]:
     """Return the named sections and the time between epochs or loops, the longest first."""
     longest: dict[str, Section] = {}
-    if timeline.between_ns and not job.is_from_traces:
-        gaps_ns = max(timeline.between_ns, key=np.sum)
-        if gaps_ns.sum() > max(timeline.net_ns.sum(axis=1).max() / _GAP_ONE_IN, _LEAST_GAP_NS):
-            name = "between epochs" if timeline.epochs else "between loops"
-            longest[name] = Section(name, len(gaps_ns), float(gaps_ns.sum() / 1e9))
+    gaps_ns, training_ns = timeline.between_ns, timeline.net_ns.sum(axis=1).max()
+    if gaps_ns.sum() > max(training_ns / _GAP_ONE_IN, _LEAST_GAP_NS) and not job.is_from_traces:
+        name = "between epochs" if timeline.epochs else "between loops"
+        longest[name] = Section(name, len(gaps_ns), float(gaps_ns.sum() / 1e9))
     for rank in job.ranks.values():
         table = rank.tables["pauses"]
         is_section = table["kind"] != schema.PAUSE_RECORDER

@@ -17,7 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
+from scalability_profiling.shared.attribution.arrays import (
+    Floats,
+    Integers,
+    Lengths,
+    Mask,
+    column_range,
+    columns_of,
+    row_blocks,
+)
 from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
 from scalability_profiling.shared.job.data import Job, Rank, Table, select
 from scalability_profiling.shared.job.merged_steps import (
@@ -28,6 +36,8 @@ from scalability_profiling.shared.job.merged_steps import (
     sample_weights,
     step_counts,
 )
+from scalability_profiling.shared.job.packing import EMPTY
+from scalability_profiling.shared.job.placing import EpochGrid, EpochSpan, StepSequence, among
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
 from scalability_profiling.shared.wording import format_numbers
 
@@ -45,41 +55,22 @@ _SHORTEST_REAL_NS, _BUSY_PENALTY = 10 * schema.IDLE_STEP_NS, 4
 
 
 @dataclass(frozen=True)
-class EpochSpan:
-    """An epoch's columns, and its row in each rank's epochs table."""
-
-    head: int
-    tail: int
-    rows: Table
-
-    @property
-    def steps(self) -> slice:
-        return slice(self.head + 1, self.tail)
-
-    @property
-    def position(self) -> int:
-        return int(self.rows["epoch"][0])
-
-    @property
-    def number(self) -> int:
-        return int(self.rows["number"][0])
-
-
-@dataclass(frozen=True)
 class Timeline:
     """A job's ranks, lined up. The matrices are (ranks, columns), in nanoseconds."""
 
     ranks: list[Rank]
     epochs: list[EpochSpan]
-    begin_ns: Integers
     end_ns: Integers
+    #: The few columns that may not begin where the one before ended, and when each rank's do.
+    openings: Integers
+    opening_ns: Integers
     #: Length less the rank's own pauses and its waiting for the pauses of others.
     net_ns: Integers
     #: That waiting.
     waited_ns: Integers
     #: The host's time in the loader, and the time that the device sat idle for it.
-    fetch_ns: Integers
-    stall_ns: Integers
+    fetch_ns: Lengths
+    stall_ns: Lengths
     #: The row of the rank's steps table, or -1 where it has no step.
     step_row: NDArray[np.int32]
     #: How many steps that row holds. None unless the job is long enough for its steps to be merged.
@@ -87,22 +78,46 @@ class Timeline:
     #: Per column, the step flags of all ranks together.
     flags: Integers
     pauses: list[Intervals]
-    #: Per rank, the gaps between its epochs or loops, less the pauses in them.
-    between_ns: list[Integers]
+    #: The gaps between epochs or loops, less their pauses, on the rank where they are longest.
+    between_ns: Integers
     warnings: list[str]
 
     @property
     def columns(self) -> int:
         return len(self.flags)
 
+    def begin_ns(self, ranks: int | slice | Integers) -> Integers:
+        """Return when each column began, for these rows of the matrices."""
+        begin_ns = np.roll(self.end_ns[ranks], 1, axis=-1)
+        begin_ns[..., self.openings] = self.opening_ns[ranks]
+        return begin_ns
+
     def steps_in(self, columns: Integers | slice) -> Integers | Mask:
         """Return how many steps each rank has in each of these columns."""
-        return self.step_row[:, columns] >= 0 if self.counts is None else self.counts[:, columns]
+        if self.counts is None:
+            return columns_of(self.step_row, columns) >= 0
+        return columns_of(self.counts, columns)
 
     @cached_property
     def steps(self) -> Integers:
         """Per column, the most steps that a rank has in it."""
-        return np.asarray(self.steps_in(slice(None)).max(axis=0), dtype=np.int64)
+        most = self.step_row.max(axis=0) >= 0 if self.counts is None else self.counts.max(axis=0)
+        return np.asarray(most, dtype=np.int64)
+
+    @cached_property
+    def on_all_ranks(self) -> Mask:
+        """The columns in which every rank has a step."""
+        return np.asarray(self.step_row.min(axis=0) >= 0)
+
+    @cached_property
+    def longest_ns(self) -> Integers:
+        """Per column, the greatest `net_ns` of any rank."""
+        return np.asarray(self.net_ns.max(axis=0))
+
+    @cached_property
+    def busy_range_ns(self) -> Integers:
+        """The least and the greatest `net_ns` less `stall_ns` of each column, as two rows."""
+        return column_range(self.net_ns[r] - self.stall_ns[r] for r in row_blocks(self.net_ns))
 
     @cached_property
     def steps_before(self) -> Integers:
@@ -133,49 +148,79 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     by_epoch = by_epoch and any(map(_has_epochs, ranks))
     ranks = [_flag_skipped_steps(rank) for rank in align_steps(ranks, by_epoch=by_epoch)]
     warnings: list[str] = []
-    if by_epoch:
-        epochs = _lay_out_epochs(ranks, job.status, warnings)
-        columns = epochs[-1].tail + 1 if epochs else 0
-    else:
-        epochs, columns = [], max(_steps_before_damage(rank) for rank in ranks)
-    shape = (len(ranks), columns)
-    begin, end, net, paused, fetch, stall = (np.zeros(shape, dtype=np.int64) for _ in range(6))
+    epochs = _lay_out_epochs(ranks, job.status, warnings) if by_epoch else []
+    # Ranks that have epochs, but none that is whole, get no column.
+    stepless = [replace(rank, tables=EMPTY) for rank in ranks] if by_epoch and not epochs else None
+    grid = EpochGrid(ranks, epochs) if epochs else StepSequence(stepless or ranks)
+    shape, openings = (len(ranks), grid.columns), grid.openings
+    end, net = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=np.int64)
+    paused, fetch, stall = (_Narrow(shape) for _ in range(3))
+    opening_ns, gaps = np.zeros((2, len(ranks), len(openings)), dtype=np.int64)
     step_row = np.full(shape, -1, dtype=np.int32)
     counts = np.zeros(shape, dtype=np.int64) if any(map(is_thinned, ranks)) else None
-    flags = np.zeros(columns, dtype=np.int64)
+    flags = np.zeros(grid.columns, dtype=np.int64)
     pauses = [pauses_of(rank) for rank in ranks]
-    between = []
-    heads = np.array([b.head for a, b in pairwise(epochs) if b.position == a.position + 1], int)
-    grid = _EpochGrid(epochs) if epochs else None
-    for r, rank in enumerate(ranks if columns else []):
-        steps = rank.tables["steps"]
-        if grid:
-            rows, at = grid.place(steps, r, begin[r], end[r])
-        else:
-            rows = at = np.arange(_steps_before_damage(rank))
-            _place_in_sequence(select(steps, rows), begin[r], end[r])
-        step_row[r, at] = rows
-        fetch[r, at], stall[r, at] = steps["fetch_ns"][rows], steps["stall_ns"][rows]
-        flags[at] |= steps["flags"][rows]
+    for block in grid.blocks if grid.columns else []:
+        own, at = block.ranks, block.at
+        opening_ns[own] = grid.place(block, end[own])
+        step_row[own, at] = block.rows
+        fetch.put((own, at), block.stacked("fetch_ns"))
+        stall.put((own, at), block.stacked("stall_ns"))
+        flags[at] |= block.flags()
         if counts is not None:
-            counts[r, at] = step_counts(steps)[rows]
-        paused_by_begin, paused_by_end = covered_before(pauses[r], [begin[r], end[r]])
-        net[r] = end[r] - begin[r] - (paused_by_end - paused_by_begin)
-        paused[r] = np.diff(paused_by_end, prepend=0)
-        # Time that is in no column holds peers up just as a section does.
-        gaps = np.zeros(columns, dtype=np.int64)
-        gaps[1:] = (begin[r] - paused_by_begin)[1:] - (end[r] - paused_by_end)[:-1]
-        paused[r] += np.maximum(gaps, 0)
-        between.append(gaps[heads] if epochs else gaps[gaps > 0])
+            counts[own, at] = step_counts(block.tables[0])[block.rows]
+        net[own], paused_ns, gaps[own] = _less_pauses(
+            end[own], openings, opening_ns[own], pauses[own]
+        )
+        paused.put((own, slice(None)), paused_ns)
     flags = plain_flags(flags)
-    groups = [epoch.steps for epoch in epochs] or [slice(0, columns)]
-    ordinary = (flags == 0) & (step_row >= 0).all(axis=0)
-    waited = waiting_for_pauses(net, paused, ordinary, groups)
-    net -= waited
+    groups = [epoch.steps for epoch in epochs] or [slice(0, grid.columns)]
+    ordinary = (flags == 0) & (step_row.min(axis=0) >= 0)
+    waited = waiting_for_pauses(net, paused.matrix, ordinary, groups)
+    if waited.any():
+        net -= waited
+    if epochs:
+        gaps = gaps[:, 1:][:, [b.position == a.position + 1 for a, b in pairwise(epochs)]]
+    else:
+        gaps = gaps.clip(min=0)
+    between = gaps[gaps.sum(axis=1).argmax()]
     return Timeline(
-        *(ranks, epochs, begin, end, net, waited, fetch, stall),
-        *(step_row, counts, flags, pauses, between, warnings),
+        *(ranks, epochs, end, openings, opening_ns, net, waited, fetch.matrix, stall.matrix),
+        *(step_row, counts, flags, pauses, between if epochs else between[between > 0], warnings),
     )
+
+
+class _Narrow:
+    """A matrix of integers that takes 32 bits for each, until it is given one that needs more."""
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        self.matrix: Lengths = np.zeros(shape, dtype=np.int32)
+
+    def put(self, cells: tuple[slice, Integers | slice], values: Integers) -> None:
+        if np.abs(values).max(initial=0) > np.iinfo(self.matrix.dtype).max:
+            self.matrix = self.matrix.astype(np.int64)
+        self.matrix[cells] = values
+
+
+def _less_pauses(
+    end_ns: Integers, openings: Integers, opening_ns: Integers, pauses: list[Intervals]
+) -> tuple[Integers, Integers, Integers]:
+    """Return some ranks' columns less their pauses, those pauses, and the gap before each opening.
+
+    A column's pauses are all since the column before. They include a gap between the two, which
+    holds peers up just as a section does.
+    """
+    columns = end_ns.shape[1]
+    edges_ns = np.concatenate([end_ns, opening_ns], axis=1)
+    paused_by_ns = np.array([*map(covered_before, pauses, edges_ns)])
+    edges_ns -= paused_by_ns
+    net_ns = np.diff(edges_ns[:, :columns], axis=1, prepend=0)
+    opened_ns = edges_ns[:, openings] - edges_ns[:, columns:]
+    gaps_ns = (net_ns[:, openings] - opened_ns) * (openings > 0)
+    net_ns[:, openings] = opened_ns
+    paused_ns = np.diff(paused_by_ns[:, :columns], axis=1, prepend=0)
+    paused_ns[:, openings] += gaps_ns.clip(min=0)
+    return net_ns, paused_ns, gaps_ns
 
 
 def _has_timings(rank: Rank) -> bool:
@@ -186,7 +231,7 @@ def _flag_skipped_steps(rank: Rank) -> Rank:
     """Flag the steps at the job's start that did next to nothing with their batch."""
     steps = rank.tables["steps"]
     bodies_ns = steps["duration_ns"] - steps["stall_ns"]
-    if not (bodies_ns[:_FIRST_STEPS] < _LONGEST_SKIP_NS).any():
+    if min(bodies_ns[:_FIRST_STEPS].tolist(), default=_LONGEST_SKIP_NS) >= _LONGEST_SKIP_NS:
         return rank
     bodies_ns //= step_counts(steps)
     real_ns = np.quantile(bodies_ns[-_LAST_STEPS:], _REAL_QUANTILE)
@@ -210,19 +255,8 @@ def _has_epochs(rank: Rank) -> bool:
 def pauses_of(rank: Rank) -> Intervals:
     """Return the intervals that are subtracted from the rank's training time."""
     table = rank.tables["pauses"]
-    spans = np.column_stack([table["start_ns"], table["end_ns"]])
+    spans = np.array([table["start_ns"], table["end_ns"]]).T
     return union(spans[table["kind"] != schema.PAUSE_ASIDE])
-
-
-def _steps_before_damage(rank: Rank) -> int:
-    """Count the rank's steps before its first lost record.
-
-    Later steps no longer line up with those of its peers.
-    """
-    steps = rank.tables["steps"]
-    if not rank.info.gaps:
-        return len(steps["epoch"])
-    return int((steps["start_ns"] + steps["duration_ns"] <= rank.info.gaps[0][0]).sum())
 
 
 def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list[EpochSpan]:
@@ -237,17 +271,17 @@ def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list
         )
     positions = positions[counts == len(ranks)]
     tables = [
-        t if len(t["epoch"]) == len(positions) else select(t, _among(t["epoch"], positions))
+        t if len(t["epoch"]) == len(positions) else select(t, among(t["epoch"], positions))
         for t in tables
     ]
-    rows = {column: np.stack([table[column] for table in tables]) for column in tables[0]}
+    rows = {column: np.array([table[column] for table in tables]) for column in tables[0]}
     steps = np.zeros(len(positions), dtype=np.int64)
     whole_steps = steps.copy()
     # Most ranks share these two columns with their neighbours.
-    alike = {(id(t["epoch"]), id(t["flags"])): t for t in (rank.tables["steps"] for rank in ranks)}
-    for table in alike.values():
-        whole = table["epoch"][(table["flags"] & (schema.STEP_CUT | STEP_SKIPPED)) == 0]
-        steps = np.maximum(steps, _occurrences(table["epoch"], positions))
+    pairs = ((rank.tables["steps"]["epoch"], rank.tables["steps"]["flags"]) for rank in ranks)
+    for epoch_of_step, flags in {(id(pair[0]), id(pair[1])): pair for pair in pairs}.values():
+        whole = epoch_of_step[(flags & (schema.STEP_CUT | STEP_SKIPPED)) == 0]
+        steps = np.maximum(steps, _occurrences(epoch_of_step, positions))
         whole_steps = np.maximum(whole_steps, _occurrences(whole, positions))
     cut = np.asarray((rows["flags"] & schema.EPOCH_CUT).any(axis=0))
     if steps.any():
@@ -280,71 +314,9 @@ def _occurrences(values: Integers, of: Integers) -> Integers:
     return np.asarray(ordered.searchsorted(of, side="right") - ordered.searchsorted(of))
 
 
-def _among(values: Integers, ordered: Integers) -> Mask:
-    """Mark the values that are in `ordered`, without `np.isin`'s set-up cost for every rank."""
-    if not len(ordered):
-        return np.zeros(len(values), dtype=bool)
-    return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)
-
-
 def _skipped(lengths_ns: Integers) -> Mask:
     """Mark the epochs that a `continue` passed over, as when resuming."""
     real = lengths_ns[lengths_ns >= _LONGEST_SKIP_NS].tolist()
     if not real:
         return np.zeros(len(lengths_ns), dtype=bool)
     return np.asarray(lengths_ns < max(_LONGEST_SKIP_NS, median_low(real) / _SKIPPED_EPOCH_RATIO))
-
-
-class _EpochGrid:
-    """Places the ranks' steps in the columns of their epochs, one rank after another."""
-
-    def __init__(self, epochs: list[EpochSpan]) -> None:
-        self._positions = np.array([epoch.position for epoch in epochs])
-        self._heads, self._tails = np.array([(epoch.head, epoch.tail) for epoch in epochs]).T
-        self._starts, self._ends = (
-            np.column_stack([epoch.rows[edge] for epoch in epochs])
-            for edge in ("start_ns", "end_ns")
-        )
-        self._arranged: Integers | None = None
-
-    def place(
-        self, steps: Table, rank_index: int, begin: Integers, end: Integers
-    ) -> tuple[Integers, Integers]:
-        """Fill in one rank's `begin` and `end`, so that each epoch's columns tile it.
-
-        Returns the rows of the steps that were placed, and the column of each.
-        """
-        if steps["epoch"] is not self._arranged:
-            self._arrange(steps["epoch"])
-        rows, at, firsts = self._rows, self._at, self._firsts
-        starts, ends = self._starts[rank_index], self._ends[rank_index]
-        # A device's clock may stray a little from the host's, so keep steps inside their epoch.
-        earliest, latest = starts[self._owner], ends[self._owner]
-        start_ns = steps["start_ns"][rows]
-        end[self._heads] = starts
-        end[at[firsts] - 1] = np.minimum(np.maximum(start_ns, earliest), latest)[firsts]
-        end[at] = np.minimum(np.maximum(start_ns + steps["duration_ns"][rows], earliest), latest)
-        end[self._tails] = ends
-        np.maximum.accumulate(end, out=end)
-        begin[1:] = end[:-1]
-        begin[self._heads] = starts
-        return rows, at
-
-    def _arrange(self, epoch_of_step: Integers) -> None:
-        """Work out the rows and columns for steps in these epochs, which most ranks share."""
-        rows = np.flatnonzero(_among(epoch_of_step, self._positions))
-        self._rows = rows[np.argsort(epoch_of_step[rows], kind="stable")]
-        self._owner = self._positions.searchsorted(epoch_of_step[self._rows])
-        order = np.arange(len(rows)) - self._owner.searchsorted(self._owner)
-        self._at, self._firsts = self._heads[self._owner] + 1 + order, np.flatnonzero(order == 0)
-        self._arranged = epoch_of_step
-
-
-def _place_in_sequence(steps: Table, begin: Integers, end: Integers) -> None:
-    """Fill in one rank's edges. The time between two loops belongs to no step."""
-    count = len(steps["epoch"])
-    end[:count] = steps["start_ns"] + steps["duration_ns"]
-    np.maximum.accumulate(end, out=end)
-    begin[1:] = end[:-1]
-    firsts = np.flatnonzero((steps["flags"] & schema.STEP_FIRST) | (np.arange(count) == 0))
-    begin[firsts] = steps["start_ns"][firsts]

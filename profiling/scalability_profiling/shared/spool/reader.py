@@ -8,12 +8,13 @@ import functools
 import os
 import tempfile
 import time
-import zlib
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypedDict
 
 import msgspec
+from isal.isal_zlib import crc32
 
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.shared import processes
@@ -26,7 +27,7 @@ from scalability_profiling.shared.job.data import (
     make_table,
 )
 from scalability_profiling.shared.job.info import RankInfo, decode_info
-from scalability_profiling.shared.job.packing import EMPTY, GrowingTable, shared_facts
+from scalability_profiling.shared.job.packing import EMPTY, shared_facts
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.schema import (
@@ -38,6 +39,7 @@ from scalability_profiling.shared.schema import (
     TRACES_FOLDER,
 )
 from scalability_profiling.shared.spool import RANK_FILES, rank_file, stacks_file, unreduced
+from scalability_profiling.shared.spool.columns import GrowingTable, Parsed, Texts, as_texts
 from scalability_profiling.shared.spool.handover import read_exit, read_rejection
 from scalability_profiling.shared.spool.stacks import read_frozen
 from scalability_profiling.shared.spool.writer import as_columns
@@ -48,6 +50,9 @@ SILENCE_LIMIT_S = 600.0
 #: A process reads so many files at a time, or as many as hold so many bytes.
 _FILES_PER_TASK, _BYTES_PER_TASK = 128, 2**26
 _NEVER_JOBS = ("lost+found", TRACES_FOLDER, unreduced.FOLDER)
+_FIELDS = dict.fromkeys(("sequence", "time_ns", "info", LATEST_STEPS), Any)
+_FIELDS |= dict.fromkeys(TABLES, dict[str, msgspec.Raw])
+_RECORDS = msgspec.json.Decoder(TypedDict("Record", _FIELDS, total=False))  # type: ignore[operator]
 
 
 def find_jobs(spool: Path) -> list[Path]:
@@ -106,17 +111,17 @@ def read_header(job_folder: Path) -> RankInfo:
 
 
 def _decode(line: bytes) -> dict[str, Any] | None:
-    """Return the record on a line, or None if the line is damaged."""
+    """Return the record on a line, with its tables as `Texts`, or None if the line is damaged."""
     checksum, _, body = line.rstrip(b"\r\n").partition(b" ")
-    if not body or checksum != b"%08x" % zlib.crc32(body):
+    if not body or checksum != b"%08x" % crc32(body):
         return None
     try:
-        return dict(msgspec.json.decode(body))
+        return dict(_RECORDS.decode(body))
     except RecursionError:
         return None
     except ValueError:  # It is much faster, but refuses NaN and lone surrogates.
         with contextlib.suppress(ValueError):
-            return dict(load_json(body))
+            return {k: as_texts(v) if k in TABLES else v for k, v in load_json(body).items()}
     return None
 
 
@@ -172,8 +177,7 @@ class JobReader:
         self._files |= _read_in_parallel([p for p in paths if p not in self._files], self._names)
         rejection = read_rejection(self.folder)
         for path in paths:
-            file = self._files.get(path) or _RankFile(path, self._names)
-            rank, self._files[path] = _read_on(file, rank)
+            rank, self._files[path] = _read_on(self._files[path], rank)
             if rank is not None and rejection:
                 ending = mask_facts({"status": FAILED, "error": rejection})
                 rank = Rank({**rank.stored, **ending}, rank.tables)
@@ -191,24 +195,25 @@ def each_rank(job_folder: Path) -> Iterator[Rank]:
 
 
 def _read_in_parallel(paths: list[Path], names: set[str]) -> dict[Path, _RankFile | Rank]:
-    """Read a large job's files in several processes. A small job's are left for later."""
-    if len(paths) < 2 or (cores := forkable_cores()) < 2:
+    """Read these files for the first time, and a large job's in several processes."""
+    if not paths:
         return {}
     try:
         files = min(_BYTES_PER_TASK // (paths[0].stat().st_size + 1) + 1, _FILES_PER_TASK)
     except OSError as error:
         raise _unreadable(paths[0], error) from None
-    if len(paths) < 2 * files:
-        return {}
+    cores = forkable_cores() if len(paths) >= 2 * files else 1
     tasks = [paths[at : at + files] for at in range(0, len(paths), files)]
     parts = forked_map(functools.partial(_read_files, names=names), tasks, cores)
     return {path: file for part in parts for path, file in part.items()}
 
 
 def _read_files(paths: list[Path], names: set[str]) -> dict[Path, _RankFile | Rank]:
+    opened = [_RankFile(path, names) for path in paths]
+    _RankFile.read_together(opened)
     files, rank = {}, None
-    for path in paths:
-        rank, files[path] = _read_on(_RankFile(path, names), rank)
+    for path, file in zip(paths, opened, strict=True):
+        rank, files[path] = _read_on(file, rank)
     return files
 
 
@@ -239,6 +244,19 @@ class _RankFile:
         """Whether the rank's last record has been read."""
         return "status" in self._info
 
+    @staticmethod
+    def read_together(files: Sequence[_RankFile]) -> None:
+        """Read what the files hold so far, into tables that share their memory."""
+        by_name: dict[str, list[GrowingTable]] = defaultdict(list)
+        parsed: Parsed = {}
+        for file in files:
+            file._catch_up()
+            for name, table in file._tables.items():
+                table.parse_waiting(parsed)
+                by_name[name].append(table)
+        for tables in by_name.values():
+            GrowingTable.share(tables)
+
     def read(self, neighbour: Rank | None) -> Rank | None:
         """Return the rank so far, or None if its file has no header."""
         self._catch_up()
@@ -251,8 +269,7 @@ class _RankFile:
             status = self._info.get("status", RUNNING if alive else KILLED)
         if status != RUNNING and self._info.get("has_unreduced_trace"):
             self._add_profile()
-        beside = neighbour.tables if neighbour else EMPTY
-        tables = EMPTY | {name: table.whole(beside[name]) for name, table in self._tables.items()}
+        tables = EMPTY | {name: table.whole() for name, table in self._tables.items()}
         if self._latest_steps:
             latest = make_table("steps", self._latest_steps)
             tables["steps"] = concatenate("steps", [tables["steps"], latest])
@@ -267,9 +284,9 @@ class _RankFile:
         notes = sorted({*self._info.get("notes", ()), *reduced.notes})
         self._info.update(reduced.facts, notes=notes, has_unreduced_trace=False)
         for name, columns in as_columns(reduced.rows).items():
-            self._add_rows(name, columns)
+            self._add_rows(name, as_texts(columns))
 
-    def _add_rows(self, name: str, columns: dict[str, list[Any]]) -> None:
+    def _add_rows(self, name: str, columns: Texts) -> None:
         if name not in self._tables:
             self._tables[name] = GrowingTable(name)
         self._tables[name].add(columns)

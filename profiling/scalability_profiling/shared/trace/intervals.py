@@ -11,6 +11,9 @@ Intervals = NDArray[np.int64]
 def union(*parts: ArrayLike) -> Intervals:
     """Return the same instants as sorted, disjoint intervals. Other functions need this form."""
     spans = np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1, 2) for part in parts])
+    edges = spans.ravel()
+    if (edges[1:] > edges[:-1]).all():
+        return edges.reshape(-1, 2)
     spans = spans[spans[:, 1] > spans[:, 0]]
     if not len(spans):
         return spans
@@ -30,10 +33,12 @@ def covered_before(spans: Intervals, instants: ArrayLike) -> NDArray[np.int64]:
     at = np.asarray(instants, dtype=np.int64)
     if not len(spans):
         return np.zeros_like(at)
-    begun = np.searchsorted(spans[:, 0], at, side="right")
-    totals = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
-    still_to_come = np.where(begun > 0, np.maximum(spans[begun - 1, 1] - at, 0), 0)
-    return np.asarray(totals[begun] - still_to_come, dtype=np.int64)
+    edges = spans.ravel()
+    passed = edges.searchsorted(at, side="right")
+    # The ends that have passed, less the starts. Inside a span, the instant is its end so far.
+    signed = np.concatenate([[0], edges])
+    signed[1::2] *= -1
+    return np.asarray(signed.cumsum().take(passed) + at * (passed & 1), dtype=np.int64)
 
 
 def shared_length(spans: Intervals, windows: Intervals) -> int:
