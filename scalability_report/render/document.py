@@ -1,14 +1,32 @@
-"""A document's parts. All strings are plain text: no renderer may read markup in them."""
+"""A document's parts. Strings are plain text, except for the code that `split_code` finds."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from scalability_profiling.shared.wording import NOT_MEASURED
+from scalability_profiling.shared.wording import NOT_MEASURED, printable
 
 Paper = Literal["a4", "letter"]
+
+#: How the commands and calls that our sentences recommend begin. A sentence may also hold a user's
+#: name or a line of a job's output, and backticks around anything else are theirs.
+_RECOMMENDED = (
+    *("scalability", "mlflow", "python", "py-spy", "torchrun", "sbatch", "srun", "sacct"),
+    *("nvidia-smi", "dmesg", "df", "ibstat", "ip", "timeout", "--shm-size", "--ipc"),
+    *("torch", "loss", "init_process_group", "@record"),
+)
+_CODE = re.compile(rf"`((?:{'|'.join(_RECOMMENDED)})(?:[ .=][^`]*)?)`")
+
+
+def split_code(text: str) -> list[str]:
+    """Cut a paragraph's or an item's text into prose and code, in turn and starting with prose.
+
+    Code is a command between backticks, and comes without them. Both are still to be escaped.
+    """
+    return _CODE.split(printable(text))
 
 
 @dataclass(frozen=True)

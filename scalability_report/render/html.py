@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from scalability_profiling.shared.wording import printable
-from scalability_report.render.document import Document, Picture
+from scalability_report.render.document import Document, Picture, split_code
 
 
 def as_html(document: Document, stage: Path | None, *, whole_page: bool = True) -> str:
@@ -32,7 +32,9 @@ def as_html(document: Document, stage: Path | None, *, whole_page: bool = True) 
     )
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = environment.from_string(source)
-    return template.render(document.as_data(), pictures=pictures, whole_page=whole_page)
+    return template.render(
+        document.as_data(), pictures=pictures, whole_page=whole_page, split_code=split_code
+    )
 
 
 def write_html(document: Document, stage: Path, target: Path) -> None:

@@ -7,7 +7,14 @@ import unicodedata
 from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import printable
-from scalability_report.render.document import Document, Heading, Items, Paragraph, TextTable
+from scalability_report.render.document import (
+    Document,
+    Heading,
+    Items,
+    Paragraph,
+    TextTable,
+    split_code,
+)
 
 _GREEK = dict(
     zip(
@@ -103,9 +110,9 @@ def document_as_latex(document: Document) -> str:
         if isinstance(block, Heading):
             parts.append(rf"\section{{{_escape(block.text)}}}")
         elif isinstance(block, Paragraph):
-            parts.append(_escape(block.text))
+            parts.append(_prose(block.text))
         elif isinstance(block, Items):
-            items = [rf"\item {_bold(i.lead)} {_escape(i.text)}" for i in block.items]
+            items = [rf"\item {_bold(i.lead)} {_prose(i.text)}" for i in block.items]
             parts.append("\n".join([r"\begin{itemize}", *items, r"\end{itemize}"]))
         elif isinstance(block, TextTable):
             parts.append(_table(block, "H", _PAGE_CHARACTERS))
@@ -126,6 +133,13 @@ def _escape(text: str) -> str:
     breaks = {match.end() for match in _LONG_WORD.finditer(text)}
     pieces = (r"\allowbreak{}" * (i in breaks) + _character(one) for i, one in enumerate(text))
     return re.sub(r"([-,'])(?=\1)", r"\1{}", "".join(pieces))
+
+
+def _prose(text: str) -> str:
+    """Escape a paragraph's or an item's text, and set its commands as code."""
+    pieces = [_escape(piece) for piece in split_code(text)]
+    pieces[1::2] = [rf"\texttt{{{code}}}" for code in pieces[1::2]]
+    return "".join(pieces)
 
 
 def _character(character: str) -> str:

@@ -13,6 +13,7 @@ from scalability_report.render.document import (
     Paragraph,
     RowGroup,
     TextTable,
+    split_code,
 )
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|~&$#!@]|(?<=www)\.|:(?=\S)")
@@ -52,8 +53,10 @@ def _escape(text: str) -> str:
 
 
 def _line(text: str) -> str:
-    """Escape a text that starts a line."""
-    return _LINE_START.sub(r"\1\\", _escape(text).strip(), count=1)
+    """Escape a text that starts a line, but keep its commands as code."""
+    pieces = split_code(text)
+    escaped = "`".join(p if index % 2 else _escape(p) for index, p in enumerate(pieces))
+    return _LINE_START.sub(r"\1\\", escaped.strip(), count=1)
 
 
 def _bold(escaped: str) -> str:

@@ -13,7 +13,7 @@ import typst
 from scalability_profiling.errors import ScalabilityError
 from scalability_profiling.shared.wording import printable
 from scalability_report.figures.fonts import Fonts
-from scalability_report.render.document import Document
+from scalability_report.render.document import Document, split_code
 
 
 def write_pdf(document: Document, fonts: Fonts, stage: Path, target: Path) -> None:
@@ -22,6 +22,9 @@ def write_pdf(document: Document, fonts: Fonts, stage: Path, target: Path) -> No
     `stage` is a scratch folder that holds each picture as an SVG file.
     """
     data = _printable({**document.as_data(), "fonts": fonts.families})
+    for block in data["blocks"]:
+        for part in [block] if block["kind"] == "Paragraph" else block.get("items", ()):
+            part["pieces"] = split_code(part["text"])
     (stage / "document.json").write_text(json.dumps(data))
     template = stage / "report.typ"
     template.write_bytes(resources.files(__package__).joinpath(template.name).read_bytes())

@@ -49,6 +49,11 @@
   }
 }
 
+// Every second piece of a paragraph or an item is code.
+#let prose(pieces) = for (index, piece) in pieces.enumerate() {
+  if calc.odd(index) { raw(piece) } else { plain(piece) }
+}
+
 #let tabulate(part) = {
   set text(9pt, number-width: "tabular")
   set text(doc.compact_pt * 0.9pt) if compact
@@ -97,11 +102,11 @@
   if part.kind == "Heading" {
     heading(part.text)
   } else if part.kind == "Paragraph" {
-    par(plain(part.text))
+    par(prose(part.pieces))
   } else if part.kind == "Items" {
     list(..part.items.map(item => {
       if item.lead != "" { strong(plain(item.lead)) + " " }
-      plain(item.text)
+      prose(item.pieces)
     }))
   } else if part.kind == "TextTable" {
     // A short table is not torn over two pages.
