@@ -85,7 +85,7 @@ def gather_cautions(
         lone = single.label if single and single.strategy != series.strategy else None
         cautions += [f"{series.label}: {text}" for text in _about_series(series, has_single, lone)]
         for point in series.points:
-            where = f"{series.label} at {counted(point.world_size, series.worker)}"
+            where = f"{series.label} at {series.size_words(point.world_size)}"
             cautions += [f"{where}: {text}" for text in _about_point(point)]
     for strategy, several in group_by(all_series, lambda series: series.strategy).items():
         if len(several) > 1 and strategy != BEST:

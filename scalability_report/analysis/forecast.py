@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from scalability_profiling.shared.wording import counted, listing, percent
+from scalability_profiling.shared.wording import listing, percent
 from scalability_report.analysis.extrapolation import MANY_GPUS, Method, extrapolate, interpolate
 from scalability_report.analysis.scaling import Series
 from scalability_report.analysis.step_model import find_step_model
@@ -63,7 +63,7 @@ def forecast_series(
         else:
             forecasts.append(_forecast(series, size))
     warnings = [
-        f"no forecast for {_workers(some)}: {reason}."
+        f"no forecast for {_sizes(series, some)}: {reason}."
         for reason, some in refused.items()
         if wanted is not None
     ]
@@ -130,8 +130,8 @@ def _gpus_per_worker(series: Series) -> float:
 def _forecast_warnings(series: Series, forecasts: list[Forecast]) -> Iterator[str]:
     if lone := sorted({size for forecast in forecasts for size in forecast.discounted_sizes}):
         yield (
-            f"the forecast leaves out the time on {_workers(lone)}, which is far too slow beside "
-            "the neighbouring sizes. Repeat that measurement."
+            f"the forecast leaves out the time on {_sizes(series, lone)}, which is far too "
+            "slow beside the neighbouring sizes. Repeat that measurement."
         )
     if beyond := [forecast for forecast in forecasts if not forecast.interpolated]:
         yield from _evidence_warnings(series, beyond)
@@ -149,8 +149,9 @@ def _evidence_warnings(series: Series, beyond: list[Forecast]) -> Iterator[str]:
             "%, so the forecast is uncertain."
         )
     if first.ends_abruptly:
+        largest = series.points[-1].world_size
         yield (
-            f"the time on {_workers([series.points[-1].world_size])} is far worse than the smaller "
+            f"the time on {series.size_words(largest)} is far worse than the smaller "
             "sizes foretold. The forecast takes that for a real limit, and its interval allows for "
             "bad luck. Repeat that measurement to tell which it is."
         )
@@ -161,14 +162,14 @@ def _size_warnings(series: Series, beyond: list[Forecast]) -> Iterator[str]:
     largest, sizes = series.points[-1].world_size, [forecast.world_size for forecast in beyond]
     if far := [size for size in sizes if size > FAR * largest]:
         yield (
-            f"the forecast for {_workers(far)} is far beyond the {largest:,} measured (over "
-            f"{FAR} times), and even its interval is a guess. Measure a size nearer to it."
+            f"the forecast for {_sizes(series, far)} is far beyond the {largest:,} measured "
+            f"(over {FAR} times), and even its interval is a guess. Measure a size nearer to it."
         )
     model = find_step_model(series.curve)
     if model and (starved := [size for size in sizes if not model.can_run(size)]):
         yield (
-            f"on {_workers(starved)} this layout has more replicas than its global batch has "
-            "samples. That takes a larger batch or another layout, which the forecast does not "
+            f"on {_sizes(series, starved)} this layout has more replicas than its global batch "
+            "has samples. That takes a larger batch or another layout, which the forecast does not "
             "allow for."
         )
     if max(sizes) * _gpus_per_worker(series) > MANY_GPUS:
@@ -179,7 +180,7 @@ def _size_warnings(series: Series, beyond: list[Forecast]) -> Iterator[str]:
         )
 
 
-def _workers(sizes: list[int]) -> str:
+def _sizes(series: Series, sizes: list[int]) -> str:
     if len(sizes) == 1:
-        return counted(sizes[0], "worker")
-    return f"{listing(f'{size:,}' for size in sizes)} workers"
+        return series.size_words(sizes[0])
+    return f"{listing(f'{size:,}' for size in sizes)} {series.size_noun}s"

@@ -167,7 +167,7 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
         if any(series.reached(run.world_size) for run in series.missed()):
             text += " Time to target is that of the others, and so may be too low."
         yield text
-    for remark in restart_remarks(series, series.worker):
+    for remark in restart_remarks(series):
         yield remark[0].lower() + remark[1:]
     if advice and advice.by_target:
         pass  # What a larger batch does to convergence has been measured.
@@ -201,8 +201,7 @@ def _caveats(part: SeriesPlan, request: Request) -> Iterator[str]:
             "totals. `scalability proposal` adds validation and checkpoints."
         )
     if request.price_per_gpu_hour is not None and all(row.price is None for row in rows):
-        in_nodes = series.points[0].runs[0].run.in_nodes
-        why = "its GPUs are not known. Add --gpus-per-node" if in_nodes else "it used no GPU"
+        why = "its GPUs are not known. Add --gpus-per-node" if series.in_nodes else "it used no GPU"
         yield f"there is no price, since {why}."
     if request.grid_intensity is not None and all(row.co2_kg is None for row in rows):
         yield "there is no CO₂ figure, since energy was not measured. --assume-watts estimates it."

@@ -39,7 +39,7 @@ def least_time_s(point: Point, allowance: float = _ALLOWANCE) -> float:
     return point.time_s - fmean(map(saved_s, point.runs))
 
 
-def restart_remarks(series: Series, noun: str) -> Iterator[str]:
+def restart_remarks(series: Series) -> Iterator[str]:
     """Yield a remark on each size whose time to target may hold work that was done again."""
     timed = series.to_target
     if timed is None:
@@ -50,8 +50,8 @@ def restart_remarks(series: Series, noun: str) -> Iterator[str]:
             continue
         restarts = counted(sum(run.attempts - 1 for run in restarted), "restart")
         text = (
-            f"On {counted(point.world_size, noun)}, the measurements had {restarts}, and time to "
-            "target includes the work that was done again."
+            f"On {series.size_words(point.world_size)}, the measurements had {restarts}, and "
+            "time to target includes the work that was done again."
         )
         if all(redone_s(run) for run in restarted):
             time_s = least_time_s(point, 1)

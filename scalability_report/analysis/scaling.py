@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean, stdev
 from typing import Literal
 
 from scalability_profiling.shared.layout import Layout
+from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.rates import Rates, measure_rates
 from scalability_report.analysis.series import WORK_TOLERANCE, Replicates, SeriesRuns
 from scalability_report.analysis.steady import comparable_work, mean_of_known
@@ -108,9 +110,18 @@ class Series:
         return self.to_target if self.to_target and len(self.to_target.curve) > 1 else self
 
     @property
-    def worker(self) -> str:
-        """What its sizes count."""
-        return "node" if self.baseline.runs[0].run.in_nodes else "worker"
+    def in_nodes(self) -> bool:
+        """Whether its sizes count nodes rather than ranks."""
+        return self.baseline.runs[0].run.in_nodes
+
+    @cached_property
+    def size_noun(self) -> str:
+        """What every document calls the things that its sizes count."""
+        return size_noun(self.points)
+
+    def size_words(self, world_size: int) -> str:
+        """Return a size with its noun, such as "16 GPUs"."""
+        return counted(world_size, self.size_noun)
 
     def at(self, world_size: int) -> Point | None:
         """Return its point of this size, if it has one."""
@@ -167,12 +178,28 @@ class Series:
         return self.points[:1] if self.no_speedup else self.all_points
 
 
-def size_label(series: Sequence[Series]) -> str:
-    """Return the title of a column or axis of these series' sizes."""
-    units = {one.worker for one in series}
-    if len(units) > 1:
-        return "Workers or nodes"
-    return "Nodes" if units == {"node"} else "Workers"
+def size_noun(points: Iterable[Point]) -> str:
+    """Return what the points' sizes count: "GPU", "worker", "node", or such as "GPU or node".
+
+    Ranks are called GPUs if their source counts as many GPUs, or names the GPU and gives no count.
+    """
+
+    def has_a_gpu_each(run: Run) -> bool:
+        gpus = run.facts.gpus
+        return bool(run.facts.gpu_model) if gpus is None else gpus == run.world_size
+
+    runs = [steady.run for point in points for steady in point.runs]
+    by_rank = [run for run in runs if not run.in_nodes]
+    noun = "GPU" if all(map(has_a_gpu_each, by_rank)) else "worker"
+    if len(by_rank) == len(runs):
+        return noun
+    return f"{noun} or node" if by_rank else "node"
+
+
+def size_label(series: Iterable[Series]) -> str:
+    """Return the title of a column or axis of these series' sizes, such as "GPUs"."""
+    nouns = size_noun(point for one in series for point in one.points).replace(" or ", "s or ")
+    return f"{nouns[0].upper()}{nouns[1:]}s"
 
 
 def infer_law(sizes: Sequence[Replicates]) -> Law:

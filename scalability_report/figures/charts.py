@@ -107,7 +107,7 @@ def speed_label(basis: Basis) -> str:
 
 def _speedup(drawn: Drawn, spread: str) -> Chart | None:
     weak = any(series.law.scaling == "weak" for _, series in drawn)
-    ideal = "The dashed ideal doubles with the workers."
+    ideal = "The dashed ideal doubles with the size."
     if all(len(series.curve) == 1 for _, series in drawn):
         ideal = "With one size only, it is 1 by definition."
     return _curve_chart(

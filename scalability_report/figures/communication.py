@@ -16,6 +16,7 @@ from scalability_profiling.shared.job.traffic import Traffic
 from scalability_profiling.shared.wording import byte_size, counted, printable
 from scalability_report.analysis.communication import traffic_of, transfer_and_waiting_s
 from scalability_report.analysis.results import Results
+from scalability_report.analysis.scaling import size_label
 from scalability_report.analysis.series import group_by
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.curves import plain_number
@@ -46,7 +47,7 @@ def _bandwidth(results: Results) -> Chart | None:
         whose = f"{series.label}, " if len(results.series) > 1 else ""
         for (name, size), same in group_by(rated, lambda t: (t.operation, t.group_size)).items():
             groups = "" if size == point.world_size else f", groups of {size}"
-            lines[f"{name}, {whose}{counted(point.world_size, 'worker')}{groups}"] = same
+            lines[f"{name}, {whose}{series.size_words(point.world_size)}{groups}"] = same
     if not lines and not results.ceilings:
         return None
     kept = sorted(lines, key=lambda label: -sum(t.time_s or 0 for t in lines[label]))[:MAX_LINES]
@@ -118,6 +119,7 @@ def _waiting(results: Results) -> Chart | None:
         {"transfer": "#D55E00", "waiting for peers": "#F0C674"},
         title="Transfer and waiting",
         x_label="Share of the time (%)",
+        y_label=size_label(results.series),
     )
     return Chart(WAITING, caption, draw) if stacks else None
 
@@ -127,7 +129,7 @@ def _lateness(results: Results) -> Chart | None:
     for series in results.series:
         runs = [steady.run for point in series.points for steady in point.runs]
         if (run := next((run for run in reversed(runs) if run.lateness), None)) and run.lateness:
-            panels[f"{series.label}, {counted(run.world_size, 'worker')}"] = run.lateness
+            panels[f"{series.label}, {series.size_words(run.world_size)}"] = run.lateness
     caption = (
         "How long after the first of its group each rank reached a collective, in the last run at "
         "each series' largest size. A straggler is a dark band. Grey is time without a reading. "

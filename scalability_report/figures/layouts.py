@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter
 
 from scalability_report.analysis.layouts import BestLayouts
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point
+from scalability_report.analysis.scaling import Point, size_label
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.curves import plain_number, size_axis
 from scalability_report.figures.style import GREY, Look, add_legend, look_for, new_figure
@@ -54,14 +54,6 @@ def speed_per_worker(point: Point, unit: str) -> float | None:
     return float(rate / amount / point.world_size) if rate else None
 
 
-def worker_name(points: Sequence[Point]) -> str:
-    """Return what the points' sizes count: "GPU", "node", "worker", or "worker or node"."""
-    in_nodes = [point.runs[0].run.in_nodes for point in points]
-    if any(in_nodes):
-        return "node" if all(in_nodes) else "worker or node"
-    return "GPU" if all(p.gpu_hours == p.worker_hours for p in points) else "worker"
-
-
 def plan_layout_charts(results: Results) -> list[Chart]:
     """Return the chart of layouts, if any workload had a choice of them."""
     shown = [*results.series, *results.advised_too]
@@ -85,8 +77,7 @@ def _draw(drawn: Sequence[tuple[Look, BestLayouts]]) -> tuple[Figure, Axes]:
     for axes, (look, best) in zip(panels, drawn, strict=True):
         _draw_panel(axes, look, best)
         size_axis(axes, sizes)
-    worker = worker_name([point for _, best in drawn for point in best.series.points])
-    panels[-1].set_xlabel(f"{worker[0].upper()}{worker[1:]}s")
+    panels[-1].set_xlabel(size_label(best.series for _, best in drawn))
     entries: list[tuple[Artist, str]] = [
         (axes.lines[0], look.label) for axes, (look, _) in zip(panels, drawn, strict=True)
     ]
@@ -113,6 +104,6 @@ def _draw_panel(axes: Axes, look: Look, best: BestLayouts) -> None:
         alpha=0.4,
         lw=0,
     )
-    axes.set(ylim=(0, 1.08 * max(speeds)), ylabel=f"{unit} per {worker_name(winners)}")
+    axes.set(ylim=(0, 1.08 * max(speeds)), ylabel=f"{unit} per {best.series.size_noun}")
     axes.yaxis.set_major_formatter(FuncFormatter(plain_number))
     axes.grid(visible=True)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scalability_profiling.shared.wording import counted, number, printable
+from scalability_profiling.shared.wording import number, printable
 from scalability_report.analysis.breakdown import Parts, shown_breakdown, shown_loss
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.scaling import Point, Series, size_label
 from scalability_report.figures.charts import Chart
 from scalability_report.figures.stacks import Stack, draw_stacks
 from scalability_report.figures.style import GREY, WIDTH_IN
@@ -62,6 +62,7 @@ def _breakdown(results: Results) -> Chart | None:
         {label_of(name): _COLOURS[name] for name in names},
         title="Where the time went",
         x_label="Share of the time (%)",
+        y_label=size_label(results.series),
     )
     caption = "Each size's time, as the mean over ranks. What was not measured is within “other”."
     return Chart(BREAKDOWN, caption, draw) if stacks else None
@@ -105,7 +106,7 @@ def _draw(panels: Sequence[tuple[Series, Point, Parts]]) -> tuple[Figure, Axes]:
             axes.tick_params("x", labelsize="small")
         ends = [bar[2] for bar in bars]
         axes.set(ylabel=f"Time per {series.basis} (s)", ylim=(min(0, *ends), 1.15 * max(ends)))
-        size = counted(point.world_size, series.worker)
+        size = series.size_words(point.world_size)
         title = f"From ideal to measured: {series.label[:60]}, {size}"
         axes.set_title(printable(title), parse_math=False)
     return figure, all_axes[0]

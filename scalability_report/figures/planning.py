@@ -82,13 +82,13 @@ def _trade_off(name: str, drawn: Drawn, basis: Basis, plan: Plan) -> Chart:
             for p, n in shares
         ]
         lines.append((look, spots))
-    billed = {"GPU" if p.gpu_hours is not None else s.worker for s in judged for p in s.points}
+    billed = {"GPU" if p.gpu_hours is not None else s.size_noun for s in judged for p in s.points}
     cost = " or ".join(sorted(billed))
     request = plan.request if all(planned) else Request()
     grows = any(is_uneven(series, request) for series in judged)
     caption = (
-        f"Each measured size, labelled with its {size_label(judged).lower()}. Lower is cheaper, "
-        "and further left is faster. Both axes are logarithmic."
+        "Each point is labelled with its measured size. Lower is cheaper, and further left is "
+        "faster. Both axes are logarithmic."
         + (" Every size is shown for the work of its baseline." if grows else "")
     )
     return Chart(

@@ -34,7 +34,7 @@ def thinned(stacks: Sequence[Stack]) -> dict[str, list[Stack]]:
 
 
 def draw_stacks(
-    stacks: Sequence[Stack], colours: Mapping[str, str], *, title: str, x_label: str
+    stacks: Sequence[Stack], colours: Mapping[str, str], *, title: str, x_label: str, y_label: str
 ) -> tuple[Figure, Axes]:
     """Draw the stacks under their series' names. `colours` maps each part's name to a colour."""
     series = thinned(stacks)
@@ -58,7 +58,7 @@ def draw_stacks(
         row += 1.1
     figure.set_figheight(1.1 + 0.2 * max(row, 4))
     axes.set_yticks(list(ticks), list(ticks.values()))
-    axes.set(ylim=(row - 0.4, -0.5), ylabel="Workers", xlabel=x_label)
+    axes.set(ylim=(row - 0.4, -0.5), ylabel=y_label, xlabel=x_label)
     axes.set_xlim(0, 1.04 * max(sum(stack.values) for stack in stacks) or 1)
     axes.grid(visible=True, axis="x")
     add_legend(figure, [(Patch(color=colour), name) for name, colour in colours.items()])

@@ -105,7 +105,7 @@ def _charged(plan: PlanFile, sizing: Sizing) -> float:
     if plan.unit == "gpu-hours":
         if gpus:
             return gpus
-        if sizing.series.worker == "node":
+        if sizing.series.in_nodes:
             top.fail("gpus_per_node", "the source counts nodes, so GPU-hours need this key.")
         top.fail("unit", 'the measured runs used no GPU. Give "node-hours" or "core-hours".')
     if nodes is None and gpus:

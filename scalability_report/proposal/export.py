@@ -42,7 +42,7 @@ def _row(row: Row, unit_factor: float) -> dict[str, object]:
         "name": row.kind.name,
         "strategy": sizing.series.label,
         "world_size": sizing.world_size,
-        "world_size_counts": f"{sizing.series.worker}s",
+        "world_size_counts": "nodes" if sizing.series.in_nodes else "workers",
         "gpus": sizing.gpus,
         "nodes": sizing.nodes,
         "count": row.kind.count,

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from matplotlib.figure import Figure
 
-from scalability_report.analysis.scaling import Series
+from scalability_report.analysis.scaling import Series, size_label
 from scalability_report.figures.curves import Curve, Marks, draw_curves
 from scalability_report.figures.style import Look, look_for
 from scalability_report.proposal.budget import Budget
-from scalability_report.proposal.sizing import worker_noun
 
 #: Lower than a report's figures, so that six kinds of run fit on two pages.
 _HEIGHT_IN = 2.5
@@ -37,11 +36,10 @@ def draw(budget: Budget) -> Figure:
     sizings = [row.sizing for row in budget.rows if len(row.sizing.timed.curve) > 1]
     planned = [(sizing.world_size, sizing.size.speedup) for sizing in sizings]
     forecast = [place for place, sizing in zip(planned, sizings, strict=True) if sizing.forecast]
-    nouns = " or ".join(dict.fromkeys(f"{worker_noun(series)}s" for series, _ in drawn))
     figure, _ = draw_curves(
         curves,
         title="",
-        x_label=nouns[0].upper() + nouns[1:],
+        x_label=size_label(series for series, _ in drawn),
         y_label="Speedup",
         log=True,
         linear=budget.plan.axes == "linear",

@@ -113,7 +113,7 @@ def _warnings(budget: Budget) -> Iterator[str]:
         yield f"The source names no GPU model, which a committee will ask for. {remedy}"
     for row in budget.rows:
         kind, part = row.kind, row.sizing.part
-        if kind.workers and part.series.worker == "node":
+        if kind.workers and part.series.in_nodes:
             yield f"{kind.name}: the source counts nodes, so workers means {full_size(row)}."
         if row.time.lacks_checkpoints:
             yield (

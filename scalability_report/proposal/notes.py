@@ -15,7 +15,6 @@ from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import is_untimed
 from scalability_report.proposal.budget import Budget, Row
 from scalability_report.proposal.hours import warmup_s
-from scalability_report.proposal.sizing import size_words, worker_noun
 from scalability_report.proposal.words import as_given, given_percent, precise, scope
 from scalability_report.render.document import Item, Items
 
@@ -156,7 +155,7 @@ def _about_measurements(budget: Budget) -> Iterator[str]:
             )
     noisy = [(s, p.world_size) for s in budget.series for p in s.judged.curve if is_noisy(p)]
     if noisy:
-        where = listing(dict.fromkeys(size_words(series, size) for series, size in noisy))
+        where = listing(dict.fromkeys(series.size_words(size) for series, size in noisy))
         yield (
             f"On {where}, the times of {'some ' if len(budget.series) > 1 else ''}repeated runs "
             f"spread over more than {given_percent(NOISY_SPREAD)} of their mean."
@@ -172,8 +171,8 @@ def _about_measurements(budget: Budget) -> Iterator[str]:
 
 def _sizes(series: Series, sizes: list[int]) -> str:
     if len(sizes) == 1:
-        return size_words(series, sizes[0])
-    return f"{listing(f'{size:,}' for size in sizes)} {worker_noun(series)}s"
+        return series.size_words(sizes[0])
+    return f"{listing(f'{size:,}' for size in sizes)} {series.size_noun}s"
 
 
 def _why_no_energy(row: Row) -> str:

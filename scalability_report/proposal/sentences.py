@@ -13,7 +13,6 @@ from scalability_report.analysis.series import group_by
 from scalability_report.analysis.targets import holds_validation, own_target
 from scalability_report.model import UNNAMED
 from scalability_report.proposal.budget import Budget, Row
-from scalability_report.proposal.sizing import size_words
 from scalability_report.proposal.tables import total_text
 from scalability_report.proposal.words import (
     as_percent,
@@ -111,7 +110,7 @@ def _time_to_target(budget: Budget) -> Iterator[str]:
 
 def _span(series: Series) -> str:
     low, high = series.baseline.world_size, series.points[-1].world_size
-    return (f"{low:,} to " if low < high else "") + size_words(series, high)
+    return (f"{low:,} to " if low < high else "") + series.size_words(high)
 
 
 def _workload(series: Series) -> Iterator[str]:
@@ -203,7 +202,7 @@ def _why(budget: Budget, rows: Sequence[Row]) -> Iterator[str]:
                 below = "" if holds(point.efficiency, least) else f", below our limit of {limit}"
                 yield f"Its efficiency by {by} is {as_percent(point.efficiency)}{below}."
     if best:
-        advised = size_words(series, best.world_size)
+        advised = series.size_words(best.world_size)
         also = " and reached the target" if _passed_over(series, advice) else ""
         is_explained = any(
             row.sizing.world_size == best.world_size for row in budget.rows_of(series)
@@ -226,7 +225,7 @@ def _timed_otherwise(rows: Sequence[Row], advice: Advice) -> Iterator[str]:
     is_larger = advice.recommended is not advice.series.baseline
     if steady and is_larger and advice.by_target and not steady[0].sizing.series.no_speedup:
         efficiency = as_percent(steady[0].sizing.size.efficiency)
-        size = size_words(advice.series, steady[0].sizing.world_size)
+        size = advice.series.size_words(steady[0].sizing.world_size)
         yield (
             f"The hours of {names(steady)} follow throughput, by which the efficiency on {size} "
             f"is {efficiency}."
@@ -237,7 +236,7 @@ def _why_advised(series: Series, advice: Advice, best: Point, least: float) -> I
     judged = advice.series
     measure = "time to target" if advice.by_target else "throughput"
     rule = f"{given_percent(least)} efficiency by {measure}"
-    baseline = size_words(series, judged.baseline.world_size)
+    baseline = series.size_words(judged.baseline.world_size)
     if _passed_over(series, advice):
         yield "This is the only measured size at which a run reached the target."
         return
@@ -251,7 +250,7 @@ def _why_advised(series: Series, advice: Advice, best: Point, least: float) -> I
             f"{as_percent(best.efficiency)} against {baseline}."
         )
     if larger := [point for point in judged.points if point.world_size > best.world_size]:
-        following = size_words(series, larger[0].world_size)
+        following = series.size_words(larger[0].world_size)
         yield f"The next size, {following}, has {as_percent(larger[0].efficiency)}."
     elif best.world_size == series.points[-1].world_size:
         yield "No larger size has a result."
@@ -259,7 +258,7 @@ def _why_advised(series: Series, advice: Advice, best: Point, least: float) -> I
         return
     other = choose(series, [point.efficiency for point in series.points], least)
     if other and other.world_size > best.world_size:
-        text = f"Throughput alone would suggest {size_words(series, other.world_size)}"
+        text = f"Throughput alone would suggest {series.size_words(other.world_size)}"
         there = judged.at(other.world_size)
         if there is None:
             yield f"{text}, but no run of that size reached the target."
@@ -276,7 +275,7 @@ def _doubts(advice: Advice) -> Iterator[str]:
     doubts, series = advice.doubts, advice.series
 
     def sizes(found: Sequence[int | None]) -> str:
-        *first, last = (size_words(series, size) if size else "no size" for size in found)
+        *first, last = (series.size_words(size) if size else "no size" for size in found)
         return f"{', '.join(first)} or {last}" if first else last
 
     if doubts.by_runs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from scalability_profiling.shared.wording import counted, listing, suggest
+from scalability_profiling.shared.wording import listing, suggest
 from scalability_report.analysis.allocation import footprint
 from scalability_report.analysis.cautions import NO_SPEEDUP
 from scalability_report.analysis.forecast import Forecast, forecast_series
@@ -67,7 +67,7 @@ def size_kind(kind: Kind, plan: PlanFile, results: Results, advised: Plan) -> Si
     warnings: list[str] = []
     if size is None:
         sizes = listing((f"{point.world_size:,}" for point in timed.all_points), 12)
-        known = f"There are times for {sizes} {series.worker}s."
+        known = f"There are times for {sizes} {series.size_noun}s."
         if series.measured_at(workers) or series.missed(workers):
             kind.table.fail("workers", f"no run of size {workers:,} reached the target. {known}")
         forecasts, warnings = forecast_series(timed, [workers])
@@ -76,17 +76,6 @@ def size_kind(kind: Kind, plan: PlanFile, results: Results, advised: Plan) -> Si
         size = forecasts[0]
     gpus, nodes = footprint(timed, size, plan.gpus_per_node)
     return Sizing(part, timed, size, gpus, math.ceil(nodes) if nodes else None, tuple(warnings))
-
-
-def worker_noun(series: Series) -> str:
-    """Return what the series' sizes count: "node", "GPU" or, if that is not known, "worker"."""
-    has_a_gpu_each = all(p.runs[0].run.facts.gpus == p.world_size for p in series.points)
-    return "GPU" if has_a_gpu_each and series.worker != "node" else series.worker
-
-
-def size_words(series: Series, world_size: int) -> str:
-    """Return a size with its noun, such as "16 GPUs"."""
-    return counted(world_size, worker_noun(series))
 
 
 def _names(series: Series) -> set[str]:

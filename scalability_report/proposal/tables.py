@@ -8,11 +8,10 @@ from scalability_profiling.shared.wording import NOT_MEASURED, number, percent
 from scalability_report.analysis.forecast import Forecast
 from scalability_report.analysis.layouts import BEST
 from scalability_report.analysis.restarts import restart_remarks
-from scalability_report.analysis.scaling import Point, Series, samples_to_target
+from scalability_report.analysis.scaling import Point, Series, samples_to_target, size_label
 from scalability_report.model import RATES, speed, speed_unit_of
 from scalability_report.proposal.budget import Budget, Row
 from scalability_report.proposal.hours import Overhead
-from scalability_report.proposal.sizing import worker_noun
 from scalability_report.proposal.words import (
     ASSUMED,
     DIGITS,
@@ -64,7 +63,7 @@ def efficiency_table(budget: Budget) -> TextTable:
         caption += f" {FORECAST} marks a forecast."
     for series in budget.series:
         whose = f" For {budget.name_of(series)}:" if len(budget.series) > 1 else ""
-        caption += "".join(f"{whose} {one}" for one in restart_remarks(series, worker_noun(series)))
+        caption += "".join(f"{whose} {one}" for one in restart_remarks(series))
     named = list(zip(budget.series, groups, strict=True))
     if len(named) > 1 and (_LAYOUT in columns or len(columns) > _MAX_BESIDE_NAME):
         parts = [
@@ -101,8 +100,7 @@ def _aligned(
 
 
 def _size_column(series: Series) -> Column:
-    noun = worker_noun(series)
-    return Column(f"{noun[0].upper()}{noun[1:]}s")
+    return Column(size_label([series]))
 
 
 def _speed_column(series: Series) -> Column:

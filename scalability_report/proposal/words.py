@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.proposal.budget import Budget, Row
-from scalability_report.proposal.sizing import size_words, worker_noun
 
 FORECAST, ASSUMED = "*", "†"
 #: With four significant digits, a total that is recomputed from the page is within 0.1 %.
@@ -59,7 +58,7 @@ def scope(budget: Budget, rows: Sequence[Row]) -> str:
 def full_size(row: Row) -> str:
     """Return a row's size with its nodes or GPUs, such as "16 GPUs (4 nodes)"."""
     sizing = row.sizing
-    text = size_words(sizing.series, sizing.world_size)
-    if worker_noun(sizing.series) == "node":
+    text = sizing.series.size_words(sizing.world_size)
+    if sizing.series.in_nodes:
         return f"{text} ({counted(round(sizing.gpus), 'GPU')})" if sizing.gpus else text
     return f"{text} ({counted(sizing.nodes, 'node')})" if sizing.nodes else text

@@ -113,7 +113,7 @@ def _recommendation(part: SeriesPlan, advice: Advice, request: Request) -> str:
             merit = "reached the target"
         text += f", the {base_words}: no larger size {merit} and holds {limit(request)}."
     else:
-        base = _count(series, series.baseline, request)
+        base = series.size_words(series.baseline.world_size)
         opening = ". That is" if series.strategy == BEST else ","
         text += f"{opening} {percent(point.efficiency)}\u00a0% as efficient as {base}."
     for row in part.allocations:
@@ -215,7 +215,8 @@ def _beats(rival: Rival, request: Request) -> str:
 
 def _measured(series: Series, request: Request) -> str:
     point, (amount, unit) = series.points[0], UNITS[series.basis]
-    hours = f"{number(billed_hours(point) * amount)} {'GPU' if point.gpu_hours else 'worker'}-hours"
+    billed = "GPU" if point.gpu_hours else series.size_noun
+    hours = f"{number(billed_hours(point) * amount)} {billed}-hours"
     time = number(point.time_s * amount)
     return f"{_named(series, point, request)}, with {time}\u00a0s and {hours} per {unit}"
 
@@ -227,18 +228,10 @@ def _named(series: Series, point: Point, request: Request) -> str:
 def _size(series: Series, point: Point, request: Request) -> str:
     """Return a size and its nodes, such as `16 GPUs (2 nodes)`."""
     _, nodes = footprint(series, point, request.gpus_per_node)
-    text = _count(series, point, request)
-    if nodes and nodes > 1 and not point.runs[0].run.in_nodes:
+    text = series.size_words(point.world_size)
+    if nodes and nodes > 1 and not series.in_nodes:
         return f"{text} ({counted(round(nodes), 'node')})"
     return text
-
-
-def _count(series: Series, point: Point, request: Request) -> str:
-    """Return a size in the unit that its source counts, such as `16 GPUs`."""
-    if point.runs[0].run.in_nodes:
-        return counted(point.world_size, "node")
-    gpus, _ = footprint(series, point, request.gpus_per_node)
-    return counted(point.world_size, "GPU" if gpus == point.world_size else "worker")
 
 
 def method(plan: Plan) -> Iterator[Item]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 
-from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
+from scalability_profiling.shared.wording import NOT_MEASURED, listing, number, percent
 from scalability_report.analysis.breakdown import (
     CATEGORIES,
     SHOWN_CATEGORIES,
@@ -38,6 +38,7 @@ from scalability_report.render.document import (
     TextTable,
 )
 from scalability_report.report.plan_rows import Row, layout_fields
+from scalability_report.report.tables import size_column
 
 #: How many findings, losses or doubts the report lists.
 MAX_FINDINGS = 12
@@ -199,7 +200,7 @@ def _title(one: Finding, results: Results) -> str:
 
 def _lead(title: str, series: Series, point: Point, results: Results) -> str:
     name = f"{series.label}, " if len(results.series) > 1 else ""
-    return f"{title} ({name}{counted(point.world_size, series.worker)})."
+    return f"{title} ({name}{series.size_words(point.world_size)})."
 
 
 def _merged(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
@@ -215,7 +216,7 @@ def _findings(results: Results) -> Iterator[Block]:
     for one, others in merged[:MAX_FINDINGS]:
         amount = UNITS[one.series.basis][0]
         sizes = listing(
-            counted(o.point.world_size, "worker")
+            o.series.size_words(o.point.world_size)
             + ("" if o.cause.cost_s is None else f" ({number(o.cause.cost_s * amount)} s)")
             for o in sorted(others, key=lambda other: other.point.world_size)
         )
@@ -302,7 +303,7 @@ def _parts_table(
                 rows.append((f"{point.world_size:,}", *(c.replace("-", "−") for c in cells)))
         groups += [RowGroup(series.label, f"per {series.basis}", tuple(rows))] if rows else []
     titles = [*(label_of(name).capitalize() for name in names), "Sum"]
-    columns = (Column("Workers"), *(Column(title, "s") for title in titles))
+    columns = (size_column(results.series), *(Column(title, "s") for title in titles))
     return TextTable(caption, columns, tuple(groups)).narrowed() if groups else None
 
 
@@ -324,5 +325,5 @@ def _factors_table(results: Results) -> TextTable | None:
         "mean. A serial fraction that stays level points to serial work, and one that grows to "
         "overhead."
     )
-    columns = (Column("Workers"), *(Column(title, "%") for title in titles))
+    columns = (size_column(results.series), *(Column(title, "%") for title in titles))
     return TextTable(caption, columns, tuple(groups)).narrowed() if groups else None

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from scalability_profiling.shared.wording import NOT_MEASURED, listing, number, percent
 from scalability_report.analysis.layouts import BestLayouts, Contest
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
-from scalability_report.figures.layouts import speed_per_worker, speed_unit, worker_name
+from scalability_report.analysis.scaling import Point, Series, size_noun
+from scalability_report.figures.layouts import speed_per_worker, speed_unit
 from scalability_report.model import Exclusion
 from scalability_report.render.document import Column, Item, RowGroup, TextTable
 from scalability_report.report.export import GIB
@@ -151,7 +151,7 @@ def _peak_origin(point: Point, results: Results) -> str:
 
 
 def _rate_columns(points: Sequence[Point]) -> Columns:
-    unit, worker = speed_unit(points), worker_name(points)
+    unit, worker = speed_unit(points), size_noun(points)
     per_worker = [(p.rates.flops_per_s or 0) / p.world_size for p in points]
     amount, prefix = (1e12, "T") if max(per_worker, default=0) >= 1e12 else (1e9, "G")
     columns: Columns = {

@@ -147,10 +147,10 @@ def _merits(advice: Advice, point: Point, request: Request, per_sample: bool) ->
 
 
 def _point_columns(basis: Basis, on_gpus: bool, parts: Sequence[SeriesPlan]) -> Columns[Point]:
-    amount, worker = UNITS[basis][0], parts[0].series.worker if parts else "worker"
+    amount, noun = UNITS[basis][0], parts[0].series.size_noun if parts else "worker"
     return {
         Column("Time", "s"): lambda p: number(p.time_s * amount),
-        Column("Cost", "GPU-h" if on_gpus else f"{worker}-h"): lambda p: (
+        Column("Cost", "GPU-h" if on_gpus else f"{noun}-h"): lambda p: (
             NOT_MEASURED if on_gpus and p.gpu_hours is None else number(billed_hours(p) * amount)
         ),
         Column("Energy", "Wh"): lambda p: (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from scalability_profiling.shared.wording import counted, listing, number, percent
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series
+from scalability_report.analysis.scaling import Point, Series, size_noun
 from scalability_report.analysis.series import group_by
 from scalability_report.model import RATES, UNITS, Exclusion, Measurement, speed, speed_unit_of
 from scalability_report.render.document import Item, Items
@@ -31,16 +31,17 @@ def scope(results: Results, notes: int) -> str:
     """Return the paragraph that says which runs, sizes and hardware the report rests on."""
     runs = results.runs
     spans = []
-    for in_nodes, alike in group_by(runs, lambda steady: steady.run.in_nodes).items():
-        sizes = sorted({steady.run.world_size for steady in alike})
+    for alike in group_by(results.measured, lambda series: series.in_nodes).values():
+        points = [point for series in alike for point in series.points]
+        sizes = sorted({point.world_size for point in points})
         start = f"{sizes[0]:,} to " if len(sizes) > 1 else ""
-        spans.append(start + counted(sizes[-1], "node" if in_nodes else "worker"))
+        spans.append(start + counted(sizes[-1], size_noun(points)))
     hardware = sorted({model for steady in runs if (model := steady.run.facts.gpu_model)})
     if all(steady.run.facts.gpus == 0 for steady in runs):
         hardware = ["CPUs"]
-    where = f" on {listing(hardware)}" if hardware else ""
+    where = f" ({listing(hardware)})" if hardware else ""
     text = (
-        f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} with "
+        f"This report rests on {counted(sum(s.run.repeats for s in runs), 'run')} on "
         f"{' or '.join(spans)}{where}."
     )
     if results.unshown:
@@ -92,7 +93,7 @@ def _headline(series: Series) -> str:
         shown = f"{number(speed(series.basis, point.time_s))} {speed_unit_of(series.basis)}"
         if by_samples:
             shown = f"{number(point.samples_per_s)} samples/s"
-        return f"{shown} on {counted(point.world_size, series.worker)}"
+        return f"{shown} on {series.size_words(point.world_size)}"
 
     if series.no_speedup:
         return f"{lead} {listing(map(at, series.points))}. These sizes cannot be compared."
@@ -109,7 +110,7 @@ def _headline(series: Series) -> str:
         text += f" By time to target, the efficiency is {percent(reached.efficiency)}\u00a0%."
     fastest = max(series.curve, key=lambda point: point.speedup)
     if fastest is not last:
-        text += f" It is fastest on {counted(fastest.world_size, series.worker)}."
+        text += f" It is fastest on {series.size_words(fastest.world_size)}."
     if base.energy_wh and last.energy_wh:
         amount, unit = UNITS[series.basis]
         low, high = (
@@ -214,7 +215,7 @@ def _scaling_method(results: Results) -> str:
     ]
     sentences = ["The baseline p₀ of a series is its smallest size."]
     if any(series.borrows_baseline for series in results.series):
-        sentences.append("Where it has no one-worker run, the non-distributed run stands in.")
+        sentences.append("Where it has no run of size 1, the non-distributed run stands in.")
     if any(law.scaling == "strong" for law in laws):
         sentences.append(
             "In strong scaling the work is fixed: speedup is T(p₀)/T(p), and efficiency is "
@@ -222,7 +223,7 @@ def _scaling_method(results: Results) -> str:
         )
     if any(law.scaling == "weak" for law in laws):
         sentences.append(
-            "In weak scaling the work grows with the workers: efficiency is T(p₀)/T(p), and "
+            "In weak scaling the work grows with the size: efficiency is T(p₀)/T(p), and "
             "speedup is that of the throughput."
         )
     if RATES.keys() & results.bases or not all(series.law.regular for series in results.series):

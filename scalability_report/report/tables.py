@@ -8,7 +8,7 @@ from statistics import stdev
 
 from scalability_profiling.shared.wording import NOT_MEASURED, counted, listing, number, percent
 from scalability_report.analysis.results import Results
-from scalability_report.analysis.scaling import Point, Series, size_label
+from scalability_report.analysis.scaling import Point, Series, size_label, size_noun
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.model import RATES, UNITS, speed, speed_unit_of
@@ -24,7 +24,7 @@ _MAX_SECTIONS = 20
 
 def summary_tables(results: Results) -> list[TextTable]:
     """Return the main tables. Series share one if their times and their sizes have one unit."""
-    alike = group_by(results.series, lambda one: (one.basis, one.worker))
+    alike = group_by(results.series, lambda one: (one.basis, one.in_nodes))
     models = {_model_name(one) for one in results.series}
 
     def remark(series: Series) -> str:
@@ -60,7 +60,7 @@ def _summary_table(series: Sequence[Series], remark: Callable[[Series], str]) ->
         **speeds,
         Column("Speedup", "×"): lambda p: NOT_MEASURED if id(p) in apart else f"{p.speedup:,.2f}",
         Column("Efficiency", "%"): lambda p: percent(None if id(p) in apart else p.efficiency),
-        Column("Cost", "GPU-h" if on_gpus else f"{series[0].worker}-h"): lambda p: number(
+        Column("Cost", "GPU-h" if on_gpus else f"{series[0].size_noun}-h"): lambda p: number(
             (p.gpu_hours and p.gpu_hours * amount) if on_gpus else p.worker_hours * amount
         ),
         Column("Energy", "Wh"): lambda p: (
@@ -113,10 +113,12 @@ def work_table(results: Results) -> TextTable | None:
         return cell
 
     is_split = any(p.layout and p.layout.ranks_per_replica > 1 for _, p in results.points)
+    noun = size_noun(point for _, point in results.points)
+    holder = "replica" if is_split else "GPU" if noun == "GPU" else "worker"
     columns: dict[Column, Cell] = {
         Column("Nodes"): fact("nodes"),
         Column("GPUs"): fact("gpus"),
-        Column("Batch", "per replica" if is_split else "per worker"): fact("batch_size"),
+        Column("Batch", f"per {holder}"): fact("batch_size"),
         Column("Global batch"): fact("global_batch_size"),
         Column("Samples", "per epoch"): fact("samples_per_epoch"),
         Column("Step time", "ms"): lambda p: number(p.step_time_s and p.step_time_s * 1000),
@@ -171,7 +173,7 @@ def sections_table(results: Results) -> TextTable | None:
         if rows:
             groups.append(RowGroup(series.label, "", tuple(rows)))
     columns = (
-        Column("Workers"),
+        size_column(results.series),
         Column("Section", numeric=False),
         Column("Calls", "per run"),
         Column("Time per call", "s"),
@@ -185,7 +187,7 @@ def sections_table(results: Results) -> TextTable | None:
 
 
 def _sizes_with_foreign_dies(points: list[Point]) -> list[str]:
-    """Return the numbers of workers at which a job used only one die of a two-die card."""
+    """Return the sizes at which a job used only one die of a two-die card."""
     sizes = {
         point.world_size
         for point in points
@@ -198,7 +200,7 @@ def cpu_energy_table(results: Results) -> TextTable | None:
     """Return the table of CPU energy and power, or None if it was measured nowhere."""
     series = [s for s in results.series if any(p.cpu_energy_wh is not None for p in s.points)]
     columns: dict[Column, Cell] = {
-        Column("Workers"): lambda p: f"{p.world_size:,}",
+        size_column(series): lambda p: f"{p.world_size:,}",
         Column("CPU energy", "Wh"): lambda p: number(p.cpu_energy_wh),
         Column("CPU power", "W"): lambda p: number(
             p.cpu_energy_wh and p.cpu_energy_wh * 3600 / p.time_s
@@ -250,7 +252,7 @@ def describe_law(series: Series) -> str:
     if series.basis in RATES or not law.regular:
         how = "by throughput"
     whose = " (non-distributed)" if series.borrows_baseline else ""
-    return f"{how}, baseline {counted(base.world_size, series.worker)}{whose}"
+    return f"{how}, baseline {series.size_words(base.world_size)}{whose}"
 
 
 _SOFTWARE = {

@@ -70,7 +70,7 @@ def target_table(results: Results) -> TextTable | None:
         [
             f"The time from a run's first step until {target}, {parts}.",
             "It is the mean of the runs that got there.",
-            *(remark for series in aimed for remark in restart_remarks(series, series.worker)),
+            *(remark for series in aimed for remark in restart_remarks(series)),
         ]
     )
     return TextTable(caption, columns, groups).narrowed() if groups else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scalability_profiling.shared.job.traffic import Traffic
-from scalability_profiling.shared.wording import byte_size, counted, number
+from scalability_profiling.shared.wording import byte_size, number
 from scalability_report.analysis.communication import traffic_of
 from scalability_report.analysis.results import Results
 from scalability_report.render.document import Column, RowGroup, TextTable
@@ -29,7 +29,7 @@ def traffic_table(results: Results, most: int = MAX_ROWS) -> TextTable | None:
         traffic = sorted(
             traffic_of(point), key=lambda t: (-(t.time_s or 0), -t.calls * t.size_bytes)
         )
-        remark = counted(point.world_size, "worker")
+        remark = series.size_words(point.world_size)
         if len(traffic) > most:
             remark += f"; the longest {most} of {len(traffic)}, with all in report.json"
         if longest := traffic[:most]:

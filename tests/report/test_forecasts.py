@@ -208,7 +208,7 @@ def test_a_lone_slow_run_is_left_out_and_named(slow, known):
     clean, _ = forecast_of([run(size) for size in sizes if size != slow], 128)
     assert (forecast.time_s, forecast.high_s) == approx((clean.time_s, clean.high_s))
     assert forecast.discounted_sizes == (slow,)
-    assert f"leaves out the time on {slow} workers" in warnings
+    assert f"leaves out the time on {slow} GPUs" in warnings
 
 
 def test_a_lone_slow_run_is_not_interpolated_from():
@@ -223,7 +223,7 @@ def test_a_slow_last_run_may_be_a_limit_or_bad_luck(sizes):
     assert forecast.method == "curves"
     assert forecast.time_s >= 9
     assert forecast.low_s < 1
-    assert "32 workers is far worse" in warnings
+    assert "32 GPUs is far worse" in warnings
 
 
 @pytest.mark.parametrize("known", [{}, {"layout": None}])

@@ -178,7 +178,7 @@ def test_of_very_many_series_the_longest_are_shown_and_all_are_exported():
     runs = [run(2, 4, f"s{n}", workload=f"w{n}") for n in range(40)]
     runs += [run(4, 2, f"s{n}", workload=f"w{n}") for n in range(20, 40)]
     study = make_study(*runs)
-    assert str(study).count("baseline 2 workers") == 8 and "one size only" not in str(study)
+    assert str(study).count("baseline 2 GPUs") == 8 and "one size only" not in str(study)
     assert "Of 40 series" in study.warnings[0]
     assert (len(study.summary()), len(study.advice())) == (60, 20)
 

@@ -13,8 +13,10 @@ from scalability_report.analysis.request import Request
 from scalability_report.cli import main
 from scalability_report.figures.charts import EFFICIENCY, SPEEDUP, plan_charts
 from scalability_report.proposal.folder import write_proposal
+from scalability_report.render.terminal import format_document
 from scalability_report.report import models, plan_tables, prose, tables
-from tests.support.proposals import TIMES, budget_of
+from scalability_report.report.compose import compose
+from tests.support.proposals import TIMES, budget_of, text_of
 from tests.support.studies import make_run, make_study
 from tests.support.training_logs import megatron
 
@@ -158,3 +160,19 @@ def test_the_example_plan_totals_what_the_readme_says():
     sentence = f"We request {1.15 * (ablations + final) / 3600:,.0f} node-hours"
     assert sentence in plain(done.stdout)
     assert sentence in (root / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("header", "noun"), [("GPUs", "GPU"), ("Workers", "worker"), ("Nodes", "node")]
+)
+def test_the_report_and_the_proposal_have_one_word_for_a_size(header, noun):
+    budget = budget_of(
+        {"name": "A", "epochs": 1}, table=TIMES.replace("GPUs", header), gpus_per_node=4
+    )
+    study = Study.from_files("times.csv")
+    plan = make_plan(study.results, Request(forecast=(1000,)))
+    report = plain(format_document(compose(study.results, plan, [])))
+    for text in (report, text_of(budget)):
+        assert set(re.findall(r"\b(?:4 to 32|16|1,000) (GPU|worker|node)s", text)) == {noun}
+        assert set(re.findall(r"(GPUs|Workers|Nodes) Runs", text)) == {header}
+    assert plan_charts(study.results)[0].draw()[1].get_xlabel() == header

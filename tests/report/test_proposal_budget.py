@@ -260,7 +260,7 @@ def test_a_reader_can_recompute_any_total_from_the_page():
         ({}, {"epochs": None, "tokens": 5}, "Give the work as epochs."),
         ({}, {"epochs": None, "to_target": True}, "runs[2].to_target: no run"),
         ({}, {"strategy": "zero"}, "runs[2].strategy: the source has no “zero”"),
-        ({}, {"workers": 2}, "runs[2].workers: there is no forecast for 2 workers"),
+        ({}, {"workers": 2}, "runs[2].workers: there is no forecast for 2 GPUs"),
         ({}, {"startup_s": -1}, "runs[2].startup_s: "),
         ({}, {"checkpoint_every": 5}, "runs[2].checkpoint_every: no single checkpoint was timed"),
         ({}, {"startup_s": 60, "time_limit": "1 min"}, "runs[2].time_limit: start-up alone"),

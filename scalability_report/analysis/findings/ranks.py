@@ -148,9 +148,9 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
             "checkpoint, put it inside recorder.section().",
         ),
         "fixed": (
-            f"From {series.baseline.world_size:,} to {point.world_size:,} workers, a rank's own "
-            f"work shrank less than its share of the data, and takes {number(fixed_s)} s per "
-            f"{unit} longer than the ideal.",
+            f"From {series.baseline.world_size:,} to {series.size_words(point.world_size)}, a "
+            "rank's own work shrank less than its share of the data, and takes "
+            f"{number(fixed_s)} s per {unit} longer than the ideal.",
             "Look for work that does not depend on the rank's share of the data, such as the "
             "optimizer or launching small kernels. A larger batch per rank spreads it thinner.",
         ),
