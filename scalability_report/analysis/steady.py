@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from scalability_profiling.shared.job.steady import WARMUP_EPOCHS, counted_periods, mean_energy_wh
@@ -11,6 +11,10 @@ from scalability_profiling.shared.schema import FINISHED, KILLED
 from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.workloads import Workload
 from scalability_report.model import Exclusion, Measurement, Run
+
+#: Profiled steps are unlike the others if their share of exposed communication is off by this
+#: factor, and by this much. A communication finding needs more, so it never stands beside 100 %.
+_UNLIKE_FACTOR, _UNLIKE_SHARE = 1.5, 0.1
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class SteadyRun:
     #: The epochs, or the period of settled steps, that the run's figures come from.
     counted: tuple[Measurement, ...]
     workload: Workload = field(default_factory=Workload)
+    #: Whether the run's computation fractions are those of all steps, in place of the profile's.
+    profile_overruled: bool = False
 
     @property
     def time_s(self) -> float:
@@ -111,12 +117,36 @@ def steady_run(run: Run, warmup_epochs: int | None, unfinished: bool) -> SteadyR
             run, f"it has {counted(len(run.epochs), 'epoch')}, and {warmup} are warm-up"
         )
     if periods := counted_periods(run.epochs, run.settled, warmup):
-        return SteadyRun(run, periods)
+        return _check_profile(SteadyRun(run, periods))
     if is_untimed(run):
         return Exclusion.of(run, "it never reached its target, and counts only as a miss", "failed")
     return Exclusion.of(
         run, "it completed no epoch or step in recorder.epochs() or recorder.steps()"
     )
+
+
+def _check_profile(steady: SteadyRun) -> SteadyRun:
+    """Take the computation fractions from all steps, if their timed calls contradict the profile.
+
+    A few profiled steps miss a collective that comes only now and then, or make too much of it.
+    """
+    compute_s = exposed_s = 0.0
+    for times in (measurement.ranks for measurement in steady.counted):
+        if times is None or times.compute_s is None or times.exposed_s is None:
+            return steady
+        if times.exposed_from != "collectives":
+            return steady
+        compute_s += float(times.compute_s.mean())
+        exposed_s += float(times.exposed_s.mean())
+    if steady.run.computation_fraction is None or not compute_s:
+        return steady
+    fraction = compute_s / (compute_s + exposed_s)
+    low, high = sorted([1 - fraction, 1 - steady.run.computation_fraction])
+    if high < max(_UNLIKE_FACTOR * low, low + _UNLIKE_SHARE):
+        return steady
+    of_all = min(compute_s / sum(measurement.time_s for measurement in steady.counted), 1)
+    run = replace(steady.run, computation_fraction=fraction, computation_vs_other=of_all)
+    return replace(steady, run=run, profile_overruled=True)
 
 
 def is_untimed(run: Run) -> bool:

@@ -77,7 +77,7 @@ def plan_charts(results: Results) -> list[Chart]:
         _bar_chart(
             COMMUNICATION,
             f"Computation, in the series' colour, against {communication}, which includes "
-            "waiting for slower ranks. From the profiled steps.",
+            "waiting for slower ranks.",
             drawn,
             lambda point: _percent(point.computation_fraction),
             title="Computation vs communication",
@@ -86,7 +86,7 @@ def plan_charts(results: Results) -> list[Chart]:
         ),
         _bar_chart(
             OTHER,
-            "Computation, in the series' colour, as a share of the whole profiled time. The rest "
+            "Computation, in the series' colour, as a share of the whole time. The rest "
             + ("is communication and other work." if summed else _REST),
             drawn,
             lambda point: _percent(point.computation_vs_other),

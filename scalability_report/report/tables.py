@@ -80,6 +80,11 @@ def _summary_table(series: Sequence[Series], remark: Callable[[Series], str]) ->
         caption = f"{what} per {unit}."
     if any(point.computation_fraction is not None for point in points):
         caption += " Compute is the computation fraction."
+    if sizes := [f"{p.world_size:,}" for p in points if any(s.profile_overruled for s in p.runs)]:
+        caption += (
+            f" At size {listing(dict.fromkeys(sizes))} it comes from the timed collectives, since "
+            "the profiled steps were unlike the others."
+        )
     if any(point.energy_estimated for point in points):
         caption += f" {_ESTIMATED} marks an estimate of energy, not a measurement."
     if sizes := _sizes_with_foreign_dies(points):

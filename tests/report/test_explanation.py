@@ -1,6 +1,7 @@
 """Breakdown, losses and findings, on synthetic jobs whose every second is known."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -155,3 +156,14 @@ def test_the_parts_add_up_and_none_is_negative(seed, size, timed, profile):
     )
     assert np.nanmin(parts(*runs)) >= 0
     assert all(0 <= cost_s < row.time_s for _, _, cost_s in findings(*runs))
+
+
+@pytest.mark.parametrize(
+    ("profiled", "shown"), [(1.0, 0.9 / 1.4), (0.2, 0.9 / 1.4), (0.6, 0.6)], ids=str
+)
+def test_a_profile_that_is_unlike_the_timed_steps_does_not_give_the_compute_share(profiled, shown):
+    # In every step, 0.9 s of computation go with a transfer of 0.5 s.
+    study = make_study(replace(job(4, transfer_s=0.5), computation_fraction=profiled))
+    (row,) = study.summary().itertuples()
+    assert (row.computation_fraction, row.computation_vs_other) == approx((shown, 0.9 / 1.5))
+    assert ("unlike the others" in " ".join(str(study).split())) == (shown != profiled)
