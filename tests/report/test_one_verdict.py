@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Rank
+from scalability_profiling.shared.job.data import Job, Rank, concatenate
 from scalability_report.diagnosis import Diagnosis
 from scalability_report.diagnosis.examination import examine
 from scalability_report.diagnosis.layout.config import Stated
@@ -170,3 +170,27 @@ def test_an_earlier_recording_with_the_hosts_starts_gives_the_devices_times():
     assert study.collectives().busbw_gb_s[0] == approx(15)
     assert (findings(job)[0]["ranks"], findings(job)[0]["cost_s"]) == ([2], approx(5))
     assert diagnosis(job)["slow_ranks"][0]["lost_s"] == approx(15)
+
+
+def without_collectives(work_s):
+    """Two ranks that each take their steps at their own pace. `work_s` is ranks × steps."""
+    ranks = {}
+    for number, own_s in enumerate(work_s):
+        alone = lockstep_job(1, own_s, steps=len(own_s)).ranks[0]
+        info = {**alone.stored, "rank": number, "world_size": 2, "collective_totals": []}
+        ranks[number] = Rank(info, {**alone.tables, "collectives": concatenate("collectives", [])})
+    return Job(ranks)
+
+
+def test_without_collectives_no_rank_is_said_to_wait():
+    job = without_collectives(slowed(2, [1], 2) * np.ones(20))
+    (finding,), text = findings(job), str(Diagnosis(examine([evidence_of(job)], Stated())))
+    assert "Rank 1 on node0 fell behind the other" in finding["message"]
+    assert "60.0 s by which it lengthened the job" in " ".join(text.split())
+    assert "waited" not in text
+
+
+def test_without_collectives_ranks_that_are_slow_by_turns_lose_nothing():
+    job = without_collectives(np.tile([[1, 0.1, 1.9, 1.9, 0.1], [1, 1.9, 0.1, 0.1, 1.9]], 4))
+    assert findings(job) == []
+    assert not any("jitter" in remark for remark in diagnosis(job)["remarks"])

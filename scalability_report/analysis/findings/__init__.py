@@ -9,7 +9,7 @@ from scalability_profiling.shared.job.pipeline import LEAST_IMBALANCE, LEAST_IMB
 from scalability_profiling.shared.wording import counted
 from scalability_report.analysis.cautions import describe_range, is_noisy
 from scalability_report.analysis.findings import hardware, memory, ranks, stages
-from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s
+from scalability_report.analysis.findings.model import Cause, Finding, each_run, mean_s, ranks_meet
 from scalability_report.analysis.scaling import Point, Series
 
 __all__ = ["Cause", "Finding", "find"]
@@ -89,7 +89,7 @@ def _causes(series: Series, point: Point) -> Iterator[Cause]:
             hardware.communication(point),
             stages.unbalanced(point),
             ranks.serial(series, point, by_growth=by_growth),
-            None if is_crowded else ranks.jitter(point, straggler),
+            ranks.jitter(point, straggler) if ranks_meet(point) and not is_crowded else None,
         ]
     yield from filter(None, causes)
 

@@ -95,6 +95,11 @@ def unexplained_waiting_s(point: Point, *, as_jitter: bool) -> float:
     return 0.0 if has_pipeline(point) else max(mean_s(point, part_s), 0)
 
 
+def ranks_meet(point: Point) -> bool:
+    """Return whether a collective was recorded or profiled, in which ranks can wait for others."""
+    return any(s.run.traffic or s.run.computation_fraction != 1 for s in point.runs)
+
+
 def hosts_of(point: Point, ranks: Collection[int]) -> tuple[str, ...]:
     """Return the names of the hosts that any of these ranks ran on."""
     wanted = set(ranks)

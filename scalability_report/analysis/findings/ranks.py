@@ -14,6 +14,7 @@ from scalability_report.analysis.findings.model import (
     each_run,
     hosts_of,
     mean_s,
+    ranks_meet,
     unexplained_waiting_s,
     who,
 )
@@ -62,10 +63,8 @@ def straggler(point: Point) -> Cause | None:
     is_idle = weighted(lambda d: d.straggler_on_host) > 0.5
     slow_part = "host" if detail == "compute" and is_idle else detail
     longer = percent(weighted(lambda d: d.straggler_excess), 0)
-    what = (
-        f"{who(ranks, hosts)} held the {others} up{_in_runs(point, blame)}: {its} {slow_part} is "
-        "slow."
-    )
+    effect = f"held the {others} up" if ranks_meet(point) else f"fell behind the {others}"
+    what = f"{who(ranks, hosts)} {effect}{_in_runs(point, blame)}: {its} {slow_part} is slow."
     evidence = f"{it} took {longer}\u00a0% longer over its steps than a usual rank"
     if from_input >= _NOTABLE_INPUT:
         evidence += f", and {percent(from_input, 0)}\u00a0% of that was waiting for batches"
@@ -135,8 +134,8 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     untimed = any(t.exposed_from == "profile" for run in each_run(point) for t, _ in run)
     texts = {
         "alone": (
-            f"{who(ranks, hosts)} now and then {'works' if len(ranks) == 1 else 'work'} alone "
-            f"while the others wait{_in_runs(point, blame)}.",
+            f"{who(ranks, hosts)} now and then {'works' if len(ranks) == 1 else 'work'} alone"
+            f"{' while the others wait' if ranks_meet(point) else ''}{_in_runs(point, blame)}.",
             "If it is a checkpoint or logging, do it less often, in the background or sharded over "
             "the ranks. Inside recorder.section() it is reported apart.",
         ),

@@ -107,7 +107,11 @@ def slow_sentence(slow: SlowRank, timing: Timing) -> str:
     unit = "step" if timing.patterns and timing.windows.steps[0] == 1 else "window"
     if (pace := timing.topology.evidence.pace) and pace.by_profile(slow.rank):
         unit = "profiled step"
-    basis = "by which steps were longer then" if slow.from_step_times else "that peers waited"
+    is_recording = timing.topology.evidence.format == RECORDING
+    # A recording compares the ranks' own work, even where no collective makes them wait.
+    basis = "by which it lengthened the job" if is_recording else "that peers waited"
+    if slow.from_step_times:
+        basis = "by which steps were longer then"
     limit = "at most " if timing.at_most else ""
     chance = "p < 1e-12" if slow.p_value < 1e-12 else f"p = {slow.p_value:.0e}"
     text = (
@@ -116,7 +120,7 @@ def slow_sentence(slow: SlowRank, timing: Timing) -> str:
         f"rank not named, and it stood out in {slow.hits} of {counted(slow.windows, unit)} "
         f"({chance}). Its cost is {limit}the {number(slow.lost_s)} s {basis}"
     )
-    exact = slow.from_step_times or timing.topology.evidence.format == RECORDING
+    exact = slow.from_step_times or is_recording
     text += "." if exact else ", and more if hosts ran ahead of their devices."
     if slow.delayed:
         text += f" It delayed {named(slow.delayed)}, which only passed that on."

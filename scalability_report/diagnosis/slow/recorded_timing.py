@@ -147,10 +147,13 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
     if (serial_s := sum(one.serial_s for one in found)) > least_s:
         alone = named({ranks[rank].number for one in found for rank in one.serial_ranks})
         yield (
-            f"The others waited {number(serial_s)} s for occasional work on {alone}, such as a "
-            "checkpoint. Inside recorder.section() it is reported apart."
+            f"Occasional work on {alone}, such as a checkpoint, cost {number(serial_s)} s. Inside "
+            "recorder.section() it is reported apart."
         )
-    if (uneven_s := pace.jitter_share() * judged.length_s.sum()) > least_s:
+    window = pace.measured.window
+    ranks_meet = pace.measured.traffic or (window and window.exposed_s.any())
+    uneven_s = pace.jitter_share() * judged.length_s.sum() if ranks_meet else 0
+    if uneven_s > least_s:
         lost = f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was"
         if pace.stragglers:
             lost = (
