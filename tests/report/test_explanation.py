@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
+from scalability_report.report.explanation import top_findings
 from tests.support.lockstep import as_run, lockstep_job
 from tests.support.studies import make_run, make_study
 
@@ -167,3 +168,13 @@ def test_a_profile_that_is_unlike_the_timed_steps_does_not_give_the_compute_shar
     (row,) = study.summary().itertuples()
     assert (row.computation_fraction, row.computation_vs_other) == approx((shown, 0.9 / 1.5))
     assert ("unlike the others" in " ".join(str(study).split())) == (shown != profiled)
+
+
+@pytest.mark.parametrize(("once_s", "cost_s"), [(0.5, 3.75), (2, 5.75)])
+def test_serial_work_recovers_only_what_its_finding_tells_of(once_s, cost_s):
+    study = make_study(job(1, 4.5, steps=10), job(4, 1.5, steps=10, after_s=once_s))
+    (found,) = study.findings().itertuples()
+    assert found.cost_s == approx(cost_s)
+    brief = " ".join(top_findings(study.results, 1).items[0].text.split())
+    assert "3.75 s per epoch longer than the ideal" in brief
+    assert ("spends 2.00 s of each epoch" in brief) == (once_s == 2)

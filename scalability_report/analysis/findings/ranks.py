@@ -163,9 +163,10 @@ def serial(series: Series, point: Point, *, by_growth: bool) -> Cause | None:
     ]
     if not told:
         return None
-    what, *rest = (texts[key][0] for key in told)
+    # The cost is that of the forms that are told, and even a brief list tells them all.
+    what, cost_s = " ".join(texts[key][0] for key in told), sum(costs_s[key] for key in told)
     named = (ranks, hosts) if "alone" in told else ((), ())
-    return Cause("serial", total_s, what, texts[told[0]][1], *named, told[0], evidence=tuple(rest))
+    return Cause("serial", cost_s, what, texts[told[0]][1], *named, told[0])
 
 
 def excess_work_s(series: Series, point: Point) -> float:
