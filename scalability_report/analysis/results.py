@@ -208,16 +208,18 @@ def _choose_shown(
 ) -> tuple[list[Series], list[Series]]:
     """Return the series that the report shows, and the further ones that it gives advice for.
 
-    The series `of_layouts` can be hundreds, so their best layouts are shown in their place.
+    The series `of_layouts` can be hundreds, so their best layouts are shown in their place. Those
+    stand for the other strategies that competed too, or a winner would be listed twice.
     """
     owner = {id(point.runs): id(series) for series in measured for point in series.points}
     layouts, replaced = set(map(id, of_layouts)), set()
+    partly_unknown = {id(s) for s in measured if not all(p.layout for p in s.points)}
     shown, advised_too = [], []
     for one in best:
         entered = {owner[id(point.runs)] for contest in one.contests for point in contest.points}
         if entered & layouts:
             shown.append(one.series)
-            replaced |= entered & layouts
+            replaced |= (entered & layouts) | (entered - partly_unknown)
         elif one.is_choice and len({owner[id(point.runs)] for point in one.series.points[1:]}) > 1:
             advised_too.append(one.series)
     return [*shown, *(series for series in measured if id(series) not in replaced)], advised_too

@@ -18,6 +18,7 @@ from scalability_report import Study
 from scalability_report.analysis.peaks import peak_tflops
 from scalability_report.model import Exclusion, Measurement
 from scalability_report.report.models import winners_table
+from scalability_report.report.tables import summary_tables
 from tests.support.studies import make_run, make_study
 
 GIB = 2**30
@@ -227,3 +228,12 @@ def test_layouts_that_are_timed_by_the_run_have_their_speed_in_runs():
     found = winners_table(Study.from_files("t.csv").results)
     cells = dict(zip((c.title for c in found.columns), found.groups[0].rows[0], strict=True))
     assert cells["Runs/h"] == "1.00"  # Two runs an hour, on two GPUs.
+
+
+def test_a_winner_of_another_strategy_is_listed_once():
+    others = run(1, 7.0, "non-distributed"), run(4, 2.0, "fsdp", zero=3)
+    study = make_study(run(2, 4.0), run(2, 5.0, tp=2), run(4, 2.5), *others)
+    (table,) = summary_tables(study.results)
+    assert [row[0] for group in table.groups for row in group.rows] == ["1", "2", "4"]
+    assert study.best_layouts()["strategy"].tolist() == ["non-distributed", "gpt", "fsdp"]
+    assert len(study.summary()) == 5
