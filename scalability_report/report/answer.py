@@ -15,9 +15,7 @@ from scalability_report.analysis.request import Request
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.model import UNITS
 from scalability_report.render.document import Item, Items
-
-#: Up to this many series of one size are named beside the advice.
-_MAX_LONE = 3
+from scalability_report.report.prose import MAX_LONE
 
 
 def limit(request: Request) -> str:
@@ -85,7 +83,7 @@ def recommendations(plan: Plan, most: int | None = None) -> Items | None:
     if items and lone:
         lone.sort(key=lambda series: series.points[0].time_s)
         texts = [_measured(series, plan.request) for series in lone]
-        if len(lone) > _MAX_LONE:  # Their workloads may differ, so the fastest few say nothing.
+        if len(lone) > MAX_LONE:  # Their workloads may differ, so the fastest few say nothing.
             texts = [f"{len(lone):,} series, which the table of measurements lists"]
         items.append(Item(f"{'; '.join(texts)}.", "Measured at one size only:"))
     return Items(tuple(items)) if items else None

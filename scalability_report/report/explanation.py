@@ -260,14 +260,14 @@ def _provenance(results: Results) -> str:
     """Return sentences on how the breakdown's categories were measured."""
     times = [m.ranks for steady in results.runs for m in steady.counted if m.ranks]
     sentences = {
-        "Data loading is measured in every step.": any(
+        "Data loading is timed directly.": any(
             m.ranks and m.data_loading_s is not None for s in results.runs for m in s.counted
         ),
         "Compute, and the communication that it hides, come from the profiled window, scaled to "
         "all steps. “Other” is Python, copies, idle gaps and work between steps.": any(
             one.compute_s is not None for one in times
         ),
-        "Communication and waiting come from the collectives' durations in every step.": any(
+        "Communication and waiting come from the collectives' durations.": any(
             one.exposed_from == "collectives" for one in times
         ),
         "Where collectives were not timed, communication and waiting come from the profiled "

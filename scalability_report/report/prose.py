@@ -13,8 +13,8 @@ from scalability_report.render.document import Item, Items
 
 #: Up to this many runs that were excluded for one reason are listed one by one.
 _MAX_ALIKE = 10
-#: Up to this many series of one size each get a sentence. More would only repeat the table.
-_MAX_LONE = 3
+#: Up to this many series of one size are each told of in words. More would only repeat the table.
+MAX_LONE = 3
 _TIMES = {
     "recorder": "Recorded times are those of the slowest rank, less named sections and the waiting "
     "that they cause on other ranks. Profiled steps never count.",
@@ -69,9 +69,9 @@ def exclusions_by_reason(excluded: Sequence[Exclusion]) -> list[tuple[str, str]]
 def headlines(results: Results) -> Items:
     """Return one item for each series, on how it scales from its baseline to its largest size."""
     lone = sum(len(series.all_points) == 1 for series in results.series)
-    told = [s for s in results.series if lone <= _MAX_LONE or len(s.all_points) > 1]
+    told = [s for s in results.series if lone <= MAX_LONE or len(s.all_points) > 1]
     items = [Item(_headline(series), f"{series.label}:") for series in told]
-    if lone > _MAX_LONE:
+    if lone > MAX_LONE:
         items.append(Item(f"{lone:,} series have one size only, and so no speedup."))
     return Items(tuple(items))
 
@@ -131,8 +131,9 @@ def method(results: Results) -> list[Item]:
             "dataset size, model, layout or GPU are never averaged together.",
             "Repeats.",
         ),
-        Item(_scaling_method(results), "Speedup and efficiency."),
     ]
+    if curves := [series for series in results.series if len(series.curve) > 1]:
+        items.append(Item(_scaling_method(curves), "Speedup and efficiency."))
     metered = [steady for steady in results.runs if not steady.run.energy_estimated]
     measurements = [m for steady in metered for m in steady.counted if m.energy_wh is not None]
     if measurements:
@@ -207,14 +208,11 @@ def _time_method(results: Results) -> str:
     return " ".join(sentences)
 
 
-def _scaling_method(results: Results) -> str:
-    laws = [
-        series.law
-        for series in results.series
-        if series.basis not in RATES and series.law.regular and not series.no_speedup
-    ]
+def _scaling_method(curves: Sequence[Series]) -> str:
+    """Say how speedup and efficiency are worked out for these series, which have several sizes."""
+    laws = [series.law for series in curves if series.basis not in RATES and series.law.regular]
     sentences = ["The baseline p₀ of a series is its smallest size."]
-    if any(series.borrows_baseline for series in results.series):
+    if any(series.borrows_baseline for series in curves):
         sentences.append("Where it has no run of size 1, the non-distributed run stands in.")
     if any(law.scaling == "strong" for law in laws):
         sentences.append(
@@ -226,7 +224,7 @@ def _scaling_method(results: Results) -> str:
             "In weak scaling the work grows with the size: efficiency is T(p₀)/T(p), and "
             "speedup is that of the throughput."
         )
-    if RATES.keys() & results.bases or not all(series.law.regular for series in results.series):
+    if len(laws) < len(curves):
         sentences.append(
             "From throughput, speedup is its ratio to the baseline's, and efficiency is speedup × "
             "p₀/p."

@@ -10,8 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
+from scalability_report import Study
+from scalability_report.analysis.plan import make_plan
+from scalability_report.analysis.request import Request
+from scalability_report.report.compose import compose
 from scalability_report.report.explanation import top_findings
 from tests.support.lockstep import as_run, lockstep_job
+from tests.support.long_jobs import LongJob
 from tests.support.studies import make_run, make_study
 
 
@@ -178,3 +183,12 @@ def test_serial_work_recovers_only_what_its_finding_tells_of(once_s, cost_s):
     brief = " ".join(top_findings(study.results, 1).items[0].text.split())
     assert "3.75 s per epoch longer than the ideal" in brief
     assert ("spends 2.00 s of each epoch" in brief) == (once_s == 2)
+
+
+def test_a_thinned_job_of_one_size_is_not_said_to_have_every_step_or_a_speedup(tmp_path):
+    LongJob(steps=3000, epoch_steps=1000).write(tmp_path / "spool" / "job", whole_steps=64)
+    results = Study.from_spool(tmp_path / "spool").results
+    text = " ".join(compose(results, make_plan(results, Request()), []).texts())
+    assert "kept singly" in text
+    assert "in every step" not in text
+    assert "scaling is assumed" not in text

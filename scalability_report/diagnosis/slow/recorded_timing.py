@@ -176,7 +176,8 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
     if (timeline := pace.measured.timeline).is_merged.any():
         yield (
             f"The job ran {timeline.steps.sum():,} steps. It is judged by the first ones, the long "
-            "ones and a sample of the rest, and costs are scaled up to all."
+            "ones and a sample of the rest, and costs are scaled up to all. The counts and sums "
+            "under “Steps” and “Ranks” are not."
         )
     if pace.rests_on_profile:
         yield (
