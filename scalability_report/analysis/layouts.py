@@ -46,7 +46,7 @@ class BestLayouts:
 
     def winner(self, contest: Contest) -> Point | None:
         """Return the contest's fastest layout, as a point of the winners' series."""
-        return next((p for p in self.series.points if p.world_size == contest.world_size), None)
+        return self.series.at(contest.world_size)
 
 
 def find_contests(

@@ -29,6 +29,9 @@ UNKNOWN: Final = shapes.UNKNOWN
 PENDING: Final = 0
 COMPLETED: Final = 1
 
+#: PyTorch's name for the group of all ranks.
+DEFAULT_GROUP: Final = "0"
+
 #: A rank or a size beyond this is a damaged field, and its line is skipped.
 MAX_RANKS: Final = 1_000_000
 #: The largest job that is examined. Every rank costs time and memory, even a silent one.

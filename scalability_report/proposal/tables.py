@@ -22,7 +22,7 @@ from scalability_report.proposal.words import (
     precise,
     unit_words,
 )
-from scalability_report.render.document import Column, RowGroup, TextTable
+from scalability_report.render.document import Column, RowGroup, TextTable, with_spread
 
 #: With more sizes than this in all, the efficiency table keeps only those that decide.
 _MAX_SIZES = 18
@@ -151,7 +151,7 @@ def _timed(series: Series, size: Point | Forecast) -> _Cells:
     mark = FORECAST if isinstance(size, Forecast) else ""
     time = precise(speed(series.basis, size.time_s)) + mark
     if isinstance(size, Point) and size.time_std_s and series.basis not in RATES:
-        time += f" ± {size.time_std_s:,.{len(time.partition('.')[2])}f}"
+        time = with_spread(time, size.time_std_s)
     is_compared = len(series.curve) > 1
     efficiency = percent(size.efficiency) + mark if is_compared else NOT_MEASURED
     if series.basis == "run":

@@ -29,6 +29,11 @@ def split_code(text: str) -> list[str]:
     return _CODE.split(printable(text))
 
 
+def with_spread(figure: str, spread: float) -> str:
+    """Return a table's figure with its spread in as many decimals, such as "1.50 ± 0.02"."""
+    return f"{figure} ± {spread:,.{len(figure.partition('.')[2])}f}"
+
+
 @dataclass(frozen=True)
 class Heading:
     text: str

@@ -6,7 +6,7 @@ import textwrap
 
 from rich.cells import cell_len
 
-from scalability_profiling.shared.wording import NOT_MEASURED, printable
+from scalability_profiling.shared.wording import printable
 from scalability_report.render.document import Document, Heading, Items, Paragraph, TextTable
 
 #: The characters at which text wraps, and the fewest at which a table's caption does.
@@ -42,20 +42,22 @@ def _fill(text: str, bullet: str = "") -> str:
 
 def format_table(table: TextTable) -> str:
     """Return the table as aligned text. To fit a terminal, it drops columns of only dashes."""
+    table = table.narrowed()
     rows = [row for group in table.groups for row in group.rows]
-    shown = [i for i in range(len(table.columns)) if any(row[i] != NOT_MEASURED for row in rows)]
     heads = [tuple(c.title for c in table.columns), tuple(c.unit for c in table.columns)]
-    widths = {i: max(cell_len(printable(row[i])) for row in heads + rows) for i in shown}
+    widths = [
+        max(cell_len(printable(cell)) for cell in cells)
+        for cells in zip(*heads, *rows, strict=True)
+    ]
 
     def line(row: tuple[str, ...]) -> str:
         cells = []
-        for index, width in widths.items():
-            text = printable(row[index])
+        for text, column, width in zip(map(printable, row), table.columns, widths, strict=True):
             padding = " " * (width - cell_len(text))
-            cells.append(padding + text if table.columns[index].numeric else text + padding)
+            cells.append(padding + text if column.numeric else text + padding)
         return "  ".join(cells).rstrip()
 
-    full_width = sum(widths.values()) + 2 * (len(widths) - 1)
+    full_width = sum(widths) + 2 * (len(widths) - 1)
     lines = [*filter(None, map(line, heads)), "-" * full_width]
     for group in table.groups:
         if group.title:

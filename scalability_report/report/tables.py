@@ -12,7 +12,7 @@ from scalability_report.analysis.scaling import Point, Series, size_label, size_
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.steady import SteadyRun
 from scalability_report.model import RATES, UNITS, speed, speed_unit_of
-from scalability_report.render.document import Column, RowGroup, TextTable
+from scalability_report.render.document import Column, RowGroup, TextTable, with_spread
 
 Cell = Callable[[Point], str]
 
@@ -291,7 +291,7 @@ def _by_point(
 def _time(point: Point) -> str:
     text = number(point.time_s, 4 if point.time_s >= 10 else 3)
     if point.time_std_s is not None:
-        text += f" ± {point.time_std_s:,.{len(text.partition('.')[2])}f}"
+        text = with_spread(text, point.time_std_s)
     return text + _SCALED if point.scaled_up else text
 
 
@@ -299,8 +299,7 @@ def _throughput(point: Point) -> str:
     basis = point.runs[0].run.basis
     text = number(speed(basis, point.time_s))
     if len(point.runs) > 1:
-        spread = stdev(speed(basis, steady.time_s) for steady in point.runs)
-        text += f" ± {spread:,.{len(text.partition('.')[2])}f}"
+        text = with_spread(text, stdev(speed(basis, steady.time_s) for steady in point.runs))
     return text
 
 

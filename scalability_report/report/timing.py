@@ -12,7 +12,7 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Series, samples_to_target
 from scalability_report.analysis.targets import holds_validation, own_target
 from scalability_report.analysis.wall import goodput_of, wall_of
-from scalability_report.render.document import Column, Item, Items, RowGroup, TextTable
+from scalability_report.render.document import Column, Item, Items, RowGroup, TextTable, with_spread
 from scalability_report.report.tables import size_column
 
 #: Times to target are shown in minutes from the first of these on, and in hours from the second.
@@ -38,7 +38,7 @@ def target_table(results: Results) -> TextTable | None:
         samples = reached and samples_to_target(reached)
         time = number(reached.time_s / unit_s if reached else None)
         if reached and reached.time_std_s:
-            time += f" ± {reached.time_std_s / unit_s:,.{len(time.partition('.')[2])}f}"
+            time = with_spread(time, reached.time_std_s / unit_s)
         return (
             f"{size:,}",
             f"{got_there:,} of {tried:,}",

@@ -12,11 +12,9 @@ from typing import Final
 
 from scalability_profiling.shared.wording import counted, named
 from scalability_report.diagnosis.hangs.pending import Standing
-from scalability_report.diagnosis.hangs.verdict import Suspicion
+from scalability_report.diagnosis.hangs.verdict import RANKS_PER_HOST, Suspicion
 from scalability_report.diagnosis.layout.topology import Topology
 
-#: Jobs mostly have a power of two of ranks, or whole hosts of this many.
-_RANKS_PER_HOST: Final = 8
 #: Fewer ranks than this in a row may be an excerpt of the output.
 _LEAST_WITNESSES: Final = 3
 
@@ -65,7 +63,8 @@ def _is_likely_whole(topology: Topology) -> bool:
     # Rank 0 alone evaluates and saves, so it is the usual absentee from jobs of any size.
     if size > _LEAST_WITNESSES and topology.missing_ranks == [0]:
         return True
-    return size > 2 and (size.bit_count() == 1 or size % _RANKS_PER_HOST == 0)
+    # Jobs mostly have a power of two of ranks, or whole hosts.
+    return size > 2 and (size.bit_count() == 1 or size % RANKS_PER_HOST == 0)
 
 
 def size_caution(topology: Topology) -> str | None:

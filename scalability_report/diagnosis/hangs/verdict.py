@@ -11,8 +11,10 @@ from scalability_report.diagnosis.hangs.graph import Block, as_waits
 from scalability_report.diagnosis.hangs.result import Hang, HangCause, Kind
 from scalability_report.diagnosis.layout.topology import Topology
 
-#: Few ranks are at most one in this many of a job, and no more than a usual host holds.
-_FEW_ONE_IN, _RANKS_PER_HOST = 8, 8
+#: The ranks that a usual host holds.
+RANKS_PER_HOST = 8
+#: Few ranks are at most one in this many of a job, and no more than such a host's.
+_FEW_ONE_IN = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def are_few(count: int, world_size: int) -> bool:
 
     A fault of their own then explains them better than how the files were gathered.
     """
-    return count <= max(1, min(world_size // _FEW_ONE_IN, _RANKS_PER_HOST))
+    return count <= max(1, min(world_size // _FEW_ONE_IN, RANKS_PER_HOST))
 
 
 def never_arrived(ranks: Collection[int], block: Block, *, certain: bool = True) -> Suspicion:

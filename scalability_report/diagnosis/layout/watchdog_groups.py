@@ -8,10 +8,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Final
 
-from scalability_report.diagnosis.evidence import Evidence, Stream
+from scalability_report.diagnosis.evidence import DEFAULT_GROUP, Evidence, Stream
 
-#: PyTorch's name for the group of all ranks.
-_DEFAULT_GROUP: Final = "0"
 #: How the reader describes a group whose purpose the messages do not give.
 _UNDESCRIBED: Final = ("group ", "an unnamed group")
 
@@ -22,7 +20,7 @@ def with_silent_members(evidence: Evidence, world_size: int) -> Evidence:
     members = {
         key: _members(stream, world_size, has_parts=has_parts)
         for key, stream in {stream.key: stream for stream in evidence.streams}.items()
-        if stream.members and (stream.size is None or key == _DEFAULT_GROUP)
+        if stream.members and (stream.size is None or key == DEFAULT_GROUP)
     }
     streams = [replace(s, members=members.get(s.key, s.members)) for s in evidence.streams]
     return replace(evidence, streams=streams)
@@ -40,7 +38,7 @@ def _members(stream: Stream, world_size: int, *, has_parts: bool) -> range:
     """
     known = stream.members or [stream.rank]
     anonymous = stream.description.startswith(_UNDESCRIBED) and not has_parts
-    if stream.key == _DEFAULT_GROUP or (anonymous and _counts_from_zero(stream)):
+    if stream.key == DEFAULT_GROUP or (anonymous and _counts_from_zero(stream)):
         return range(world_size)
     first, stride = known[0], known[1] - known[0] if len(known) > 1 else 1
     most = (world_size - 1 - first) // stride + 1

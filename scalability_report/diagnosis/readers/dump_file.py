@@ -12,9 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NoReturn
 
 from scalability_profiling.shared.nesting import load_json
-from scalability_report.diagnosis.evidence import CODES, MAX_RANKS, RECV, SEND, UNKNOWN
-
-DEFAULT_GROUP: Final = "0"
+from scalability_report.diagnosis.evidence import (
+    CODES,
+    DEFAULT_GROUP,
+    MAX_RANKS,
+    RECV,
+    SEND,
+    UNKNOWN,
+)
 
 _LARGEST: Final = 2**63 - 1
 _PEERS: Final = re.compile(r"(\d{1,7}) ?(?:->|<-) ?(\d{1,7})")

@@ -11,6 +11,7 @@ from typing import Final
 from scalability_profiling.shared.wording import listing, named
 from scalability_report.diagnosis.evidence import (
     COMPLETED,
+    DEFAULT_GROUP,
     FLIGHT_RECORDER,
     MAX_RANKS,
     PENDING,
@@ -21,7 +22,6 @@ from scalability_report.diagnosis.evidence import (
     Stream,
 )
 from scalability_report.diagnosis.readers.dump_file import (
-    DEFAULT_GROUP,
     Dump,
     DumpedCall,
     parse_dump,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Final
 
-from scalability_report.diagnosis.evidence import CODES
-from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, Dump, DumpedCall
+from scalability_report.diagnosis.evidence import CODES, DEFAULT_GROUP
+from scalability_report.diagnosis.readers.dump_file import Dump, DumpedCall
 
 # The root of these can finish before the others have begun.
 _ROOTED: Final = {CODES[name] for name in ("broadcast", "reduce", "gather", "scatter")}

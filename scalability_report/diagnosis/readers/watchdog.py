@@ -11,6 +11,7 @@ from typing import Final
 from scalability_profiling.shared.wording import named
 from scalability_report.diagnosis.evidence import (
     CODES,
+    DEFAULT_GROUP,
     MAX_WORLD_SIZE,
     PENDING,
     RECV,
@@ -23,7 +24,7 @@ from scalability_report.diagnosis.evidence import (
     Stream,
 )
 from scalability_report.diagnosis.readers import watchdog_views
-from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP, operation_code
+from scalability_report.diagnosis.readers.dump_file import operation_code
 from scalability_report.diagnosis.readers.job_size import JobSize
 from scalability_report.diagnosis.readers.unwrapping import passages, unwrap
 from scalability_report.diagnosis.readers.watchdog_lines import (

@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from scalability_report.diagnosis.evidence import MAX_WORLD_SIZE, UNKNOWN
+from scalability_report.diagnosis.evidence import DEFAULT_GROUP, MAX_WORLD_SIZE, UNKNOWN
 from scalability_report.diagnosis.readers.desync import DesyncReport
-from scalability_report.diagnosis.readers.dump_file import DEFAULT_GROUP
 from scalability_report.diagnosis.readers.watchdog_lines import UNNAMED, Message, Timeout
 
 
