@@ -34,6 +34,11 @@ class Factors:
     serial_fraction: float | None
 
 
+def label_of(category: str) -> str:
+    """Return a breakdown category's name as it is shown to readers."""
+    return category.replace("_", " ")
+
+
 def breakdown_of(point: Point) -> Parts | None:
     """Return the point's time by category, or None if no run has its ranks' times.
 

@@ -116,7 +116,7 @@ def first_cause(found: Transcript) -> Failure | None:
         placed = [one for one in raised if one.speaker.rank is not None]
         return _of_errors(placed[0] if placed else raised[-1], clues)
     if links := [one for one in clues.causes if one.kind == "network"]:
-        return _of_network(links, clues, found)
+        return _of_network(links, found)
     if errors["killed"]:
         return _of_interruption(errors["killed"][0], clues)
     for reason in ("time_limit", "preempted"):
@@ -259,7 +259,7 @@ def _of_signals(signals: list[Exit], clues: Standing) -> Failure:
     return replace(failure, detail=details.get(name, "crash"))
 
 
-def _of_network(errors: list[ErrorReport], clues: Standing, found: Transcript) -> Failure:
+def _of_network(errors: list[ErrorReport], found: Transcript) -> Failure:
     """Return the failure of a link. Ranks are named only if one host alone complains."""
     if spellings.RENDEZVOUS.search(spellings.squeezed(errors[0].text)):
         # Those that report it are the ones that came.

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scalability_profiling.shared.wording import number, printable
-from scalability_report.analysis.breakdown import Parts, shown_breakdown, shown_loss
+from scalability_report.analysis.breakdown import Parts, label_of, shown_breakdown, shown_loss
 from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series, size_label
 from scalability_report.figures.charts import Chart
@@ -33,11 +33,6 @@ _COLOURS = {
     "other": "#B5B5B5",
 }
 _ENDS = "#16324f"
-
-
-def label_of(category: str) -> str:
-    """Return a breakdown category's name as it is shown to readers."""
-    return category.replace("_", " ")
 
 
 def plan_loss_charts(results: Results) -> list[Chart]:

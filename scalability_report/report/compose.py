@@ -47,7 +47,7 @@ from scalability_report.report.traffic import MAX_ROWS, traffic_table
 #: A list in the report stops after this many items. report.json has them all.
 MAX_LISTED = 100
 #: What the first page has room for.
-MAX_ADVISED, MAX_CAVEATS, MAX_FINDINGS = 4, 3, 2
+MAX_ADVISED, MAX_CAVEATS, MAX_FIRST_FIXES = 4, 3, 2
 #: From so many sizes on, a figure shows more than its table.
 _SIZES_OF_A_TREND = 3
 #: How many kinds of collective the PDF lists for one size.
@@ -229,7 +229,7 @@ def overview(results: Results, plan: Plan) -> Document:
 
 def _first_to_fix(results: Results, *, also_unexplained: bool = False) -> list[Block]:
     """Return the costliest findings and the largest loss, if its parts are known or as asked."""
-    findings = top_findings(results, MAX_FINDINGS)
+    findings = top_findings(results, MAX_FIRST_FIXES)
     losses = largest_losses(results, 1) if also_unexplained or has_breakdown(results) else None
     if findings or has_breakdown(results):
         return _section("What to fix first", findings, losses)

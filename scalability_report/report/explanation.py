@@ -12,6 +12,7 @@ from scalability_report.analysis.breakdown import (
     Parts,
     breakdown_of,
     factors_of,
+    label_of,
     loss_of,
     shown_breakdown,
     shown_loss,
@@ -26,7 +27,6 @@ from scalability_report.analysis.results import Results
 from scalability_report.analysis.scaling import Point, Series
 from scalability_report.analysis.series import group_by
 from scalability_report.analysis.wall import wall_of
-from scalability_report.figures.losses import label_of
 from scalability_report.model import UNITS
 from scalability_report.render.document import (
     Block,

@@ -17,6 +17,7 @@ from scalability_report.analysis.scaling import Point, Series, samples_to_target
 from scalability_report.analysis.targets import has_missed
 from scalability_report.analysis.wall import goodput_of
 from scalability_report.model import RATES, Exclusion
+from scalability_report.report.explanation import finding_rows, largest_loss_rows, point_fields
 from scalability_report.report.plan_rows import (
     Row,
     advice_rows,
@@ -121,13 +122,6 @@ def write_json(
     results: Results, plan: Plan, figures: Sequence[str], digests: Mapping[str, str], target: Path
 ) -> None:
     """Write report.json. `digests` has the SHA-256 of the report's other files, by name."""
-    # Imported here because it loads Matplotlib, which the rows above do not need.
-    from scalability_report.report.explanation import (
-        finding_rows,
-        largest_loss_rows,
-        point_fields,
-    )
-
     report = {
         "schema_version": SCHEMA_VERSION,
         "experiment": results.records.title,

@@ -161,7 +161,7 @@ def _after_failure(failure: Failure, found: Examination) -> Iterator[str]:
             "`init_process_group` a timeout that is shorter than the limit, to learn where."
         )
     else:
-        yield from _after_kill(failure, found)
+        yield from _after_kill(failure)
 
 
 def _after_device_error(failure: Failure, found: Examination) -> Iterator[str]:
@@ -182,7 +182,7 @@ def _after_device_error(failure: Failure, found: Examination) -> Iterator[str]:
         yield "Send the node's administrators the output of `nvidia-smi -q -d ECC` and `dmesg`."
 
 
-def _after_kill(failure: Failure, found: Examination) -> Iterator[str]:
+def _after_kill(failure: Failure) -> Iterator[str]:
     if failure.detail == "sigkill":
         yield (
             "SIGKILL most often comes from the kernel when the host's memory runs out. Check with "
