@@ -132,8 +132,9 @@ def _lateness(results: Results) -> Chart | None:
             panels[f"{series.label}, {series.size_words(run.world_size)}"] = run.lateness
     caption = (
         "How long after the first of its group each rank reached a collective, in the last run at "
-        "each series' largest size. A straggler is a dark band. Grey is time without a reading. "
-        "Where a row holds several ranks, it shows the latest."
+        "each series' largest size. A straggler is a dark band. Grey is time without a reading, "
+        "as between the samples of a long job. Where a row holds several ranks, it shows the "
+        "latest."
     ) + (f" These are the first {MAX_PANELS} series." if len(panels) > MAX_PANELS else "")
     shown = dict(list(panels.items())[:MAX_PANELS])
     return Chart(LATENESS, caption, functools.partial(_draw_lateness, shown)) if panels else None

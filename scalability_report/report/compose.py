@@ -180,7 +180,8 @@ def _worth_paper(results: Results, plan: Plan) -> tuple[str, ...]:
     has_trend = any(len(series.curve) >= _SIZES_OF_A_TREND for series in results.series)
     has_straggler = any(one.cause.kind == "straggler" for one in find(results.series))
     is_worth = {
-        **dict.fromkeys((SPEEDUP, LAYOUTS, LOSS, ENERGY), True),
+        **dict.fromkeys((SPEEDUP, LAYOUTS, LOSS), True),
+        ENERGY: len(results.points) > 1,
         **dict.fromkeys((EFFICIENCY, STARTUP, COMMUNICATION, BREAKDOWN), has_trend),
         TRADE_OFF: has_trend and sum(part.advice is not None for part in plan.parts) > 1,
         FORECAST: bool(plan.request.forecast),
