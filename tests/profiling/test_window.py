@@ -105,3 +105,11 @@ def test_only_whole_cycles_of_gradient_accumulation_are_kept(clock):
         clock, lambda step: 0.1, steps=40, body=lambda step: (X @ X, step % 3 or optimizer.step())
     )
     assert only_job().info.profile.steps == 6
+
+
+def test_very_short_steps_after_the_window_count_as_much_as_the_rare_long_ones(clock):
+    def step_s(step):
+        return 60e-6 if step < 12 else 1.2e-3 if step % 20 == 0 else 40e-6
+
+    train(clock, step_s, epochs=1, steps=1200)
+    assert only_summary().warnings == []

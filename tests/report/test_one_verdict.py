@@ -190,7 +190,14 @@ def test_without_collectives_no_rank_is_said_to_wait():
     assert "waited" not in text
 
 
-def test_without_collectives_ranks_that_are_slow_by_turns_lose_nothing():
-    job = without_collectives(np.tile([[1, 0.1, 1.9, 1.9, 0.1], [1, 1.9, 0.1, 0.1, 1.9]], 4))
+@pytest.mark.parametrize(
+    "work_s",
+    [
+        np.tile([[1, 0.1, 1.9, 1.9, 0.1], [1, 1.9, 0.1, 0.1, 1.9]], 4),
+        1 + np.tile(np.eye(2), 10),
+    ],
+)
+def test_without_collectives_ranks_that_are_slow_by_turns_lose_nothing(work_s):
+    job = without_collectives(work_s)
     assert findings(job) == []
     assert not any("jitter" in remark for remark in diagnosis(job)["remarks"])

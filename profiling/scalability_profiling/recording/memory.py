@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from scalability_profiling.device import cuda
@@ -27,7 +27,8 @@ _NO_MEMORY = re.compile(
     r"|(CUDA|HIP)( error:| driver error:| failure( \d+)?)? '?out of memory",
     re.IGNORECASE,
 )
-_STATUS_LINE = re.compile(rb"(VmHWM|VmRSS|RssAnon):\s*(\d+) kB")
+#: Enough for a user in thousands of groups, whose numbers come before the memory.
+_MOST_STATUS_BYTES = 2**16
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -61,13 +62,19 @@ def _read_resident() -> _Resident | None:
     `getrusage` is no substitute: its peak starts at that of the launcher.
     """
     try:
-        status = Path("/proc/self/status").read_bytes()
+        # Between steps the caches are cold, and a file object with a pattern costs 0.2 ms more.
+        descriptor = os.open("/proc/self/status", os.O_RDONLY)
+        try:
+            status = os.read(descriptor, _MOST_STATUS_BYTES)
+        finally:
+            os.close(descriptor)
     except OSError:
         return None
-    sizes = {name: int(kib) * 1024 for name, kib in _STATUS_LINE.findall(status)}
-    if not (current := sizes.get(b"VmRSS")):
-        return None
-    return _Resident(sizes.get(b"VmHWM", current), current, sizes.get(b"RssAnon", current))
+    peak, current, anonymous = (
+        int(status.partition(label)[2].partition(b"kB")[0] or 0) * 1024
+        for label in (b"\nVmHWM:", b"\nVmRSS:", b"\nRssAnon:")
+    )
+    return _Resident(peak or current, current, anonymous or current) if current else None
 
 
 #: By CUDA device, or None for the host: a high-water mark that the profiler or an earlier

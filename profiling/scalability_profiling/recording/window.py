@@ -178,9 +178,9 @@ class ProfilerWindow:
         # Before any window, a flagged step is one whose FLOPs were counted. A short loop needs it.
         if flags & schema.STEP_CUT or (flags & schema.STEP_PROFILED and self._attempts):
             return
-        if duration_ns - fetch_ns < schema.IDLE_STEP_NS:
+        if self._before_ns is None and duration_ns - fetch_ns < schema.IDLE_STEP_NS:
             self._idle_steps += 1
-            if self._idle_steps == IDLE_RUN_STEPS and self._before_ns is None:
+            if self._idle_steps == IDLE_RUN_STEPS:
                 self._recent.clear()
             return
         self._idle_steps = 0

@@ -150,9 +150,7 @@ def _remarks(pace: Pace, judged: StepWindows) -> Iterator[str]:
             f"Occasional work on {alone}, such as a checkpoint, cost {number(serial_s)} s. Inside "
             "recorder.section() it is reported apart."
         )
-    window = pace.measured.window
-    ranks_meet = pace.measured.traffic or (window and window.exposed_s.any())
-    uneven_s = pace.jitter_share() * judged.length_s.sum() if ranks_meet else 0
+    uneven_s = pace.jitter_share() * judged.length_s.sum() if pace.measured.ranks_meet else 0
     if uneven_s > least_s:
         lost = f"Steps lost {number(uneven_s)} s to jitter: each waited for whichever rank was"
         if pace.stragglers:

@@ -145,6 +145,12 @@ class Measured:
         """Whether the job states a pipeline, or passes data on from rank to rank like one."""
         return self.pipeline is not None or is_pipeline(self.traffic)
 
+    @property
+    def ranks_meet(self) -> bool:
+        """Whether a collective was recorded or profiled, in which ranks can wait for others."""
+        window = self.window
+        return bool(self.traffic or (window and (window.exposed_s + window.overlap_s).any()))
+
     @cached_property
     def places(self) -> Integers | None:
         """Each rank's place in the pipeline, if there is one and that is known."""
@@ -301,6 +307,8 @@ class Measured:
     def _work_s(self, cells: _Cells, exposed_s: Floats) -> Floats:
         """Return each rank's work in each column, in seconds. Overwrites `exposed_s`."""
         columns, is_step, _, net_s, stall_s = cells
+        if not self.ranks_meet:
+            return net_s.copy()
         return works.work_from_lengths(
             self.timeline.net_ns, columns, net_s, exposed_s, stall_s, is_step
         )

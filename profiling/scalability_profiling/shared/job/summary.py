@@ -270,7 +270,7 @@ def _warnings(job: Job, timeline: Timeline, profile: Profile | None) -> list[str
             "cycle's length."
         )
         warnings.append(
-            "The profiled steps held no communication, so the computation fraction is 1."
+            "The profiled steps held no communication, so they cannot show what it costs."
             + ("" if job.is_from_traces else advice)
         )
     if timeline.is_merged.any():
