@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from scalability_report.cli.report import present
 if TYPE_CHECKING:
     from scalability_report.launch.results import ReportOrder
     from scalability_report.launch.runner import Runner
-    from scalability_report.launch.spec import Spec
+    from scalability_report.launch.spec import PlannedJob, Spec
     from scalability_report.launch.submission import Submitter
 
 _TRAINING, _ARGUMENTS = "scalability.training", "scalability.arguments"
@@ -188,17 +189,22 @@ def study(
         if submits and not _go_through_queue(runner, submitter, order, no_wait=no_wait):
             return
         with locked(spec.folder, tell) as lock:
+            told: set[str] = set()
             if spec.is_submitted or report_only:
                 runner.refresh()
             else:
-                for _, outcome in runner.run_here(lock):
-                    if outcome.state != "done":
+                for job, outcome in runner.run_here(lock):
+                    if outcome.state == "out_of_memory":
                         tell(f"    It {outcome.reason}.")
+                    elif outcome.state != "done":
+                        _tell_failure(runner, job)
+                        told.add(job.name)
             if in_own_job:
                 runner.fill_in(order).save(spec.folder)
                 finish(spec.folder)
             else:
                 configure_process()  # Only now: the jobs must not inherit these settings.
+                _list_failures(runner, told)
                 _conclude(runner, order)
 
 
@@ -272,9 +278,15 @@ def _go_through_queue(
             return True
 
 
-def _list_failures(runner: Runner) -> None:
+def _list_failures(runner: Runner, told: Collection[str] = ()) -> None:
+    """Say why each job failed, except those whose names are in `told`."""
     for job in runner.having("failed", "stuck"):
-        tell(f"Failed: {job.label} {runner.outcomes[job.name].explain()}")
+        if job.name not in told:
+            _tell_failure(runner, job)
+
+
+def _tell_failure(runner: Runner, job: PlannedJob) -> None:
+    tell(f"Failed: {job.label} {runner.outcomes[job.name].explain()}")
 
 
 def _conclude(runner: Runner, order: ReportOrder) -> None:
@@ -283,7 +295,6 @@ def _conclude(runner: Runner, order: ReportOrder) -> None:
     from scalability_report.launch.results import gather, publish
 
     spec, order = runner.spec, runner.fill_in(order)
-    _list_failures(runner)
     outcomes = {job: runner.outcomes[job] for job in order.jobs}
     ended = {job: outcome for job, outcome in outcomes.items() if outcome.state != "active"}
     tell(f"Publishing to {order.tracking_uri}")

@@ -40,8 +40,14 @@ def test_a_cause_is_reported_and_logged_and_its_job_is_launched_again_only_on_re
         return CliRunner().invoke(main, [*words, "--out=out", *flags, "--", "train.py"])
 
     cause = "rank 1 raised an exception: KeyError: 'lr'"
+
+    def times_told(done):
+        # The report's warning about the size that it lacks quotes the start of the reason.
+        return sum(cause in line for line in done.output.splitlines() if line[:8] != "Warning:")
+
     done = study()
-    assert (done.exit_code, cause in done.stderr) == (1, True), done.output
+    assert done.exit_code == 1, done.output
+    assert times_told(done) == 1
     assert cause in reported()["excluded"][0]["reason"]
     assert Path("out/report.pdf").exists()
     store = open_store(resolve_tracking_uri(None))
@@ -53,6 +59,7 @@ def test_a_cause_is_reported_and_logged_and_its_job_is_launched_again_only_on_re
 
     done = study()
     assert (done.exit_code, "--retry-failed" in done.stderr) == (1, True)
+    assert times_told(done) == 1
     assert tries() == ["1", "2", "1"]
     study("--retry-failed")
     assert tries() == ["1", "2", "1", "2", "2"]

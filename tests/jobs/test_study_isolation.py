@@ -53,7 +53,9 @@ def study(store):
 def test_a_job_that_resumes_from_anothers_snapshot_counts_nowhere(study):
     done = study(".", "--repeats=3")
     assert done.exit_code == 1
-    assert "snapshot, which was written while distributed-1-run1 trained" in done.stderr
+    rejection = "snapshot, which was written while distributed-1-run1 trained"
+    assert done.output.count(rejection) == 1
+    assert rejection in reported()["excluded"][0]["reason"]
     assert "{scratch}" in done.stderr
     assert [point["runs"] for point in reported()["points"]] == [1]
     assert list(Study.from_mlflow("x").summary()["runs"]) == [1]
