@@ -18,7 +18,7 @@ from scalability_profiling.shared.wording import listing
 from scalability_report.bundle import split_words
 from scalability_report.launch import directives, resources, sbatch
 from scalability_report.launch.axes import AXIS_KEYS, read_grid
-from scalability_report.launch.placeholders import fill, unescape_others
+from scalability_report.launch.placeholders import NODE_NAMES, fill, unescape_others
 from scalability_report.launch.placing import choose_launcher, find_allocation
 from scalability_report.launch.spec import STABLE_OPTION, PlannedJob, Slurm, Spec, Strategy, slug
 from scalability_report.settings_table import Flag, SettingsTable, holder, read_toml
@@ -45,7 +45,7 @@ _HOMES = {
 _SET_BY_US = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_\w+|SCALABILITY_(SPOOL|PUBLISH|SCRATCH)"
 )
-_OF_NODES = re.compile(r"(?<![{$])\{(nodes|workers_per_node)\}")
+_OF_NODES = re.compile(rf"(?<![{{$])\{{({'|'.join(NODE_NAMES)})\}}")
 _MAX_NAME_LENGTH = 200
 _MAX_WORKERS = 10**6
 #: More than the largest training runs take in all.

@@ -105,6 +105,11 @@ def test_a_mistake_is_reported_with_its_key(text, expected):
         ("-- python train.py", "leave out python"),
         ("--account a -- train.py", "--account: it needs --launcher slurm"),
         ("--param a -- train.py", "--param: give KEY=VALUE"),
+        ("-- train.py {master_adr}", "Did you mean “master_addr”"),
+        ("-- train.py --to={master-port}", "“master_port”"),
+        ("-- train.py {512/WORKERS}", "Did you mean “workers”"),
+        ("--param a={repaet} -- train.py", "Did you mean “repeat”"),
+        ("--axis width=1,2 -- train.py {widht}", "Did you mean “width”"),
         ("--forecast 0 -- train.py", "--forecast takes"),
     ],
 )
@@ -127,11 +132,24 @@ def test_doubled_braces_in_a_file_reach_the_script_single():
 
 
 def test_other_braces_are_the_users_own():
-    for text in ('{"a": {"b": 1}}', "${workers}", "{1..4}", "{}", "{epoch:02d}", "{step}"):
+    shell = ("${workers}", "${worker}", "{1..4}", "{worker,server}", "{}", "awk '{print $1}'")
+    for text in ('{"worker": {"b": 1}}', *shell, "{epoch:02d}", "{step}", "{mode}", "{rank}"):
         assert fill(text, {"workers": 2}, strict=False) == text
     assert fill("{{workers}} {{step}} {workers}", {"workers": 2}, strict=True) == (
         "{workers} {step} 2"
     )
+
+
+def test_doubled_braces_let_a_near_miss_of_a_placeholder_through():
+    done = study("--experiment=x", "--workers=1", "--dry-run", "--", "train.py", "{{worker}}")
+    assert trainings(done) == [["{worker}"]]
+    assert trainings(preview(VALID + 'args = ["{{worker}}"]')) == [["{worker}"]] * 2
+
+
+def test_a_mistyped_placeholder_in_a_set_up_line_is_refused():
+    done = preview(VALID + '[slurm]\nsetup = ["echo {workers_per_nod}"]')
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert "Did you mean “workers_per_node”" in done.stderr
 
 
 def test_workers_are_spread_evenly_over_the_fewest_nodes():
