@@ -31,12 +31,11 @@ class Allocation:
 
 
 def slurm_allocation() -> Allocation | None:
-    """Return the SLURM allocation that this process runs in, if it does."""
-    nodes = _number("SLURM_JOB_NUM_NODES")
-    if not (nodes and os.environ.get("SLURM_JOB_ID")):
+    """Return the SLURM allocation that this process runs in, if it does, without its slots."""
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if not (nodes.isdecimal() and int(nodes) and os.environ.get("SLURM_JOB_ID")):
         return None
-    slots = _number("SLURM_GPUS_ON_NODE") or _number("SLURM_GPUS_PER_NODE")
-    return Allocation(nodes, slots or _number("SLURM_NTASKS_PER_NODE"))
+    return Allocation(int(nodes))
 
 
 def read_host_file(path: Path, remedy: str = "Name a file of hosts.") -> Allocation:
@@ -46,8 +45,3 @@ def read_host_file(path: Path, remedy: str = "Name a file of hosts.") -> Allocat
     for line in _HOST_LINE.finditer(text):
         slots[line[1]] += int(line[2] or line[3] or 1)
     return Allocation(len(slots), min(slots.values(), default=None), tuple(slots))
-
-
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "").rpartition(":")[2]  # A GPU's type may come first.
-    return int(text) if text.isdecimal() else None

@@ -9,6 +9,8 @@ from pathlib import Path
 from scalability_profiling.shared.wording import counted
 from scalability_report.launch.allocation import Allocation, read_host_file, slurm_allocation
 from scalability_report.launch.directives import time_limit_s
+from scalability_report.launch.resources import node_size
+from scalability_report.launch.slurm import allocation_requests
 from scalability_report.launch.spec import LAUNCHERS, Slurm
 from scalability_report.settings_table import SettingsTable
 
@@ -47,6 +49,9 @@ def find_allocation(
         if wanted and launcher == "slurm" and not stated:
             top.fail("one_allocation", "add --gpus-per-node or --workers-per-node, for its size.")
         return None, slurm
+    if launcher == "slurm" and not stated:
+        gpus, tasks = node_size(allocation_requests())
+        allocation = replace(allocation, slots=gpus or tasks)
     per_node = stated or allocation.slots or -(-largest // allocation.nodes)
     allocation = replace(allocation, is_spread=not (stated or allocation.slots))
     fits = largest <= per_node * allocation.nodes

@@ -20,12 +20,16 @@ def with_node_size(slurm: Slurm) -> Slurm:
     if slurm.gpus_per_node or slurm.workers_per_node:
         return slurm
     stated = directives.by_name(directives.options_in(slurm.template or ""))
-    if gpus := _gpus_per_node(stated):
-        return replace(slurm, gpus_per_node=gpus)
-    gpus, nodes = _count(stated.get("gpus")), _count(stated.get("nodes"))
-    if gpus and nodes and gpus % nodes == 0:
-        return replace(slurm, gpus_per_node=gpus // nodes)
-    return replace(slurm, workers_per_node=_count(stated.get("ntasks-per-node")))
+    gpus, workers = node_size(stated)
+    return replace(slurm, gpus_per_node=gpus, workers_per_node=workers)
+
+
+def node_size(options: Mapping[str, str]) -> tuple[int | None, int | None]:
+    """Return the GPUs of a node as these options state them or, failing that, its tasks."""
+    if gpus := _gpus_per_node(options) or _on_each_node(options, "gpus"):
+        return gpus, None
+    tasks = _on_each_node(options, "ntasks") if "gpus-per-task" in options else None
+    return None, _count(options.get("ntasks-per-node")) or tasks
 
 
 def gpus_held(slurm: Slurm, options: Mapping[str, str]) -> int | None:
@@ -83,27 +87,53 @@ def states_cpus(slurm: Slurm) -> bool:
     return bool(slurm.cpus_per_worker or stated.keys() & CPU_OPTIONS)
 
 
-def cpus_expression(spec: Spec) -> str | None:
+def cpus_expression(spec: Spec, asked: Mapping[str, str]) -> str | None:
     """Return shell code for srun's CPUs per task, or None if srun should not be told.
 
     By default a rank gets its share of a node, so that its loader is not starved. The share is the
-    same at every size.
+    same at every size. `asked` holds the sbatch options for the largest size.
     """
     if any(re.search(r"(mask|map)_cpu", word) for word in spec.launcher_args):
         return None  # The masks say which CPUs a rank gets, from all of the node's.
     slurm = spec.slurm
     if slurm.cpus_per_worker:
         return str(slurm.cpus_per_worker)
-    if states_cpus(slurm) or not (slurm.exclusive or spec.allocation or spec.one_allocation):
+    if states_cpus(slurm) and spec.runs_as_steps:
+        # A step holds all its nodes' GPUs, so --cpus-per-gpu would give it all their CPUs.
+        return f"${{SLURM_CPUS_PER_TASK:-{_cpus_per_task(slurm, asked) or ''}}}"
+    if states_cpus(slurm) or not (slurm.exclusive or spec.runs_as_steps):
         return "${SLURM_CPUS_PER_TASK:-}"  # Some releases of srun do not take it from the job.
     ranks = slurm.workers_per_node or slurm.gpus_per_node or spec.largest_size
     share = f"${{SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}} / {ranks}"
     return f"$(({share} > {spec.threads} ? {share} : {spec.threads}))"
 
 
+def gpus_expression(nodes: int) -> str:
+    """Return shell code for a step's part of the allocation's --gpus, which is empty without one.
+
+    Unless it is told, a step asks for all those GPUs, and is refused if its nodes have fewer.
+    """
+    return f"${{SLURM_GPUS:+$((${{SLURM_GPUS##*:}} * {nodes} / SLURM_JOB_NUM_NODES))}}"
+
+
+def _cpus_per_task(slurm: Slurm, options: Mapping[str, str]) -> int | None:
+    """Return the CPUs that these options give a task, directly or through its GPUs."""
+    if not (per_gpu := _count(options.get("cpus-per-gpu"))):
+        return _count(options.get("cpus-per-task"))
+    tasks = _count(options.get("ntasks")) or 1
+    gpus = gpus_held(slurm, {k: v for k, v in options.items() if k != "exclusive"}) or tasks
+    return max(per_gpu * gpus // tasks, 1)
+
+
 def _gpus_per_node(options: Mapping[str, str]) -> int | None:
     in_gres = _GPUS_IN_GRES.search(options.get("gres", ""))
     return _count(in_gres[0] if in_gres else options.get("gpus-per-node"))
+
+
+def _on_each_node(options: Mapping[str, str], name: str) -> int | None:
+    """Return a node's part of what an option asks for the whole job, if it divides evenly."""
+    total, nodes = _count(options.get(name)), _count(options.get("nodes"))
+    return total // nodes if total and nodes and total % nodes == 0 else None
 
 
 def _count(request: str | None) -> int | None:

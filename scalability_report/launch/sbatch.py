@@ -13,7 +13,7 @@ from scalability_profiling.errors import InputError
 from scalability_report.launch import directives, resources
 from scalability_report.launch.attempts import TIMED_OUT, Attempt
 from scalability_report.launch.commands import rank_command
-from scalability_report.launch.placeholders import fill
+from scalability_report.launch.placeholders import NODE_NAMES, fill
 from scalability_report.launch.spec import PlannedJob, Spec
 
 REPORT_LOG = "report.log"
@@ -183,7 +183,7 @@ def report_script(spec: Spec, name: str, after: Sequence[str]) -> str:
 
 def _values(spec: Spec, workers: int, repeat: int = 1) -> dict[str, int]:
     """Return a template's placeholders. A name would be code there; numbers are safe anywhere."""
-    layout = zip(("nodes", "workers_per_node"), spec.slurm.layout(workers) or (), strict=False)
+    layout = zip(NODE_NAMES, spec.slurm.layout(workers) or (), strict=False)
     return {"workers": workers, "repeat": repeat, **dict(layout)}
 
 
@@ -246,19 +246,21 @@ def _srun(spec: Spec, job: PlannedJob, attempt: Attempt) -> str:
     if layout and job.workers % layout[0]:
         # srun drops --ntasks-per-node when the workers do not divide evenly.
         command.append(f"--distribution=plane={layout[1]}")
-    is_step = bool(spec.allocation or spec.one_allocation)
-    if layout and is_step:
+    computed = []
+    if layout and spec.runs_as_steps:
         command += [f"--nodes={layout[0]}", f"--ntasks-per-node={layout[1]}"]
         command += ["--relative=0", "--overlap"]
+        lines.append(f"gpus={resources.gpus_expression(layout[0])}")
+        computed.append('${gpus:+"--gpus=$gpus"}')
         lines.append(f"unset {' '.join(_OF_THE_ALLOCATION)}")
     elif spec.timeout_s:
         command = ["timeout", "--kill-after=60", f"{spec.timeout_s:g}", *command]
-    words = [shlex.join(command), *map(shlex.quote, spec.launcher_args)]
-    if cpus := resources.cpus_expression(spec):
+    if cpus := resources.cpus_expression(spec, requests(spec, spec.largest_size)):
         lines.append(f"cpus={cpus}")
-        words.insert(1, '${cpus:+"--cpus-per-task=$cpus"}')
+        computed.append('${cpus:+"--cpus-per-task=$cpus"}')
+    words = [shlex.join(command), *computed, *map(shlex.quote, spec.launcher_args)]
     launch = f"{' '.join(words)} \\\n  {shlex.join(rank_command(spec, attempt))}"
-    if is_step:
+    if spec.runs_as_steps:
         return "\n".join([*lines, f"{launch} || exit"])
     lines += [
         "began=$(date +%s) code=0",

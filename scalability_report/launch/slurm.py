@@ -41,6 +41,16 @@ _EXPORT = re.compile(r"""^#SBATCH.*\s--export[= ]["']?([^\s"']+)""", re.MULTILIN
 _GPU_VARIABLES = {f"SBATCH_{name}" for name in ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK")}
 _VARIABLE_OF = {"TIME": "TIMELIMIT"}
 _ANSWER_WAIT_S = 300
+#: The variables in which an allocation's options are repeated. Of two, the later counts.
+_OPTION_VARIABLES = {
+    "SLURM_JOB_NUM_NODES": "nodes",
+    "SLURM_NTASKS": "ntasks",
+    "SLURM_NTASKS_PER_NODE": "ntasks-per-node",
+    "SLURM_GPUS": "gpus",
+    "SLURM_GPUS_PER_TASK": "gpus-per-task",
+    "SLURM_GPUS_PER_NODE": "gpus-per-node",
+    "SLURM_GPUS_ON_NODE": "gpus-per-node",
+}
 
 
 class QueueError(ScalabilityError):
@@ -84,11 +94,20 @@ def check_slurm() -> None:
 
 def read_queue() -> list[QueuedJob]:
     """Return the user's jobs, including those that ended in the last few minutes."""
+    listed = _squeue("--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%e|%r|%j")
+    rows = [line.strip().split("|", 4) for line in listed.splitlines() if line.count("|") > 3]
+    return [
+        QueuedJob(number, name, state, int(ended) if ended.isdecimal() else 0, reason)
+        for number, state, ended, reason, name in rows
+    ]
+
+
+def _squeue(*options: str) -> str:
+    """Return squeue's output. Raises a ScalabilityError if it is missing or does not answer."""
     check_slurm()
-    command = ["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
     try:
         done = subprocess.run(
-            [*command, "--format=%i|%T|%e|%r|%j"],
+            ["squeue", "--noheader", *options],
             env={**_environment(), "SLURM_TIME_FORMAT": "%s"},
             capture_output=True,
             text=True,
@@ -104,11 +123,22 @@ def read_queue() -> list[QueuedJob]:
             f"squeue failed ({fault}), so it is not known which jobs are queued. Run this again "
             "when SLURM answers."
         )
-    rows = [line.strip().split("|", 4) for line in done.stdout.splitlines() if line.count("|") > 3]
-    return [
-        QueuedJob(number, name, state, int(ended) if ended.isdecimal() else 0, reason)
-        for number, state, ended, reason, name in rows
-    ]
+    return done.stdout
+
+
+def allocation_requests() -> dict[str, str]:
+    """Return by name the options that give the size of the allocation that we run in.
+
+    salloc puts --gres into no variable, and SLURM_GPUS_ON_NODE exists only in a batch script or a
+    step. So squeue is asked for that option.
+    """
+    env = os.environ
+    options = {name: env[held] for held, name in _OPTION_VARIABLES.items() if held in env}
+    if "gpus-per-node" not in options:
+        with contextlib.suppress(ScalabilityError):  # A node need not have squeue.
+            gres = _squeue(f"--jobs={env['SLURM_JOB_ID']}", "--Format=tres-per-node:500")
+            options["gres"] = gres.strip()
+    return options
 
 
 def allocation_end_s() -> float | None:

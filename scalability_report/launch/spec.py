@@ -180,6 +180,11 @@ class Spec:
         return self.launcher == "slurm" and self.allocation is None
 
     @property
+    def runs_as_steps(self) -> bool:
+        """Whether the jobs share one allocation, at hand or yet to be submitted."""
+        return self.allocation is not None or self.one_allocation
+
+    @property
     def largest_size(self) -> int:
         return max(max(strategy.workers) for strategy in self.strategies)
 

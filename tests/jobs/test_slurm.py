@@ -196,30 +196,32 @@ def test_an_allocation_that_fails_in_its_set_up_shows_why():
 
 
 def test_an_allocation_that_states_no_gpus_per_node_is_said_to_be_spread_over():
-    salloc = ["salloc", "--nodes=2", "--gres=gpu:2"]
     study = [sys.executable, "-m", "scalability_report", *COMMON, "--workers=1", "--setup=exit 1"]
-    done = subprocess.run([*salloc, *study, "--", "train.py"], capture_output=True, text=True)
+    command = ["salloc", "--nodes=2", *study, "--", "train.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert "add --gpus-per-node or --workers-per-node" in done.stderr
+
+
+def test_a_step_on_one_node_gets_its_gpus_and_cpus_from_a_request_for_two(store):
+    Path("job.sh").write_text("#!/bin/bash\n#SBATCH --gpus=4 -N 2 --cpus-per-gpu=1\n{command}\n")
+    salloc = ["salloc", "--nodes=2", "--exclusive", "--gpus=4"]
+    study = [sys.executable, "-m", "scalability_report", *COMMON, "--template=job.sh"]
+    subprocess.run([*salloc, *study, "--workers=1", "--", "train.py"], check=True)
+    (env,) = [note["env"] for note in starts()]
+    assert (env["SLURM_GPUS_ON_NODE"], env["SLURM_CPUS_PER_TASK"]) == ("2", "1")
 
 
 def test_inside_an_allocation_a_study_stops_before_its_limit_and_goes_on_later(store):
     def allocated(minutes):
         salloc = ["salloc", "--nodes=2", "--exclusive", "--gres=gpu:2", f"--time={minutes}"]
         study = [sys.executable, "-m", "scalability_report", "study", "--experiment=x", "--out=out"]
-        command = [
-            *salloc,
-            *study,
-            LOOPBACK,
-            "--gpus-per-node=2",
-            "--workers=1,3",
-            "--",
-            "train.py",
-        ]
+        command = [*salloc, *study, LOOPBACK, "--workers=1,3", "--", "train.py"]
         return subprocess.run(command, capture_output=True, text=True)
 
     Path("hang-3").touch()
     first = allocated(1)
     assert (first.returncode, "run 1 was interrupted" in first.stderr) == (1, True), first.stderr
+    assert "add --gpus-per-node" not in first.stderr
     assert [point["world_size"] for point in reported()["points"]] == [1]
     Path("hang-3").unlink()
     assert allocated(10).returncode == 0

@@ -244,6 +244,69 @@ def test_an_allocation_is_used_only_if_it_holds_the_study(monkeypatch):
     assert "#SBATCH" in preview("--workers=8", "--no-one-allocation").stdout
 
 
+def enter_allocation(monkeypatch, per_node="N/A", **variables):
+    """Stand in for `salloc --nodes=2`. squeue gives `per_node` as the job's TRES per node."""
+    Path("squeue").write_text(f"#!/bin/sh\necho '{per_node}   '\n")
+    Path("squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    for name, value in {"JOB_ID": "7", "JOB_NUM_NODES": "2", **variables}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+
+
+@pytest.mark.parametrize(
+    ("stated", "nodes"),
+    [
+        ({"per_node": "gpu:4"}, 1),
+        ({"per_node": "gres:gpu:4", "NTASKS_PER_NODE": "1"}, 1),
+        ({"per_node": "gres/nvme:100,gres/gpu:a100:4"}, 1),
+        ({"GPUS_PER_NODE": "a100:4"}, 1),
+        ({"GPUS": "a100:8"}, 1),
+        ({"GPUS_PER_TASK": "1", "NTASKS": "8"}, 1),
+        ({"NTASKS_PER_NODE": "4"}, 1),
+        ({"per_node": "gres/nvme:100"}, 2),
+    ],
+)
+def test_a_node_is_filled_first_however_salloc_was_asked_for_gpus(stated, nodes, monkeypatch):
+    enter_allocation(monkeypatch, **stated)
+    assert f"--nodes={nodes} --ntasks-per-node={4 // nodes}" in preview("--workers=4").stdout
+
+
+def step_options(done, **variables):
+    """Run each step's script with an srun that prints its options."""
+    Path("srun").write_text('#!/bin/sh\necho "$@"\n')
+    Path("srun").chmod(0o755)
+    scripts = [part.partition("\n# /")[0] for part in done.stdout.split("/job.sh\n#!")[1:]]
+    env = {"PATH": str(Path.cwd()), **{f"SLURM_{name}": one for name, one in variables.items()}}
+    return [
+        subprocess.check_output(["/bin/bash", "-c", f"#!{script}"], env=env, text=True).split()
+        for script in scripts
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "template", "cpus"),
+    [
+        ([], ["--gres=gpu:4", "--cpus-per-gpu=6"], 6),
+        ([], ["--gpus-per-task=2", "--ntasks-per-node=2", "--cpus-per-gpu=6"], 12),
+        (["--gpus-per-node=4", "--sbatch-option=--cpus-per-gpu=5"], ["-c 2"], 5),
+        (["--gpus-per-node=4"], ["-c 3"], 3),
+    ],
+)
+def test_the_stated_cpus_reach_every_step_of_one_allocation(flags, template, cpus):
+    flags = ["--launcher=slurm", "--one-allocation", "--workers=1,8", *flags]
+    steps = step_options(preview(*flags, template=template))
+    assert [f"--cpus-per-task={cpus}" in options for options in steps] == [True, True]
+
+
+def test_a_step_asks_for_its_nodes_share_of_the_gpus_of_a_whole_job():
+    done = preview(*SLURM, "--one-allocation", "--workers=1,8", template=["--gpus=a100:8"])
+    held = {"JOB_NUM_NODES": "2", "JOB_CPUS_PER_NODE": "8"}
+    small, large = step_options(done, GPUS="a100:8", **held)
+    assert "--gpus=4" in small
+    assert "--gpus=8" in large
+    assert not any(word.startswith("--gpus") for word in step_options(done, **held)[0])
+
+
 @pytest.mark.parametrize(
     ("mount", "locks", "shared"),
     [
