@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,19 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from scalability_profiling.errors import DamagedRunError
-from scalability_profiling.outside.publisher import receipts
 from scalability_profiling.outside.publisher.locking import publishing_lock
-from scalability_profiling.outside.publisher.publication import JOB_ID, why_not_published
+from scalability_profiling.outside.publisher.publication import find_runs
 from scalability_profiling.outside.publisher.uploads import Uploads
+from scalability_profiling.outside.publisher.visiting import Fault, visit_jobs
 from scalability_profiling.shared import processes, schema
 from scalability_profiling.shared.error_text import describe_error, redact
 from scalability_profiling.shared.job.data import Job, Rank
 from scalability_profiling.shared.spool import RANK_FILES, STATE_FILES, handover, unreduced
-from scalability_profiling.shared.spool.reader import JobReader, find_jobs, list_rank_files
+from scalability_profiling.shared.spool.reader import JobReader, list_rank_files
 from scalability_profiling.shared.store import settings
-from scalability_profiling.shared.store.uri import local_path, resolve_tracking_uri, sqlite_path
-from scalability_profiling.shared.store.writing import OwnRun, Writer
+from scalability_profiling.shared.store.uri import local_path, sqlite_path
+from scalability_profiling.shared.store.writing import Writer
 
 #: A job on other hosts that left no ending may only be suspended, until it is silent for this long.
 SUSPENSION_LIMIT_S = 86_400
@@ -56,29 +54,18 @@ def clean_spool(
 
     The store is chosen as for `sync_spool`. Nothing is written to it.
     """
-    chosen = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-    unreachable: dict[str, str] = {}
-    for folder in find_jobs(spool):
-        try:
-            job = JobReader(folder).read()
-        except (DamagedRunError, OSError) as error:
-            yield CleanResult(folder.name, describe_error(error), is_fault=True)
-            continue
-        name, uri = job.info.run_name, resolve_tracking_uri(chosen or job.info.tracking_uri)
-        if reason := _why_in_use(job, folder):
-            yield CleanResult(name, reason)
-        elif uri in unreachable:
-            yield CleanResult(name, unreachable[uri], is_fault=True)
+
+    def clean(reader: JobReader, job: Job, uri: str) -> CleanResult:
+        name, folder = job.info.run_name, reader.folder
+        reason = _why_in_use(job, folder) or _why_not_whole(job, folder, uri)
+        return CleanResult(name, reason) if reason else _remove(name, folder, dry_run)
+
+    for one in visit_jobs(spool, tracking_uri, clean):
+        if isinstance(one, Fault):
+            reason = f"{one.store} could not be read: {one.cause}" if one.store else one.cause
+            yield CleanResult(one.job, reason, is_fault=True)
         else:
-            try:
-                reason = _why_not_whole(job, folder, uri)
-            except Exception as error:
-                reason = f"{redact(uri)} could not be read: {why_not_published(error)}"
-                if "API request to" in str(error):  # Do not wait for a dead server once per job.
-                    unreachable[uri] = reason
-                yield CleanResult(name, reason, is_fault=True)
-            else:
-                yield CleanResult(name, reason) if reason else _remove(name, folder, dry_run)
+            yield one
 
 
 def _why_in_use(job: Job, folder: Path) -> str | None:
@@ -103,9 +90,10 @@ def _why_not_whole(job: Job, folder: Path, uri: str) -> str | None:
     if (place := sqlite_path(uri) or local_path(uri)) and not place.exists():
         return f"there is no store at {redact(uri)}"  # Opening it would make one.
     with settings.in_workspace(job.info.workspace):
-        run = _find_run(job, Writer(uri))
-        if run is None:
+        _, runs = find_runs(Writer(uri), job)
+        if not runs:
             return f"it is not in {redact(uri)}{_SYNC}"
+        run = runs[0]
         if run.deleted:
             return "its run was deleted in MLflow, so this is the only copy"
         stored = Uploads(run).stored()
@@ -124,16 +112,6 @@ def _why_not_whole(job: Job, folder: Path, uri: str) -> str | None:
     if len(list_rank_files(folder)) > len(job.ranks):
         return "some of its files cannot be read, and so were not published"
     return None
-
-
-def _find_run(job: Job, writer: Writer) -> OwnRun | None:
-    if run := receipts.remembered_run(job, writer):
-        return run
-    experiment = writer.experiment_named(job.info.experiment)
-    if experiment is None or not JOB_ID.fullmatch(job.info.job_id):
-        return None
-    runs = writer.runs_tagged([experiment.experiment_id], schema.TAG_JOB_ID, job.info.job_id)
-    return runs[0] if runs else None
 
 
 def _is_same(rank: Rank, stored: Rank | None) -> bool:

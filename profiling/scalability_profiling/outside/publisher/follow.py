@@ -141,27 +141,32 @@ class _Follower:
 
     def _update(self, publication: Publication, job: Job, *, final: bool, upload: bool) -> float:
         """Write what is new to the run. Returns the CPU seconds that the next update may take."""
-        cpu_s, progress = time.process_time(), _progress(job)
-        is_new = progress != self._published_progress
-        if not self._reader.is_sample:
-            has_waited = time.monotonic() - self._started_s > ABSENT_AT_START_S
-            with_metrics = final or has_waited or not job.absent_ranks
-            if upload or is_new:
-                publication.update(job, with_metrics=with_metrics, with_artifacts=upload)
-            self._published_progress = progress if with_metrics else None
-            return time.process_time() - cpu_s
-        if is_new:
-            publication.update_from_sample(job)
-            self._published_progress = progress
+        is_sample, progress = self._reader.is_sample, _progress(job)
+        has_waited = time.monotonic() - self._started_s > ABSENT_AT_START_S
+        with_metrics = is_sample or final or has_waited or not job.absent_ranks
+        # An upload joins the job with other nodes' ranks first, and so gives better metrics.
+        in_upload = with_metrics and upload and not is_sample
+        start_cpu_s = time.process_time()
+        if with_metrics and not in_upload and progress != self._published_progress:
+            if is_sample:
+                publication.update_from_sample(job)
+            else:
+                publication.update(job, with_artifacts=False)
+        self._published_progress = progress if with_metrics else None
         logged_cpu_s = time.process_time()
         if upload:
-            if self._lacks_ranks(job) or job.status != publication.run.status:
-                whole = JobReader(self._folder).read()
-                publication.update(whole, with_metrics=False, with_artifacts=True)
-            else:
-                publication.upload_ranks(each_rank(self._folder))
+            self._upload(publication, job, with_metrics=in_upload)
             self._upload_cpu_s = time.process_time() - logged_cpu_s
-        return logged_cpu_s - cpu_s
+        return logged_cpu_s - start_cpu_s
+
+    def _upload(self, publication: Publication, job: Job, *, with_metrics: bool) -> None:
+        """Upload the tables of all ranks, also where `job` holds only a sample of them."""
+        if self._reader.is_sample:
+            if not self._lacks_ranks(job) and job.status == publication.run.status:
+                publication.upload_ranks(each_rank(self._folder))  # One rank in memory at a time.
+                return
+            job = JobReader(self._folder).read()
+        publication.update(job, with_metrics=with_metrics, with_artifacts=True)
 
     def _lacks_ranks(self, job: Job) -> bool:
         """Return whether ranks have no file here. A large job's get a while to make theirs."""

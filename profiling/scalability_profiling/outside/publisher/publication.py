@@ -35,11 +35,32 @@ MAX_SEARCHED = 200
 #: How many ranges of missing ranks are listed, since the length of a tag is limited.
 _MOST_RANGES = 300
 #: The job ids that we write. No other is put into a query.
-JOB_ID = re.compile(r"[\w-]+")
+_JOB_ID = re.compile(r"[\w-]+")
 
 
 class PurgedError(ScalabilityError):
     """The store once held the job's run, and someone has removed it for good."""
+
+
+def find_runs(
+    writer: Writer, job: Job, *, anywhere: bool = False
+) -> tuple[StoredExperiment | None, list[OwnRun]]:
+    """Return the job's experiment, which is the one it went to or else names, and its runs there.
+
+    With `anywhere`, other experiments are searched if neither exists. Nothing is written.
+    """
+    job_id = job.info.job_id
+    if not _JOB_ID.fullmatch(job_id):
+        raise DamagedRunError(f"its job id {job_id!r} is not one that we write")
+    run = receipts.remembered_run(job, writer)
+    if run and (known := writer.experiment(run.experiment_id)):
+        return known, writer.runs_tagged([known.experiment_id], schema.TAG_JOB_ID, job_id) or [run]
+    if named := writer.experiment_named(job.info.experiment):
+        return named, writer.runs_tagged([named.experiment_id], schema.TAG_JOB_ID, job_id)
+    ids = writer.experiment_ids(MAX_SEARCHED) if anywhere else []
+    runs = writer.runs_tagged(ids, schema.TAG_JOB_ID, job_id)
+    other = writer.experiment(runs[0].experiment_id) if runs else None
+    return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
 
 
 class Publication:
@@ -56,11 +77,9 @@ class Publication:
         self, writer: Writer, job: Job, *, anywhere: bool = False, again: bool = False
     ) -> None:
         info = job.info
-        if not JOB_ID.fullmatch(info.job_id):
-            raise DamagedRunError(f"its job id {info.job_id!r} is not one that we write")
         self._writer, self._job_id = writer, info.job_id
         self._writes = 0
-        experiment, runs = self._find(job, anywhere=anywhere)
+        experiment, runs = find_runs(writer, job, anywhere=anywhere)
         if not runs and not again and receipts.was_published(job, writer):
             raise PurgedError(
                 "its run was removed from MLflow for good, and stays so; "
@@ -161,22 +180,9 @@ class Publication:
             self.run.set_status(job.status, self.run.started_ms + job.info.last_record_ns // 10**6)
             self._writes += 1
 
-    def _find(self, job: Job, *, anywhere: bool) -> tuple[StoredExperiment | None, list[OwnRun]]:
-        """Return the job's runs and their experiment: the one it went to, else the one it names."""
-        writer = self._writer
-        run = receipts.remembered_run(job, writer)
-        if run and (known := writer.experiment(run.experiment_id)):
-            return known, self._search(known) or [run]
-        if named := writer.experiment_named(job.info.experiment):
-            return named, self._search(named)
-        ids = writer.experiment_ids(MAX_SEARCHED) if anywhere else []
-        runs = writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
-        other = writer.experiment(runs[0].experiment_id) if runs else None
-        return other, [run for run in runs if run.experiment_id == runs[0].experiment_id]
-
-    def _search(self, experiment: StoredExperiment | None = None) -> list[OwnRun]:
+    def _search(self) -> list[OwnRun]:
         """Return the job's runs, in an order on which all processes agree."""
-        ids = [(experiment or self.experiment).experiment_id]
+        ids = [self.experiment.experiment_id]
         return self._writer.runs_tagged(ids, schema.TAG_JOB_ID, self._job_id)
 
     def _adopt(self, runs: list[OwnRun]) -> None:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.outside.publisher.locking import publishing_lock
-from scalability_profiling.outside.publisher.publication import (
-    Publication,
-    PurgedError,
-    why_not_published,
-)
-from scalability_profiling.shared.error_text import describe_error, redact
-from scalability_profiling.shared.spool.reader import JobReader, find_jobs
+from scalability_profiling.outside.publisher.publication import Publication, PurgedError
+from scalability_profiling.outside.publisher.visiting import Fault, visit_jobs
+from scalability_profiling.shared.error_text import redact
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.spool.reader import JobReader
 from scalability_profiling.shared.store import settings
-from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_profiling.shared.store.writing import Writer
 
 #: How long to wait for another publisher of a job that has ended.
@@ -43,27 +38,18 @@ def sync_spool(
     The store is the given one, else MLFLOW_TRACKING_URI, else the job's own. `again` also publishes
     the jobs whose runs were purged from it.
     """
-    chosen = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-    unreachable: dict[str, str] = {}
-    for folder in find_jobs(spool):
-        reader = JobReader(folder)
-        try:
-            job = reader.read()
-        except (DamagedRunError, OSError) as error:
-            yield SyncResult(folder.name, f"not published: {describe_error(error)}", "input")
-            continue
-        uri = resolve_tracking_uri(chosen or job.info.tracking_uri)
-        name = job.info.run_name
-        if uri in unreachable:
-            yield SyncResult(name, unreachable[uri], "store")
-            continue
-        try:
-            yield SyncResult(name, _publish(reader, uri, has_ended=job.has_ended, again=again))
-        except Exception as error:
-            message = f"not published to {redact(uri)}: {why_not_published(error)}"
-            if "API request to" in str(error):  # Do not wait for a dead server once per job.
-                unreachable[uri] = message
-            yield SyncResult(name, message, "store")
+
+    def publish(reader: JobReader, job: Job, uri: str) -> SyncResult:
+        message = _publish(reader, uri, has_ended=job.has_ended, again=again)
+        return SyncResult(job.info.run_name, message)
+
+    for one in visit_jobs(spool, tracking_uri, publish):
+        if not isinstance(one, Fault):
+            yield one
+        elif one.store:
+            yield SyncResult(one.job, f"not published to {one.store}: {one.cause}", "store")
+        else:
+            yield SyncResult(one.job, f"not published: {one.cause}", "input")
 
 
 def _publish(reader: JobReader, uri: str, *, has_ended: bool, again: bool) -> str:
