@@ -267,7 +267,7 @@ def _patch_training(torch: Any) -> None:
     def watched_make(optimizer: Any, *arguments: Any, **keywords: Any) -> None:
         make(optimizer, *arguments, **keywords)
         # Not torch's step hooks: they run inside its profiler mark, and twice in a subclass.
-        _patch_step(type(optimizer), position=0)
+        patch_step(type(optimizer), position=0)
         supervision.current.has_optimizer = True
         _notify("made_optimizer")
 
@@ -299,10 +299,10 @@ def _patch_training(torch: Any) -> None:
 
     torch.optim.Optimizer.__init__, torch.autograd.backward = watched_make, watched_backward
     torch.nn.Module.train = watched_train
-    _patch_step(torch.amp.GradScaler, position=1)  # A step that it skips took its time too.
+    patch_step(torch.amp.GradScaler, position=1)  # A step that it skips took its time too.
 
 
-def _patch_step(kind: Any, *, position: int) -> None:
+def patch_step(kind: Any, *, position: int) -> None:
     """Patch `kind.step` to report updates. `position` is the optimizer's among its arguments."""
     original = kind.step
     if hasattr(original, "_scalability"):
