@@ -17,12 +17,11 @@ from typing import Any
 from scalability_profiling.integrations import hooks
 from scalability_profiling.integrations.hooks import Listener, LoaderPass
 from scalability_profiling.integrations.limits import StopRepeater
-from scalability_profiling.integrations.loop_recording import CHECKPOINT, VALIDATION, LoopRecording
+from scalability_profiling.integrations.loop_recording import LoopRecording
+from scalability_profiling.integrations.other_work import OtherWork
 from scalability_profiling.integrations.validation import (
-    EvalIntervals,
     LoaderUse,
     LoopVerdict,
-    ValidationDetector,
 )
 from scalability_profiling.launcher import initialised_distributed, rank_and_size
 from scalability_profiling.recording import supervision
@@ -45,12 +44,13 @@ class PlainLoop(Listener):
     that they can be discarded if the script goes on to record itself.
     """
 
-    def __init__(self, expects_recorder: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, expects_recorder: Callable[[], bool]) -> None:
         self._supervisor = supervision.current
         self._expects_recorder = expects_recorder
-        self._origin_ns = self._ready_ns = time.perf_counter_ns()
+        self._origin_ns = time.perf_counter_ns()
         self._recording: LoopRecording | None = None
-        self._detector = ValidationDetector(self._begin_other_work, self._when_settled)
+        self._other_work = OtherWork(self._origin_ns)
+        self._detector = self._other_work.detector
         #: The pass whose epoch is open, and those that feed its steps.
         self._main: LoaderPass | None = None
         self._feeders: set[LoaderPass] = set()
@@ -58,15 +58,24 @@ class PlainLoop(Listener):
         self._first_batches = 0
         #: When the main pass ended. Its epoch stays open, since updates may follow.
         self._ended_ns: int | None = None
-        self._whole = self._owes_update = self._replaying = False
+        #: Whether that pass covered its epoch, and whether its last batches still await an update.
+        self._whole = self._owes_update = False
         #: When the first update came that the ended pass does not account for.
         self._stray_ns: int | None = None
-        self._step_ns = self._update_ns = self._save_ns = self._backward_passes = 0
+        #: Whether the open epoch's batches are copies of an earlier pass's, and so are not fetched.
+        self._replaying = False
+        #: When the running step began, and when the latest update ended.
+        self._step_ns = self._update_ns = 0
+        #: The backward passes since the latest update.
+        self._backward_passes = 0
+        #: Each optimizer's updates in the running step.
         self._updates: Counter[int] = Counter()
         #: The optimizer whose updates mark the steps where fetches cannot.
         self._lead: int | None = None
-        self._saw_backward = self._other_fed = self._other_ran_out = self._taking_turns = False
-        self._eval_intervals = EvalIntervals()
+        #: Whether a feeder besides the main pass was read, or ran out, since the latest update.
+        self._other_fed = self._other_ran_out = False
+        #: Whether several loaders feed the updates in turn, so that fetches do not mark the steps.
+        self._taking_turns = False
 
     def begin_fetch(self, source: LoaderPass) -> None:
         recording = self._recording
@@ -113,29 +122,20 @@ class PlainLoop(Listener):
                 self._detector.dropped(source)
 
     def made_optimizer(self) -> None:
-        self._ready_ns = time.perf_counter_ns()
+        self._other_work.ready_ns = time.perf_counter_ns()
         self._detector.leave_passes()
 
     def set_mode(self, module: Any, training: bool) -> None:
-        if training:
-            self._detector.leave_passes()
-            self._detector.end_evaluation()
-        elif not self._eval_intervals.are_training and any(
-            p.requires_grad for p in module.parameters()
-        ):
-            self._detector.begin_evaluation()
+        self._other_work.set_mode(module, training)
 
     def begin_save(self) -> None:
-        self._detector.interrupt_evaluation()
-        self._save_ns = self._begin_other_work()
+        self._other_work.begin_save()
 
     def end_save(self) -> None:
-        if self._recording:
-            self._add_section(CHECKPOINT, self._save_ns, time.perf_counter_ns())
+        self._other_work.end_save()
 
     def backward(self) -> None:
         self.before_update()
-        self._saw_backward = True
         self._backward_passes += 1
         self._detector.backward()
 
@@ -151,7 +151,7 @@ class PlainLoop(Listener):
 
     def updated(self, optimizer: int) -> None:
         recording = self._recording or self._start()
-        self._saw_backward = self._other_ran_out = False
+        self._other_ran_out = False
         if self._backward_passes and recording.steps <= 1:  # An epoch's last update may be short.
             # Optimizers that take turns, as in a GAN, go over the same batch again.
             is_alone = self._lead in (None, optimizer)
@@ -201,9 +201,8 @@ class PlainLoop(Listener):
 
     def _start(self) -> LoopRecording:
         start_ns = time.perf_counter_ns()
-        self._recording = recording = LoopRecording(
-            supervision.settings_for(), self._origin_ns, held=True
-        )
+        recording = LoopRecording(supervision.settings_for(), self._origin_ns, held=True)
+        self._recording = self._other_work.recording = recording
         self._supervisor.endings.append(self.end)
         recording.stopwatch.add_pause(
             "start", schema.PAUSE_RECORDER, start_ns, time.perf_counter_ns()
@@ -212,43 +211,8 @@ class PlainLoop(Listener):
             recording.release()
         return recording
 
-    def _begin_other_work(self) -> int:
-        """Close the profiler window, and return the time with the device idle."""
-        if self._recording is None:
-            return time.perf_counter_ns()
-        self._recording.stopwatch.step_aside()
-        return self._recording.stopwatch.settle()
-
-    def _when_settled(self, report: Callable[[int], None]) -> None:
-        if self._recording is None:
-            report(time.perf_counter_ns())
-        else:
-            self._recording.stopwatch.when_settled(report)
-
-    def _add_section(self, name: str, start_ns: int, end_ns: int) -> None:
-        assert self._recording is not None
-        self._recording.stopwatch.add_pause(name, schema.PAUSE_SECTION, start_ns, end_ns)
-        self._ready_ns = max(self._ready_ns, end_ns)
-
     def _add_validations(self, recording: LoopRecording, verdict: LoopVerdict) -> None:
-        for span in verdict.validations:
-            self._add_section(VALIDATION, *span)
-        if not verdict.eval_only:
-            return
-        if recording.loop is None:  # Before training, evaluation mode may have covered any set-up.
-            self._ready_ns = max(self._ready_ns, verdict.eval_only[-1][1])
-            return
-        ended = self._ended_ns is not None
-        # In an epoch's first step, the pass before it still counts as the main one.
-        if not ended or any(use.start_ns < verdict.eval_only[-1][0] for use in verdict.feeders):
-            if note := self._eval_intervals.add(
-                recording.epochs + 1 if ended else recording.epochs, recording.steps
-            ):
-                recording.note(note)
-            if self._eval_intervals.are_training:
-                return
-        for span in verdict.eval_only:
-            self._add_section(VALIDATION, *span)
+        self._other_work.add_validations(recording, verdict, has_ended=self._ended_ns is not None)
 
     def _restarts(self, use: LoaderUse) -> bool:
         """Return whether this is a new pass over the main loader."""
@@ -319,7 +283,8 @@ class PlainLoop(Listener):
             recording.end_loop()
             recording.forget_epoch()
             recording.steps, recording.saw_fetch, recording.irregular = repeats - 1, False, True
-            self._main, self._feeders, self._ready_ns = None, set(), self._update_ns
+            self._main, self._feeders = None, set()
+            self._other_work.ready_ns = self._update_ns
             self._update_without_pass(recording, [])
 
     def _update_without_pass(self, recording: LoopRecording, uses: list[LoaderUse]) -> None:
@@ -330,7 +295,7 @@ class PlainLoop(Listener):
         if recording.loop is None:
             loader = inspect_loader(uses[0].source.loader) if uses else LoaderWork()
             recording.begin_loop(LoaderWork(batch_size=loader.batch_size, replicas=loader.replicas))
-            recording.begin_step(min([self._ready_ns, *(use.start_ns for use in uses)]))
+            recording.begin_step(min([self._other_work.ready_ns, *(use.start_ns for use in uses)]))
         if recording.steps == TRIAL_STEPS and not self._replaying:
             self._warn_of_no_epochs("steps come from no pass over a DataLoader. If that stays so")
         self._add_fetches(recording, uses)
@@ -389,7 +354,7 @@ class PlainLoop(Listener):
             exhausted or self._other_ran_out or recording.batches == recording.loader.steps
         )
         self._owes_update = (
-            not worked and bool(recording.step_batches) and (exhausted or self._saw_backward)
+            not worked and bool(recording.step_batches) and (exhausted or self._backward_passes > 0)
         )
         if recording.in_step and (worked or (self._owes_update and self._whole)):
             recording.end_step(at_ns, updated=worked)
