@@ -191,7 +191,7 @@ def _read(source: Source, tracking_uri: str | os.PathLike[str] | None) -> Side:
 def _side_of(study: Study) -> Side:
     from scalability_report.report.explanation import point_fields  # Late: it loads Matplotlib.
 
-    results = study._results
+    results = study.results
     report = {
         "schema_version": export.SCHEMA_VERSION,
         "points": [

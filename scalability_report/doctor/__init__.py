@@ -55,7 +55,7 @@ listen(lambda call: None, time_devices=False)
 """
 
 
-def examine_node(tracking_uri: str | None, python: Sequence[str] = ()) -> Iterator[Capability]:
+def examine_node(tracking_uri: str | None, python: Sequence[str]) -> Iterator[Capability]:
     """Yield the checks of PyTorch, GPU and CPU energy, the launcher, the spool and MLflow.
 
     `python` holds the words that start the ranks' Python, if that is to be checked too.

@@ -17,13 +17,13 @@ from scalability_profiling.shared.layout import (
     parse_layout,
 )
 from scalability_profiling.shared.wording import counted, listing, suggest
-from scalability_report.launch.placeholders import fill
+from scalability_report.launch.placeholders import NODE_NAMES, fill
 from scalability_report.launch.spec import Combination, Value
 from scalability_report.settings_table import Flag, SettingsTable, holder
 
 AXIS_KEYS = ("axes", "skip", "layout", "global_batch")
 
-_RESERVED = ("workers", "repeat", "strategy", "global_batch", "nodes", "workers_per_node")
+_RESERVED = ("workers", "repeat", "strategy", "global_batch", *NODE_NAMES)
 #: The most combinations that are looked at, over all sizes.
 _MAX_COMBINATIONS = 200_000
 _MAX_VALUE_LENGTH, _MAX_GLOBAL_BATCH = 60, 10**9

@@ -107,7 +107,7 @@ def run_job(
     attempt: Attempt,
     lock: int,
     secrets: Mapping[str, str],
-    most_s: float | None = None,
+    most_s: float | None,
 ) -> None:
     """Run a job under a supervisor, and wait. It is interrupted after `most_s`.
 

@@ -14,7 +14,7 @@ from scalability_report.launch.attempts import Attempt
 KILLED_STATUSES = ("-9", "137")
 
 
-def ran_out_of_memory(attempt: Attempt, failure: Failure | None, status: str = "") -> bool:
+def ran_out_of_memory(attempt: Attempt, failure: Failure | None, status: str) -> bool:
     """Return whether a failed attempt's launcher, output or recording says that memory ran out.
 
     `failure` is what its output shows, and `status` is the launcher's exit status, if it left one.

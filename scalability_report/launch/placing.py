@@ -44,7 +44,7 @@ def find_allocation(
         allocation = slurm_allocation()
     else:
         allocation = None
-    stated = slurm.workers_per_node or slurm.gpus_per_node
+    stated = slurm.most_per_node
     if allocation is None:
         if wanted and launcher == "slurm" and not stated:
             top.fail("one_allocation", "add --gpus-per-node or --workers-per-node, for its size.")

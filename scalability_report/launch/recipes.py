@@ -49,7 +49,7 @@ def recipe(spec: Spec, strategy: Strategy) -> dict[str, Any]:
     if spec.python:
         parts[_PYTHON] = shlex.join(spec.python)
     if spec.launcher == "mpiexec":
-        parts["the workers per node"] = spec.slurm.workers_per_node or spec.slurm.gpus_per_node
+        parts["the workers per node"] = spec.slurm.most_per_node
     if spec.launcher == "slurm":
         ignored = ("account", "time", "report_options")
         parts |= {f"slurm.{k}": v for k, v in vars(spec.slurm).items() if k not in ignored}

@@ -17,7 +17,7 @@ _GPUS_IN_GRES = re.compile(r"(?<![^,])(?:gres[:/])?gpu(?::[^,]*)?(?![^,])")
 
 def with_node_size(slurm: Slurm) -> Slurm:
     """Return the settings with a node's GPUs or workers as the template states them, if it does."""
-    if slurm.gpus_per_node or slurm.workers_per_node:
+    if slurm.most_per_node:
         return slurm
     stated = directives.by_name(directives.options_in(slurm.template or ""))
     gpus, workers = node_size(stated)
@@ -103,7 +103,7 @@ def cpus_expression(spec: Spec, asked: Mapping[str, str]) -> str | None:
         return f"${{SLURM_CPUS_PER_TASK:-{_cpus_per_task(slurm, asked) or ''}}}"
     if states_cpus(slurm) or not (slurm.exclusive or spec.runs_as_steps):
         return "${SLURM_CPUS_PER_TASK:-}"  # Some releases of srun do not take it from the job.
-    ranks = slurm.workers_per_node or slurm.gpus_per_node or spec.largest_size
+    ranks = slurm.most_per_node or spec.largest_size
     share = f"${{SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}} / {ranks}"
     return f"$(({share} > {spec.threads} ? {share} : {spec.threads}))"
 

@@ -139,7 +139,7 @@ class Runner:
         futile = f"{len(self.futile())} that would fail again, " if self.futile() else ""
         self._tell(
             f"{counted(len(self.jobs), 'job')}: {len(self.having('done'))} done, {futile}"
-            f"{self.too_large()}{len(self.having('active', 'stuck'))} under way, "
+            f"{self.out_of_memory_words()}{len(self.having('active', 'stuck'))} under way, "
             f"{len(missing)} to launch."
         )
         return missing
@@ -201,13 +201,13 @@ class Runner:
 
     def _enter_allocation(self) -> float | None:
         """Say where the jobs run, and return the time by which they must end, if there is one."""
-        allocation, slurm_settings = self.spec.allocation, self.spec.slurm
+        allocation = self.spec.allocation
         if allocation is None:
             return None
         left_s = allocation.time_left_s
         if self.spec.launcher == "slurm" and (end_s := slurm.allocation_end_s()):
             left_s = end_s - time.time()
-        per_node = slurm_settings.workers_per_node or slurm_settings.gpus_per_node or 1
+        per_node = self.spec.slurm.most_per_node or 1
         self._tell(
             f"The jobs run in this allocation of {counted(allocation.nodes, 'node')}, with up to "
             f"{counted(per_node, 'worker')} on each. "
@@ -227,7 +227,7 @@ class Runner:
         """Return how many more layouts a search will choose."""
         return max((self.selection.limit or 0) - sum(job.repeat == 1 for job in self.jobs), 0)
 
-    def too_large(self) -> str:
+    def out_of_memory_words(self) -> str:
         """Return the count of jobs that ran out of memory, as part of a list, if there are any."""
         count = len(self.having("out_of_memory"))
         return f"{count} out of memory, " if count else ""

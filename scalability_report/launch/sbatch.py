@@ -74,16 +74,12 @@ def check_folders(spec: Spec) -> None:
 
 
 def asks_for_gpus(spec: Spec) -> bool:
-    stated = {**_template_options(spec, 1), **directives.by_name(spec.slurm.options)}
-    return bool(spec.slurm.gpus_per_node) or resources.asks_for_gpus(stated)
+    return resources.asks_for_gpus(requests(spec, spec.largest_size))
 
 
 def time_limit_s(spec: Spec) -> float | None:
-    """Return the time limit of each SLURM job that the study submits for training."""
-    stated = {**_template_options(spec, 1), **directives.by_name(spec.slurm.options)}
-    if "time" in directives.by_name(spec.slurm.options) or not spec.slurm.time:
-        return directives.time_limit_s(stated.get("time") or str(_default_minutes(spec)))
-    return directives.time_limit_s(spec.slurm.time)
+    """Return the time limit of the largest SLURM job that the study submits for training."""
+    return directives.time_limit_s(requests(spec, spec.largest_size).get("time", ""))
 
 
 def job_options(spec: Spec, workers: int, attempt: Attempt, name: str) -> list[str]:
@@ -141,7 +137,7 @@ def allocation_size(spec: Spec) -> int:
     """Return the workers that the one allocation has room for."""
     slurm = spec.slurm
     nodes, _ = slurm.layout(spec.largest_size) or (1, 1)
-    room = min(slurm.workers_per_node or slurm.gpus_per_node or 1, spec.largest_size)
+    room = min(slurm.most_per_node or 1, spec.largest_size)
     return nodes * room
 
 

@@ -75,7 +75,7 @@ def make_spec(
     largest = max(max(_workers(holder(own, "workers"))) for own in tables.values())
     allocation, slurm = find_allocation(top, launcher, slurm, largest)
     is_local = launcher == "torchrun" or (launcher == "mpirun" and not top.words("launcher_args"))
-    room = largest if is_local else slurm.workers_per_node or slurm.gpus_per_node
+    room = largest if is_local else slurm.most_per_node
     spec = Spec(
         experiment,
         tuple(_strategy(name, own, directory, repeats, room) for name, own in tables.items()),

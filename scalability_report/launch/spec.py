@@ -89,13 +89,17 @@ class Slurm:
     #: The template's text.
     template: str | None = None
 
+    @property
+    def most_per_node(self) -> int | None:
+        """The most workers on a node: as stated, or else one for each GPU."""
+        return self.workers_per_node or self.gpus_per_node
+
     def layout(self, workers: int) -> tuple[int, int] | None:
         """Return the fewest nodes for `workers`, and the most workers on one when spread evenly.
 
         Returns None if neither the workers nor the GPUs per node are set.
         """
-        room = self.workers_per_node or self.gpus_per_node
-        return spread(workers, room) if room else None
+        return spread(workers, self.most_per_node) if self.most_per_node else None
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,8 @@ class Submitter:
         to_come = runner.having("new") if self._allocation or self.is_held_back else []
         queued = [job for job in active if runner.outcomes[job.name].queued in pending]
         status = (
-            f"{len(runner.having('done'))} of {len(runner.jobs)} done, {runner.too_large()}"
+            f"{len(runner.having('done'))} of {len(runner.jobs)} done, "
+            f"{runner.out_of_memory_words()}"
             f"{len(runner.having('failed', 'stuck'))} failed, {len(active) - len(queued)} running, "
             f"{len(queued) + len(to_come)} queued{f' ({reasons})' if reasons else ''}."
         )
