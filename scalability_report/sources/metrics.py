@@ -10,7 +10,6 @@ import numpy as np
 
 from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.shared.job.facts import JobFacts
-from scalability_profiling.shared.job.periods import first_settled
 from scalability_profiling.shared.job.quality import Quality, Score
 from scalability_profiling.shared.store.base import (
     History,
@@ -30,6 +29,7 @@ from scalability_report.sources.units import (
     is_per_worker,
     unit_in_name,
 )
+from scalability_report.sources.warmup import first_steady
 
 #: As a size key: the number in the run's name, as in bert-4gpu.
 RUN_NAME = "name"
@@ -50,8 +50,6 @@ _MAX_VALUE = 1e300
 _MAX_INVALID_SHARE = 0.2
 #: A metric that always rises is a running total if it ends above this multiple of its first value.
 _MIN_TOTAL_GROWTH = 1.5
-#: Times are capped at this multiple of their median before the warm-up is looked for.
-_MAX_TIME_RATIO = 1e6
 
 
 @dataclass(frozen=True)
@@ -268,7 +266,7 @@ def _to_run(
         return replace(
             described, epochs=tuple(map(Measurement, times_s.tolist(), range(len(times_s))))
         )
-    first = first_settled(np.minimum(times_s / np.median(times_s), _MAX_TIME_RATIO) * 1e9)
+    first = first_steady(times_s)
     return replace(
         described, settled=Measurement(float(times_s[first:].mean())), warmup_steps=first
     )

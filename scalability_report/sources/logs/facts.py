@@ -19,14 +19,8 @@ from scalability_report.sources.table.training import precision_of
 _TEXTS = ("strategy", "workload", "gpu_model", "precision")
 _COUNTS = (
     *("world_size", "nodes", "gpus_per_node", "dp", "tp", "pp", "cp", "ep", "zero", "micro_batch"),
-    *(
-        "accumulation",
-        "global_batch_size",
-        "sequence_length",
-        "parameters",
-        "layers",
-        "hidden_size",
-    ),
+    *("accumulation", "global_batch_size", "sequence_length"),
+    *("parameters", "layers", "hidden_size"),
 )
 _SYNONYMS = {"gpus": "world_size", "workers": "world_size", "other_strategy": "strategy"}
 _SYNONYMS |= {"batch_size": "micro_batch"}

@@ -7,16 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalability_profiling.shared.attribution.arrays import Floats, Mask
-from scalability_profiling.shared.job.periods import first_settled
 from scalability_profiling.shared.job.quality import Quality, Score
 from scalability_profiling.shared.job.wall import WallTime
 from scalability_report.model import Basis
 from scalability_report.sources.logs.description import Logged
+from scalability_report.sources.warmup import first_steady
 
 #: A log that begins after more than so many of its intervals is of a job that resumed.
 _LATE_START = 2
-#: Times are capped at this multiple of their median before the warm-up is looked for.
-_MAX_TIME_RATIO = 1e6
 
 
 @dataclass(frozen=True)
@@ -115,8 +113,7 @@ def find_speed(logged: Logged, gpus: int) -> Speed | str:
     if len(times_s) < 2:
         return "it logs one step time only, which may hold the warm-up. Two are needed"
     first = _end_of_ramp(logged, len(times_s))
-    capped = np.minimum(times_s[first:] / np.median(times_s[first:]), _MAX_TIME_RATIO)
-    steady = np.arange(len(times_s)) >= first + first_settled((capped * 1e9).astype(np.int64))
+    steady = np.arange(len(times_s)) >= first + first_steady(times_s[first:])
     # Some versions count a validation or a checkpoint in the interval that follows it.
     paused = np.isin(np.arange(len(numbers)), numbers.searchsorted([*logged.paused_after], "right"))
     if (steady & ~paused).any():
@@ -135,9 +132,9 @@ def _times_s(logged: Logged, gpus: int) -> tuple[Basis, Floats] | None:
         values = logged.steps.get(column)
         if values is not None and (values > 0).any():
             values = np.where(values > 0, values, np.nan)
-            return basis, values if basis == "step" else 1 / values / (
-                gpus if basis == "token" else 1
-            )
+            if basis == "step":
+                return basis, values
+            return basis, 1 / values / (gpus if basis == "token" else 1)
     return None
 
 

@@ -105,13 +105,8 @@ class Row:
     def error(self, header: ColumnHeader, fault: str) -> RowError:
         """Return an error that names the cell. `fault` completes a sentence about that cell."""
         cell = self.cell(header)
-        shown = (
-            "the cell"
-            if cell == ""
-            else f"“{cell:g}”"
-            if isinstance(cell, float)
-            else f"“{cell!s:.40}”"
-        )
+        text = f"{cell:g}" if isinstance(cell, float) else f"{cell!s:.40}"
+        shown = f"“{text}”" if text else "the cell"
         reason = f"column “{header.text}”: {shown} {fault}"
         return RowError(f"{self.layout.where}, {self.name}, {reason}.", f"in {reason}")
 
