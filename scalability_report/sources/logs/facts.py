@@ -14,7 +14,7 @@ from scalability_profiling.shared.layout import Layout
 from scalability_profiling.shared.wording import suggest
 from scalability_report.sources.table import cells
 from scalability_report.sources.table.headers import read_header
-from scalability_report.sources.table.training import precision_of
+from scalability_report.sources.table.training import dense_flops, precision_of
 
 _TEXTS = ("strategy", "workload", "gpu_model", "precision")
 _COUNTS = (
@@ -106,17 +106,16 @@ class Facts:
 
     def of_training(self, batch: int | None) -> Training:
         """Return the model and its tokens, with the FLOPs that its shape implies."""
-        parameters, length = self.count("parameters"), self.count("sequence_length")
-        layers, hidden = self.count("layers"), self.count("hidden_size")
+        length = self.count("sequence_length")
         training = Training(
-            parameters=parameters,
+            parameters=self.count("parameters"),
             copied_parameters=self.count("copied_parameters") or 0,
             precision=precision_of(self.texts.get("precision", "")),
             sequence_length=length,
             tokens_per_step=batch and length and batch * length,
         )
-        if parameters and length and layers and hidden and "has_experts" not in self.texts:
-            flops = 6 * parameters + 12 * layers * hidden * length
+        flops = dense_flops(training, self.count("layers"), self.count("hidden_size"))
+        if flops and "has_experts" not in self.texts:
             return replace(training, flops_per_token=flops, flops_source=_SHAPE_CONVENTION)
         return training
 

@@ -37,6 +37,13 @@ def precision_of(text: str) -> Precision | None:
     return next((name for name, p in _PRECISIONS.items() if re.search(p, text.casefold())), None)
 
 
+def dense_flops(training: Training, layers: int | None, hidden_size: int | None) -> int | None:
+    """Return a dense transformer's FLOPs for a token, 6N + 12·L·h·s, if its shape is known."""
+    if not (training.parameters and training.sequence_length and layers and hidden_size):
+        return None
+    return 6 * training.parameters + 12 * layers * hidden_size * training.sequence_length
+
+
 def read_training(row: Row, facts: JobFacts, speeds: Sequence[Speed]) -> Training:
     """Return the row's model and tokens, with the lengths that follow from its other columns."""
     length, tokens = _length(row), _amount(row, "tokens_per_step")
@@ -71,8 +78,7 @@ def add_rates(row: Row, run: Run, speeds: Sequence[Speed]) -> Run:
     elif layout and layout.ep > 1:
         reason = "a token passes through only some of the experts. Add a column of TFLOP/s"
         training = replace(training, flops_reason=reason)
-    elif training.parameters and training.sequence_length and layers and hidden:
-        flops = 6 * training.parameters + 12 * layers * hidden * training.sequence_length
+    elif flops := dense_flops(training, layers, hidden):
         training = replace(training, flops_per_token=flops, flops_source=_CONVENTION)
     return replace(run, training=training)
 
