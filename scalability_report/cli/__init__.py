@@ -32,7 +32,7 @@ __all__ = ["main"]
 #: These commands build millions of objects, hardly any of them garbage, and then end. Python's
 #: collector, which by default runs after every 700 new ones, would search them in vain.
 _ANALYSES = (compare, diagnose, generate_scalability_report, proposal, report, sync, trace)
-_OBJECTS_PER_COLLECTION = 200_000
+_OBJECTS_PER_COLLECTION, _YOUNG_PER_OLDER_COLLECTION = 200_000, 100
 
 
 class _Commands(click.Group):
@@ -74,6 +74,6 @@ class _Commands(click.Group):
 def main(context: click.Context) -> None:
     """Find out how well distributed PyTorch training scales."""
     if context.invoked_subcommand in (command.name for command in _ANALYSES):
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, _YOUNG_PER_OLDER_COLLECTION)
         # Their matrix products are small, so OpenBLAS's threads would only spin.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -243,8 +244,8 @@ def report(
     present(study, out, publish=publish, **request, **output)
 
 
-def present(study: Study, out: Path, **options: Any) -> None:
-    """Write a study's report, and print its summary."""
+def present(study: Study, out: Path, already_told: Collection[str] = (), **options: Any) -> None:
+    """Write a study's report, and print its summary, but not why the runs `already_told` failed."""
     from scalability_report.report.prose import exclusions_by_reason
 
     written = study.report(out, **options)
@@ -252,7 +253,8 @@ def present(study: Study, out: Path, **options: Any) -> None:
     # The terminal shows a forecast only if one was asked for. The PDF has the other's warnings.
     unshown = () if options.get("forecast") else written.forecast_warnings
     tell_all("Warning", [w for w in written.warnings if w not in unshown], "see report.json")
-    excluded = [f"{runs}: {reason}" for runs, reason in exclusions_by_reason(study.excluded)]
+    untold = [one for one in study.excluded if one.run not in already_told]
+    excluded = [f"{runs}: {reason}" for runs, reason in exclusions_by_reason(untold)]
     tell_all("Excluded", excluded, "see report.json")
     result(f"\nReport: {written.pdf}")
     if written.run_id:

@@ -306,7 +306,9 @@ def _conclude(runner: Runner, order: ReportOrder) -> None:
         )
     found = gather(order, outcomes, resolve_tracking_uri(spec.tracking_uri))
     tell("Writing the report")
-    present(found, spec.folder, **order.writing | ({"publish": False} if unpublished else {}))
+    failed = {job for job, outcome in outcomes.items() if outcome.state in ("failed", "stuck")}
+    writing = order.writing | ({"publish": False} if unpublished else {})
+    present(found, spec.folder, already_told=failed, **writing)
     faults = [runner.selection.fault] if runner.selection.fault else []
     if lacking := [job.name for job in runner.having("new", "failed", "stuck")]:
         faults.append(

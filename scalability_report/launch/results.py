@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -54,17 +54,6 @@ class ReportOrder:
                 f"{study / ORDER_FILE} cannot be read ({describe_error(error)}). Run the study "
                 "again with --report-only."
             ) from None
-
-
-class _StudyOfJobs(Study):
-    """A study whose command has already said why its jobs failed."""
-
-    failed_jobs: Collection[str] = ()
-
-    @property
-    def excluded(self) -> list[Exclusion]:
-        """The exclusions that are left to print. The report itself has them all."""
-        return [one for one in super().excluded if one.run not in self.failed_jobs]
 
 
 def publish(
@@ -132,9 +121,7 @@ def gather(order: ReportOrder, outcomes: Mapping[str, JobOutcome], tracking_uri:
         notes.append(f"The jobs are not all alike: {listing(changed)} changed during the study.")
     notes += _unequal_lengths(named)
     records = replace(assemble(order.experiment, "a study's jobs", runs), notes=tuple(notes))
-    study = _StudyOfJobs(records, AnalysisOptions(**order.reading), order.experiment, tracking_uri)
-    study.failed_jobs = {job for job, one in outcomes.items() if one.state in ("failed", "stuck")}
-    return study
+    return Study(records, AnalysisOptions(**order.reading), order.experiment, tracking_uri)
 
 
 def _unequal_lengths(found: list[tuple[Attempt, Run]]) -> list[str]:

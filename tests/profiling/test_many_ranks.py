@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from scalability_profiling.shared.job import artifacts, data
-from scalability_profiling.shared.job.data import Job, Rank, make_table
-from scalability_profiling.shared.job.packing import EMPTY
+from scalability_profiling.shared.job.data import EMPTY, Job, Rank, make_table
 from scalability_profiling.shared.job.summary import DETAIL_TABLES, summarise_job
 from scalability_profiling.shared.spool.columns import GrowingTable, as_texts
 from tests.support.recording import SPOOL, only_job, record_job

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.calls import groups_on_device
-from scalability_profiling.shared.job.data import Job, Rank, Table, make_table, select
+from scalability_profiling.shared.job.data import Job, Rank, make_table
 from scalability_profiling.shared.job.info import ProcessGroup
 from scalability_profiling.shared.job.pace import pace_of
+from scalability_profiling.shared.job.tables import Table, select
 from scalability_profiling.shared.schema import decode_members
 from scalability_profiling.shared.spool.stacks import own_line, show_frame
 from scalability_profiling.shared.wording import named

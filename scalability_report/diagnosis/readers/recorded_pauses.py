@@ -15,8 +15,9 @@ import numpy as np
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Integers, Mask
 from scalability_profiling.shared.attribution.pauses import REACH_STEPS
-from scalability_profiling.shared.job.data import Rank, Table
+from scalability_profiling.shared.job.data import Rank
 from scalability_profiling.shared.job.merged_steps import align_steps, index_in_epoch
+from scalability_profiling.shared.job.tables import Table
 from scalability_profiling.shared.job.timeline import pauses_of
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before
 

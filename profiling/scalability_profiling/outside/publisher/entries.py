@@ -8,12 +8,13 @@ from statistics import fmean
 
 import numpy as np
 
-from scalability_profiling.shared.job.data import Job, select
+from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.replicas import is_settled
 from scalability_profiling.shared.job.scores import logged_scores
 from scalability_profiling.shared.job.steady import steady_figures
 from scalability_profiling.shared.job.summary import JobSummary
+from scalability_profiling.shared.job.tables import select
 from scalability_profiling.shared.layout import LAYOUT_KEYS
 from scalability_profiling.shared.store.writing import MetricValue
 

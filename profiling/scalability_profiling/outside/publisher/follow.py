@@ -12,7 +12,8 @@ from scalability_profiling.outside.publisher.locking import publishing_lock
 from scalability_profiling.outside.publisher.publication import Publication, why_not_published
 from scalability_profiling.outside.publisher.sampling import SampledReader
 from scalability_profiling.shared import processes, schema
-from scalability_profiling.shared.job.data import Job, count_rows
+from scalability_profiling.shared.job.data import Job
+from scalability_profiling.shared.job.tables import count_rows
 from scalability_profiling.shared.spool.handover import read_exit, write_state
 from scalability_profiling.shared.spool.reader import JobReader, each_rank, list_rank_files
 from scalability_profiling.shared.store.writing import Writer

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Job, count_rows
+from scalability_profiling.shared.job.data import Job
 from scalability_profiling.shared.job.summary import DETAIL_TABLES
+from scalability_profiling.shared.job.tables import count_rows
 from scalability_profiling.shared.spool.reader import JobReader, read_header
 
 #: The most ranks that are followed, and the most rows that their tables may hold together.

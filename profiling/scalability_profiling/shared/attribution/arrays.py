@@ -56,7 +56,9 @@ def column_range(blocks: Iterable[NDArray[_Scalar]]) -> NDArray[_Scalar]:
 def lower_median(values: Floats) -> Floats:
     """Return the median over ranks. Of two ranks, it is the one with the lower value."""
     at = (len(values) - 1) // 2
-    return np.array(np.partition(values, at, axis=0)[at])
+    by_rank = np.array(values.T, order="C")  # It is much quicker along rows.
+    by_rank.partition(at, axis=-1)
+    return np.array(by_rank[..., at].T)
 
 
 def median(values: Floats, axis: int) -> Floats:

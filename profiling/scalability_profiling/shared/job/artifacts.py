@@ -17,16 +17,16 @@ from numpy.typing import NDArray
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import (
+    EMPTY,
     Job,
     Rank,
-    Table,
     check_version,
     concatenate,
-    count_rows,
+    load_stored,
     make_table,
-    select,
+    shared_facts,
 )
-from scalability_profiling.shared.job.packing import EMPTY, share_rows, shared_facts
+from scalability_profiling.shared.job.tables import Table, count_rows, select, share_rows
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 
@@ -163,7 +163,7 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
     listed = load("ranks")
     if listed is None:
         raise DamagedRunError(f"its {MANIFEST} lists no ranks.parquet")
-    infos = map(load_json, listed.read(["info"], use_threads=False)["info"].to_pylist())
+    infos = map(load_stored, listed.read(["info"], use_threads=False)["info"].to_pylist())
     ranks, rank = {}, None
     for info in infos:
         rank = ranks[info["rank"]] = Rank(shared_facts(mask_facts(info), rank), dict(EMPTY))

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
 from scalability_profiling.shared.attribution.calls import one_after_another
-from scalability_profiling.shared.job.data import Rank, Table, batches, concatenate
+from scalability_profiling.shared.job.data import Rank, batches, concatenate
+from scalability_profiling.shared.job.tables import Table, count_rows, join
 
 SEND, RECV = (schema.OPERATIONS.index(name) for name in ("send", "recv"))
 
@@ -52,6 +53,10 @@ class _Views(NamedTuple):
     longest_ns: Floats
 
 
+_NONE = np.zeros(0, dtype=np.int64)
+_NO_VIEWS = _Views(_NONE, _NONE, _NONE, np.zeros(0), np.zeros(0))
+
+
 def groups_on_device(rank: Rank) -> Mask:
     """Say for each of the rank's groups whether its calls run on a GPU."""
     by_backend = "nccl" in str(rank.info.backend)
@@ -69,6 +74,8 @@ def calls_as_run(rank: Rank) -> Table:
     A send or receive on the host counts from when the rank began to wait for it.
     """
     table, starts = rank.tables["collectives"], rank.tables["device_starts"]
+    if np.isnan(table["duration_ns"]).all() and not count_rows(starts):
+        return table
     on_device = np.append(groups_on_device(rank), False).take(table["group"], mode="clip")
     if len(starts["issued_ns"]) and not on_device.all():
         table = _from_their_waits(table, starts, ~on_device)
@@ -106,23 +113,25 @@ def match_calls(ranks: Sequence[Rank], name: str = "collectives") -> Iterator[Ca
     tables = [calls_as_run(r) if name == "collectives" else r.tables[name] for r in ranks]
     parts = list(batches(ranks, name))
     # After a receive from anyone, the counts of sends and receives no longer agree.
-    paired = not any(((t["operation"] == RECV) & (t["peer"] < 0)).any() for t in tables)
-    span = 1 + max(
-        max(rank.number, int(table["peer"].max(initial=0)))
-        for rank, table in zip(ranks, tables, strict=True)
-    )
+    paired, span = True, 1 + max(rank.number for rank in ranks)
+    for part in parts:
+        operation, peer = join(tables[part], ("operation", "peer")).values()
+        paired &= not ((operation == RECV) & (peer < 0)).any()
+        span = max(span, 1 + int(peer.max(initial=0)))
 
     def gather(part: slice) -> tuple[Table, Integers, Integers]:
-        own = [
-            known.take(t["group"], axis=0)
-            for known, t in zip(groups[part], tables[part], strict=True)
-        ]
-        bounds = np.cumsum([0, *map(len, own)])
-        return concatenate(name, tables[part]), np.concatenate(own), bounds
+        """Return some ranks' calls, each one's group as `_groups` has it, and their bounds."""
+        rows, counts = concatenate(name, tables[part]), [*map(count_rows, tables[part])]
+        firsts = np.cumsum([0, *map(len, groups[part])])[:-1].repeat(counts)
+        known = np.concatenate(groups[part]).take(rows["group"] + firsts, axis=0)
+        return rows, known, np.cumsum([0, *counts])
 
-    found: list[tuple[NDArray[np.int32], int]] = []
-    partial: list[_Views] = []
+    found: list[tuple[NDArray[np.int32] | None, int]] = []
+    partial = [_NO_VIEWS]
     for part in parts:
+        if np.isnan(join(tables[part], ["duration_ns"])["duration_ns"]).all():
+            found.append((None, 0))
+            continue
         rows, known, bounds = gather(part)
         owner = np.repeat([rank.number for rank in ranks[part]], np.diff(bounds))
         views, at = _views_of(rows, known[:, 0], owner, span, paired=paired)
@@ -134,8 +143,9 @@ def match_calls(ranks: Sequence[Rank], name: str = "collectives") -> Iterator[Ca
         np.where(whole.seen > 1, ns, np.nan) for ns in (whole.shortest_ns, whole.longest_ns)
     )
     first = 0
-    for part, (at, count) in zip(parts, found, strict=True):
+    for part, (places, count) in zip(parts, found, strict=True):
         rows, known, bounds = gather(part)
+        at = np.full(len(known), -1) if places is None else places
         own, first = merged_at[first : first + count], first + count
         shortest_ns, longest_ns = (np.append(ns[own], np.nan)[at] for ns in (shortest, longest))
         # As `schema.weight_of_call`. Only the table of collectives is thinned out.
@@ -154,7 +164,7 @@ def _groups(rank: Rank, name: str, identities: dict[tuple[str, str], int]) -> In
     ]
     # The record that named a group may have been lost.
     lost = max(int(rank.tables[name]["group"].max(initial=0)) + 1 - len(own), 0)
-    return np.array(own + [(-1, 0)] * lost, dtype=np.int64)
+    return np.array(own + [(-1, 0)] * lost, dtype=np.int64).reshape(-1, 2)
 
 
 def _views_of(

@@ -8,8 +8,8 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask, rows_per_block
-from scalability_profiling.shared.job.data import Table
 from scalability_profiling.shared.job.merged_steps import is_thinned
+from scalability_profiling.shared.job.tables import Table, count_rows, join
 from scalability_profiling.shared.job.timeline import STEP_SKIPPED, Timeline
 
 #: A device's samples in the order of their times, after its rank's position in the timeline.
@@ -30,7 +30,7 @@ def counted_times(
     """Yield the counted time of one batch of these devices after another."""
     if not devices:
         return
-    samples = max(len(table["time_ns"]) for _, table in devices)
+    samples = max(count_rows(table) for _, table in devices)
     end_ns = int(timeline.end_ns[:, -1:].max(initial=1))
     count = min(rows_per_block(max(timeline.columns, samples)), _EXACT_UNTIL_NS // end_ns + 1)
     for first in range(0, len(devices), count):
@@ -48,9 +48,10 @@ class CountedTime:
     ) -> None:
         self.devices, self._shape = devices, (len(devices), len(ranges))
         ranks, numbers = np.array([index for index, _ in devices]), np.arange(len(devices))
-        times = [table["time_ns"] for _, table in devices]
+        self._tables = [table for _, table in devices]
+        times_ns = join(self._tables, ["time_ns"])["time_ns"]
         #: For each sample, the position of its device.
-        self._owner, times_ns = numbers.repeat([*map(len, times)]), np.concatenate(times)
+        self._owner = numbers.repeat([*map(count_rows, self._tables)])
         # Merged readings are further apart, by a share of the job's age.
         is_merged = np.array([is_thinned(timeline.ranks[index]) for index, _ in devices])
         merged_ns = times_ns * is_merged[self._owner] / schema.READING_AGE_DIVISOR
@@ -84,7 +85,7 @@ class CountedTime:
 
     def samples(self, column: str) -> Floats:
         """Return a column of the devices' samples, one device after another."""
-        return np.concatenate([table[column] for _, table in self.devices])
+        return join(self._tables, [column])[column]
 
     def means_of_samples(self, series: Sequence[Floats]) -> tuple[Floats, Floats]:
         """Return the time-weighted means, and the share of the time that each rests on.

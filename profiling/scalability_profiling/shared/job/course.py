@@ -9,10 +9,11 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats, Integers
-from scalability_profiling.shared.job.data import Rank, count_rows
+from scalability_profiling.shared.job.data import Rank
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.merged_steps import index_in_epoch, plain_flags, step_counts
 from scalability_profiling.shared.job.periods import first_settled
+from scalability_profiling.shared.job.tables import count_rows
 from scalability_profiling.shared.job.timeline import STEP_SKIPPED, Timeline
 from scalability_profiling.shared.trace.intervals import covered_before
 

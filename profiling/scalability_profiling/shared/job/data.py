@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.info import RankInfo, decode_info
-
-Table = Mapping[str, NDArray[Any]]
+from scalability_profiling.shared.job.tables import Table, count_rows, join
+from scalability_profiling.shared.nesting import load_json
 
 #: Work on all ranks takes about this many rows at a time, to bound its memory.
 BATCH_ROWS = 2**18
@@ -122,6 +123,14 @@ def check_version(version: object) -> None:
         )
 
 
+def load_stored(text: bytes | str) -> Any:
+    """Parse JSON that a recording holds. Raises ValueError."""
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):  # It is much faster, but refuses NaN and lone surrogates.
+        return load_json(text)
+
+
 def make_table(name: str, columns: Mapping[str, Any]) -> Table:
     """Return these columns as a typed table. Raises DamagedRunError if one is missing."""
     missing = [column for column in schema.TABLES[name] if column not in columns]
@@ -133,18 +142,17 @@ def make_table(name: str, columns: Mapping[str, Any]) -> Table:
     }
 
 
+#: Each table without rows, by its name.
+EMPTY = {
+    name: make_table(name, dict.fromkeys(columns, ())) for name, columns in schema.TABLES.items()
+}
+
+
 def concatenate(name: str, tables: Sequence[Table]) -> Table:
     """Join tables of this name, one after another. A single table is returned without a copy."""
-    if len(tables) == 1:
-        return tables[0]
-    return make_table(
-        name,
-        {c: np.concatenate([t[c] for t in tables]) if tables else [] for c in schema.TABLES[name]},
-    )
-
-
-def count_rows(table: Table) -> int:
-    return len(table[next(iter(table))])
+    if len(tables) < 2:
+        return tables[0] if tables else EMPTY[name]
+    return make_table(name, join(tables, schema.TABLES[name]))
 
 
 def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
@@ -157,6 +165,10 @@ def batches(ranks: Sequence[Rank], name: str) -> Iterator[slice]:
             first, rows = end, 0
 
 
-def select(table: Table, rows: Any) -> Table:
-    """Return the table's rows that a NumPy index chooses."""
-    return {column: values[rows] for column, values in table.items()}
+def shared_facts(facts: dict[str, Any], neighbour: Rank | None) -> dict[str, Any]:
+    """Return a rank's facts, with the neighbouring rank's objects for those that are equal."""
+    known = neighbour.stored if neighbour else {}
+    return {
+        sys.intern(key): known[key] if key in known and known[key] == value else value
+        for key, value in facts.items()
+    }

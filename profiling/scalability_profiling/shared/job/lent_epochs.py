@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Job, Rank, count_rows, select
+from scalability_profiling.shared.job.data import Job, Rank
 from scalability_profiling.shared.job.merged_steps import count_steps, recut, step_counts
+from scalability_profiling.shared.job.tables import count_rows, select
 
 
 def lend_epochs(job: Job) -> Job:

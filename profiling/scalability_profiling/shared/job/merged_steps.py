@@ -9,7 +9,8 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats, Integers, Mask
-from scalability_profiling.shared.job.data import Rank, Table, count_rows
+from scalability_profiling.shared.job.data import Rank
+from scalability_profiling.shared.job.tables import Table, count_rows
 
 #: A flag of a timeline's column, not stored: its times are sums or shares of several steps.
 STEP_MERGED = 1 << 17

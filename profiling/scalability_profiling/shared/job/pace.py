@@ -242,7 +242,7 @@ def _windows(measured: Measured, splits: Sequence[Split]) -> StepWindows | None:
         if split.assumed_s is not None:
             # Differences that the profiled steps do not bear out would seem to recur in every step.
             # A straggler's are borne out, and serial work has been set aside already.
-            rest = np.setdiff1d(np.arange(len(work_s)), [*named, *split.work.serial_ranks])
+            rest = np.delete(np.arange(len(work_s)), [*named, *split.work.serial_ranks])
             if len(rest):
                 assumed_s = -beyond_stage(-split.assumed_s, measured.places)[rest]
                 chance_s = assumed_s - np.median(assumed_s)

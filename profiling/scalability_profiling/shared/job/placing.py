@@ -9,7 +9,8 @@ import numpy as np
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Integers, Mask, rows_per_block
-from scalability_profiling.shared.job.data import Rank, Table
+from scalability_profiling.shared.job.data import Rank
+from scalability_profiling.shared.job.tables import Table, join
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Block:
 
     def stacked(self, column: str) -> Integers:
         """Return a column of the placed steps, as (ranks, steps)."""
-        values = np.array([table[column] for table in self.tables])
+        values = join(self.tables, [column])[column].reshape(len(self.tables), -1)
         return values.take(self.rows, axis=1)
 
     def flags(self) -> Integers:

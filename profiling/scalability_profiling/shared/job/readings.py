@@ -13,8 +13,9 @@ from scalability_profiling.shared.attribution.arrays import Floats, Integers
 from scalability_profiling.shared.gpu_models import is_superchip
 from scalability_profiling.shared.job.cards import find_cards
 from scalability_profiling.shared.job.counted_time import CountedTime, Sampled, counted_times
-from scalability_profiling.shared.job.data import Job, Rank, select
+from scalability_profiling.shared.job.data import Job, Rank
 from scalability_profiling.shared.job.info import Gpu
+from scalability_profiling.shared.job.tables import select
 from scalability_profiling.shared.job.timeline import Timeline
 
 #: Power cap, hardware slowdown, both thermal slowdowns and power brake. Being idle is none.

@@ -14,9 +14,10 @@ import numpy as np
 
 from scalability_profiling.errors import InputError
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Job, Rank, count_rows
+from scalability_profiling.shared.job.data import Job, Rank
 from scalability_profiling.shared.job.info.work import LoaderSizes, SeenLayout
 from scalability_profiling.shared.job.merged_steps import count_steps
+from scalability_profiling.shared.job.tables import count_rows
 from scalability_profiling.shared.layout import DEGREES, Layout, complete_layout
 
 _SPLITS = ("pp", "tp", "cp")

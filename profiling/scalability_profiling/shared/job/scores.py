@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.attribution.arrays import Floats
 from scalability_profiling.shared.job.course import Course, follow_course
-from scalability_profiling.shared.job.data import Job, Rank, Table, count_rows, select
+from scalability_profiling.shared.job.data import Job, Rank
 from scalability_profiling.shared.job.facts import JobFacts
 from scalability_profiling.shared.job.quality import Quality, Score
+from scalability_profiling.shared.job.tables import Table, count_rows, select
 from scalability_profiling.shared.job.timeline import Timeline
 from scalability_profiling.shared.trace.intervals import covered_before, union
 

@@ -213,7 +213,7 @@ class Measured:
             found = self._by_profile(cells, window) if window else _Exposure()
         between_s = (net_s if found.work_s is None else found.work_s) @ (weight * ~is_step)
         times = RankTimes(
-            ranks=np.array([rank.number for rank in timeline.ranks]),
+            ranks=timeline.numbers,
             own_s=net_s @ weight,
             data_loading_s=stall_s @ weight,
             held_s=found.held_s,

@@ -27,7 +27,7 @@ from scalability_profiling.shared.attribution.arrays import (
     row_blocks,
 )
 from scalability_profiling.shared.attribution.pauses import waiting_for_pauses
-from scalability_profiling.shared.job.data import Job, Rank, Table, select
+from scalability_profiling.shared.job.data import EMPTY, Job, Rank
 from scalability_profiling.shared.job.merged_steps import (
     STEP_MERGED,
     align_steps,
@@ -36,8 +36,8 @@ from scalability_profiling.shared.job.merged_steps import (
     sample_weights,
     step_counts,
 )
-from scalability_profiling.shared.job.packing import EMPTY
 from scalability_profiling.shared.job.placing import EpochGrid, EpochSpan, StepSequence, among
+from scalability_profiling.shared.job.tables import Table, count_rows, join, select
 from scalability_profiling.shared.trace.intervals import Intervals, covered_before, union
 from scalability_profiling.shared.wording import format_numbers
 
@@ -85,6 +85,10 @@ class Timeline:
     @property
     def columns(self) -> int:
         return len(self.flags)
+
+    @cached_property
+    def numbers(self) -> Integers:
+        return np.array([rank.number for rank in self.ranks])
 
     def begin_ns(self, ranks: int | slice | Integers) -> Integers:
         """Return when each column began, for these rows of the matrices."""
@@ -156,14 +160,16 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     end, net = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=np.int64)
     paused, fetch, stall = (_Narrow(shape) for _ in range(3))
     opening_ns, gaps = np.zeros((2, len(ranks), len(openings)), dtype=np.int64)
-    step_row = np.full(shape, -1, dtype=np.int32)
+    # Ranks that are all placed alike share one row of this matrix.
+    are_alike = all(block.at is grid.blocks[0].at for block in grid.blocks)
+    step_row = np.full((1 if are_alike else len(ranks), grid.columns), -1, dtype=np.int32)
     counts = np.zeros(shape, dtype=np.int64) if any(map(is_thinned, ranks)) else None
     flags = np.zeros(grid.columns, dtype=np.int64)
     pauses = [pauses_of(rank) for rank in ranks]
     for block in grid.blocks if grid.columns else []:
         own, at = block.ranks, block.at
         opening_ns[own] = grid.place(block, end[own])
-        step_row[own, at] = block.rows
+        step_row[slice(1) if are_alike else own, at] = block.rows
         fetch.put((own, at), block.stacked("fetch_ns"))
         stall.put((own, at), block.stacked("stall_ns"))
         flags[at] |= block.flags()
@@ -184,9 +190,11 @@ def build_timeline(job: Job, *, by_epoch: bool = True) -> Timeline:
     else:
         gaps = gaps.clip(min=0)
     between = gaps[gaps.sum(axis=1).argmax()]
+    if not epochs:
+        between = between[between > 0]
     return Timeline(
         *(ranks, epochs, end, openings, opening_ns, net, waited, fetch.matrix, stall.matrix),
-        *(step_row, counts, flags, pauses, between if epochs else between[between > 0], warnings),
+        *(np.broadcast_to(step_row, shape), counts, flags, pauses, between, warnings),
     )
 
 
@@ -224,7 +232,7 @@ def _less_pauses(
 
 
 def _has_timings(rank: Rank) -> bool:
-    return bool(len(rank.tables["steps"]["epoch"]) or len(rank.tables["epochs"]["epoch"]))
+    return bool(count_rows(rank.tables["steps"]) or count_rows(rank.tables["epochs"]))
 
 
 def _flag_skipped_steps(rank: Rank) -> Rank:
@@ -262,7 +270,7 @@ def pauses_of(rank: Rank) -> Intervals:
 def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list[EpochSpan]:
     """Assign columns to the epochs that every rank recorded whole, and in which it trained."""
     tables = [_undamaged_epochs(rank) for rank in ranks]
-    positions, counts = np.unique(np.concatenate([t["epoch"] for t in tables]), return_counts=True)
+    positions, counts = np.unique(join(tables, ["epoch"])["epoch"], return_counts=True)
     if status == schema.FINISHED and (counts < len(ranks)).any():
         numbers = [t["number"][np.isin(t["epoch"], positions[counts < len(ranks)])] for t in tables]
         warnings.append(
@@ -271,10 +279,10 @@ def _lay_out_epochs(ranks: list[Rank], status: str, warnings: list[str]) -> list
         )
     positions = positions[counts == len(ranks)]
     tables = [
-        t if len(t["epoch"]) == len(positions) else select(t, among(t["epoch"], positions))
+        t if count_rows(t) == len(positions) else select(t, among(t["epoch"], positions))
         for t in tables
     ]
-    rows = {column: np.array([table[column] for table in tables]) for column in tables[0]}
+    rows = {c: values.reshape(len(tables), -1) for c, values in join(tables, tables[0]).items()}
     steps = np.zeros(len(positions), dtype=np.int64)
     whole_steps = steps.copy()
     # Most ranks share these two columns with their neighbours.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import math
@@ -12,15 +11,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from scalability_profiling.errors import DamagedRunError
 from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import DTYPES, Table
-from scalability_profiling.shared.job.packing import EMPTY, share_tables
-from scalability_profiling.shared.nesting import load_json
+from scalability_profiling.shared.job.data import DTYPES, EMPTY, load_stored
+from scalability_profiling.shared.job.tables import Table, share_tables
 
 #: Some rows of a table, as each column's JSON text.
 Texts = Mapping[str, Any]
@@ -29,6 +26,7 @@ Parsed = dict[tuple[str, str], tuple[bytes, NDArray[Any]]]
 
 #: Waiting texts are turned into arrays after so many additions.
 _MOST_WAITING = 128
+_CODES = {kind: np.dtype(dtype).char for kind, dtype in DTYPES.items()}
 
 
 def as_texts(columns: Mapping[str, Any]) -> Texts:
@@ -88,20 +86,16 @@ class GrowingTable:
 
 def _parse(text: bytes, kind: type) -> NDArray[Any]:
     """Return the values in a JSON list of lists, as one array."""
-    try:
-        lists = msgspec.json.decode(text)
-    except ValueError:  # It is much faster, but refuses NaN and lone surrogates.
-        lists = load_json(text)
-    values = functools.reduce(operator.iadd, lists)
+    values = functools.reduce(operator.iadd, load_stored(text))
     if kind is str:
         count = len(values) if values and values.count(values[0]) == len(values) else 1
         texts = map(sys.intern, map(str, values[: len(values) // count]))
         return np.array([*texts], dtype=object).repeat(count)
     # This is several times faster than NumPy's own conversion.
-    code = np.dtype(DTYPES[kind]).char
-    pack = struct.Struct(f"{len(values)}{code}").pack
-    with contextlib.suppress(struct.error):
-        if kind is float and b"n" in text:
-            values = [math.nan if value is None else value for value in values]
-        return np.frombuffer(pack(*values), dtype=code)
-    return np.array(values, dtype=code)
+    code = _CODES[kind]
+    if kind is float and b"n" in text:
+        values = [math.nan if value is None else value for value in values]
+    try:
+        return np.frombuffer(struct.Struct(f"{len(values)}{code}").pack(*values), dtype=code)
+    except struct.error:
+        return np.array(values, dtype=code)

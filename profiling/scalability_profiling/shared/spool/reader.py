@@ -20,14 +20,15 @@ from scalability_profiling.errors import DamagedRunError, InputError
 from scalability_profiling.shared import processes
 from scalability_profiling.shared.forking import forkable_cores, forked_map
 from scalability_profiling.shared.job.data import (
+    EMPTY,
     Job,
     Rank,
     check_version,
     concatenate,
     make_table,
+    shared_facts,
 )
 from scalability_profiling.shared.job.info import RankInfo, decode_info
-from scalability_profiling.shared.job.packing import EMPTY, shared_facts
 from scalability_profiling.shared.masking import mask_facts
 from scalability_profiling.shared.nesting import load_json
 from scalability_profiling.shared.schema import (
@@ -49,8 +50,9 @@ SILENCE_LIMIT_S = 600.0
 
 #: A process reads so many files at a time, or as many as hold so many bytes.
 _FILES_PER_TASK, _BYTES_PER_TASK = 128, 2**26
+_READ_AHEAD_BYTES = 2**20
 _NEVER_JOBS = ("lost+found", TRACES_FOLDER, unreduced.FOLDER)
-_FIELDS = dict.fromkeys(("sequence", "time_ns", "info", LATEST_STEPS), Any)
+_FIELDS: dict[str, Any] = dict.fromkeys(("sequence", "time_ns", "info", LATEST_STEPS), Any)
 _FIELDS |= dict.fromkeys(TABLES, dict[str, msgspec.Raw])
 _RECORDS = msgspec.json.Decoder(TypedDict("Record", _FIELDS, total=False))  # type: ignore[operator]
 
@@ -249,11 +251,16 @@ class _RankFile:
         """Read what the files hold so far, into tables that share their memory."""
         by_name: dict[str, list[GrowingTable]] = defaultdict(list)
         parsed: Parsed = {}
-        for file in files:
-            file._catch_up()
-            for name, table in file._tables.items():
-                table.parse_waiting(parsed)
-                by_name[name].append(table)
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(_open(file._path)) for file in files]
+            if hasattr(os, "posix_fadvise"):  # So that their waits for the storage overlap.
+                for stream in streams:
+                    os.posix_fadvise(stream.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+            for file, stream in zip(files, streams, strict=True):
+                file._read_lines(stream)
+                for name, table in file._tables.items():
+                    table.parse_waiting(parsed)
+                    by_name[name].append(table)
         for tables in by_name.values():
             GrowingTable.share(tables)
 
@@ -302,16 +309,18 @@ class _RankFile:
         return alive
 
     def _catch_up(self) -> None:
-        if self.has_ended:
-            return
-        with _open(self._path) as file:
-            file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break  # Torn, or still being written.
-                self._offset += len(line)
-                if record := _decode(line):
-                    self._take(record)
+        if not self.has_ended:
+            with _open(self._path) as stream:
+                self._read_lines(stream)
+
+    def _read_lines(self, stream: BinaryIO) -> None:
+        stream.seek(self._offset)
+        for line in stream:
+            if not line.endswith(b"\n"):
+                break  # Torn, or still being written.
+            self._offset += len(line)
+            if record := _decode(line):
+                self._take(record)
 
     def _take(self, record: dict[str, Any]) -> None:
         """Add a record. One that repeats is skipped, and a hole before it is noted as a gap."""

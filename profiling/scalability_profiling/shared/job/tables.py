@@ -1,50 +1,87 @@
-"""Keep the tables of many ranks small in memory."""
+"""Tables as columns of arrays, and a form that keeps those of many ranks small in memory."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scalability_profiling.shared import schema
-from scalability_profiling.shared.job.data import Rank, Table, concatenate, count_rows
-
-#: Each table without rows, by its name.
-EMPTY = {name: concatenate(name, []) for name in schema.TABLES}
-
+#: Ranks share columns, so none may be changed in place.
+Table = Mapping[str, NDArray[Any]]
 #: What several ranks have in common in a column, and the rest. Either may be nothing.
 _Parts = tuple[NDArray[Any] | None, NDArray[Any] | None]
 
 
 class _SharedRows(Mapping[str, NDArray[Any]]):
-    """One rank's rows among those of its neighbours. A column must never be changed in place.
+    """One rank's rows among those of its neighbours.
 
     For each column, `store` has what the ranks have in common, and the rest of all their values.
     """
 
-    __slots__ = ("_first", "_last", "_store")
+    __slots__ = ("first", "last", "store")
 
     def __init__(self, store: dict[str, _Parts], first: int, last: int) -> None:
-        self._store, self._first, self._last = store, first, last
+        self.store, self.first, self.last = store, first, last
 
     def __getitem__(self, column: str) -> NDArray[Any]:
-        common, rest = self._store[column]
+        common, rest = self.store[column]
         if rest is None:
             assert common is not None
-            count = self._last - self._first
+            count = self.last - self.first
             return common if len(common) == count else common[:count]
-        own = rest[self._first : self._last]
+        own = rest[self.first : self.last]
         return own if common is None else own + common
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._store)
+        return iter(self.store)
 
     def __len__(self) -> int:
-        return len(self._store)
+        return len(self.store)
+
+
+class _SeveralRanks(_SharedRows):
+    """The rows of neighbouring ranks, one rank after another."""
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        common, rest = self.store[column]
+        if rest is None:
+            assert common is not None
+            count = self.last - self.first
+            return np.tile(common, -(-count // len(common)))[:count]
+        own = rest[self.first : self.last]
+        return own if common is None else (own.reshape(-1, len(common)) + common).ravel()
+
+
+def count_rows(table: Table) -> int:
+    if type(table) is _SharedRows:
+        return table.last - table.first
+    return len(next(iter(table.values())))
+
+
+def select(table: Table, rows: Any) -> Table:
+    """Return the table's rows that a NumPy index chooses."""
+    return {column: values[rows] for column, values in table.items()}
+
+
+def join(tables: Iterable[Table], columns: Iterable[str]) -> Table:
+    """Return these columns of one table after another. There must be at least one table."""
+    # Neighbours that share their rows are taken in one piece.
+    pieces: list[Table] = []
+    open_piece = None
+    for table in tables:
+        if type(table) is not _SharedRows:
+            pieces.append(table)
+            open_piece = None
+        elif open_piece and open_piece.store is table.store and open_piece.last == table.first:
+            open_piece.last = table.last
+        else:
+            pieces.append(open_piece := _SeveralRanks(table.store, table.first, table.last))
+    if len(pieces) == 1:
+        return {column: pieces[0][column] for column in columns}
+    return {column: np.concatenate([piece[column] for piece in pieces]) for column in columns}
 
 
 def share_rows(rows: Table, counts: Sequence[int]) -> list[Table]:
@@ -88,13 +125,9 @@ def _split(values: NDArray[Any], counts: Sequence[int]) -> _Parts:
         rest = (rows - first).ravel()
         if rest.min() >= -(2**31) and rest.max() < 2**31:
             return first, rest.astype(np.int32)
+    elif values.dtype == float:
+        with np.errstate(over="ignore"):
+            short = values.astype(np.float32)
+        if short.astype(float).tobytes() == values.tobytes():  # Many readings are whole numbers.
+            return np.array([-0.0]), short
     return None, values
-
-
-def shared_facts(facts: dict[str, Any], neighbour: Rank | None) -> dict[str, Any]:
-    """Return a rank's facts, with the neighbouring rank's objects for those that are equal."""
-    known = neighbour.stored if neighbour else {}
-    return {
-        sys.intern(key): known[key] if key in known and known[key] == value else value
-        for key, value in facts.items()
-    }
