@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from scalability_profiling.shared.attribution import arrays
 from scalability_profiling.shared.job import artifacts, data
 from scalability_profiling.shared.job.data import EMPTY, Job, Rank, make_table
 from scalability_profiling.shared.job.summary import DETAIL_TABLES, summarise_job
+from scalability_profiling.shared.job.tables import join, share_rows, share_tables
 from scalability_profiling.shared.spool.columns import GrowingTable, as_texts
 from tests.support.recording import SPOOL, only_job, record_job
 
@@ -105,3 +107,57 @@ for number, rank in reader.JobReader(folder).read().ranks.items():
 """
     # In a process of its own, since a fork is unsafe beside other threads.
     subprocess.run([sys.executable, "-c", script, SPOOL], check=True)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tables_that_share_their_rows_give_back_every_value(seed):
+    random = np.random.default_rng(seed)
+    counts = random.integers(0, 5, 6) if seed % 2 else np.full(6, 4)
+    common = random.integers(-(2**62), 2**62, 4)
+    tables = [
+        {
+            "same": common[:count],
+            "near": common[:count] + random.integers(-(2**30), 2**30, count),
+            "far": random.integers(-(2**63), 2**63 - 1, count),
+            "constant": np.full(count, np.nan),
+            "whole": random.choice([0.0, 80, np.nan, np.inf], count),
+            "fine": random.choice([0.1, 2.0**24 + 1, 1e300], count),
+            "text": random.choice(np.array(["a", "b"], dtype=object), count),
+        }
+        for count in counts
+    ]
+    whole = {column: np.concatenate([table[column] for table in tables]) for column in tables[0]}
+    for shared in (share_tables(tables), share_rows(whole, counts.tolist())):
+        for chosen in ([0], [3], [5], range(6), [1, 2, 4, 5, 0]):
+            joined = join([shared[index] for index in chosen], whole)
+            for column, values in joined.items():
+                given = np.concatenate([tables[index][column] for index in chosen])
+                np.testing.assert_array_equal(values, given, strict=True)
+                np.testing.assert_array_equal(shared[3][column], tables[3][column], strict=True)
+
+
+def test_each_gpu_keeps_its_own_readings_when_many_are_averaged_at_once(job):
+    """Each GPU has another power, and samples for another part of the job."""
+    ranks = {}
+    for number, rank in job.ranks.items():
+        times_s = np.arange(-number, 43 - 5 * number)
+        columns = dict.fromkeys(EMPTY["gpu_samples"], np.full(len(times_s), np.nan))
+        columns |= {"uuid": [f"GPU-{number}"] * len(times_s), "time_ns": times_s * 10**9}
+        columns["power_w"] = np.full(len(times_s), 100.0 * (number + 1))
+        tables = {**rank.tables, "gpu_samples": make_table("gpu_samples", columns)}
+        ranks[number] = Rank({**rank.stored, "gpus": [{"uuid": f"GPU-{number}"}]}, tables)
+    first, *_, last = summarise_job(Job(ranks)).periods
+    assert first.readings["power_w"] == pytest.approx(1500)
+    assert first.readings["coverage"] == pytest.approx(1)
+    assert last.readings["measured_gpus"] == 4
+    assert last.readings["power_w"] == pytest.approx(5 * 250)
+
+
+def test_a_wait_for_a_batch_that_needs_more_than_32_bits_is_kept_whole(job, monkeypatch):
+    monkeypatch.setattr(arrays, "_BLOCK_CELLS", 1)
+    ranks = {}
+    for number, rank in job.ranks.items():
+        fetch_ns = np.full(12, 10**9 * number)
+        steps = {**rank.tables["steps"], "fetch_ns": fetch_ns}
+        ranks[number] = Rank(rank.stored, {**rank.tables, "steps": steps})
+    assert summarise_job(Job(ranks)).periods[1].fetch_s == pytest.approx(4 * 2)
