@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import gzip
 import re
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -85,6 +86,8 @@ _decode_events = msgspec.json.Decoder(list[TraceEvent]).decode
 _decode_links = msgspec.json.Decoder(list[_Link | None]).decode
 _decode_arguments = msgspec.json.Decoder(Arguments | None).decode
 _decode_header = msgspec.json.Decoder(TraceHeader).decode
+_WholeTime = Annotated[int, msgspec.Meta(gt=-(2**62) // 1000, lt=2**62 // 1000)]
+_decode_whole_times = msgspec.json.Decoder(list[_WholeTime]).decode
 
 
 def decode_trace(path: Path, take: Callable[[list[TraceEvent]], None]) -> TraceHeader:
@@ -129,20 +132,23 @@ def nanoseconds(microseconds: Sequence[msgspec.Raw]) -> NDArray[np.int64]:
     """Convert JSON numbers in microseconds to nanoseconds, exactly, from their text."""
     joined = b",".join(microseconds)
     try:
-        if b"." not in joined and b"e" not in joined.lower() and b'"' not in joined:
-            whole = np.array(msgspec.json.decode(b"[%s]" % joined, type=list[int]), dtype=np.int64)
-            if np.abs(whole).max(initial=0) < 2**62 // 1000:
-                return whole * 1000
+        with contextlib.suppress(msgspec.ValidationError):
+            return integers(_decode_whole_times(b"[%s]" % joined)) * 1000
         texts = joined.replace(b'"', b"").split(b",")
         values = [
             int(t.replace(b".", b"")) if t[-4:-3] == b"." and t[-3:].isdigit() else _slowly(t)
             for t in texts
         ]
         if max(map(abs, values)) < 2**62 and len(values) == len(microseconds):
-            return np.array(values, dtype=np.int64)
+            return integers(values)
     except (ValueError, ArithmeticError):
         pass
     raise TraceError("an event's ts or dur is not a time in microseconds")
+
+
+def integers(values: Sequence[int]) -> NDArray[np.int64]:
+    """Convert a list to an array, several times faster than NumPy does."""
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), dtype=np.int64)
 
 
 def _slowly(text: bytes) -> int:

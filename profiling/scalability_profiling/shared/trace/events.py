@@ -26,6 +26,7 @@ from scalability_profiling.shared.trace.decoding import (
     TraceEvent,
     correlations,
     decode_trace,
+    integers,
     nanoseconds,
 )
 from scalability_profiling.shared.trace.intervals import Intervals
@@ -45,8 +46,7 @@ _LAUNCHES = ("cuda_runtime", "cuda_driver", "Runtime")
 # Not "gather" or "scatter" alone: ATen's indexing kernels carry those words.
 _COMMUNICATION_KERNEL = re.compile(
     r"nccl|rccl|nvshmem|multimem|cross_device_reduce|deep_ep::"
-    r"|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all",
-    re.IGNORECASE,
+    r"|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"
 )
 # Inductor names a kernel after all the operators that its inputs came from, so one that only copies
 # or scales a collective's buffer carries the collective's name. The patterns follow the generators
@@ -100,7 +100,7 @@ def read_trace(path: Path) -> Trace:
 
 def _kind_of_kernel(name: str) -> int:
     """Tell from a GPU kernel's name whether it is COMMUNICATION or COMPUTE."""
-    if _COMMUNICATION_KERNEL.search(name) and not _INDUCTOR_KERNEL.search(name):
+    if _COMMUNICATION_KERNEL.search(name.lower()) and not _INDUCTOR_KERNEL.search(name):
         return COMMUNICATION
     return COMPUTE
 
@@ -151,7 +151,7 @@ class _DeviceWork:
     def to_trace(self, annotations: list[tuple[str, int, int]], origin: Origin) -> Trace:
         spans = np.concatenate(self._spans)
         self._launches.pop(None, None)
-        launches = np.array([self._launches.get(key, -1) for key in self._correlations])
+        launches = integers([*map(self._launches.get, self._correlations, itertools.repeat(-1))])
         times_ns = np.concatenate([*self._launch_times, [0]])
         launched_ns = np.where(launches < 0, spans[:, 0], times_ns[launches])
         return Trace(
@@ -172,8 +172,9 @@ class _DeviceWork:
         names = [sys.intern(event.name) for event in work]
         for name in set(names).difference(self._kernel_kinds):
             self._kernel_kinds[name] = _kind_of_kernel(name)
-        kinds = [self._kernel_kinds[event.name] for event in kernels] + [MEMORY] * len(copies)
-        for index, kind in enumerate(kinds):
+        kinds = [self._kernel_kinds[name] for name in names[: len(kernels)]]
+        kinds += [MEMORY] * len(copies)
+        for index, kind in enumerate(kinds if COMMUNICATION in kinds else ()):
             if kind == COMMUNICATION:
                 self._own_calls[len(self.names) + index] = describe_call(work[index])
         self.names += names
