@@ -35,16 +35,25 @@ def generate_scalability_report(
     no_warnings: bool,
 ) -> None:
     """Write itwinai's tables and figures. `report` gives more, and a PDF."""
-    from scalability_profiling.shared.forking import forkable_cores
+    from scalability_profiling.shared.forking import forkable_cores, forked_map
     from scalability_profiling.shared.store.uri import resolve_tracking_uri
     from scalability_report.analysis.results import AnalysisOptions, analyse
-    from scalability_report.itwinai import parts as itwinai
+    from scalability_report.model import Records
+    from scalability_report.render.staging import check_suffix
     from scalability_report.sources.mlflow import read_mlflow
 
-    suffix = itwinai.check_suffix(plot_file_suffix)
-    with progress("Reading runs") as show:
-        uri = resolve_tracking_uri(tracking_uri)
-        records = read_mlflow(experiment_name, uri, run_names, show, brief=True)
+    def read(uri: str) -> Records:
+        with progress("Reading runs") as show:
+            return read_mlflow(experiment_name, uri, run_names, show, brief=True)
+
+    def load_matplotlib() -> None:
+        import scalability_report.itwinai.parts  # noqa: F401
+
+    suffix = check_suffix(plot_file_suffix)
+    uri = resolve_tracking_uri(tracking_uri)
+    (records,) = forked_map(read, [uri], forkable_cores(), meanwhile=load_matplotlib)
+    from scalability_report.itwinai import parts as itwinai
+
     results = analyse(records, AnalysisOptions())
     parts = [itwinai.EPOCH_TIME, itwinai.GPU_DATA, itwinai.COMPUTATION]
     parts += [itwinai.COMMUNICATION] if include_communication else []

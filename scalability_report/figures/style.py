@@ -15,6 +15,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from scalability_profiling.shared.wording import printable
@@ -23,6 +24,7 @@ from scalability_report.figures.fonts import Fonts
 WIDTH_IN = 7.0
 PLOT_HEIGHT_IN = 2.7
 GREY = "#6b6b6b"
+_DPI = 160
 
 # Okabe and Ito's colours, with Tol's indigo and wine for the yellow and black, which are hard to
 # see on white and to tell from the ideal.
@@ -127,7 +129,12 @@ def add_footnote(figure: Figure, text: str) -> None:
 
 def save(figure: Figure, paths: Sequence[Path]) -> None:
     """Save the figure to each path, in the format of its suffix. Call it inside `styled`."""
+    # The layout is slow, and the same in every format. Left to `savefig`, it costs a drawing more.
+    if engine := figure.get_layout_engine():
+        figure.set_dpi(_DPI)
+        FigureCanvasAgg(figure)
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     for path in paths:
         undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(path.suffix)
-        figure.savefig(path, dpi=160, metadata=undated)
-        figure.set_layout_engine("none")  # The layout is the same in every format, and is slow.
+        figure.savefig(path, dpi=_DPI, metadata=undated)

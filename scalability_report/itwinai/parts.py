@@ -6,9 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from matplotlib.backend_bases import FigureCanvasBase
-
-from scalability_profiling.errors import InputError
 from scalability_profiling.shared.forking import forked_map
 from scalability_profiling.shared.wording import NOT_MEASURED, printable
 from scalability_report.analysis.results import Results
@@ -78,15 +75,6 @@ COMPUTATION = ReportPart(
     "num_gpus",
     {"computation_fraction": (_percent("computation_vs_other"), "%")},
 )
-
-
-def check_suffix(suffix: str) -> str:
-    """Return a figure's file suffix with its dot. Raises InputError if it is not supported."""
-    known = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
-    if suffix.removeprefix(".").lower() not in known:
-        offer = ", ".join(f".{name}" for name in sorted(known))
-        raise InputError(f"“{suffix}” is not a suffix for figures. Choose from {offer}.")
-    return f".{suffix.removeprefix('.')}"
 
 
 def write_figures(

@@ -14,6 +14,7 @@ from scalability_profiling.shared.store.uri import resolve_tracking_uri
 from scalability_report.analysis.results import AnalysisOptions, analyse
 from scalability_report.itwinai import parts as itwinai
 from scalability_report.model import NoRunsError
+from scalability_report.render.staging import check_suffix
 from scalability_report.sources.mlflow import read_mlflow
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def _report(
     suffix: str,
     ray_footnote: str | None = None,
 ) -> str | None:
-    suffix = itwinai.check_suffix(suffix)
+    suffix = check_suffix(suffix)
     try:
         records = read_mlflow(experiment, resolve_tracking_uri(client.tracking_uri), run_names)
         results = analyse(records, AnalysisOptions())

@@ -28,6 +28,19 @@ def check_formats(formats: str | Iterable[str]) -> list[str]:
     return chosen
 
 
+def check_suffix(suffix: str) -> str:
+    """Return the suffix, with its dot, of any format that Matplotlib writes. Raises InputError."""
+    name = suffix.removeprefix(".")
+    if name.lower() not in FIGURE_FORMATS:
+        from matplotlib.backend_bases import FigureCanvasBase  # Late: it takes half a second.
+
+        known = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
+        if name.lower() not in known:
+            offer = ", ".join(f".{other}" for other in sorted(known))
+            raise InputError(f"“{suffix}” is not a suffix for figures. Choose from {offer}.")
+    return f".{name}"
+
+
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder inside `folder`, and remove it afterwards.

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from scalability_profiling.shared.forking import forkable_cores, forked_map
 from scalability_profiling.shared.wording import printable
 from scalability_report.analysis.plan import Plan
 from scalability_report.analysis.results import Results
-from scalability_report.figures.charts import plan_charts
+from scalability_report.figures.charts import Chart, plan_charts
 from scalability_report.figures.communication import plan_communication_charts
 from scalability_report.figures.fonts import choose_fonts
 from scalability_report.figures.layouts import plan_layout_charts
@@ -65,11 +66,14 @@ def write_report(
         results = replace(results, warnings=(*results.warnings, fonts.warning))
         document = compose(results, plan, charts, title, authors)
     figures = [f"{chart.name}.{suffix}" for chart in charts for suffix in formats]
+
+    def draw(chart: Chart) -> None:
+        suffixes = dict.fromkeys([*formats, "svg"])
+        save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
+
     with staging(folder) as stage:
         with styled(fonts):
-            for chart in charts:
-                suffixes = dict.fromkeys([*formats, "svg"])
-                save(chart.draw()[0], [stage / f"{chart.name}.{suffix}" for suffix in suffixes])
+            list(forked_map(draw, charts, forkable_cores()))
         write_pdf(
             compose(results, plan, charts, title, authors, brief=True),
             fonts,

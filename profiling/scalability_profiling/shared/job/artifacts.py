@@ -158,7 +158,9 @@ def read_artifacts(fetch: Callable[[str], bytes], skip: Collection[str] = ()) ->
                 f"its artifact {file_name} is damaged (its checksum differs); "
                 "`scalability sync` on the job's spool restores it"
             )
-        return pq.ParquetFile(pa.BufferReader(data))
+        metadata, kinds = pq.read_metadata(pa.BufferReader(data)), schema.TABLES.get(name, {})
+        texts = [column for column in metadata.schema.names if kinds.get(column) is str]
+        return pq.ParquetFile(pa.BufferReader(data), metadata=metadata, read_dictionary=texts)
 
     listed = load("ranks")
     if listed is None:
@@ -196,11 +198,10 @@ def _to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
 
     Arrow's own `to_numpy` imports pandas, which takes longer than reading a study.
     """
-    array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if array.null_count:
         return np.array(array.to_pylist(), dtype=object)
-    if pa.types.is_string(array.type):
-        coded = array.dictionary_encode()
-        names = np.array(coded.dictionary.to_pylist(), dtype=object)
-        return names[np.from_dlpack(coded.indices).astype(np.intp)]
+    if pa.types.is_dictionary(array.type):
+        names = np.array(array.dictionary.to_pylist(), dtype=object)
+        return names[np.from_dlpack(array.indices).astype(np.intp)]
     return np.from_dlpack(array)

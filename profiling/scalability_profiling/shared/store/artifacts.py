@@ -5,7 +5,7 @@ MLflow keeps absolute paths, which are stale once an embedded store has been cop
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -42,15 +42,15 @@ def roots_beside(database: Path) -> list[Path]:
     return [database.parent / FOLDER, database.parent]
 
 
-def places_under(roots: Sequence[Path], artifact_uri: str, name: str) -> list[Path]:
-    """Return the folders under `roots` to which an artifact location may have been copied.
+def places_under(roots: Sequence[Path], artifact_uri: str, name: str) -> Iterator[Path]:
+    """Yield the folders under `roots` to which an artifact location may have been copied.
 
     Each is a root joined with a tail of the location. The shortest tail starts at the folder called
     `name`.
     """
     parts = _parts(artifact_uri)
     own = parts.index(name) if name in parts else 0
-    return [root.joinpath(*parts[i:]) for root in roots for i in range(own, 0, -1)]
+    return (root.joinpath(*parts[i:]) for root in roots for i in range(own, 0, -1))
 
 
 def has_moved(location: str, tracking_uri: str) -> bool:

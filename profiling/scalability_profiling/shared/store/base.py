@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import difflib
+import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -144,7 +145,7 @@ def read_artifact(run: StoredRun, path: str, roots: Sequence[Path]) -> bytes:
     """
     recorded = local_path(run.artifact_uri)
     places = places_under(roots, run.artifact_uri, run.run_id)
-    for place in [*places, *([recorded] if recorded else [])]:
+    for place in itertools.chain(places, [recorded] if recorded else []):
         try:
             return (place / path).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
