@@ -47,11 +47,14 @@ class SyntheticJob:
     seed: int = 0
     #: With a record every second whatever the job's size, as the first release wrote.
     every_second: bool = False
+    #: As with Recorder(layout=...).
+    layout: tuple[tuple[str, int], ...] = ()
 
     @property
     def name(self) -> str:
         shape = f"{self.ranks}x{self.steps}-{self.epochs}{'-timed' * self.timed}"
         shape += "-every-second" if self.every_second else ""
+        shape += "".join(f"-{key}{value}" for key, value in self.layout)
         return f"synthetic-{self.strategy}-{shape}-{self.seed}"
 
 
@@ -236,6 +239,7 @@ def header(job: SyntheticJob, experiment: str, rank: int) -> dict[str, Any]:
         "params": {"synthetic": "true"},
         "samples_per_epoch": None,
         "samples_per_step": None,
+        "stated_layout": dict(job.layout) or None,
         "launcher": "torchrun",
         "rank": rank,
         "local_rank": rank % GPUS_PER_NODE,
