@@ -49,6 +49,8 @@ class Change:
     remarks: tuple[str, ...]
     #: Words for the layout, if either side has several at this size.
     layout: str = ""
+    #: What `world_size` counts: "rank" or "node".
+    size_unit: str = "rank"
 
     def exceeds(self, slowdown_pct: float) -> bool:
         """Return whether B is slower than A by more than this percentage."""
@@ -96,6 +98,7 @@ def measure_change(pair: Pair, noise: Noise, limit_pct: float | None) -> Change:
         differences=tuple(pair.differences),
         remarks=(*pair.remarks, *remarks),
         layout=a.layout_words or b.layout_words,
+        size_unit=a.size_unit,
     )
 
 

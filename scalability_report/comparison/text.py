@@ -39,11 +39,9 @@ def _sizes(points: Sequence[Change | Unmatched]) -> Iterable[str]:
 
 
 def tables(changes: Sequence[Change]) -> list[str]:
-    """Return the changes as text tables, one for each basis."""
-    return [
-        format_table(_table(basis, some))
-        for basis, some in group_by(changes, lambda change: change.basis).items()
-    ]
+    """Return the changes as text tables, one for each unit of time and of size."""
+    alike = group_by(changes, lambda change: (change.basis, change.size_unit))
+    return [format_table(_table(basis, some)) for (basis, _), some in alike.items()]
 
 
 def headline(changes: Sequence[Change]) -> str:
@@ -72,7 +70,7 @@ def _table(basis: Basis, changes: Sequence[Change]) -> TextTable:
     scale, unit = UNITS[basis]
     by_layout = any(change.layout for change in changes)
     columns = (
-        Column("Workers"),
+        Column("Nodes" if changes[0].size_unit == "node" else "Workers"),
         *([Column("Layout", numeric=False)] if by_layout else []),
         Column("Runs", "A, B"),
         Column("A", "s"),

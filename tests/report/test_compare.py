@@ -54,6 +54,14 @@ def test_a_slowdown_is_found_at_its_size_and_in_its_category():
     assert (found.warnings, found.passed) == ([], None)
 
 
+def test_sizes_that_count_nodes_are_not_called_workers():
+    points = [point(8, 10), point(2, 10, strategy="fsdp", size_unit="node")]
+    found = compared(points, points)
+    heads = [line.split()[0] for line in str(found).splitlines() if "Verdict" in line]
+    assert heads == ["Workers", "Nodes"]
+    assert [one["size_unit"] for one in found.to_dict()["points"]] == ["rank", "node"]
+
+
 def test_a_category_that_one_side_lacks_is_not_taken_for_zero():
     (change,) = compared(
         [point(2, 10, parts=[None, None, None, 1, 9])], [point(2, 12, parts=[6, 2, 1, 1, 2])]
