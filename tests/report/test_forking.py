@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # In a process of its own, since a fork is unsafe beside other threads.
 SCRIPT = """
 import os
@@ -25,6 +27,30 @@ from scalability_profiling.shared.forking import forked_map
 kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
 list(forked_map(time.sleep, [100, 100], 2, meanwhile=kill))
 """
+# A terminal sends Ctrl-C to the whole group. Here it comes within each fork, or from a worker.
+INTERRUPTED = """
+import os, signal, sys, time
+from scalability_profiling.shared.forking import forked_map
+
+def interrupt():
+    os.killpg(0, signal.SIGINT)
+
+if sys.argv[1] == "fork":
+    os.register_at_fork(after_in_parent=interrupt)
+try:
+    list(forked_map(lambda n: (n and interrupt(), time.sleep(100)), [0, 1], 2))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+@pytest.mark.parametrize("when", ["fork", "work"])
+def test_ctrl_c_ends_the_work_at_once_and_quietly(when):
+    command = [sys.executable, "-c", INTERRUPTED, when]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=60, start_new_session=True
+    )
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")
 
 
 def test_work_is_shared_a_dead_workers_is_redone_and_an_error_is_raised_once():
