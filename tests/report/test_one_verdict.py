@@ -11,9 +11,11 @@ from pytest import approx
 
 from scalability_profiling.shared import schema
 from scalability_profiling.shared.job.data import Job, Rank, concatenate
+from scalability_profiling.shared.job.tables import select
 from scalability_report.diagnosis import Diagnosis
 from scalability_report.diagnosis.examination import examine
 from scalability_report.diagnosis.layout.config import Stated
+from scalability_report.diagnosis.output.drawing import _lateness
 from scalability_report.diagnosis.readers.recorded_job import evidence_of
 from tests.support.lockstep import EPOCHS, as_run, lockstep_job
 from tests.support.studies import make_run, make_study
@@ -156,6 +158,35 @@ def test_a_slowdown_is_found_after_calls_have_been_thinned_out(monkeypatch):
         rank.tables["collectives"] = {name: rows[kept] for name, rows in table.items()}
     (finding,) = findings(job)
     assert (finding["ranks"], finding["cost_s"]) == ([1], approx(600, rel=0.1))
+
+
+@pytest.mark.parametrize("lost_steps", [700, 1500])
+def test_a_killed_rank_whose_last_records_are_lost_is_not_slow(monkeypatch, lost_steps):
+    monkeypatch.setattr(schema, "ALL_CALLS_BITS", 11)
+    job = lockstep_job(2, 0.1, transfer_s=0.9, steps=2400)
+    until_ns = job.ranks[0].tables["steps"]["start_ns"][-lost_steps]
+    for rank in job.ranks.values():
+        calls = rank.tables["collectives"]
+        kept = [schema.weight_of_call(number) > 0 for number in calls["sequence"].tolist()]
+        tables = {**rank.tables, "collectives": select(calls, np.array(kept))}
+        tables["epochs"] = select(tables["epochs"], slice(-1))
+        for name in ("steps", "collectives") if rank.number == 0 else ():
+            tables[name] = select(tables[name], tables[name]["start_ns"] < until_ns)
+        job.ranks[rank.number] = Rank({**rank.stored, "status": schema.KILLED}, tables)
+    found = diagnosis(job)
+    assert found["slow_ranks"] == []
+    assert found["verdict"].startswith("The job was killed before its end. No hang, and no slow")
+    assert "sacct" in found["next_steps"][0]
+
+
+def test_the_heat_map_of_lateness_is_grey_for_steps_that_were_not_judged():
+    job = lockstep_job(4, slowed(4, [2], 2), transfer_s=0, steps=40)
+    for rank in job.ranks.values():
+        rank.tables["steps"]["flags"][60:70] |= schema.STEP_PROFILED
+    figure = _lateness(examine([evidence_of(job)], Stated()).timing)
+    shares = figure.axes[0].images[0].get_array()[2]
+    assert shares.compressed() == approx(50)
+    assert shares.mask.mean() == approx(10 / 120, abs=0.02)
 
 
 def test_an_earlier_recording_with_the_hosts_starts_gives_the_devices_times():

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scalability_profiling.shared.schema import FINISHED
+from scalability_profiling.shared.schema import FINISHED, KILLED
 from scalability_report.diagnosis.evidence import WATCHDOG, Evidence
 from scalability_report.diagnosis.failures.recorded import recorded_failure
 from scalability_report.diagnosis.failures.timeouts import hang_of_timeouts, silent_ranks
@@ -35,6 +35,8 @@ class Ending:
     silent: tuple[int, ...] = ()
     #: Every rank's host that any source names.
     hosts: Mapping[int, str] = field(default_factory=dict)
+    #: Its recording says that it was killed, and neither a failure nor a hang says why.
+    was_killed: bool = False
 
 
 def judge_ending(
@@ -62,7 +64,8 @@ def judge_ending(
     # What a job script prints after a failure is no sign of progress.
     if finish and any(one.is_fatal and one.order < finish.order for one in clues.causes):
         finish = None
-    has_finished = finish is not None or {state.status for _, state in states} == {FINISHED}
+    statuses = {state.status for _, state in states}
+    has_finished = finish is not None or statuses == {FINISHED}
     last_line = finish.text if finish else output.last_progress
     if failure and len(output.slurm_jobs) > 1:  # Another job's progress says nothing of this one.
         last_line = output.last_progress_of.get(Path(failure.file))
@@ -74,5 +77,6 @@ def judge_ending(
         last_line=last_line and quote(last_line),
         silent=silent_ranks(output, clues, size)[0],
         hosts=clues.roster.host_of_rank | {rank: s.host for rank, s in states if s.host},
+        was_killed=KILLED in statuses and not (has_finished or failure or hang),
     )
     return ending, hang

@@ -53,16 +53,21 @@ def write_page(found: Examination, folder: Path, *, verbose: bool) -> list[Path]
 def _lateness(timing: Timing) -> Figure:
     """Return a heat map of each rank's own lateness over time, as a share of each window."""
     windows = timing.windows
-    share = 100 * timing.own_s / windows.length_s
+    share = 100 * timing.own_s / (windows.length_s if timing.judged_s is None else timing.judged_s)
     firsts = np.arange(0, len(share), -(-len(share) // _MAX_HEAT_ROWS))
     # Windows differ in length, so each takes its part of an even axis.
     start_s, end_s = windows.bounds_s[[0, -1]]
-    columns = np.searchsorted(windows.bounds_s, np.linspace(start_s, end_s, 802)[1:-1]) - 1
+    times_s = np.linspace(start_s, end_s, 802)[1:-1]
+    columns = np.searchsorted(windows.bounds_s, times_s) - 1
     figure, (axes,) = new_figure("Lateness through each rank's own work")
     label = "Share of the time (%)"
     if len(firsts) < len(share):
         label += ", worst rank in the row"
     values = np.fmax.reduceat(share, firsts)[:, columns]
+    # Steps that were left out, such as profiled ones, are grey unless a sample stands for them.
+    if timing.judged_s is not None and (steps := timing.patterns) and steps.weights is None:
+        step_s = steps.step_s.take(np.searchsorted(steps.bounds_s, times_s) - 1, mode="clip")
+        values[:, np.isnan(step_s)] = np.nan
     draw_heat(axes, values, firsts.tolist(), end_s, label)
     image = axes.images[0]
     image.set_extent((start_s, end_s, len(firsts) - 0.5, -0.5))

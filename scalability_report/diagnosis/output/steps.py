@@ -84,6 +84,11 @@ def next_steps(found: Examination) -> list[str]:
         )
     elif found.hang:
         steps += _after_hang(found.hang, found)
+    elif found.ending.was_killed:
+        steps.append(
+            "A recording does not show who killed it. Give this command the job's output too, or "
+            "ask `sacct -j JOB -o State%30`."
+        )
     steps += _after_slowness(found)
     return [printable(step) for step in steps or _without_fault(found)]
 

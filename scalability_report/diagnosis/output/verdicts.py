@@ -39,6 +39,12 @@ def leading_failure(found: Examination) -> Failure | None:
 
 def headline(found: Examination) -> str:
     """Return the verdict with which a diagnosis opens."""
+    if found.ending.was_killed and found.test != "parallel":
+        return f"The job was killed before its end. {_verdict(found)}"
+    return _verdict(found)
+
+
+def _verdict(found: Examination) -> str:
     timing = found.timing
     if failure := leading_failure(found):
         return f"Failed: {failure.summary}."

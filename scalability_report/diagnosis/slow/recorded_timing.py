@@ -80,6 +80,7 @@ def timing_of_recording(topology: Topology, pace: Pace) -> Timing | None:
         at_most=bool(pace.limits),
         remarks=[*_remarks(pace, judged), *pace.limits],
         origin="the start",
+        judged_s=judged.length_s,
     )
 
 

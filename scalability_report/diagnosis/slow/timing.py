@@ -50,6 +50,8 @@ class Timing:
     remarks: Sequence[str] = ()
     #: What happened at time 0.
     origin: str = "the first call"
+    #: The part of each window that `own_s` covers, where some steps were left out.
+    judged_s: Floats | None = None
 
 
 def timing_of_arrivals(topology: Topology, *, given: bool) -> Timing | None:

@@ -146,8 +146,11 @@ def _even_out(
     is_long = (timeline.flags[columns] & schema.STEP_LONG != 0) & ~timeline.is_merged[columns]
     for matrix in times_ns:
         matrix[:, is_long] = np.minimum(matrix[:, is_long], timeline.net_ns[:, columns][:, is_long])
-    at = np.flatnonzero((timeline.steps[columns] > 0) & ~is_long)
-    if calls[at].any():
+    is_usual, is_shared = (timeline.steps[columns] > 0) & ~is_long, timeline.on_all_ranks[columns]
+    # Steps that a rank lacks, as after it was killed, would dilute its mean.
+    for at in map(np.flatnonzero, (is_usual & is_shared, is_usual & ~is_shared)):
+        if not calls[at].any():
+            continue
         kept, steps = amounts[0][0, at] / len(timeline.ranks), timeline.steps[columns][at]
         covered = calls[at] * (steps.sum() / calls[at].sum())
         for matrix in (*amounts, *times_ns):

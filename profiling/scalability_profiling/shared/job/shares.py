@@ -280,7 +280,10 @@ class Measured:
         if columns[-1] < holding.whole_until or not cells.steps:
             work_s = np.maximum(net_s - works.exposed_by_calls(held, weight, exposed_s), stall_s)
         else:
-            if (uneven := slice(columns.searchsorted(holding.even_from))).stop:
+            # Steps that a rank lacks, as after it was killed, would dilute its mean.
+            shared = self.timeline.on_all_ranks[columns] | ~is_step
+            early = columns < holding.even_from
+            for uneven in filter(np.any, (early & shared, early & ~shared)):
                 kept = holding.amounts[0, columns[uneven]] / len(held)
                 held[:, uneven] = spread_evenly(held[:, uneven], kept, is_step[uneven])
             work_s = self._work_s(cells, works.exposed_by_calls(held, weight, exposed_s))
