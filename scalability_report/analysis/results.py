@@ -258,7 +258,7 @@ def _nothing_usable(title: str, excluded: Sequence[Exclusion]) -> str:
         lines.append(f"  and {len(excluded) - _MAX_NAMED} more")
     if any(exclusion.kind == "unfinished" for exclusion in excluded):
         lines.append(
-            "`scalability sync` publishes jobs that have ended; --include-unfinished counts what "
-            "the others completed."
+            "`scalability sync` publishes jobs that have ended; `scalability report "
+            "--include-unfinished` counts what the others completed."
         )
     return "\n".join(lines)

@@ -51,11 +51,12 @@ def plan_charts(results: Results) -> list[Chart]:
     summed = any(steady.run.source == "itwinai" for steady in results.runs)
     communication = "communication" if summed else "the communication that it does not hide"
     compared = _without_lone_points(_with_targets(drawn))
+    lone = " With one size only, it is 100 % by definition." if _are_lone(compared) else ""
     charts = [
         _speedup(compared, spread),
         _curve_chart(
             EFFICIENCY,
-            f"The share of the ideal speedup that each size reaches.{spread}",
+            f"The share of the ideal speedup that each size reaches.{lone}{spread}",
             compared,
             lambda point, time_s: 100 * point.ideal_time_s / time_s,
             title="Parallel efficiency",
@@ -105,10 +106,15 @@ def speed_label(basis: Basis) -> str:
     return "TFLOP per second" if basis == "flop" else f"{basis.capitalize()}s per second"
 
 
+def _are_lone(drawn: Drawn) -> bool:
+    """Whether each series has a single size."""
+    return all(len(series.curve) == 1 for _, series in drawn)
+
+
 def _speedup(drawn: Drawn, spread: str) -> Chart | None:
     weak = any(series.law.scaling == "weak" for _, series in drawn)
     ideal = "The dashed ideal doubles with the size."
-    if all(len(series.curve) == 1 for _, series in drawn):
+    if _are_lone(drawn):
         ideal = "With one size only, it is 1 by definition."
     return _curve_chart(
         SPEEDUP,

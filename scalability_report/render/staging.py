@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -45,14 +46,16 @@ def check_suffix(suffix: str) -> str:
 def staging(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder inside `folder`, and remove it afterwards.
 
-    It is on the same file system, so that each file moves into place in one step.
+    It is on the same file system, so that each file moves into place in one step. A `folder` that
+    was made for it, and is still empty, goes too.
     """
+    is_new = not os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".report-", dir=folder)
     except OSError as error:
         raise InputError(
-            f"The report cannot go into {folder} ({describe_error(error)}). Name another folder."
+            f"The report cannot go into {folder} ({error.strerror}). Name another folder."
         ) from None
     try:
         with scratch:
@@ -62,6 +65,10 @@ def staging(folder: Path) -> Iterator[Path]:
             f"The report could not be written to {folder} ({describe_error(error)}). Any earlier "
             "report there is unchanged."
         ) from None
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # Only an empty one goes.
 
 
 def swap_in(

@@ -102,7 +102,8 @@ def _timeline(findings: Findings, wanted: int | None) -> Figure:
             layers.append((union(waiting.ranks[trace.rank or 0].waits), _WAITING, 0.0))
         for spans, colour, top in layers:
             bars = _visible(np.clip(spans, *window) - shift - first, last - first)
-            axes.broken_barh(bars, (row + top, 0.36), facecolors=colour, linewidth=0)
+            # Snapped to pixels, a bar that is narrower than one would vanish.
+            axes.broken_barh(bars, (row + top, 0.36), facecolors=colour, linewidth=0, snap=False)
     axes.set_yticks(range(len(lanes)), [str(trace.rank) for trace, _ in lanes])
     axes.set(ylim=(len(lanes) - 0.5, -0.5), xlim=(0, (last - first) / 1e6), ylabel="Rank")
     axes.set_xlabel(

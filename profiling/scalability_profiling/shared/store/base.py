@@ -172,8 +172,8 @@ def missing_store(path: Path) -> InputError:
     near = difflib.get_close_matches(path.name, neighbours, n=1)
     hint = f" Did you mean {path.parent / near[0]}?" if near and near[0] != path.name else ""
     return InputError(
-        f"There is no MLflow store at {path}.{hint} Name the store with --tracking-uri or "
-        "MLFLOW_TRACKING_URI, or go to the folder in which the jobs ran."
+        f"There is no MLflow store at {path}.{hint} Name the store with --tracking-uri, or go to "
+        "the folder in which the jobs ran."
     )
 
 
