@@ -9,18 +9,18 @@ BENCHMARKS := step_cost itwinai_report startup overhead long_job large_job growt
 	training_logs failures until_stable month
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test faults integration lint benchmark install pins
+.PHONY: demo test faults integration lint benchmark install bytecode pins
 
 demo: $(VENV)/.demo
 	$(BIN)/scalability demo
 
-test: $(READY)
+test: bytecode
 	$(BIN)/python -m pytest -m "not integration and not faults"
 
-faults: $(READY)
+faults: bytecode
 	$(BIN)/python -m pytest -m faults tests/faults
 
-integration: $(READY) $(OLD_MLFLOW)/.installed
+integration: bytecode $(OLD_MLFLOW)/.installed
 	$(BIN)/python -m pytest -m integration
 
 lint: $(READY)
@@ -36,6 +36,10 @@ benchmark: $(READY)
 	done; exit $$status
 
 install: $(READY)
+
+# Where Python writes none, each of the tests' many processes would compile the packages again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q profiling scalability_report tests/support
 
 # Move every pin to the newest release that requirements-dev.txt allows.
 pins:

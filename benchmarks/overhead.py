@@ -79,6 +79,7 @@ def rank_main(role: str, phase: float) -> None:
     if dist.get_rank() == 0:
         start_s = readings[STEPS - 1][1] - began_s - STEPS * STEP_S
         print(json.dumps({"readings": readings, "start_s": start_s, "exit_s": exit_s}))
+    time.sleep(0.2)  # Gloo aborts a process that ends while a collective's tensors are being freed.
     dist.destroy_process_group()
 
 
