@@ -36,6 +36,11 @@ JOB_S = 1800
 
 def rank_main(role: str, phase: float) -> None:
     """Train as the job that is `recorded`, as its `control`, or `beside` either until it ends."""
+    # A gloo thread that preempts another spins for a scheduler's tick, ten times the cost sought.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[int(os.environ["RANK"]) % len(cores)]})
+
     import torch
     import torch.distributed as dist
     from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
