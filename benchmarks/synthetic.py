@@ -60,7 +60,8 @@ class SyntheticJob:
 
 def spool_of(*jobs: SyntheticJob) -> Path:
     """The folder's name is that of the jobs' experiment."""
-    name = jobs[0].name + f"-and-{len(jobs) - 1}-more" * (len(jobs) > 1)
+    digest = zlib.crc32(repr(jobs).encode())
+    name = jobs[0].name + f"-and-{len(jobs) - 1}-more-{digest:08x}" * (len(jobs) > 1)
     return kept(name, lambda folder: [_write_job(folder, name, job) for job in jobs])
 
 
