@@ -57,12 +57,14 @@ def two_sizes(ranks: int, steps: int, epochs: int) -> Costs:
 
 
 def layouts(count: int) -> Costs:
-    splits = itertools.product(range(1, count), (1, 2), (0, 3), (8, 16))
+    """So many runs, of which no two have the same size and layout."""
+    # A larger `tp` would be overruled, since each synthetic rank reads its own shard.
+    splits = itertools.product(range(1, count), (0, 3), (8, 16))
     jobs = [
         SyntheticJob(
-            ranks, 400, seed=seed, layout=(("tp", tp), ("zero", zero), ("micro_batch", batch))
+            ranks, 400, seed=seed, layout=(("tp", 1), ("zero", zero), ("micro_batch", batch))
         )
-        for seed, (batch, tp, zero, ranks) in enumerate(itertools.islice(splits, count))
+        for seed, (batch, zero, ranks) in enumerate(itertools.islice(splits, count))
     ]
     return recorded(*jobs)
 
