@@ -27,7 +27,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 
 import numpy as np
-from common import judge, measure, torchrun
+from common import Cost, judge, measure, torchrun
 
 ROUNDS, CONTROL_ROUNDS = 8, 4
 STEP_S, STEPS, BLOCK_STEPS = 0.05, 140, 20
@@ -80,7 +80,6 @@ def rank_main(role: str, phase: float) -> None:
                     break
         trained_s = time.monotonic()
     exit_s = time.monotonic() - trained_s
-    Path("over").touch()
     if dist.get_rank() == 0:
         start_s = readings[STEPS - 1][1] - began_s - STEPS * STEP_S
         print(json.dumps({"readings": readings, "start_s": start_s, "exit_s": exit_s}))
@@ -103,7 +102,14 @@ def run_round(role: str, phase: float) -> Round:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         script = [*torchrun(2), Path(__file__).resolve()]
         commands = [*script, role, phase], [*script, "beside", 0.5 - phase]
-        costs = pool.map(lambda command: measure(command, Path(folder)), commands)
+
+        def run(command: list[object]) -> Cost:
+            try:
+                return measure(command, Path(folder))
+            finally:  # Even after a failure, or the job beside it would never end.
+                Path(folder, "over").touch()
+
+        costs = pool.map(run, commands)
         measured, beside = (json.loads(cost.output) for cost in costs)
         if role == "recorded":
             with contextlib.closing(sqlite3.connect(Path(folder, "mlflow.db"))) as database:
