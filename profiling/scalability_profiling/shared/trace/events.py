@@ -174,7 +174,7 @@ class _DeviceWork:
             self._kernel_kinds[name] = _kind_of_kernel(name)
         kinds = [self._kernel_kinds[name] for name in names[: len(kernels)]]
         kinds += [MEMORY] * len(copies)
-        for index, kind in enumerate(kinds if COMMUNICATION in kinds else ()):
+        for index, kind in enumerate(kinds):
             if kind == COMMUNICATION:
                 self._own_calls[len(self.names) + index] = describe_call(work[index])
         self.names += names
